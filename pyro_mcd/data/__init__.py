@@ -1,0 +1,1 @@
+"""Users' arrays and tables to tensors and back."""

@@ -1,0 +1,91 @@
+"""Arrays, tensors and pandas objects to checked NumPy arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def as_array(name: str, values: Any) -> Array:
+    """`values` as an array with at least one row."""
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    elif np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked (missing) values")
+    elif hasattr(values, "toarray"):
+        raise TypeError(f"{name} is sparse; pass {name}.toarray()")
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} is not rectangular: its rows differ in length") from error
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have one entry per row, got {type(values).__name__}")
+    if array.size == 0:
+        raise ValueError(f"{name} is empty: its shape is {array.shape}")
+    return array
+
+
+def column_names(values: Any) -> tuple[str, ...] | None:
+    if isinstance(values, pd.DataFrame):
+        return tuple(map(str, values.columns))
+    if isinstance(values, pd.Series) and values.name is not None:
+        return (str(values.name),)
+    return None
+
+
+def in_fitted_order(name: str, values: Any, fitted: Sequence[str] | None) -> Any:
+    """A DataFrame's columns, matched by name to those that were fitted."""
+    if fitted is None or not isinstance(values, pd.DataFrame):
+        return values
+    given = list(map(str, values.columns))
+    if given == list(fitted):
+        return values
+    if missing := [column for column in fitted if column not in given]:
+        raise ValueError(f"{name} lacks the columns {missing}, which the model was fitted on")
+    if repeated := [column for column in fitted if given.count(column) + fitted.count(column) > 2]:
+        raise ValueError(f"{name} cannot be matched by name: the columns {repeated} are repeated")
+    return values.iloc[:, [given.index(column) for column in fitted]]
+
+
+def as_numbers(name: str, array: Array, columns: Sequence[str] | None) -> Array:
+    """Finite float32 or float64 values, or an error that points at the first that is not."""
+    if array.dtype.kind in "mMc":
+        raise ValueError(f"{name} must hold real numbers, got {array.dtype}")
+    numbers = array
+    if array.dtype.kind in "OUST":
+        flat = pd.Series(array.ravel(), dtype=object)
+        flat = flat.where(flat.map(lambda v: isinstance(v, int | float | np.number | np.bool_)))
+        numbers = flat.to_numpy(dtype=np.float64, na_value=np.nan).reshape(array.shape)
+    elif array.dtype != np.float32:
+        numbers = array.astype(np.float64, copy=False)
+    finite = np.isfinite(numbers)
+    if not finite.all():
+        place = np.unravel_index(finite.argmin(), finite.shape)
+        where = f"row {place[0]}"
+        if array.ndim == 2 and (columns or array.shape[1] > 1):
+            where += f", column {columns[place[1]]!r}" if columns else f", column {place[1]}"
+        value = array[place].item() if isinstance(array[place], np.generic) else array[place]
+        missing = isinstance(value, float) or pd.isna(value)
+        fault = "missing or non-finite (NaN or inf)" if missing else "non-numeric"
+        raise ValueError(
+            f"{name} has a {fault} value at {where}: {value!r} ({(~finite).sum()} in all)"
+        )
+    return numbers
+
+
+def check_same_rows(x: Any, y: Any, x_rows: int, y_rows: int) -> None:
+    if x_rows != y_rows:
+        raise ValueError(f"x and y differ in length: x has {x_rows} rows and y has {y_rows}")
+    if isinstance(x, pd.DataFrame | pd.Series) and isinstance(y, pd.DataFrame | pd.Series):
+        shuffled = not x.index.equals(y.index) and set(x.index) == set(y.index)
+        if shuffled:
+            raise ValueError(
+                "x and y have the same index in different orders, and rows are paired by "
+                "position. Pass y.loc[x.index] to pair them by index, or y.to_numpy()."
+            )

@@ -1,0 +1,127 @@
+"""The form of the user's targets: numbers, counts or classes."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_mcd.data.arrays import Array, as_array, as_numbers, column_names, in_fitted_order
+from pyro_mcd.models.likelihoods import Kind
+from pyro_mcd.notices import notify
+
+MAX_INTEGER_CLASSES = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """`columns` counts the target's columns or, for the kind "class", its classes."""
+
+    kind: Kind
+    columns: int
+    flat: bool
+    names: tuple[str, ...] | None
+    classes: Array | None
+
+    @classmethod
+    def of(cls, y: Any, kind: Kind | None = None) -> Self:
+        """Describe `y` as the likelihood's `kind` of target or, without one, by its type."""
+        array = as_array("y", y)
+        if array.ndim > 2:
+            raise ValueError(f"y must have shape (rows,) or (rows, outputs), got {array.shape}")
+        flat, names = array.ndim == 1, column_names(y)
+        table = array.reshape(len(array), -1)
+        kind = kind or _infer_kind(y, table)
+        if kind in ("real", "count"):
+            return cls(kind, table.shape[1], flat, names, None)
+        if kind == "class" and table.shape[1] > 1:
+            raise ValueError(
+                f"a categorical likelihood takes one column of labels, got {table.shape[1]}; "
+                "use likelihood='bernoulli' for several yes-or-no columns"
+            )
+        classes = _classes(y, table)
+        if len(classes) < 2:
+            raise ValueError(f"y has only one class, {classes.tolist()[0]!r}")
+        if kind == "binary" and len(classes) > 2:
+            raise ValueError(f"a Bernoulli likelihood needs two classes, but y has {len(classes)}")
+        return cls(kind, len(classes) if kind == "class" else table.shape[1], flat, names, classes)
+
+    def encode(self, y: Any) -> Tensor:
+        """Class indices of shape (rows,), or float64 in the user's units, (rows, columns)."""
+        array = as_array("y", in_fitted_order("y", y, self.names))
+        expected = 1 if self.kind == "class" else self.columns
+        if array.ndim > 2 or array[:1].size != expected:
+            raise ValueError(f"y has shape {array.shape}, but the model has {expected} target(s)")
+        table = array.reshape(len(array), expected)
+        if self.classes is not None:
+            codes = torch.from_numpy(self._codes(table))
+            return codes[:, 0] if self.kind == "class" else codes.double()
+        numbers = as_numbers("y", table, self.names).astype(np.float64, order="C")
+        if self.kind == "count" and (wrong := (numbers < 0) | (numbers % 1 != 0)).any():
+            raise ValueError(
+                f"a Poisson likelihood needs whole, non-negative counts, but y has "
+                f"{numbers[wrong][0]:g} at row {wrong.any(1).argmax()}"
+            )
+        return torch.from_numpy(numbers)
+
+    def _codes(self, table: Array) -> Array:
+        assert self.classes is not None
+        _refuse_missing(table)
+        index = {label: code for code, label in enumerate(self.classes.tolist())}
+        try:
+            codes = [index[label] for label in table.ravel().tolist()]
+        except KeyError as error:
+            raise ValueError(
+                f"y has the label {error}, which is not among the classes {list(index)}"
+            ) from None
+        return np.array(codes, dtype=np.int64).reshape(table.shape)
+
+
+def _infer_kind(y: Any, table: Array) -> Kind:
+    labels: Kind = "class" if table.shape[1] == 1 else "binary"
+    held = pd.api.types.infer_dtype(table.ravel())
+    if _categories(y) is not None or held in ("string", "bytes", "boolean"):
+        return labels
+    if held != "integer":
+        return "real"  # Anything that is not a number is then refused, with its row.
+    _refuse_missing(table)
+    values = np.unique(table)
+    numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    limit = min(MAX_INTEGER_CLASSES, len(table) // 2) if labels == "class" else 2
+    if len(values) == 2 or (numbered and 2 < len(values) <= limit):
+        notify(
+            f"y holds {len(values)} distinct integers, so they are taken as classes. "
+            "Pass likelihood='gaussian' or 'poisson' if they are quantities."
+        )
+        return labels
+    notify(
+        "y holds integers that do not look like class numbers, so this is a regression. "
+        "Pass likelihood='categorical' for classes, or 'poisson' for counts."
+    )
+    return "real"
+
+
+def _categories(y: Any) -> Array | None:
+    if isinstance(y, pd.DataFrame) and y.shape[1] == 1:
+        y = y.iloc[:, 0]
+    dtype = getattr(y, "dtype", None)
+    return dtype.categories.to_numpy() if isinstance(dtype, pd.CategoricalDtype) else None
+
+
+def _classes(y: Any, table: Array) -> Array:
+    _refuse_missing(table)
+    if (categories := _categories(y)) is not None:
+        return categories[pd.Index(categories).isin(table.ravel())]
+    if table.dtype.kind == "f" and (as_numbers("y", table, None) % 1 != 0).any():
+        raise ValueError("y holds fractional numbers, which cannot be class labels")
+    try:
+        return np.unique(table)
+    except TypeError as error:
+        raise ValueError("y mixes labels of different types, such as text and numbers") from error
+
+
+def _refuse_missing(table: Array) -> None:
+    if (missing := pd.isna(table)).any():
+        raise ValueError(f"y has a missing (NaN) value at row {missing.any(1).argmax()}")

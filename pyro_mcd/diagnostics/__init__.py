@@ -1,0 +1,1 @@
+"""Comparing guides, and plots."""

@@ -1,0 +1,39 @@
+"""Whether one guide predicts better than another, or the difference is noise."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over cross-validation splits, its standard error, and its confidence margin."""
+
+    mean: float
+    error: float
+    margin: float
+
+
+def across_splits(values: NDArray[np.float64], test_sizes: NDArray[np.int64]) -> Estimate:
+    """Combine one mean score, or paired difference, from each split.
+
+    Every split has its own fit, so the spread between splits holds the noise of training as well
+    as that of the test rows. Splits share training rows, and the correction of Nadeau and Bengio
+    (2003) widens the variance for that from 1/K to 1/K + test rows / training rows.
+    """
+    from scipy.special import stdtrit
+
+    count, rows = len(values), test_sizes.mean()
+    error = float(np.sqrt(values.var(ddof=1) * (1 / count + rows / (test_sizes.sum() - rows))))
+    margin = error * float(stdtrit(count - 1, (1 + CONFIDENCE) / 2))
+    return Estimate(float(np.average(values, weights=test_sizes)), error, margin)
+
+
+def describe(best: str, other: str, difference: Estimate) -> str:
+    size = f"{-difference.mean:.3f} ± {difference.error:.3f} nats per row"
+    if -difference.mean <= difference.margin:
+        return f"{best} leads {other} by {size}, which is within noise."
+    return f"{best} predicts better than {other}, by {size}."

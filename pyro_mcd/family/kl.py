@@ -1,0 +1,71 @@
+"""The KL divergence of a row mixture from a Gaussian prior, registered with torch."""
+
+from typing import NoReturn
+
+import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution
+from torch import Tensor
+from torch.distributions import Distribution, Independent, Normal, register_kl
+
+from pyro_mcd.family.entropy import bernoulli_entropy, overlap_entropy, scale_kl
+from pyro_mcd.family.prior import CentredNormal
+from pyro_mcd.family.row_mixture import RowMixture
+from pyro_mcd.notices import notify
+
+
+@register_kl(RowMixture, Distribution)
+def row_mixture_kl(q: RowMixture, prior: Distribution) -> Tensor:
+    """KL(q ‖ N(μ, s²)), one value per event. For each row,
+
+        (1 − p) ‖(m − μ) / s‖² / 2 + p ‖μ / s‖² / 2 + Σ KL(N(0, σ²) ‖ N(0, s²)) − H(p)
+
+    and, if `q.kl` is "exact", + H(z | w).
+    """
+    if q.event_shape != prior.event_shape:
+        raise ValueError(
+            f"the prior's event shape {tuple(prior.event_shape)} is not the row mixture's "
+            f"{tuple(q.event_shape)}; declare its rows with .expand(...).to_event(...)"
+        )
+    centre, scale = _gaussian_parameters(prior)
+    p = q.row_rate
+    precision = 0.5 / scale.square()
+    offset = q.loc if centre is None else q.loc - centre
+    kl = _weighted_sum(q, (1 - p) * precision if q.drops else precision, offset * offset)
+    kl = kl + q.sum_events(scale_kl(q.scale / scale))
+    if q.drops:
+        if centre is not None:
+            kl = kl + _weighted_sum(q, p * precision, centre.square())
+        entropy = bernoulli_entropy(p)
+        if q.kl == "exact":
+            entropy = entropy - overlap_entropy(q.separation(), p)
+        kl = kl - q.sum_events(entropy, per_row=True)
+    if q.batch_shape or prior.batch_shape:
+        kl = kl.expand(torch.broadcast_shapes(q.batch_shape, prior.batch_shape))
+    return kl
+
+
+def fall_back_to_sampling(prior: Distribution) -> NoReturn:
+    """Say that this KL has no closed form. Pyro's ELBO catches the error and samples the KL."""
+    message = f"no closed-form KL against a {type(prior).__name__} prior"
+    notify(f"There is {message}, so an ELBO estimates it by sampling, which is noisier.")
+    raise NotImplementedError(message)
+
+
+def unwrap(distribution: Distribution) -> Distribution:
+    """The distribution inside any wrappers that change only its shape."""
+    while isinstance(distribution, Independent | ExpandedDistribution):
+        distribution = distribution.base_dist
+    return distribution
+
+
+def _gaussian_parameters(prior: Distribution) -> tuple[Tensor | None, Tensor]:
+    if isinstance(prior, CentredNormal):
+        return None, prior.scale
+    base = unwrap(prior)
+    if not isinstance(base, Normal):
+        fall_back_to_sampling(base)
+    return base.loc, base.scale
+
+
+def _weighted_sum(q: RowMixture, weight: Tensor, term: Tensor) -> Tensor:
+    return q.sum_events(weight * term) if weight.dim() else weight * q.sum_events(term)

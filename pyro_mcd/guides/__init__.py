@@ -1,0 +1,1 @@
+"""Pyro guides over any model."""

@@ -1,0 +1,140 @@
+"""What every guide of the row-mixture family shares: setup, plates and state."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, Self, cast
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.poutine.runtime import _inspect
+from torch import Tensor, nn
+
+from pyro_mcd.guides.factor import Factor
+from pyro_mcd.guides.sites import Site, find_sites
+from pyro_mcd.notices import notify
+
+DEFAULT_SCALE = 1e-3
+
+
+class RowGuide(nn.Module):
+    """An independent `Factor` for each latent site of a model. Subclasses choose the factors.
+
+    The parameters live on this module, never in Pyro's global store. A model with a
+    `latent_sites` method, such as a `BNN`, gets them at once; any other gets them on the first
+    call, or from `setup`.
+    """
+
+    def __init__(
+        self, model: Callable[..., Any], create_plates: Callable[..., Any] | None = None
+    ) -> None:
+        super().__init__()
+        if not callable(model):
+            raise TypeError(f"model must be a Pyro model, which is callable, got {model!r}")
+        self._model = (model,)  # In a tuple, so that its parameters do not become the guide's.
+        self.create_plates = create_plates
+        self.factors = nn.ModuleDict()
+        self.is_set_up = False
+        self._waiting_state: dict[str, Any] | None = None
+
+    @property
+    def model(self) -> Callable[..., Any]:
+        return self._model[0]
+
+    def make_factors(self, sites: list[Site]) -> list[Factor]:
+        raise NotImplementedError
+
+    def setup(self, *args: Any, **kwargs: Any) -> Self:
+        """Create the parameters, if they do not exist yet, given the model's arguments."""
+        if not self.is_set_up:
+            sites = find_sites(self.model, args, kwargs)
+            self._check_plates_and_scales(sites)
+            self._build(sites)
+        return self
+
+    def _setup_if_declared(self) -> None:
+        if hasattr(self.model, "latent_sites"):
+            self._build(self.model.latent_sites())
+
+    def _build(self, sites: list[Site]) -> None:
+        with torch.inference_mode(False):
+            for factor in self.make_factors(sites):
+                # Module names cannot hold a dot, or be a method's name such as "values".
+                self.factors["/" + factor.site.name.replace(".", "/")] = factor
+        self.is_set_up = True
+        if self._waiting_state is not None:
+            state, self._waiting_state = self._waiting_state, None
+            self.load_state_dict(state)
+
+    def _check_plates_and_scales(self, sites: list[Site]) -> None:
+        for site in sites:
+            for plate in site.plates:
+                if plate.model_picks_rows and self.create_plates is None:
+                    raise ValueError(
+                        f"site {site.name!r} is in the plate {plate.name!r}, whose rows the model "
+                        "is given. Pass create_plates= so that the guide uses the same rows or, "
+                        "if the site is a weight, sample it outside the plate."
+                    )
+        scaled = [site.name for site in sites if site.scaled_by_model]
+        if scaled and (torch.as_tensor(_inspect()["scale"]) == 1).all():
+            notify(
+                f"The model scales the sites {scaled}, but TraceMeanField_ELBO takes a KL's scale "
+                "from the guide only. Wrap the guide in the same poutine.scale."
+            )
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Sample every latent site. Takes the model's arguments."""
+        self.setup(*args, **kwargs)
+        plates = {}
+        if self.create_plates is not None:
+            given = self.create_plates(*args, **kwargs)
+            plates = {p.name: p for p in ([given] if isinstance(given, pyro.plate) else given)}
+        values = {}
+        for factor in self._factors():
+            site = factor.site
+            if not site.plates:
+                values[site.name] = pyro.sample(site.name, factor.forward())
+                continue
+            for plate in site.plates:
+                if plate.name not in plates:
+                    plates[plate.name] = pyro.plate(
+                        plate.name, plate.size, plate.batch_size, dim=plate.dim
+                    )
+            with ExitStack() as stack:
+                for plate in site.plates:
+                    stack.enter_context(plates[plate.name])
+                values[site.name] = pyro.sample(site.name, factor.forward())
+        return values
+
+    def distributions(self) -> dict[str, Any]:
+        """The approximate posterior of each site, by name."""
+        self._require_setup()
+        with poutine.block():
+            return {factor.site.name: factor.forward() for factor in self._factors()}
+
+    def _factors(self) -> Iterator[Factor]:
+        return cast(Iterator[Factor], iter(self.factors.values()))
+
+    def _require_setup(self) -> None:
+        if not self.is_set_up:
+            raise RuntimeError(
+                "this guide has no parameters until it has seen the model's arguments: "
+                "call guide.setup(*args) first"
+            )
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        self._require_setup()  # An optimiser given an empty list would silently train nothing.
+        return super().parameters(recurse)
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+        if self.is_set_up:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+            return
+        # Taking the entries out of the (already copied) state keeps torch from calling them
+        # unexpected. They are checked and loaded when the parameters are made.
+        state = cast(dict[str, Any], state_dict)
+        keys = [key for key in state if key.startswith(prefix)]
+        self._waiting_state = {key.removeprefix(prefix): state.pop(key).clone() for key in keys}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + k: v for k, v in (self._waiting_state or {}).items()})

@@ -1,0 +1,71 @@
+"""One site's share of a guide: its parameters, and the distribution that they define."""
+
+import math
+from dataclasses import replace
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+from pyro_mcd.family.constrained import ConstrainedNormal
+from pyro_mcd.family.row_mixture import KLForm, RowMixture
+from pyro_mcd.guides.params import local_param
+from pyro_mcd.guides.sites import Site
+
+
+class Factor(nn.Module):
+    """q(site). A `drop_rate` of None makes it a Gaussian; σ is fixed or learned per weight."""
+
+    drop_rate: Tensor | None
+
+    def __init__(
+        self,
+        site: Site,
+        scale: float,
+        *,
+        learn_scale: bool,
+        drop_rate: float | None = None,
+        kl: KLForm = "analytic",
+    ) -> None:
+        super().__init__()
+        start = site.start
+        # The starting values would be a second copy of the weights.
+        self.site = replace(site, start=torch.empty(0))
+        self.learn_scale, self.kl = learn_scale, kl
+        self.loc = nn.Parameter(start.detach().clone())
+        if learn_scale:
+            self.log_scale = nn.Parameter(torch.full_like(start, math.log(scale)))
+        else:
+            self.register_buffer("scale", start.new_full((), scale))
+        self.register_buffer(
+            "drop_rate", None if drop_rate is None else start.new_full((), drop_rate)
+        )
+
+    def forward(self) -> dist.TorchDistribution:
+        site = self.site
+        loc = self._param("loc")
+        scale = self._param("log_scale").exp() if self.learn_scale else self.get_buffer("scale")
+        if site.transform is not None:
+            normal = dist.Normal(loc, scale).to_event(site.event_dims)
+            return ConstrainedNormal(normal, [site.transform.with_cache()])
+        rate = self.drop_rate
+        return RowMixture(
+            loc,
+            scale,
+            0.0 if rate is None else rate,
+            self.kl,
+            row_dims=site.row_dims,
+            event_dims=site.event_dims,
+            validate_args=False,
+        )
+
+    def _param(self, name: str) -> Tensor:
+        site = self.site
+        event_dim = site.event_dims if site.plates else None
+        return local_param(f"guide.{site.name}.{name}", getattr(self, name), event_dim)
+
+    def extra_repr(self) -> str:
+        parts = [f"shape={tuple(self.loc.shape)}"]
+        if self.drop_rate is not None and not self.drop_rate.is_meta:
+            parts += [f"drop_rate={self.drop_rate.item():.3g}", f"row_dims={self.site.row_dims}"]
+        return ", ".join([*parts, "learned scale" if self.learn_scale else "fixed scale"])

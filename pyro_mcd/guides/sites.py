@@ -1,0 +1,181 @@
+"""What a guide needs to know of each latent site, found by running the model once."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.ops.tensor_utils import periodic_repeat
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor, nn
+from torch.distributions import Transform, biject_to, constraints
+
+from pyro_mcd.guides.uses import UseRecorder, layer_row_dims
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plate:
+    name: str
+    dim: int
+    size: int
+    batch_size: int
+    model_picks_rows: bool
+
+
+@dataclass(frozen=True)
+class Site:
+    """A latent site. `start` and `event_dims` describe it on the unconstrained scale."""
+
+    name: str
+    start: Tensor
+    event_dims: int
+    row_dims: tuple[int, ...] = ()
+    transform: Transform | None = None
+    plates: tuple[Plate, ...] = ()
+    scaled_by_model: bool = False
+
+    @property
+    def subsampled(self) -> bool:
+        return any(plate.batch_size < plate.size for plate in self.plates)
+
+
+def find_sites(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Site]:
+    """Run `model` unseen by any outer handler, and describe its latent sites in order."""
+    with poutine.block(), torch.inference_mode(False), torch.enable_grad():
+        with UseRecorder() as recorder, poutine.trace() as tracer, _TypicalValues(recorder):
+            model(*args, **kwargs)
+        nodes = tracer.trace.nodes
+        samples = [
+            message
+            for message in nodes.values()
+            if message["type"] == "sample"
+            and not site_is_subsample(message)
+            and not message["infer"].get("_deterministic")
+        ]
+        latents = [message for message in samples if not message["is_observed"]]
+        if len(latents) == len(samples):
+            latents = _without_responses(latents)
+    attributes = _sampled_attributes(model)
+    sites = []
+    for message in latents:
+        site = _describe(message, nodes, layer_row_dims(recorder.uses[message["name"]]))
+        if site.subsampled and (site.name in attributes or site.event_dims > 1):
+            raise ValueError(
+                f"the weight {site.name!r} is first read inside a subsampled plate, so Pyro gives "
+                "each row its own copy and scales its prior. Read it before entering the plate."
+            )
+        sites.append(site)
+    return sites
+
+
+class _TypicalValues(Messenger):
+    """Gives each latent a value near its prior's median, as a leaf whose uses are recorded."""
+
+    def __init__(self, recorder: UseRecorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def _process_message(self, message: Message) -> None:
+        if message["type"] != "sample" or message["is_observed"] or site_is_subsample(message):
+            return
+        prior = message["fn"]
+        if not prior.support.is_discrete:
+            transform = biject_to(prior.support)
+            median = transform.inv(prior.sample((15,))).median(0).values
+            message["value"] = transform(median).detach().requires_grad_()
+            self.recorder.watch(message["name"], message["value"])
+
+
+def _without_responses(latents: list[Message]) -> list[Message]:
+    """Drop the sites that are latent only because the model was called without its data.
+
+    Those depend on other latents, and nothing depends on them.
+    """
+    values = {m["name"]: m["value"] for m in latents if m["value"].requires_grad}
+    children, parents = set(), set()
+    for message in latents:
+        log_prob = message["fn"].log_prob(message["value"].detach()).sum()
+        if values and log_prob.requires_grad:
+            gradients = torch.autograd.grad(
+                log_prob, list(values.values()), allow_unused=True, retain_graph=True
+            )
+            used = {name for name, g in zip(values, gradients, strict=True) if g is not None}
+            parents |= used
+            children |= {message["name"]} if used else set()
+    return [message for message in latents if message["name"] not in children - parents]
+
+
+def _describe(
+    message: Message, nodes: Mapping[str, Message], layer_rows: tuple[int, ...] | None
+) -> Site:
+    name, prior, value = message["name"], message["fn"], message["value"].detach()
+    if prior.support.is_discrete:
+        raise ValueError(f"site {name!r} is discrete; these guides need continuous latent sites")
+    plates = _plates(message, nodes)
+    transform = None if _is_real(prior.support) else biject_to(prior.support)
+    row_dims: tuple[int, ...] = ()
+    if transform is not None:
+        start = transform.inv(value).detach()
+    else:
+        if value.dim() > 1:
+            row_dims = layer_rows or (-1,)
+        start = _random_start(prior, value, row_dims)
+    event_dims = prior.event_dim + start.dim() - value.dim()
+    for plate in plates:
+        start = periodic_repeat(start, plate.size, plate.dim - event_dims)
+    plate_scale = math.prod(plate.size / plate.batch_size for plate in plates)
+    scaled = not torch.as_tensor(message["scale"] / plate_scale).sub(1).abs().lt(1e-6).all()
+    return Site(name, start.contiguous(), event_dims, row_dims, transform, plates, scaled)
+
+
+def _plates(message: Message, nodes: Mapping[str, Message]) -> tuple[Plate, ...]:
+    plates = []
+    for frame in message["cond_indep_stack"]:
+        size = frame.full_size or frame.size
+        if not frame.vectorized:
+            if frame.size < size:
+                raise ValueError(f"the sequential plate {frame.name!r} cannot be subsampled")
+        elif size < 0:
+            size = message["fn"].batch_shape[frame.dim]
+            plates.append(Plate(frame.name, frame.dim, size, size, False))
+        else:
+            picks = frame.size < size and nodes[frame.name]["fn"].subsample_size is None
+            plates.append(Plate(frame.name, frame.dim, size, frame.size, picks))
+    return tuple(plates)
+
+
+def _random_start(prior: Any, median: Tensor, row_dims: tuple[int, ...]) -> Tensor:
+    """The prior's centre, spread like a fresh torch layer but no wider than the prior."""
+    rows = median.numel() / math.prod(median.shape[dim] for dim in row_dims)
+    bound = rows**-0.5 if row_dims else 0.1
+    try:
+        centre = torch.where(prior.mean.isfinite(), prior.mean, median)
+        spread = prior.variance.sqrt().nan_to_num(bound).clamp_max(bound)
+    except NotImplementedError:
+        centre, spread = median, median.new_full((), bound)
+    return (centre + spread * (2 * torch.rand_like(median) - 1)).detach()
+
+
+def _is_real(support: Any) -> bool:
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support is constraints.real
+
+
+def _sampled_attributes(model: Callable[..., Any]) -> set[str]:
+    """The site names of a `PyroModule`'s `PyroSample` attributes, which are drawn lazily."""
+    module = getattr(model, "__self__", model)
+    if not isinstance(module, nn.Module):
+        return set()
+    return {
+        part._pyro_get_fullname(name)  # type: ignore[operator]
+        for part in module.modules()
+        for name in vars(part).get("_pyro_samples", ())
+    }

@@ -1,0 +1,1 @@
+"""The ELBO, per-example noise, replicas, the SVI loop and its compilation."""

@@ -1,0 +1,83 @@
+"""Minibatches for every replica, gathered on the device where the data is."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pyro_mcd.inference.replica import Replica
+
+
+class Batches:
+    """Endless epochs of each replica's rows, in its own random order, cut into equal batches.
+
+    A batch may span two epochs, which keeps every step the same shape. Replicas of one size share
+    a stream of shuffles, and each applies it to its own permutation of its rows: the cost of
+    shuffling then does not grow with their number.
+    """
+
+    def __init__(self, replicas: Sequence[Replica], batch_size: int) -> None:
+        self.size = min(batch_size, *(replica.size for replica in replicas))
+        self._count = len(replicas)
+        sources = {(id(replica.x), id(replica.y)): replica for replica in replicas}
+        self.x = _join([source.x for source in sources.values()])
+        self.y = _join([source.y for source in sources.values()])
+        offsets, total = {}, 0
+        for key, source in sources.items():
+            offsets[key], total = total, total + len(source.x)
+
+        by_size = defaultdict(dict)  # type: ignore[var-annotated]
+        for index, replica in enumerate(replicas):
+            generator = torch.Generator().manual_seed(replica.seed)
+            rows = torch.randperm(replica.size, generator=generator)
+            if replica.rows is not None:
+                rows = replica.rows[rows]
+            by_size[replica.size][index] = rows + offsets[id(replica.x), id(replica.y)]
+        device = self.x.device
+        self._groups = [
+            (_Shuffles(size), torch.stack(list(rows.values()), 1).to(device))
+            for size, rows in by_size.items()
+        ]
+        grouped = [index for rows in by_size.values() for index in rows]
+        self._ungroup = torch.tensor(grouped).argsort().to(device)
+
+    def draw(self, steps: int) -> tuple[Tensor, Tensor]:
+        """Inputs and targets of shape (steps, replicas, batch, ...)."""
+        parts = [
+            rows.index_select(0, to_device(shuffles.take(steps * self.size), rows.device))
+            for shuffles, rows in self._groups
+        ]
+        index = parts[0] if len(parts) == 1 else torch.cat(parts, 1)[:, self._ungroup]
+        index = index.view(steps, self.size, self._count).mT.flatten()
+        shape = steps, self._count, self.size
+        return (
+            self.x.index_select(0, index).unflatten(0, shape),
+            self.y.index_select(0, index).unflatten(0, shape),
+        )
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the device's queued work."""
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+class _Shuffles:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._generator = torch.Generator().manual_seed(size)
+        self._left = torch.empty(0, dtype=torch.long)
+
+    def take(self, count: int) -> Tensor:
+        if (missing := count - len(self._left)) > 0:
+            epochs = range(-(-missing // self._size))
+            fresh = [torch.randperm(self._size, generator=self._generator) for _ in epochs]
+            self._left = torch.cat([self._left, *fresh])
+        taken, self._left = self._left[:count], self._left[count:]
+        return taken
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -1,0 +1,119 @@
+"""The two terms of the ELBO of a Pyro model and guide.
+
+This equals Pyro's `TraceMeanField_ELBO`. It keeps the terms apart, scores only what it needs,
+and never reads a tensor's value, so it can be vectorised and traced.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from pyro.distributions.util import scale_and_mask
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import kl_divergence
+
+from pyro_mcd.family.noise import Noise, TorchNoise
+from pyro_mcd.family.row_mixture import RowMixture
+from pyro_mcd.inference.per_example import UndrawnWeight
+
+Message = dict[str, Any]
+
+
+class ElboTerms(NamedTuple):
+    """ELBO = log_likelihood − kl."""
+
+    log_likelihood: Tensor
+    kl: Tensor
+
+
+def elbo_terms(
+    model: Callable[..., Any],
+    guide: Callable[..., Any],
+    *args: Any,
+    noise: Noise = TorchNoise(),  # noqa: B008  (it is immutable)
+    per_example: Collection[str] = (),
+) -> ElboTerms:
+    """Run the guide, then the model. The sites in `per_example` are drawn for each example."""
+    with _GuideRun(noise, per_example) as guide_run:
+        guide(*args)
+    with _ModelRun(guide_run.sites) as model_run:
+        model(*args)
+    kls = model_run.kls
+    for name, site in guide_run.sites.items():
+        if not site["infer"].get("is_auxiliary"):
+            raise ValueError(f"the guide samples {name!r}, which is not a site of the model")
+        kls.append(_log_prob(site))
+    return ElboTerms(_add(model_run.log_likelihoods), _add(kls))
+
+
+class _GuideRun(Messenger):
+    def __init__(self, noise: Noise, per_example: Collection[str]) -> None:
+        super().__init__()
+        self.noise, self.per_example = noise, per_example
+        self.sites: dict[str, Message] = {}
+
+    def _process_message(self, message: Message) -> None:
+        if message["type"] != "sample" or message["is_observed"]:
+            return
+        name, q = message["name"], message["fn"]
+        self.sites[name] = message
+        if isinstance(q, RowMixture):
+            undrawn = name in self.per_example
+            message["value"] = UndrawnWeight(q, self.noise) if undrawn else q.draw(self.noise)
+        elif not (site_is_subsample(message) or q.has_rsample):
+            raise ValueError(f"the guide's site {name!r} is not reparameterised")
+
+    def _postprocess_message(self, message: Message) -> None:
+        """Nothing to do, and the default spends time looking for a method."""
+
+
+class _ModelRun(Messenger):
+    """Replays the guide's sites, taking each out of `unmatched`, and scores the model."""
+
+    def __init__(self, unmatched: dict[str, Message]) -> None:
+        super().__init__()
+        self.unmatched = unmatched
+        self.log_likelihoods: list[Tensor] = []
+        self.kls: list[Tensor] = []
+
+    def _process_message(self, message: Message) -> None:
+        if message["type"] != "sample":
+            return
+        if message["is_observed"]:
+            self.log_likelihoods.append(_log_prob(message))
+            return
+        site = self.unmatched.pop(message["name"], None)
+        if site is not None:
+            message["value"] = site["value"]
+        if site_is_subsample(message):
+            return
+        if site is None:
+            raise ValueError(f"the guide does not sample the model's site {message['name']!r}")
+        self.kls.append(_kl(site, message))
+
+    def _postprocess_message(self, message: Message) -> None:
+        """Nothing to do, and the default spends time looking for a method."""
+
+
+def _kl(guide_site: Message, model_site: Message) -> Tensor:
+    # Pyro's KL from a `Delta` leaves out its Jacobian term, so that one is sampled too.
+    if not hasattr(guide_site["fn"], "log_density"):
+        try:
+            return _total(kl_divergence(guide_site["fn"], model_site["fn"]), guide_site)
+        except NotImplementedError:
+            pass
+    return _log_prob(guide_site) - _log_prob(model_site)
+
+
+def _log_prob(site: Message) -> Tensor:
+    return _total(site["fn"].log_prob(site["value"]), site)
+
+
+def _total(term: Tensor, site: Message) -> Tensor:
+    term = scale_and_mask(term, site["scale"], site["mask"])
+    return term.sum() if term.dim() else term
+
+
+def _add(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], terms[0])

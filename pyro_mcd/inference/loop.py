@@ -1,0 +1,140 @@
+"""The SVI loop: progress, interrupts and divergence, around a `Trainer`."""
+
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from numpy.typing import NDArray
+
+from pyro_mcd.guides.foreign import ForeignGuide
+from pyro_mcd.inference.replica import Record, Replica, seeded, threads
+from pyro_mcd.inference.schedule import Schedule
+from pyro_mcd.inference.trainer import Engine, NotBatchableError, Trainer
+
+# The host reads the losses this often, and waits for a GPU at no other time.
+STEPS_PER_CHECK = 100
+# Below this many multiplications per replica, more threads cost more than they give.
+MULTIPLICATIONS_FOR_THREADS = 2e7
+
+
+def progress_bar(total: int, label: str, show: bool | None, unit: str = "step") -> Any:
+    """A bar that, if `show` is None, appears in terminals and notebooks but not in logs."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Without ipywidgets, tqdm warns and draws a text bar.
+        from tqdm.auto import tqdm
+    if show is None:
+        show = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    return tqdm(total=total, desc=label, unit=unit, disable=not show, leave=False)
+
+
+def train(
+    replicas: Sequence[Replica],
+    schedule: Schedule,
+    engine: Engine,
+    *,
+    progress: bool | None = False,
+    label: str = "fit",
+) -> list[Record]:
+    """Train replicas of one shape in place: together if they can be, else one after another.
+
+    After an interrupt the list holds the replicas that took a step, marked as interrupted.
+    """
+    first = replicas[0]
+    weights = sum(start.numel() for start in first.model.starts())
+    small = weights * min(schedule.batch_size, first.size) < MULTIPLICATIONS_FOR_THREADS
+    with (
+        threads(1 if small else None),
+        pyro.validation_enabled(False),
+        pyro.poutine.block(),
+        torch.enable_grad(),
+        progress_bar(schedule.steps, label, progress) as bar,
+    ):
+        if not isinstance(first.guide, ForeignGuide):
+            try:
+                return _train_together(replicas, schedule, engine, bar)
+            except NotBatchableError:
+                pass
+        bar.reset(total=schedule.steps * len(replicas))
+        batch_size = min(schedule.batch_size, *(replica.size for replica in replicas))
+        schedule = replace(schedule, batch_size=batch_size)
+        records: list[Record] = []
+        for replica in replicas:
+            try:
+                records += _train_together([replica], schedule, engine, bar)
+            except KeyboardInterrupt:
+                if not records:
+                    raise
+                records[-1] = replace(records[-1], interrupted=True)
+            if records[-1].interrupted:
+                break
+        return records
+
+
+def _train_together(
+    replicas: Sequence[Replica], schedule: Schedule, engine: Engine, bar: Any
+) -> list[Record]:
+    start, interrupted = time.perf_counter(), False
+    for replica in replicas:
+        replica.model.train()
+    with seeded(replicas[0].seed, replicas[0].x.device):
+        trainer = Trainer(replicas, schedule, engine)
+        blocks: list[NDArray[np.float64]] = []
+        alive = np.ones(len(replicas), dtype=bool)
+        try:
+            for done in range(0, schedule.steps, STEPS_PER_CHECK):
+                steps = min(STEPS_PER_CHECK, schedule.steps - done)
+                trainer.advance(steps)
+                blocks.append(trainer.collect().cpu().double().numpy())
+                alive &= np.isfinite(blocks[-1]).all((0, 2))
+                if not alive.any():
+                    break
+                log_likelihood, kl = blocks[-1][:, alive].mean((0, 1))
+                bar.set_postfix_str(f"log-likelihood {log_likelihood:.4g}, KL {kl:.4g}", False)
+                bar.update(steps)
+        except KeyboardInterrupt:
+            interrupted = True
+            if len(unread := trainer.collect()):
+                blocks.append(unread.cpu().double().numpy())
+            if not blocks:
+                raise
+    trainer.step.write_back()
+    for replica in replicas:
+        replica.model.eval()
+    terms = np.concatenate(blocks)
+    finite = trainer.step.state[0].view(len(replicas), -1).isfinite().all(1).tolist()
+    seconds = time.perf_counter() - start - trainer.compile_seconds
+    return [
+        Record(
+            terms[:, index],
+            trainer.mode,
+            seconds / len(replicas),
+            trainer.compile_seconds / len(replicas),
+            interrupted,
+            _failure(terms[:, index], finite[index], schedule),
+        )
+        for index in range(len(replicas))
+    ]
+
+
+def _failure(terms: NDArray[np.float64], finite_weights: bool, schedule: Schedule) -> str | None:
+    bad = ~np.isfinite(terms)
+    if finite_weights and not bad.any():
+        return None
+    step = int(bad.any(1).argmax()) if bad.any() else len(terms)
+    what = "KL" if bad.any() and not bad[step, 0] else "log-likelihood"
+    if step == 0 and what == "KL":
+        cause = "the lengthscale or the network's starting weights are extreme"
+    elif step == 0:
+        cause = "the network gives NaN or huge outputs on this data, or tau is extreme"
+    else:
+        cause = (
+            f"the learning rate ({schedule.learning_rate:g}) is too high, or the network "
+            "has an operation with no finite gradient, such as a root or logarithm of zero"
+        )
+    return f"the {what} is not finite at step {step + 1}. The likely cause: {cause}"

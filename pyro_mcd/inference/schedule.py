@@ -1,0 +1,40 @@
+"""How long to train, and how the learning rate and the KL's weight change on the way."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+ADAM_BETAS = 0.9, 0.99
+ADAM_EPSILON = 1e-8
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Adam from `learning_rate`, with cosine decay to zero over `steps`.
+
+    The KL's weight rises from 0 to 1 over the first `kl_warmup` share of the steps.
+    """
+
+    steps: int
+    batch_size: int = 128
+    learning_rate: float = 0.01
+    kl_warmup: float = 0.0
+
+    def table(self) -> Tensor:
+        """For each step, Adam's step size with its bias corrections, and the KL's weight."""
+        step = torch.arange(1, self.steps + 1, dtype=torch.float64)
+        rate = self.learning_rate * (1 + torch.cos(torch.pi * (step - 1) / self.steps)) / 2
+        first, second = ADAM_BETAS
+        size = rate * (1 - second**step).sqrt() / (1 - first**step)
+        return torch.stack([size, (step / (self.kl_warmup * self.steps)).clamp_max(1)], 1)
+
+
+def adam_update(
+    parameters: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step_size: Tensor
+) -> None:
+    """One Adam step in place. It is elementwise, so replicas cannot affect one another."""
+    first, second = ADAM_BETAS
+    mean.lerp_(gradient, 1 - first)
+    square.mul_(second).addcmul_(gradient, gradient, value=1 - second)
+    parameters.addcdiv_(mean, square.sqrt().add_(ADAM_EPSILON).div_(step_size), value=-1)

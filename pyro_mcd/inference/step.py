@@ -1,0 +1,156 @@
+"""One SVI step for any number of replicas, as a function of tensors alone."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyro_mcd.family.noise import Noise
+from pyro_mcd.guides.foreign import ForeignGuide
+from pyro_mcd.inference.elbo import ElboTerms, elbo_terms
+from pyro_mcd.inference.per_example import per_example_sites
+from pyro_mcd.inference.replica import Replica
+from pyro_mcd.inference.schedule import adam_update
+from pyro_mcd.inference.tape import Tape, TapeMeasure
+from pyro_mcd.models.slots import Slots
+
+
+class ReplicaStep:
+    """Runs the first replica's model and guide on every replica's tensors, under `vmap`.
+
+    `state` holds those tensors: all parameters flattened into one, Adam's two moments, and then
+    the buffers (rates, prior scales, N), each with a leading replica axis unless there is one
+    replica. A call takes a step's inputs followed by `state`, updates the state in place, and
+    returns the ELBO's two terms for each replica.
+    """
+
+    def __init__(
+        self, replicas: Sequence[Replica], *, share_noise: bool = False, bf16: bool = False
+    ) -> None:
+        first = replicas[0]
+        self.model, self.guide = first.model, first.guide
+        self._single, self._share_noise, self._bf16 = len(replicas) == 1, share_noise, bf16
+        self._per_example = per_example_sites(self.model, self.guide, first.x)
+        self._tensors = [_trained_and_fixed(replica) for replica in replicas]
+        trained, fixed = self._tensors[0]
+        self._slots = Slots(nn.ModuleList([self.model, self.guide]), [*trained, *fixed])
+        self._shapes = [tensor.shape for tensor in trained]
+        self._sizes = [tensor.numel() for tensor in trained]
+        with torch.no_grad():
+            flat = self._stack([nn.utils.parameters_to_vector(t) for t, _ in self._tensors])
+            buffers = zip(*(fixed for _, fixed in self._tensors), strict=True)
+            self.state = [flat, torch.zeros_like(flat), torch.zeros_like(flat)]
+            self.state += [self._stack(list(versions)) for versions in buffers]
+
+    def measure(self, x: Tensor, y: Tensor) -> TapeMeasure:
+        """How much noise one replica takes for the batch (x, y)."""
+        measure = TapeMeasure()
+        flat, _, _, *buffers = (t.clone() if self._single else t[0].clone() for t in self.state)
+        with torch.no_grad():
+            self._terms(x, y, measure, flat, buffers)
+        return measure
+
+    def __call__(
+        self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, rates: Tensor, *state: Tensor
+    ) -> Tensor:
+        flat, mean, square, *buffers = state
+        step_size, kl_weight = rates.unbind()
+        terms, gradient = self.gradient(x, y, uniform, normal, kl_weight, flat, buffers)
+        adam_update(flat, gradient, mean, square, step_size)
+        return terms
+
+    def gradient(
+        self,
+        x: Tensor,
+        y: Tensor,
+        uniform: Tensor,
+        normal: Tensor,
+        kl_weight: Tensor,
+        flat: Tensor,
+        buffers: list[Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        """The ELBO's terms, and the gradient of kl_weight · KL − log-likelihood."""
+        leaf = flat.detach().requires_grad_()
+        run: Any = self._terms_from_tape
+        if not self._single:
+            noise_axis = None if self._share_noise else 0
+            run = torch.vmap(run, in_dims=(0, 0, noise_axis, noise_axis, 0, 0))
+        log_likelihood, kl = run(x, y, uniform, normal, leaf, buffers)
+        loss = kl_weight * kl - log_likelihood
+        (gradient,) = torch.autograd.grad(loss if self._single else loss.sum(), leaf)
+        return torch.stack([log_likelihood.detach(), kl.detach()], -1), gradient
+
+    def _terms_from_tape(
+        self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, flat: Tensor, buffers: Any
+    ) -> ElboTerms:
+        return self._terms(x, y, Tape(uniform, normal), flat, buffers)
+
+    def _terms(self, x: Tensor, y: Tensor, noise: Noise, flat: Tensor, buffers: Any) -> ElboTerms:
+        # Autocast narrows only the matrix products, so the KL and the likelihood stay float32.
+        precision = torch.autocast(x.device.type, torch.bfloat16) if self._bf16 else nullcontext()
+        with self._slots.holding([*self._unflatten(flat), *buffers]), precision:
+            return elbo_terms(
+                self.model, self.guide, x, y, noise=noise, per_example=self._per_example
+            )
+
+    def write_back(self) -> None:
+        """Copy the trained state into each replica's own model and guide."""
+        flat, _, _, *buffers = (t.unsqueeze(0) if self._single else t for t in self.state)
+        with torch.no_grad():
+            for index, (trained, fixed) in enumerate(self._tensors):
+                values = [*self._unflatten(flat[index]), *(buffer[index] for buffer in buffers)]
+                for tensor, value in zip([*trained, *fixed], values, strict=True):
+                    tensor.copy_(value)
+
+    def _unflatten(self, flat: Tensor) -> list[Tensor]:
+        pairs = zip(flat.split_with_sizes(self._sizes), self._shapes, strict=True)
+        return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pairs]
+
+    def _stack(self, tensors: list[Tensor]) -> Tensor:
+        return tensors[0].clone() if self._single else torch.stack(tensors)
+
+
+class ForeignStep:
+    """The same step for a guide from outside this library, which draws its own noise."""
+
+    def __init__(self, replica: Replica, *, bf16: bool = False) -> None:
+        assert isinstance(replica.guide, ForeignGuide)
+        self.model, self.guide, self._bf16 = replica.model, replica.guide, bf16
+        self.guide.example = replica.x[:2].clone(), replica.y[:2].clone()
+        self.guide(*self.guide.example)  # Pyro's guides make their parameters on first use.
+        self._leaves = self.guide.leaves()
+        if not self._leaves:
+            raise ValueError("the guide has no Pyro parameters to train")
+        self._leaves += [tensor for tensor in self.model.state() if tensor.requires_grad]
+        flat = nn.utils.parameters_to_vector(self._leaves).detach()
+        self.state = [flat, torch.zeros_like(flat), torch.zeros_like(flat)]
+
+    def measure(self, x: Tensor, y: Tensor) -> TapeMeasure:
+        return TapeMeasure()
+
+    def __call__(
+        self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, rates: Tensor, *state: Tensor
+    ) -> Tensor:
+        flat, mean, square = state
+        step_size, kl_weight = rates.unbind()
+        precision = torch.autocast(x.device.type, torch.bfloat16) if self._bf16 else nullcontext()
+        with precision:
+            log_likelihood, kl = elbo_terms(self.model, self.guide, x, y)
+        loss = kl_weight * kl - log_likelihood
+        gradients = torch.autograd.grad(loss, self._leaves, materialize_grads=True)
+        adam_update(flat, torch.cat([g.flatten() for g in gradients]), mean, square, step_size)
+        self.write_back()
+        return torch.stack([log_likelihood.detach(), kl.detach()])
+
+    def write_back(self) -> None:
+        pieces = self.state[0].split([leaf.numel() for leaf in self._leaves])
+        with torch.no_grad():
+            for leaf, piece in zip(self._leaves, pieces, strict=True):
+                leaf.copy_(piece.view_as(leaf))
+
+
+def _trained_and_fixed(replica: Replica) -> tuple[list[Tensor], list[Tensor]]:
+    tensors = [*replica.model.state(), *replica.guide.parameters(), *replica.guide.buffers()]
+    return [t for t in tensors if t.requires_grad], [t for t in tensors if not t.requires_grad]

@@ -1,0 +1,139 @@
+"""Feeding a step with batches and noise, by the fastest means that is allowed and pays."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from pyro_mcd.guides.foreign import ForeignGuide
+from pyro_mcd.inference import compiler, cuda_graph
+from pyro_mcd.inference.batches import Batches
+from pyro_mcd.inference.replica import Replica
+from pyro_mcd.inference.schedule import Schedule
+from pyro_mcd.inference.step import ForeignStep, ReplicaStep
+from pyro_mcd.inference.tape import TapeSource
+from pyro_mcd.models.likelihoods import LIKELIHOODS
+from pyro_mcd.models.mlp import MLP
+from pyro_mcd.notices import notify
+
+# Noise and batches are drawn for several steps at once, in about this many numbers: enough to
+# spread the cost of the calls, and on a CPU few enough to stay in its cache.
+BLOCK_NUMBERS = {"cpu": 2**19, "cuda": 2**26}
+# When `compile="auto"` pays; docs/speed.md has the measurements behind these.
+STEPS_TO_TRACE = 500
+SECONDS_TO_COMPILE = 12.0
+SECONDS_SAVED_PER_STEP = 3e-4
+SECONDS_SAVED_PER_NOISE_VALUE = 4e-9
+
+
+class NotBatchableError(Exception):
+    """The model or guide does something that `vmap` cannot follow."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    """How steps are run. None of it changes the objective."""
+
+    compile: bool | Literal["auto"] = "auto"
+    bf16: bool = False
+    # Replicas see the same noise. That suits rival candidates, but not ensembles or error bars.
+    share_noise: bool = False
+
+
+class Trainer:
+    """Trains replicas of one shape together. `advance` takes the next steps of the schedule."""
+
+    def __init__(self, replicas: Sequence[Replica], schedule: Schedule, engine: Engine) -> None:
+        first = replicas[0]
+        self.step: ReplicaStep | ForeignStep
+        if isinstance(first.guide, ForeignGuide):
+            self.step = ForeignStep(first, bf16=engine.bf16)
+        else:
+            self.step = ReplicaStep(replicas, share_noise=engine.share_noise, bf16=engine.bf16)
+        flat = self.step.state[0]
+        self._single = len(replicas) == 1
+        self._one_tape = self._single or engine.share_noise
+        self._batches = Batches(replicas, schedule.batch_size)
+        size = self._batches.size
+        measure = self.step.measure(first.x[:size], first.y[:size])
+        seeds = [replica.seed for replica in (replicas[:1] if self._one_tape else replicas)]
+        self._tapes = TapeSource(measure, seeds, flat)
+        self._rates = schedule.table().to(flat)
+        numbers = len(seeds) * self._tapes.width + len(replicas) * first.x[:size].numel()
+        self._block = max(1, BLOCK_NUMBERS.get(flat.device.type, 1) // numbers)
+        self._noise_values = len(replicas) * self._tapes.width
+        self._waiting: list[tuple[Tensor, ...]] = []
+        self._new_terms: list[Tensor] = []
+        self._steps_drawn = 0
+
+        self._run: compiler.Step = self.step
+        self.mode = "eager"
+        self._draw_block()
+        inputs = self._waiting[-1]
+        if not self._single:
+            try:
+                self.step(*inputs, *(tensor.clone() for tensor in self.step.state))
+            except RuntimeError as error:
+                raise NotBatchableError from error
+        start = time.perf_counter()
+        self._accelerate(first, schedule.steps, engine, inputs)
+        self.compile_seconds = time.perf_counter() - start
+
+    def advance(self, steps: int) -> None:
+        """Take `steps` steps. On a GPU this only queues them."""
+        run, state, terms = self._run, self.step.state, self._new_terms
+        for _ in range(steps):
+            if not self._waiting:
+                self._draw_block()
+            terms.append(run(*self._waiting.pop(), *state))
+
+    def collect(self) -> Tensor:
+        """The terms of the steps since the last call, of shape (steps, replicas, 2)."""
+        terms, self._new_terms = self._new_terms, []
+        return torch.stack(terms).view(len(terms), -1, 2) if terms else torch.empty(0)
+
+    def _draw_block(self) -> None:
+        rates = self._rates[self._steps_drawn : self._steps_drawn + self._block]
+        self._steps_drawn += len(rates)
+        batch, noise = self._batches.draw(len(rates)), self._tapes.draw(len(rates))
+        parts = [part[:, 0] if self._single else part for part in batch]
+        parts += [part[:, 0] if self._one_tape else part for part in noise]
+        self._waiting = list(zip(*(part.unbind() for part in (*parts, rates)), strict=True))[::-1]
+
+    def _accelerate(
+        self, replica: Replica, steps: int, engine: Engine, inputs: Sequence[Tensor]
+    ) -> None:
+        if not engine.compile or isinstance(self.step, ForeignStep):
+            return
+        # Tracing freezes Python's control flow, so users' code is traced only on request.
+        if engine.compile == "auto" and not (_is_built_in(replica) and steps >= STEPS_TO_TRACE):
+            return
+        state = self.step.state
+        on_cuda = state[0].is_cuda
+        saved = SECONDS_SAVED_PER_STEP + SECONDS_SAVED_PER_NOISE_VALUE * self._noise_values
+        pays = engine.compile != "auto" or steps * saved > SECONDS_TO_COMPILE
+        try:
+            graph = compiler.trace(self.step, [*inputs, *state])
+            self._run, self.mode = graph.forward, "traced"
+            if pays and (on_cuda or compiler.has_compiler()):
+                self._run, self.mode = compiler.compile_graph(graph, [*inputs, *state]), "compiled"
+        except Exception as error:
+            notify(f"The step could not be compiled, and runs eagerly: {_first_line(error)}")
+        if on_cuda and self.mode != "eager":
+            try:
+                self._run = cuda_graph.capture(self._run, inputs, state)
+                self.mode += ", CUDA graph"
+            except RuntimeError as error:
+                notify(f"The step runs without a CUDA graph: {_first_line(error)}")
+
+
+def _is_built_in(replica: Replica) -> bool:
+    model = replica.model
+    return type(model.net) is MLP and type(model.likelihood) in LIKELIHOODS.values()
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -1,0 +1,1 @@
+"""A network, a prior and a likelihood as a Pyro model."""

@@ -1,0 +1,192 @@
+"""A network, a Gaussian prior and a likelihood as one Pyro model."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, Literal
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor, nn
+
+from pyro_mcd.checks import check_count, check_known, check_positive
+from pyro_mcd.family.prior import CentredNormal
+from pyro_mcd.guides.params import local_param
+from pyro_mcd.guides.sites import Site
+from pyro_mcd.models.layers import DropoutOff, random_parameters
+from pyro_mcd.models.likelihoods import Likelihood, as_likelihood
+from pyro_mcd.models.mlp import MLP
+from pyro_mcd.models.slots import Slots
+from pyro_mcd.notices import notify
+
+Lengthscale = float | Mapping[str, float] | Literal["learned"]
+
+
+class BNN(nn.Module):
+    """The Pyro model w ~ N(0, I / l²), y ~ likelihood(net(x; w)), called as `model(x, y)`.
+
+        model = BNN(net, lengthscale=1.0, likelihood="gaussian", data_size=len(x))
+        svi = SVI(model, AutoDropout(model), Adam({"lr": 0.01}), TraceMeanField_ELBO())
+        svi.step(x_batch, y_batch)
+
+    Its latent sites are named after the network's parameters, as in "net.0.weight". The observed
+    site is "y", of shape (rows, columns), or (rows,) for classes. It returns the network's output.
+
+    Args:
+        net: any module that maps a batch of rows to a batch of outputs. It is copied.
+        lengthscale: l, for all sites or by site name (1 for the rest), or "learned" to fit one
+            per site by the ELBO.
+        likelihood: a name or a `Likelihood`.
+        data_size: N, the number of training rows. A minibatch of B rows then counts N/B times.
+    """
+
+    data_size: Tensor | None
+    input_centre: Tensor | None
+    input_unit: Tensor | None
+
+    def __init__(
+        self,
+        net: nn.Module,
+        lengthscale: Lengthscale = 1.0,
+        likelihood: str | Likelihood = "gaussian",
+        *,
+        data_size: int | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(net, nn.Module):
+            raise TypeError(f"net must be a torch.nn.Module, got {type(net).__name__}")
+        self.net = copy.deepcopy(net)
+        self.row_dims = {f"net.{name}": rows for name, rows in random_parameters(self.net).items()}
+        # What stays in the network are the guide's starting values, which nothing trains.
+        starts = [self.get_parameter(site).requires_grad_(False) for site in self.row_dims]
+        self._weights = Slots(self.net, starts)
+        points = {n: p for n, p in self.net.named_parameters("net") if p.requires_grad}
+        self._point_names, self._points = list(points), Slots(self.net, points.values())
+        self._reported_dropout = False
+
+        like = starts[0]
+        self.likelihood = copy.deepcopy(as_likelihood(likelihood)).to(like.device)
+        if like.dtype == torch.float64:
+            self.likelihood.double()
+        self.learns_prior = isinstance(lengthscale, str) and lengthscale == "learned"
+        if self.learns_prior:
+            self.log_prior_scales = nn.Parameter(like.new_zeros(len(starts)))
+        else:
+            self.register_buffer("fixed_prior_scales", like.new_tensor(self._scales(lengthscale)))
+        size = None if data_size is None else like.new_tensor(check_count("data_size", data_size))
+        self.register_buffer("data_size", size)
+        self.register_buffer("input_centre", None)
+        self.register_buffer("input_unit", None)
+
+    def _scales(self, lengthscale: Any) -> list[float]:
+        if not isinstance(lengthscale, Mapping):
+            lengthscale = dict.fromkeys(self.row_dims, lengthscale)
+        check_known("lengthscale", lengthscale, self.row_dims)
+        return [1 / check_positive("lengthscale", lengthscale.get(s, 1.0)) for s in self.row_dims]
+
+    def prior_scales(self) -> Tensor:
+        """1 / l for each site."""
+        if self.learns_prior:
+            return local_param("prior.log_scales", self.log_prior_scales).exp()
+        return self.get_buffer("fixed_prior_scales")
+
+    def priors(self) -> dict[str, CentredNormal]:
+        parts = zip(self.row_dims, self.prior_scales().unbind(), self.starts(), strict=True)
+        return {site: CentredNormal(scale, start.shape) for site, scale, start in parts}
+
+    def starts(self) -> list[Tensor]:
+        """The network's own value of each site, from which a guide starts."""
+        return self._weights.values()
+
+    def latent_sites(self) -> list[Site]:
+        return [
+            Site(name, start, start.dim(), rows)
+            for (name, rows), start in zip(self.row_dims.items(), self.starts(), strict=True)
+        ]
+
+    def state(self) -> list[Tensor]:
+        """Every parameter and buffer that the model's density depends on."""
+        unused = set(map(id, self.starts()))
+        return [t for t in (*self.parameters(), *self.buffers()) if id(t) not in unused]
+
+    def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        weights = [pyro.sample(site, prior) for site, prior in self.priors().items()]
+        output = self.outputs(weights, x)
+        observation = self.likelihood(output)
+        if self.likelihood.kind != "class":
+            observation = observation.to_event(1)
+        if y is not None:
+            # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
+            y = None if poutine.get_mask() is False else self._shaped(y, observation)
+        size = self.data_size
+        weighting = nullcontext() if size is None else poutine.scale(scale=size / len(x))
+        with pyro.plate("data", dim=-1), weighting:
+            pyro.sample("y", observation, obs=y)
+        return output
+
+    def outputs(self, weights: Sequence[Any], x: Tensor) -> Tensor:
+        """The network's outputs, of shape (..., rows, width), for weights with leading axes (...)."""
+        starts = self.starts()
+        if self.input_centre is not None and self.input_unit is not None:
+            x = ((x - self.input_centre) / self.input_unit).to(starts[0].dtype)
+        shapes = [w.shape[: len(w.shape) - s.dim()] for w, s in zip(weights, starts, strict=True)]
+        with self._points.holding(self._point_values()):
+            if not any(shapes):
+                return self._run(weights, x)
+            # Vectorised particles leave an axis of one for the data plate; `Predictive` does not.
+            shapes = [shape[:-1] if shape[-1:] == (1,) and shape[1:] else shape for shape in shapes]
+            leading = torch.broadcast_shapes(*shapes)
+            stacked = [
+                w.reshape(shape + s.shape).expand(leading + s.shape).reshape(-1, *s.shape)
+                for w, shape, s in zip(weights, shapes, starts, strict=True)
+            ]
+            return self._run_each(stacked, x, math.prod(leading)).unflatten(0, leading)
+
+    def _point_values(self) -> list[Tensor]:
+        pairs = zip(self._point_names, self._points.values(), strict=True)
+        return [local_param(name, value) for name, value in pairs]
+
+    def _run_each(self, stacked: list[Tensor], x: Tensor, count: int) -> Tensor:
+        try:
+            return torch.vmap(self._run, in_dims=(0, None))(stacked, x)
+        except RuntimeError:
+            # Some networks cannot be vectorised. A real fault raises again in the loop.
+            return torch.stack([self._run([w[i] for w in stacked], x) for i in range(count)])
+
+    def _run(self, weights: Sequence[Any], x: Tensor) -> Tensor:
+        with self._weights.holding(weights):
+            output = self.net(x) if type(self.net) is MLP else self._run_user_network(x)
+        if output.dim() == 1:
+            output = output.unsqueeze(-1)
+        if output.dim() != 2 or len(output) != len(x):
+            raise ValueError(
+                f"the network must return shape (rows, outputs), "
+                f"but gave {tuple(output.shape)} for {len(x)} rows"
+            )
+        return output.float() if output.dtype == torch.bfloat16 else output
+
+    def _run_user_network(self, x: Tensor) -> Tensor:
+        with DropoutOff() as dropout:
+            output = self.net(x.clone())  # An in-place first layer must not change the data.
+        if dropout.found and not self._reported_dropout:
+            self._reported_dropout = True
+            notify("The network's own dropout is skipped: the guide's drop_rate replaces it.")
+        if not isinstance(output, Tensor):
+            raise TypeError(f"the network must return one tensor, got {type(output).__name__}")
+        # A final `.squeeze()` removes the row axis of a single row.
+        return output.reshape(1, -1) if len(x) == 1 and output.dim() < 2 else output
+
+    @staticmethod
+    def _shaped(y: Tensor, observation: Any) -> Tensor:
+        """Match (n,) with (n, 1), which would otherwise broadcast to (n, n)."""
+        expected = observation.batch_shape[-1:] + observation.event_shape
+        if y.shape == expected:
+            return y
+        if y.shape[:1] != expected[:1] or y.numel() != expected.numel():
+            raise ValueError(
+                f"y has shape {tuple(y.shape)}, but the network and likelihood give "
+                f"{tuple(expected)}"
+            )
+        return y.reshape(expected)

@@ -1,0 +1,89 @@
+"""Which of a network's parameters become random, and what a row of each is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.overrides import TorchFunctionMode
+
+from pyro_mcd.notices import notify
+
+_POINT_ESTIMATED = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.PReLU)
+_REFUSED = (
+    nn.modules.conv._ConvNd,
+    nn.RNNBase,
+    nn.RNNCellBase,
+    nn.Embedding,
+    nn.EmbeddingBag,
+    nn.MultiheadAttention,
+    nn.Bilinear,
+)
+_DROPOUT_FUNCTIONS = {
+    "alpha_dropout",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "feature_alpha_dropout",
+    "feature_dropout",
+}
+
+
+def random_parameters(net: nn.Module) -> dict[str, tuple[int, ...]]:
+    """The row axes of each parameter that gets a prior, by name. A bias has none."""
+    rows, unexpected = {}, []
+    for name, parameter in net.named_parameters():
+        path, _, kind = name.rpartition(".")
+        layer = net.get_submodule(path)
+        label = f"{path or 'net'!r} ({type(layer).__name__})"
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise ValueError(f"the layer {label} is lazy: run the network once to give it a shape")
+        if not parameter.requires_grad or isinstance(layer, _POINT_ESTIMATED):
+            continue
+        if isinstance(layer, _REFUSED):
+            raise ValueError(
+                f"the layer {label} is not supported: only Linear layers can be random. "
+                "Freeze it with requires_grad_(False) to use it as it is."
+            )
+        if isinstance(layer, nn.Linear) and kind in {"weight", "bias"}:
+            rows[name] = (-2,) if kind == "weight" else ()
+        else:
+            unexpected.append(name)
+    if not rows:
+        raise ValueError("the network has no trainable Linear layer, so nothing can be uncertain")
+    if unexpected:
+        notify(f"The parameters {unexpected} belong to no known layer and get point estimates.")
+    return rows
+
+
+class DropoutOff(TorchFunctionMode):
+    """Skips a network's own dropout, in modules and functions alike: the guide does the dropping."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "").removesuffix("_") in _DROPOUT_FUNCTIONS:
+            self.found = True
+            return args[0] if args else kwargs["input"]
+        return func(*args, **kwargs)
+
+
+def reinitialise(net: nn.Module) -> None:
+    """Give every layer that is wholly trainable fresh starting weights."""
+    with torch.no_grad():
+        for layer in net.modules():
+            own = list(layer.parameters(recurse=False))
+            reset = getattr(layer, "reset_parameters", None)
+            if reset and own and all(parameter.requires_grad for parameter in own):
+                reset()

@@ -1,0 +1,115 @@
+"""From checked data to posteriors: settings, replicas, training, and back to the user's units."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from pyro_mcd.checks import check_choice
+from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.inference.loop import train
+from pyro_mcd.inference.replica import Record, Replica, spawn_seed
+from pyro_mcd.inference.trainer import Engine
+from pyro_mcd.models.likelihoods import LocationScale, as_likelihood
+from pyro_mcd.notices import DivergenceError, notify
+from pyro_mcd.posterior.posterior import Posterior
+from pyro_mcd.predictive.draws import Member
+from pyro_mcd.tuning.defaults import with_defaults
+from pyro_mcd.tuning.problem import Problem
+from pyro_mcd.tuning.settings import Settings
+
+
+class Task(NamedTuple):
+    data: Dataset
+    seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class Fitter:
+    """Fits one set of settings to any number of data sets, as replicas where it can."""
+
+    settings: Settings
+    standardise: bool = True
+    device: str | torch.device = "auto"
+    compile: bool | Literal["auto"] = "auto"
+    precision: Literal["full", "bf16"] = "full"
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("compile", self.compile, (True, False, "auto"))
+        check_choice("precision", self.precision, ("full", "bf16"))
+
+    @torch.inference_mode(False)
+    def fit_each(self, tasks: Sequence[Task]) -> list[Posterior | DivergenceError]:
+        """One result per task or, after an interrupt, for those that had begun."""
+        engine = Engine(self.compile, bf16=self.precision == "bf16")
+        problems = [self._problem(task.data) for task in tasks]
+        chosen = [with_defaults(self.settings, problem) for problem in problems]
+        groups = defaultdict(list)
+        for index, (settings, task) in enumerate(zip(chosen, tasks, strict=True)):
+            for member in range(settings.ensemble or 1):
+                seed = spawn_seed(task.seed, member)
+                replica = settings.replica(problems[index], seed, reset=member > 0)
+                groups[settings.shape].append((index, replica))
+        trained = defaultdict(list)
+        for group in groups.values():
+            replicas = [replica for _, replica in group]
+            records = train(replicas, chosen[group[0][0]].schedule, engine, progress=self.progress)
+            for (index, replica), record in zip(group, records, strict=False):
+                trained[index].append((replica, record))
+            if records[-1].interrupted:
+                break
+        return [
+            _assemble(trained[index], problems[index], chosen[index], tasks[index].data)
+            for index in sorted(trained)
+        ]
+
+    def _problem(self, data: Dataset) -> Problem:
+        net, likelihood = self.settings.net, self.settings.likelihood
+        types = (
+            [p.dtype for p in net.parameters() if p.is_floating_point()] if net is not None else []
+        )
+        dtype = types[0] if types else torch.float32
+        if dtype not in (torch.float32, torch.float64):
+            raise ValueError(f"the network is in {dtype}: pass net.float() and precision='bf16'")
+        rescalable = likelihood is None or isinstance(as_likelihood(likelihood), LocationScale)
+        return Problem.of(
+            data.x,
+            data.y,
+            data.targets.kind,
+            data.targets.columns,
+            scale_x=self.standardise,
+            scale_y=self.standardise and rescalable and data.targets.kind == "real",
+            like=torch.empty(0, dtype=dtype, device=resolve_device(self.device)),
+        )
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind = str(device).partition(":")[0]
+    check_choice("device", kind, ("auto", "cpu", "cuda"))
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device is {str(device)!r}, but this torch finds no CUDA device")
+    return torch.device(device)
+
+
+def _assemble(
+    trained: list[tuple[Replica, Record]], problem: Problem, settings: Settings, data: Dataset
+) -> Posterior | DivergenceError:
+    failures = [record.failure for _, record in trained if record.failure]
+    if len(failures) == len(trained):
+        return DivergenceError(f"Training diverged: {failures[0]}.")
+    if failures:
+        notify(f"{len(failures)} of {len(trained)} fits diverged and are left out: {failures[0]}.")
+    members, records = [], []
+    shift = np.array([problem.log_jacobian * len(problem.x), 0.0])
+    for replica, record in trained:
+        if record.failure is None:
+            problem.restore_units(replica.model)
+            members.append(Member(replica.model, replica.guide))
+            records.append(replace(record, terms=record.terms + shift))
+    return Posterior(members, records, settings, data.inputs, data.targets)

@@ -1,0 +1,1 @@
+"""Posterior draws, the predictive mixture and its scores."""

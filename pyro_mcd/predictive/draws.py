@@ -1,0 +1,154 @@
+"""Posterior draws as functions, evaluated a block of rows at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyro_mcd.family.noise import TorchNoise
+from pyro_mcd.family.row_mixture import RowMixture
+from pyro_mcd.guides.base import RowGuide
+from pyro_mcd.guides.foreign import ForeignGuide
+from pyro_mcd.inference.replica import seeded, spawn_seed, threads
+from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.slots import Slots
+from pyro_mcd.predictive.mixture import Mixture
+
+# The memory budget, in numbers held at once.
+WEIGHT_BUDGET = 2**23
+OUTPUT_BUDGET = 2**21
+ACTIVATION_BUDGET = {"cpu": 2**20, "cuda": 2**26}
+MULTIPLICATIONS_FOR_THREADS = 1e9
+
+
+class Member(NamedTuple):
+    """One fit: its Pyro model and guide. Without a guide it stands for the prior."""
+
+    model: BNN
+    guide: RowGuide | ForeignGuide | None
+
+
+class Draws:
+    """`count` sets of weights, shared out among the members, the same whenever they are asked for.
+
+    Weights beyond the budget are not kept but drawn again from their seed.
+    """
+
+    def __init__(self, members: Sequence[Member], count: int, seed: int) -> None:
+        self.count = count
+        self._weights_per_draw = sum(start.numel() for start in members[0].model.starts())
+        keep = count * self._weights_per_draw <= WEIGHT_BUDGET
+        self._sources = [
+            _Source(member, len(range(index, count, len(members))), spawn_seed(seed, index), keep)
+            for index, member in enumerate(members[:count])
+        ]
+
+    def weights(self) -> dict[str, Tensor]:
+        """Every draw of every site, along a leading axis."""
+        groups = [group for source in self._sources for group in source.weight_groups()]
+        names = self._sources[0].model.row_dims
+        return {name: torch.cat([group[i] for group in groups]) for i, name in enumerate(names)}
+
+    def mixtures(self, x: Tensor, width: int) -> Iterator[tuple[slice, Mixture]]:
+        """The predictive distribution of consecutive blocks of rows; `width` outputs per row."""
+        rows = max(1, OUTPUT_BUDGET // (self.count * width))
+        for start in range(0, len(x), rows):
+            block = slice(start, start + rows)
+            yield block, Mixture([source.predict(x[block]) for source in self._sources])
+
+    @contextmanager
+    def running(self, rows: int) -> Iterator[None]:
+        """The settings under which to work through `mixtures` for this many rows."""
+        small = rows * self.count * self._weights_per_draw < MULTIPLICATIONS_FOR_THREADS
+        with threads(1 if small else None), pyro.validation_enabled(False):
+            yield
+
+
+class _Source:
+    """One member's draws. It copies the member's state, so more training cannot change them."""
+
+    def __init__(self, member: Member, count: int, seed: int, keep: bool) -> None:
+        self.model, self._guide = member
+        self._count, self._seed, self._keep = count, seed, keep
+        state = self.model.state()
+        self._slots, self._state = Slots(self.model, state), [t.detach().clone() for t in state]
+        starts = self.model.starts()
+        self._device = starts[0].device
+        self._group_size = max(1, WEIGHT_BUDGET // sum(start.numel() for start in starts))
+        self._widest = max(max(start.shape) for start in starts)
+        self._sites: dict[str, Any] | None = None
+        with torch.no_grad(), poutine.block():
+            if self._guide is None:
+                self._sites = {
+                    name: RowMixture(torch.zeros_like(p.mean), p.scale, 0.0, row_dims=())
+                    for name, p in self.model.priors().items()
+                }
+            elif isinstance(self._guide, RowGuide):
+                self._sites = self._guide.distributions()
+        for q in (self._sites or {}).values():
+            q.loc, q.scale, q.drop_rate = (
+                t.detach().clone() for t in (q.loc, q.scale, q.drop_rate)
+            )
+        self._kept: list[list[Tensor]] | None = None
+
+    def weight_groups(self) -> Iterator[list[Tensor]]:
+        if self._kept is not None:
+            return iter(self._kept)
+        groups = (
+            self._draw(min(self._group_size, self._count - done), spawn_seed(self._seed, done))
+            for done in range(0, self._count, self._group_size)
+        )
+        if not self._keep:
+            return groups
+        self._kept = list(groups)
+        return iter(self._kept)
+
+    def _draw(self, count: int, seed: int) -> list[Tensor]:
+        names = self.model.row_dims
+        if self._sites is not None:
+            noise = TorchNoise(torch.Generator(self._device).manual_seed(seed))
+            return [self._sites[name].draw(noise, (count,)) for name in names]
+        assert isinstance(self._guide, ForeignGuide)
+        guide, traces = self._guide, []
+        with torch.no_grad(), poutine.block(), seeded(seed, self._device):
+            for _ in range(count):
+                nodes = poutine.trace(guide).get_trace(*guide.example).nodes
+                traces.append([nodes[name]["value"].detach() for name in names])
+        return [torch.stack(values) for values in zip(*traces, strict=True)]
+
+    def predict(self, x: Tensor) -> Any:
+        """The likelihood under each draw, in float64 on the CPU, with a leading axis of draws."""
+        x = x.to(self._device)
+        with torch.no_grad(), self._slots.holding(self._state), _evaluating(self.model):
+            output = torch.cat([self._outputs(group, x) for group in self.weight_groups()])
+            output = output.cpu().double()
+            if not output.sum().isfinite():
+                raise ValueError(
+                    "the network's output is not finite for some rows; "
+                    "their inputs are probably far outside the training data's range"
+                )
+        with torch.no_grad(), self._slots.holding([tensor.cpu() for tensor in self._state]):
+            return self.model.likelihood(output)
+
+    def _outputs(self, weights: list[Tensor], x: Tensor) -> Tensor:
+        per_row = len(weights[0]) * self._widest * math.prod(x.shape[1:-1])
+        rows = max(1, ACTIVATION_BUDGET.get(x.device.type, 2**20) // per_row)
+        parts = [self.model.outputs(weights, part) for part in x.split(rows)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+@contextmanager
+def _evaluating(model: BNN) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True

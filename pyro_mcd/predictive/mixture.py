@@ -1,0 +1,100 @@
+"""The predictive distribution of a block of rows: an equal mixture over posterior draws."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Bernoulli, Categorical, Normal, Poisson, StudentT
+
+MAX_ITERATIONS = 200
+
+
+class Mixture:
+    """`parts` are likelihoods of batch shape (draws, rows, ...), one for each ensemble member."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self._parts = parts
+        self.is_categorical = isinstance(parts[0], Categorical)
+
+    def _each(self, function: Callable[[Any], Tensor]) -> Tensor:
+        values = [function(part) for part in self._parts]
+        return values[0] if len(values) == 1 else torch.cat(values)
+
+    def means(self) -> Tensor:
+        """Each draw's expected observation; for classes, their probabilities."""
+        return self._each(lambda part: part.probs if self.is_categorical else part.mean)
+
+    def moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, the variance between draws, and the mean variance within a draw."""
+        means = self.means()
+        mean = means.mean(0)
+        noise = means * (1 - means) if self.is_categorical else self._each(lambda p: p.variance)
+        return mean, (means - mean).square_().mean(0), noise.mean(0)
+
+    def log_likelihoods(self, y: Tensor) -> Tensor:
+        """log p(y | draw), of shape (draws, rows): joint over the target's columns."""
+        terms = self._each(lambda part: part.log_prob(y))
+        return terms if self.is_categorical else terms.sum(-1)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        terms = self.log_likelihoods(y)
+        return terms.logsumexp(0) - math.log(len(terms))
+
+    def sample(self) -> Tensor:
+        """One new observation for each draw and row."""
+        return self._each(lambda part: part.sample())
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return self._each(lambda part: _cdf(part, y)).mean(0)
+
+    def quantile(self, level: float) -> Tensor:
+        """The smallest y with cdf(y) ≥ level, for each row and column."""
+        mean, epistemic, aleatoric = self.moments()
+        std = (epistemic + aleatoric).sqrt()
+        # Cantelli's inequality brackets a quantile of any distribution.
+        low = mean - std * math.sqrt((1 - level) / level)
+        high = mean + std * math.sqrt(level / (1 - level))
+        if self._parts[0].support.is_discrete:
+            return self._bisect_counts(level, low.floor().clamp_min(0) - 1, high.ceil())
+        guess = mean + std * torch.special.ndtri(mean.new_tensor(level))
+        return self._newton(level, guess.clamp(low, high), low, high, tolerance=1e-9 * std)
+
+    def _bisect_counts(self, level: float, low: Tensor, high: Tensor) -> Tensor:
+        for _ in range(MAX_ITERATIONS):
+            if (high - low <= 1).all():
+                break
+            middle = ((low + high) / 2).ceil()
+            reached = self.cdf(middle) >= level
+            low, high = torch.where(reached, low, middle), torch.where(reached, middle, high)
+        return high
+
+    def _newton(
+        self, level: float, y: Tensor, low: Tensor, high: Tensor, tolerance: Tensor
+    ) -> Tensor:
+        """Newton's method, which bisects instead when a step leaves the bracket or stalls."""
+        move = high - low
+        for _ in range(MAX_ITERATIONS):
+            excess = self.cdf(y) - level
+            low, high = torch.where(excess < 0, y, low), torch.where(excess < 0, high, y)
+            step = excess / self._each(lambda part, at=y: part.log_prob(at)).exp().mean(0)  # type: ignore[misc]
+            trusted = (y - step >= low) & (y - step <= high) & (step.abs() <= move / 2)
+            new = torch.where(trusted | (step.abs() <= tolerance), y - step, (low + high) / 2)
+            move, y = (new - y).abs(), new
+            if (move <= tolerance).all():
+                break
+        return y
+
+
+def _cdf(part: Any, y: Tensor) -> Tensor:
+    if isinstance(part, Normal):
+        return torch.special.ndtr((y - part.loc) / part.scale)
+    if isinstance(part, StudentT):
+        from scipy.special import stdtr
+
+        return torch.from_numpy(stdtr(part.df.numpy(), ((y - part.loc) / part.scale).numpy()))
+    if isinstance(part, Poisson):
+        return torch.special.gammaincc(y.floor().clamp_min(0) + 1, part.rate) * (y >= 0)
+    assert not isinstance(part, Bernoulli | Categorical)
+    return part.cdf(y)

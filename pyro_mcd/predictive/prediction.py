@@ -1,0 +1,196 @@
+"""What `Posterior.predict` returns."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pyro_mcd.checks import check_fraction
+from pyro_mcd.inference.replica import seeded, spawn_seed
+from pyro_mcd.models.likelihoods import Kind
+from pyro_mcd.predictive.draws import Draws
+from pyro_mcd.predictive.mixture import Mixture
+
+Array = NDArray[Any]
+
+CRPS_SAMPLES = 1000
+
+
+class TargetFormat(Protocol):
+    """What a prediction needs to know of the user's targets."""
+
+    @property
+    def kind(self) -> Kind: ...
+    @property
+    def classes(self) -> Array | None: ...
+    @property
+    def columns(self) -> int: ...
+    @property
+    def flat(self) -> bool: ...
+    def encode(self, y: Any) -> Tensor: ...
+
+
+class Prediction:
+    """The posterior predictive distribution of some rows, in the user's units.
+
+    Results are NumPy arrays shaped like the targets. Each is computed when first asked for, from
+    the same draws, a block of rows at a time; the draws' outputs are not stored.
+    """
+
+    def __init__(self, draws: Draws, x: Tensor, targets: TargetFormat, seed: int) -> None:
+        self._draws, self._x, self._targets, self._seed = draws, x, targets, seed
+        self._only_block: list[tuple[slice, Mixture]] = []
+
+    def __len__(self) -> int:
+        return len(self._x)
+
+    def __repr__(self) -> str:
+        return f"Prediction(rows={len(self)}, draws={self._draws.count})"
+
+    @property
+    def mean(self) -> Array:
+        """The expected observation. For a categorical likelihood this is `probs`."""
+        return self._shaped(self._moments[0]).copy()
+
+    @property
+    def std(self) -> Array:
+        """The standard deviation of a new observation: both kinds of uncertainty together."""
+        return self._shaped((self._moments[1] + self._moments[2]).sqrt())
+
+    @property
+    def epistemic_std(self) -> Array:
+        """The spread between draws: what more data would reduce."""
+        return self._shaped(self._moments[1].sqrt())
+
+    @property
+    def aleatoric_std(self) -> Array:
+        """The observation noise: what more data would not reduce."""
+        return self._shaped(self._moments[2].sqrt())
+
+    def interval(self, level: float = 0.9) -> tuple[Array, Array]:
+        """The central interval (lower, upper) that holds a new observation with this probability."""
+        self._require_numbers("interval")
+        tail = (1 - check_fraction("level", level)) / 2
+        ends = self._gather(lambda m, _: torch.stack([m.quantile(tail), m.quantile(1 - tail)], 1))
+        return self._shaped(ends[:, 0]), self._shaped(ends[:, 1])
+
+    def log_prob(self, y: Any) -> Array:
+        """The log predictive density, or log probability, of each row's target."""
+        observed = self._encode(y)
+        return self._gather(lambda mixture, rows: mixture.log_prob(observed[rows])).numpy()
+
+    def pit(self, y: Any) -> Array:
+        """The predictive CDF at each target, randomised for counts: uniform if calibrated."""
+        self._require_numbers("pit")
+        observed = self._encode(y)
+        upper = self._gather(lambda mixture, rows: mixture.cdf(observed[rows]))
+        if self._targets.kind != "count":
+            return self._shaped(upper)
+        lower = self._gather(lambda mixture, rows: mixture.cdf(observed[rows] - 1))
+        share = np.random.default_rng(self._seed).random(tuple(upper.shape))
+        return self._shaped(lower + (upper - lower) * torch.from_numpy(share))
+
+    def crps(self, y: Any) -> Array:
+        """The continuous ranked probability score, E|Y − y| − E|Y − Y′|/2, by Monte Carlo."""
+        self._require_numbers("crps")
+        observed = self._encode(y)
+        repeats = math.ceil(CRPS_SAMPLES / self._draws.count)
+
+        def score(mixture: Mixture, rows: slice) -> Tensor:
+            total = torch.zeros_like(observed[rows])
+            for _ in range(repeats):
+                first, second = mixture.sample(), mixture.sample().sort(0).values
+                total += (first - observed[rows]).abs().mean(0) - _mean_gap(first, second) / 2
+            return total / repeats
+
+        with seeded(spawn_seed(self._seed, 1, 1)):
+            return self._shaped(self._gather(score))
+
+    @property
+    def probs(self) -> Array:
+        """Class probabilities, (rows, classes). With several yes-or-no columns, those of yes."""
+        self._require_classes("probs")
+        mean = self._moments[0]
+        if self._targets.kind == "binary" and self._targets.columns == 1:
+            return torch.cat([1 - mean, mean], 1).numpy()
+        return mean.numpy().copy()
+
+    @property
+    def labels(self) -> Array:
+        """The most probable class of each row."""
+        self._require_classes("labels")
+        assert self._targets.classes is not None
+        mean = self._moments[0]
+        codes = (mean > 0.5).long() if self._targets.kind == "binary" else mean.argmax(1, True)
+        return self._targets.classes[self._shaped(codes)]
+
+    def mean_draws(self) -> Array:
+        """Each draw's `mean`, along a leading axis. A draw is one function of all the rows."""
+        return self._by_draw(lambda mixture, _: mixture.means())
+
+    def sample(self) -> Array:
+        """A new observation from each draw, along a leading axis. Classes come as their index."""
+        with seeded(spawn_seed(self._seed, 1, 0)):
+            return self._by_draw(lambda mixture, _: mixture.sample())
+
+    def log_likelihoods(self, y: Any) -> Array:
+        """log p(y | draw), of shape (draws, rows)."""
+        observed = self._encode(y)
+        return self._by_draw(lambda mixture, rows: mixture.log_likelihoods(observed[rows]))
+
+    @cached_property
+    def _moments(self) -> tuple[Tensor, ...]:
+        return self._gather(lambda mixture, _: torch.stack(mixture.moments(), 1)).unbind(1)
+
+    def _gather(self, compute: Callable[[Mixture, slice], Tensor]) -> Tensor:
+        result = None
+        with self._draws.running(len(self)):
+            blocks = self._only_block or self._draws.mixtures(self._x, self._targets.columns)
+            for rows, mixture in blocks:
+                part = compute(mixture, rows)
+                if len(part) == len(self):
+                    self._only_block = [(rows, mixture)]
+                    return part
+                if result is None:
+                    result = part.new_empty(len(self), *part.shape[1:])
+                result[rows] = part
+        assert result is not None
+        return result
+
+    def _by_draw(self, compute: Callable[[Mixture, slice], Tensor]) -> Array:
+        values = self._gather(lambda mixture, rows: compute(mixture, rows).transpose(0, 1))
+        return self._shaped(values.transpose(0, 1), columns_axis=2).copy()
+
+    def _shaped(self, values: Tensor, columns_axis: int = 1) -> Array:
+        if self._targets.flat and values.shape[columns_axis:] == (1,):
+            values = values.squeeze(columns_axis)
+        return values.numpy()
+
+    def _encode(self, y: Any) -> Tensor:
+        observed = self._targets.encode(y)
+        if len(observed) != len(self):
+            raise ValueError(f"y has {len(observed)} rows, but the prediction has {len(self)}")
+        return observed
+
+    def _require_numbers(self, name: str) -> None:
+        if self._targets.classes is not None:
+            raise ValueError(f"{name} is for numeric targets; a classifier has probs and labels")
+
+    def _require_classes(self, name: str) -> None:
+        if self._targets.classes is None:
+            raise AttributeError(f"{name} is for classifiers; a regression has mean and interval")
+
+
+def _mean_gap(first: Tensor, ordered: Tensor) -> Tensor:
+    """The mean of |a − b| over all pairs along axis 0, in O(T log T); `ordered` is sorted."""
+    a, b = first.movedim(0, -1).contiguous(), ordered.movedim(0, -1).contiguous()
+    count = b.shape[-1]
+    below = torch.searchsorted(b, a)
+    sums = torch.nn.functional.pad(b.cumsum(-1), (1, 0))
+    gaps = a * (2 * below - count) - 2 * sums.gather(-1, below) + sums[..., -1:]
+    return gaps.mean(-1) / count

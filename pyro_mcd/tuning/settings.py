@@ -1,0 +1,170 @@
+"""The settings of a fit, and the replica that they describe."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyro_mcd.checks import check_choice, check_count, check_positive, check_rate
+from pyro_mcd.guides.auto import AutoDropout, AutoMeanField
+from pyro_mcd.guides.base import RowGuide
+from pyro_mcd.guides.foreign import ForeignGuide
+from pyro_mcd.inference.replica import Replica, seeded
+from pyro_mcd.inference.schedule import Schedule
+from pyro_mcd.models.bnn import BNN, Lengthscale
+from pyro_mcd.models.layers import reinitialise
+from pyro_mcd.models.likelihoods import Likelihood, as_likelihood
+from pyro_mcd.models.mlp import MLP
+from pyro_mcd.tuning.problem import Problem
+
+Guide = str | Callable[[BNN], Any]
+DropRate = float | tuple[float, float] | Mapping[str, float]
+
+GUIDES: dict[str, Callable[..., RowGuide]] = {"dropout": AutoDropout, "mean-field": AutoMeanField}
+GUIDES_WITH_RATES = {"dropout"}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Settings:
+    """What `fit` was told or, on a posterior, what it used. None means not set."""
+
+    guide: Guide = "dropout"
+    net: nn.Module | None = None
+    hidden: tuple[int, ...] | None = None
+    likelihood: str | Likelihood | None = None
+    drop_rate: DropRate | None = None
+    lengthscale: Lengthscale | None = None
+    ensemble: int | None = None
+    steps: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    kl_warmup: float | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.guide, nn.Module):
+            raise TypeError("guide must be a name, or a function from a model to a new guide")
+        if not callable(self.guide):
+            check_choice("guide", self.guide, GUIDES)
+        if self.net is not None and not isinstance(self.net, nn.Module):
+            raise TypeError(f"net must be a torch.nn.Module, got {type(self.net).__name__}")
+        if self.hidden is not None:
+            if self.net is not None:
+                raise ValueError("pass net or hidden, not both: hidden describes a new network")
+            widths = self.hidden if isinstance(self.hidden, tuple | list) else (self.hidden,)
+            object.__setattr__(self, "hidden", tuple(check_count("hidden", w) for w in widths))
+        if self.likelihood is not None:
+            as_likelihood(self.likelihood)
+        self._check_rates()
+        if isinstance(self.lengthscale, str):
+            check_choice("a lengthscale that is not a number", self.lengthscale, ["learned"])
+        elif not isinstance(self.lengthscale, Mapping | None):
+            check_positive("lengthscale", self.lengthscale)
+        for name in ("ensemble", "steps", "batch_size"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        if self.learning_rate is not None:
+            check_positive("learning_rate", self.learning_rate)
+        if self.kl_warmup is not None and not 0 <= self.kl_warmup <= 1:
+            raise ValueError(f"kl_warmup is a share of the steps, in [0, 1], got {self.kl_warmup}")
+
+    def _check_rates(self) -> None:
+        rates: Any = self.drop_rate
+        if rates is None:
+            return
+        if not self.has_rates:
+            raise ValueError(f"drop_rate has no meaning for the guide {self.guide!r}")
+        if isinstance(rates, tuple | list):
+            if len(rates) != 2:
+                raise ValueError(f"drop_rate as a pair is (input, hidden), got {rates!r}")
+            object.__setattr__(self, "drop_rate", tuple(rates))
+        else:
+            rates = rates.values() if isinstance(rates, Mapping) else [rates]
+        for rate in rates:
+            check_rate("drop_rate", rate)
+
+    def __repr__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        shown = {
+            name: type(value).__name__ if isinstance(value, nn.Module) else repr(value)
+            for name, value in values.items()
+            if value is not None
+        }
+        return f"Settings({', '.join(f'{name}={value}' for name, value in shown.items())})"
+
+    @property
+    def has_rates(self) -> bool:
+        return isinstance(self.guide, str) and self.guide in GUIDES_WITH_RATES
+
+    @property
+    def schedule(self) -> Schedule:
+        assert self.steps and self.batch_size and self.learning_rate  # noqa: PT018
+        return Schedule(self.steps, self.batch_size, self.learning_rate, self.kl_warmup or 0.0)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Equal for settings whose replicas can train in one step."""
+        learned = isinstance(self.lengthscale, str)
+        return self.guide, self.net, self.hidden, self.likelihood, learned, self.schedule
+
+    def replica(
+        self, problem: Problem, seed: int, *, rows: Tensor | None = None, reset: bool = False
+    ) -> Replica:
+        """An untrained fit. With `reset`, the user's network gets new starting weights."""
+        assert self.likelihood is not None
+        assert self.lengthscale is not None
+        x, y = problem.x, problem.y
+        likelihood = copy.deepcopy(as_likelihood(self.likelihood))
+        likelihood.adapt(y, problem.y_scaling.unit)
+        width = likelihood.width(problem.columns)
+        with seeded(seed, x.device):
+            net = self._network(x, width, reset)
+            size = len(x if rows is None else rows)
+            model = BNN(net, self.lengthscale, likelihood, data_size=size).to(x.device)
+            if self.net is not None:
+                _check_fits(model, x, width)
+            return Replica(model, self._guide(model), x, y, seed, rows)
+
+    def _network(self, x: Tensor, width: int, reset: bool) -> nn.Module:
+        if self.net is None:
+            if x.dim() != 2:
+                raise ValueError(f"x has shape {tuple(x.shape)}: flatten its rows, or pass net=")
+            return MLP([x.shape[1], *(self.hidden or ()), width]).to(x.dtype)
+        if not reset:
+            return self.net
+        net = copy.deepcopy(self.net).cpu()
+        reinitialise(net)
+        return net
+
+    def _guide(self, model: BNN) -> RowGuide | ForeignGuide:
+        if callable(self.guide):
+            guide = self.guide(model)
+            if not callable(guide):
+                raise TypeError(f"guide(model) must return a Pyro guide, got {guide!r}")
+            return guide if isinstance(guide, RowGuide) and guide.is_set_up else ForeignGuide(guide)
+        if not self.has_rates:
+            return GUIDES[self.guide](model)
+        rates = self.drop_rate
+        if isinstance(rates, tuple):
+            first, *later = (site for site, rows in model.row_dims.items() if rows)
+            rates = {first: rates[0], **dict.fromkeys(later, rates[1])}
+        return GUIDES[self.guide](model, rates)
+
+
+def _check_fits(model: BNN, x: Tensor, width: int) -> None:
+    try:
+        with torch.no_grad():
+            output = model.eval().outputs(model.starts(), x[:2])
+    except RuntimeError as error:
+        raise ValueError(
+            f"the network cannot take x, whose rows have shape {tuple(x.shape[1:])}; "
+            f"check its input width: {error}"
+        ) from error
+    if output.shape[-1] != width:
+        hint = " For one logit, pass likelihood='bernoulli'." * (model.likelihood.kind == "class")
+        raise ValueError(
+            f"the network has {output.shape[-1]} output(s), but a "
+            f"{type(model.likelihood).__name__} likelihood needs {width} for this y.{hint}"
+        )
