@@ -12,15 +12,18 @@ QUADRATURE_NODES = 64
 
 def bernoulli_entropy(p: Tensor) -> Tensor:
     """H(p) = −p log p − (1 − p) log(1 − p), with H(0) = 0 and a finite gradient there."""
+    if not p.requires_grad:
+        return torch.special.entr(p) - torch.special.xlog1py(1 - p, -p)
     positive = p > 0
     safe = torch.where(positive, p, 0.5)
     return ((safe - 1) * torch.log1p(-safe) - safe * safe.log()) * positive
 
 
-def scale_kl(ratio: Tensor) -> Tensor:
-    """KL(N(0, ratio²) ‖ N(0, 1)). This form cannot round to below zero near ratio = 1."""
-    t = 2 * ratio.log()
-    return (torch.expm1(t) - t) / 2
+def twice_scale_kl(ratio: Tensor) -> Tensor:
+    """2 KL(N(0, ratio²) ‖ N(0, 1)). This form cannot round to below zero near ratio = 1."""
+    log_ratio = ratio.log()
+    t = log_ratio + log_ratio
+    return torch.expm1(t) - t
 
 
 def overlap_entropy(distance: Tensor, p: Tensor) -> Tensor:

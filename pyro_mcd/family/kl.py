@@ -7,7 +7,7 @@ from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal, register_kl
 
-from pyro_mcd.family.entropy import bernoulli_entropy, overlap_entropy, scale_kl
+from pyro_mcd.family.entropy import bernoulli_entropy, overlap_entropy, twice_scale_kl
 from pyro_mcd.family.prior import CentredNormal
 from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.notices import notify
@@ -28,13 +28,14 @@ def row_mixture_kl(q: RowMixture, prior: Distribution) -> Tensor:
         )
     centre, scale = _gaussian_parameters(prior)
     p = q.row_rate
-    precision = 0.5 / scale.square()
+    precision = scale.pow(-2)
     offset = q.loc if centre is None else q.loc - centre
-    kl = _weighted_sum(q, (1 - p) * precision if q.drops else precision, offset * offset)
-    kl = kl + q.sum_events(scale_kl(q.scale / scale))
+    kept = torch.addcmul(precision, p, precision, value=-1) if q.drops else precision
+    twice = _weighted_sum(q, kept, offset.square()) + q.sum_events(twice_scale_kl(q.scale / scale))
+    if q.drops and centre is not None:
+        twice = twice + _weighted_sum(q, p * precision, centre.square())
+    kl = twice * 0.5
     if q.drops:
-        if centre is not None:
-            kl = kl + _weighted_sum(q, p * precision, centre.square())
         entropy = bernoulli_entropy(p)
         if q.kl == "exact":
             entropy = entropy - overlap_entropy(q.separation(), p)

@@ -15,6 +15,8 @@ class CentredNormal(dist.Independent):
     `scale`, and so does no work per weight on the prior's side.
     """
 
+    _validate_args = False  # Pyro's property of this name would build `base_dist`.
+
     def __init__(self, scale: Tensor, shape: Sequence[int]) -> None:
         self.scale = scale
         self.reinterpreted_batch_ndims = len(shape)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_mcd.checks import check_positive
-from pyro_mcd.family.entropy import scale_kl
+from pyro_mcd.family.entropy import twice_scale_kl
 
 LOG_2PI = math.log(2 * math.pi)
 
@@ -26,7 +26,7 @@ def mixture_kl(weights: Tensor, locs: Tensor, scales: Tensor, lengthscale: float
     """Σ πᵢ KL(Nᵢ ‖ N(0, I / l²)) − H(π): a lower bound on the mixture's KL from the prior."""
     check_positive("lengthscale", lengthscale)
     locs, scales = _checked(weights, locs, scales)
-    kls = ((lengthscale * locs).square() / 2 + scale_kl(lengthscale * scales)).sum(-1)
+    kls = ((lengthscale * locs).square() + twice_scale_kl(lengthscale * scales)).sum(-1) / 2
     return (weights * kls).sum(-1) - _weight_entropy(weights)
 
 

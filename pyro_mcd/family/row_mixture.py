@@ -170,11 +170,13 @@ class RowMixture(TorchDistribution):
 
         A `per_row` term counts once for each row, not once for each weight.
         """
-        axes = tuple(range(-min(term.dim(), len(self.event_shape)), 0))
-        repeats = self.event_shape.numel() / math.prod(term.shape[axis] for axis in axes)
-        if per_row:
-            repeats /= self.row_length
-        total = term.sum(axes) if axes else term
+        events = self._event_shape
+        repeats = events.numel() / self.row_length if per_row else events.numel()
+        total = term
+        if events and term.dim():
+            whole = term.dim() <= len(events)
+            total = term.sum() if whole else term.sum(tuple(range(-len(events), 0)))
+            repeats /= term.shape[-len(events) :].numel()
         return total if repeats == 1 else total * repeats
 
     def _sum_rows(self, term: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from pyro_mcd.guides.sites import Site
 class Factor(nn.Module):
     """q(site). A `drop_rate` of None makes it a Gaussian; σ is fixed or learned per weight."""
 
+    scale: Tensor
     drop_rate: Tensor | None
 
     def __init__(
@@ -44,7 +45,7 @@ class Factor(nn.Module):
     def forward(self) -> dist.TorchDistribution:
         site = self.site
         loc = self._param("loc")
-        scale = self._param("log_scale").exp() if self.learn_scale else self.get_buffer("scale")
+        scale = self._param("log_scale").exp() if self.learn_scale else self.scale
         if site.transform is not None:
             normal = dist.Normal(loc, scale).to_event(site.event_dims)
             return ConstrainedNormal(normal, [site.transform.with_cache()])

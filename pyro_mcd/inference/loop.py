@@ -3,7 +3,8 @@
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -50,6 +51,7 @@ def train(
     small = weights * min(schedule.batch_size, first.size) < MULTIPLICATIONS_FOR_THREADS
     with (
         threads(1 if small else None),
+        _denormals_flushed(),
         pyro.validation_enabled(False),
         pyro.poutine.block(),
         torch.enable_grad(),
@@ -76,6 +78,17 @@ def train(
         return records
 
 
+@contextmanager
+def _denormals_flushed() -> Iterator[None]:
+    """The prior shrinks unused weights without end, and CPUs are slow on such tiny numbers."""
+    was_flushing = bool(torch.tensor(1e-30, dtype=torch.float32) * 1e-10 == 0)
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
+
+
 def _train_together(
     replicas: Sequence[Replica], schedule: Schedule, engine: Engine, bar: Any
 ) -> list[Record]:
@@ -84,29 +97,26 @@ def _train_together(
         replica.model.train()
     with seeded(replicas[0].seed, replicas[0].x.device):
         trainer = Trainer(replicas, schedule, engine)
-        blocks: list[NDArray[np.float64]] = []
         alive = np.ones(len(replicas), dtype=bool)
         try:
             for done in range(0, schedule.steps, STEPS_PER_CHECK):
                 steps = min(STEPS_PER_CHECK, schedule.steps - done)
                 trainer.advance(steps)
-                blocks.append(trainer.collect().cpu().double().numpy())
-                alive &= np.isfinite(blocks[-1]).all((0, 2))
+                recent = trainer.terms(done)
+                alive &= np.isfinite(recent).all((0, 2))
                 if not alive.any():
                     break
-                log_likelihood, kl = blocks[-1][:, alive].mean((0, 1))
+                log_likelihood, kl = recent[:, alive].mean((0, 1))
                 bar.set_postfix_str(f"log-likelihood {log_likelihood:.4g}, KL {kl:.4g}", False)
                 bar.update(steps)
         except KeyboardInterrupt:
             interrupted = True
-            if len(unread := trainer.collect()):
-                blocks.append(unread.cpu().double().numpy())
-            if not blocks:
+            if not trainer.steps_taken:
                 raise
     trainer.step.write_back()
     for replica in replicas:
         replica.model.eval()
-    terms = np.concatenate(blocks)
+    terms = trainer.terms()
     finite = trainer.step.state[0].view(len(replicas), -1).isfinite().all(1).tolist()
     seconds = time.perf_counter() - start - trainer.compile_seconds
     return [

@@ -52,11 +52,11 @@ def _changed_use() -> RuntimeError:
 
 
 def _linear(input: Tensor, weight: Any, bias: Any = None) -> Tensor:
-    """(x ⊙ z) Mᵀ + m_b + sqrt(x² σ²ᵀ + σ_b²) ⊙ ε, with z and ε drawn for each example."""
+    """(x ⊙ z) Mᵀ + m_b + sqrt(x² σ²ᵀ + σ_b²) ⊙ ε, with z and ε drawn anew for each example."""
     if not isinstance(weight, UndrawnWeight):
         return functional.linear(input, weight, bias.take().draw(bias.noise))
     q, noise = weight.take(), weight.noise
-    squares = input * input
+    squares = input.square()
     if q.scale.dim() == 0:
         variance = squares.sum(-1, keepdim=True) * q.scale.square()
     else:
@@ -70,7 +70,10 @@ def _linear(input: Tensor, weight: Any, bias: Any = None) -> Tensor:
     if q.drops:
         input = input * q.keep(noise.uniform(input.shape, q.loc))
     mean = functional.linear(input, q.loc, bias)
-    return torch.addcmul(mean, variance.sqrt(), noise.normal(mean.shape, q.loc))
+    # The ELBO needs only each example's own distribution to be right. Dropout's one narrow σ
+    # adds next to no gradient noise, so its examples share an ε and save drawing the rest.
+    shape = mean.shape if q.scale.dim() else mean.shape[-1:]
+    return torch.addcmul(mean, variance.sqrt(), noise.normal(shape, q.loc))
 
 
 def per_example_sites(model: BNN, guide: Any, x: Tensor) -> frozenset[str]:

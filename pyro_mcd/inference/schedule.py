@@ -22,12 +22,13 @@ class Schedule:
     kl_warmup: float = 0.0
 
     def table(self) -> Tensor:
-        """For each step, Adam's step size with its bias corrections, and the KL's weight."""
+        """For each step: Adam's bias-corrected step size, and the loss's weight on each term."""
         step = torch.arange(1, self.steps + 1, dtype=torch.float64)
         rate = self.learning_rate * (1 + torch.cos(torch.pi * (step - 1) / self.steps)) / 2
         first, second = ADAM_BETAS
         size = rate * (1 - second**step).sqrt() / (1 - first**step)
-        return torch.stack([size, (step / (self.kl_warmup * self.steps)).clamp_max(1)], 1)
+        kl_weight = (step / (self.kl_warmup * self.steps)).clamp_max(1)
+        return torch.stack([size, -torch.ones_like(size), kl_weight], 1)
 
 
 def adam_update(

@@ -56,8 +56,8 @@ class ReplicaStep:
         self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, rates: Tensor, *state: Tensor
     ) -> Tensor:
         flat, mean, square, *buffers = state
-        step_size, kl_weight = rates.unbind()
-        terms, gradient = self.gradient(x, y, uniform, normal, kl_weight, flat, buffers)
+        step_size, weights = rates.split_with_sizes([1, 2])
+        terms, gradient = self.gradient(x, y, uniform, normal, weights, flat, buffers)
         adam_update(flat, gradient, mean, square, step_size)
         return terms
 
@@ -67,20 +67,19 @@ class ReplicaStep:
         y: Tensor,
         uniform: Tensor,
         normal: Tensor,
-        kl_weight: Tensor,
+        weights: Tensor,
         flat: Tensor,
         buffers: list[Tensor],
     ) -> tuple[Tensor, Tensor]:
-        """The ELBO's terms, and the gradient of kl_weight · KL − log-likelihood."""
+        """The ELBO's terms, and the gradient of their sum with `weights`, such as (−1, 1)."""
         leaf = flat.detach().requires_grad_()
         run: Any = self._terms_from_tape
         if not self._single:
             noise_axis = None if self._share_noise else 0
             run = torch.vmap(run, in_dims=(0, 0, noise_axis, noise_axis, 0, 0))
-        log_likelihood, kl = run(x, y, uniform, normal, leaf, buffers)
-        loss = kl_weight * kl - log_likelihood
-        (gradient,) = torch.autograd.grad(loss if self._single else loss.sum(), leaf)
-        return torch.stack([log_likelihood.detach(), kl.detach()], -1), gradient
+        terms = torch.stack(run(x, y, uniform, normal, leaf, buffers), -1)
+        (gradient,) = torch.autograd.grad(terms, leaf, weights.expand_as(terms))
+        return terms.detach(), gradient
 
     def _terms_from_tape(
         self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, flat: Tensor, buffers: Any
@@ -134,15 +133,14 @@ class ForeignStep:
         self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, rates: Tensor, *state: Tensor
     ) -> Tensor:
         flat, mean, square = state
-        step_size, kl_weight = rates.unbind()
+        step_size, weights = rates.split_with_sizes([1, 2])
         precision = torch.autocast(x.device.type, torch.bfloat16) if self._bf16 else nullcontext()
         with precision:
-            log_likelihood, kl = elbo_terms(self.model, self.guide, x, y)
-        loss = kl_weight * kl - log_likelihood
-        gradients = torch.autograd.grad(loss, self._leaves, materialize_grads=True)
+            terms = torch.stack(elbo_terms(self.model, self.guide, x, y))
+        gradients = torch.autograd.grad(terms, self._leaves, weights, materialize_grads=True)
         adam_update(flat, torch.cat([g.flatten() for g in gradients]), mean, square, step_size)
         self.write_back()
-        return torch.stack([log_likelihood.detach(), kl.detach()])
+        return terms.detach()
 
     def write_back(self) -> None:
         pieces = self.state[0].split([leaf.numel() for leaf in self._leaves])

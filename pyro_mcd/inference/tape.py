@@ -59,15 +59,20 @@ class TapeSource:
         self.width = self._uniforms + self._normals
         self.width += self.width % 2  # A 64-bit word gives two variates.
         self._count, self._like = len(seeds), like
+        self._memory: tuple[Tensor, Tensor] | None = None
         if like.is_cuda:
             self._generator = torch.Generator(like.device).manual_seed(spawn_seed(0, *seeds))
         else:
             self._streams = [np.random.SFC64(seed) for seed in seeds]
 
     def draw(self, steps: int) -> tuple[Tensor, Tensor]:
-        """Uniform and normal variates, each of shape (steps, streams, count)."""
-        uniform = self._like.new_empty(steps, self._count, self._uniforms)
-        normal = self._like.new_empty(steps, self._count, self._normals)
+        """Uniform and normal variates of shape (steps, streams, count), until the next call."""
+        if self._memory is None or len(self._memory[0]) != steps:
+            self._memory = (
+                self._like.new_empty(steps, self._count, self._uniforms),
+                self._like.new_empty(steps, self._count, self._normals),
+            )
+        uniform, normal = self._memory
         if self._like.is_cuda:
             generator = self._generator
             return uniform.uniform_(generator=generator), normal.normal_(generator=generator)

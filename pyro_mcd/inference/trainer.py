@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pyro_mcd.guides.foreign import ForeignGuide
@@ -66,8 +67,8 @@ class Trainer:
         self._block = max(1, BLOCK_NUMBERS.get(flat.device.type, 1) // numbers)
         self._noise_values = len(replicas) * self._tapes.width
         self._waiting: list[tuple[Tensor, ...]] = []
-        self._new_terms: list[Tensor] = []
-        self._steps_drawn = 0
+        self._terms = flat.new_empty(schedule.steps, len(replicas), 2)
+        self.steps_taken = self._steps_drawn = 0
 
         self._run: compiler.Step = self.step
         self.mode = "eager"
@@ -84,16 +85,17 @@ class Trainer:
 
     def advance(self, steps: int) -> None:
         """Take `steps` steps. On a GPU this only queues them."""
-        run, state, terms = self._run, self.step.state, self._new_terms
-        for _ in range(steps):
+        run, state = self._run, self.step.state
+        # Keeping each step's own small result would fragment the heap, and triple a step's time.
+        for terms in self._terms[self.steps_taken : self.steps_taken + steps].unbind():
             if not self._waiting:
                 self._draw_block()
-            terms.append(run(*self._waiting.pop(), *state))
+            terms.copy_(run(*self._waiting.pop(), *state))
+            self.steps_taken += 1
 
-    def collect(self) -> Tensor:
-        """The terms of the steps since the last call, of shape (steps, replicas, 2)."""
-        terms, self._new_terms = self._new_terms, []
-        return torch.stack(terms).view(len(terms), -1, 2) if terms else torch.empty(0)
+    def terms(self, start: int = 0) -> NDArray[np.float64]:
+        """The ELBO's terms of the steps taken, from `start` on, as (steps, replicas, 2)."""
+        return self._terms[start : self.steps_taken].cpu().double().numpy()
 
     def _draw_block(self) -> None:
         rates = self._rates[self._steps_drawn : self._steps_drawn + self._block]

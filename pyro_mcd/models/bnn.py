@@ -42,6 +42,7 @@ class BNN(nn.Module):
         data_size: N, the number of training rows. A minibatch of B rows then counts N/B times.
     """
 
+    fixed_prior_scales: Tensor
     data_size: Tensor | None
     input_centre: Tensor | None
     input_unit: Tensor | None
@@ -90,7 +91,7 @@ class BNN(nn.Module):
         """1 / l for each site."""
         if self.learns_prior:
             return local_param("prior.log_scales", self.log_prior_scales).exp()
-        return self.get_buffer("fixed_prior_scales")
+        return self.fixed_prior_scales
 
     def priors(self) -> dict[str, CentredNormal]:
         parts = zip(self.row_dims, self.prior_scales().unbind(), self.starts(), strict=True)
@@ -149,6 +150,8 @@ class BNN(nn.Module):
         return [local_param(name, value) for name, value in pairs]
 
     def _run_each(self, stacked: list[Tensor], x: Tensor, count: int) -> Tensor:
+        if type(self.net) is MLP and len(stacked) == len(self.net) + 1:
+            return MLP.run_each(stacked, x)
         try:
             return torch.vmap(self._run, in_dims=(0, None))(stacked, x)
         except RuntimeError:

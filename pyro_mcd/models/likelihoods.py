@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mcd.checks import check_choice, check_count, check_positive
+from pyro_mcd.family.proposition import LOG_2PI
 from pyro_mcd.guides.params import local_param
 
 Kind = Literal["real", "count", "class", "binary"]
@@ -36,6 +37,16 @@ class Likelihood(nn.Module):
         raise NotImplementedError
 
 
+class _Normal(dist.Normal):
+    """The same density in half the operations, which shows in a small network's step."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._validate_args:
+            self._validate_sample(value)
+        z = (value - self.loc) / self.scale
+        return -torch.addcmul(self.scale.log() + LOG_2PI / 2, z, z, value=0.5)
+
+
 class LocationScale(Likelihood):
     """Real targets. It trains on standardised ones, and then answers in the user's units."""
 
@@ -60,7 +71,7 @@ class LocationScale(Likelihood):
         return output, self.noise()
 
     def family(self, location: Tensor, scale: Tensor) -> Any:
-        return dist.Normal(location, scale)
+        return _Normal(location, scale)
 
     def forward(self, output: Tensor) -> Any:
         location, scale = self.location_and_scale(output)
