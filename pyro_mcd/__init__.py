@@ -11,6 +11,7 @@ _HOMES = {
     "family.proposition": ["mixture_entropy", "mixture_kl", "mixture_kl_as_printed"],
     "family.weight_decay": ["WeightDecay"],
     "guides.auto": ["AutoDropout", "AutoMeanField"],
+    "guides.learned": ["AutoConcreteDropout", "AutoMixture"],
     "models.bnn": ["BNN"],
     "models.likelihoods": ["Gaussian", "Likelihood", "StudentT"],
     "predictive.prediction": ["Prediction"],

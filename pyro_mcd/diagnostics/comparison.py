@@ -45,7 +45,7 @@ class Comparison:
         data: Dataset,
         test_rows: Sequence[Array],
     ) -> None:
-        self._data, self.test_rows = data, list(test_rows)
+        self.data, self.test_rows = data, list(test_rows)
         self._trials: dict[str, list[Trial]] = {}
         failures = []
         for name, outcomes in results.items():
@@ -88,7 +88,7 @@ class Comparison:
         check_choice("guide", guide, self._trials)
         parts = []
         for index, posterior in enumerate(self.posteriors[guide]):
-            test = self._data.take(self.test_rows[index])
+            test = self.data.take(self.test_rows[index])
             data = posterior.to_arviz(test.x, test.labels, draws=draws, seed=seed + index)
             parts.append(arviz_versions.datasets(data))
         rows = np.concatenate(self.test_rows)

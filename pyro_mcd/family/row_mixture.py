@@ -126,7 +126,7 @@ class RowMixture(TorchDistribution):
         if self.drop_rate.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 "drop_rate requires a gradient, but a hard mask passes none to it, so the rate "
-                "would be trained by the KL alone. Detach it."
+                "would be trained by the KL alone. Detach it, or use AutoConcreteDropout."
             )
         return uniform >= self.row_rate
 

@@ -62,7 +62,7 @@ class AutoDropout(RowGuide):
         check_known("drop_rate", self._rates, names)
         check_known("row_dims", self._row_dims, names)
         factors = [self._factor(site) for site in sites]
-        if self._default_rate and not self._rates and all(f.drop_rate is None for f in factors):
+        if self._default_rate and not self._rates and not any(f.drops for f in factors):
             notify(
                 f"AutoDropout found no matrix among the sites {names}, so nothing is dropped. "
                 "To drop a vector's elements, name it: drop_rate={name: rate}."
@@ -79,12 +79,20 @@ class AutoDropout(RowGuide):
         if site.name in self._row_dims:
             site = replace(site, row_dims=self._given_rows(site))
         if not (site.row_dims or asked):
-            return Factor(site, self._scale, learn_scale=site.start.dim() == 0)
+            return self.bias_factor(site)
         rate = self._default_rate if rate is None else rate
         return self.dropped_factor(site, rate)
 
     def dropped_factor(self, site: Site, rate: float) -> Factor:
         return Factor(site, self._scale, learn_scale=False, drop_rate=rate, kl=self._kl)
+
+    def bias_factor(self, site: Site) -> Factor:
+        return Factor(site, self._scale, learn_scale=site.start.dim() == 0)
+
+    def drop_rates(self) -> dict[str, float]:
+        """The current rate of each site that has one."""
+        sites = self.distributions().items()
+        return {name: q.drop_rate.item() for name, q in sites if getattr(q, "drops", False)}
 
     def _given_rows(self, site: Site) -> tuple[int, ...]:
         given, ndim = self._row_dims[site.name], site.start.dim()

@@ -3,24 +3,45 @@
 Every private torch API that compilation needs is used in this file only.
 """
 
+import copy
 import functools
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from pyro_mcd.notices import notify
 
 Step = Callable[..., Tensor]
+T = TypeVar("T")
 
-_KEPT_STEPS = 32
-_compiled: OrderedDict[Hashable, Step] = OrderedDict()
+_KEPT_STEPS = 64
+_kept: OrderedDict[Hashable, Any] = OrderedDict()
 
 
-def trace(step: Step, inputs: Sequence[Tensor]) -> torch.fx.GraphModule:
+def _reused(key: Hashable, inputs: Sequence[Tensor], make: Callable[[], T]) -> T:
+    layout = tuple((t.shape, t.stride(), t.dtype, t.device) for t in inputs)
+    key = key, layout, torch.get_num_threads()
+    if key not in _kept:
+        _kept[key] = make()
+        if len(_kept) > _KEPT_STEPS:
+            _kept.popitem(last=False)
+    _kept.move_to_end(key)
+    return _kept[key]
+
+
+def trace(step: Step, inputs: Sequence[Tensor], signature: Hashable | None) -> GraphModule:
+    """The graph of a step. Steps with one `signature` and the same inputs' shapes share it."""
+    if signature is None:
+        return _trace(step, inputs)
+    return _reused(signature, inputs, lambda: _trace(step, inputs))
+
+
+def _trace(step: Step, inputs: Sequence[Tensor]) -> GraphModule:
     """Record one whole step: Pyro's handlers, the backward pass and Adam.
 
     Python runs only here, so what varies between steps or fits has to be a tensor.
@@ -36,22 +57,21 @@ def trace(step: Step, inputs: Sequence[Tensor]) -> torch.fx.GraphModule:
     return graph
 
 
-def compile_graph(graph: torch.fx.GraphModule, inputs: Sequence[Tensor]) -> Step:
+def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Step:
     """Fuse a traced step into kernels, or return the result of doing so before."""
-    key = _fingerprint(graph, inputs)
-    if key not in _compiled:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Inductor warns about torch's own internals.
-            from torch import _inductor
-
-            _compiled[key] = _inductor.compile(graph, list(inputs), options=_OPTIONS)
-        if len(_compiled) > _KEPT_STEPS:
-            _compiled.popitem(last=False)
-    _compiled.move_to_end(key)
-    return _compiled[key]
+    constants = (getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr"))
+    key = graph.code, tuple(tuple(constant.flatten().tolist()) for constant in constants)
+    return _reused(key, inputs, lambda: _compile(copy.deepcopy(graph), inputs))
 
 
-_OPTIONS: dict[str, Any] = {"size_asserts": False, "compile_threads": 1}
+def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Step:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Inductor warns about torch's own internals.
+        from torch import _inductor
+
+        options = {"size_asserts": False, "compile_threads": 1}
+        compiled: Any = _inductor.compile(graph, list(inputs), options=options)
+    return compiled
 
 
 @functools.cache
@@ -65,13 +85,3 @@ def has_compiler() -> bool:
         notify("No C++ compiler was found, so training runs eagerly. Install g++ to speed it up.")
         return False
     return True
-
-
-def _fingerprint(graph: torch.fx.GraphModule, inputs: Sequence[Tensor]) -> Hashable:
-    constants = [getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr")]
-    return (
-        graph.code,
-        tuple((t.shape, t.stride(), t.dtype, t.device) for t in inputs),
-        tuple(tuple(constant.flatten().tolist()) for constant in constants),
-        torch.get_num_threads(),
-    )

@@ -1,6 +1,7 @@
 """How long to train, and how the learning rate and the KL's weight change on the way."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,22 +14,38 @@ ADAM_EPSILON = 1e-8
 class Schedule:
     """Adam from `learning_rate`, with cosine decay to zero over `steps`.
 
-    The KL's weight rises from 0 to 1 over the first `kl_warmup` share of the steps.
+    The KL's weight rises from 0 to 1 over the first `kl_warmup` share of the steps, and the
+    likelihood's warmth between the two shares of `noise_warmup`.
     """
 
     steps: int
     batch_size: int = 128
     learning_rate: float = 0.01
     kl_warmup: float = 0.0
+    noise_warmup: tuple[float, float] = (0.3, 0.6)
 
     def table(self) -> Tensor:
-        """For each step: Adam's bias-corrected step size, and the loss's weight on each term."""
+        """Each step's `Rates`, as one row."""
         step = torch.arange(1, self.steps + 1, dtype=torch.float64)
         rate = self.learning_rate * (1 + torch.cos(torch.pi * (step - 1) / self.steps)) / 2
         first, second = ADAM_BETAS
         size = rate * (1 - second**step).sqrt() / (1 - first**step)
         kl_weight = (step / (self.kl_warmup * self.steps)).clamp_max(1)
-        return torch.stack([size, -torch.ones_like(size), kl_weight], 1)
+        cold, warm = self.noise_warmup
+        warmth = ((step / self.steps - cold) / (warm - cold)).clamp(0, 1)
+        return torch.stack([size, warmth, -torch.ones_like(size), kl_weight], 1)
+
+
+class Rates(NamedTuple):
+    """Adam's bias-corrected step size, the likelihood's warmth, and the loss's two weights."""
+
+    step_size: Tensor
+    warmth: Tensor
+    weights: Tensor
+
+    @classmethod
+    def of(cls, row: Tensor) -> "Rates":
+        return cls(*row.split_with_sizes([1, 1, 2]))
 
 
 def adam_update(

@@ -1,19 +1,22 @@
 """One SVI step for any number of replicas, as a function of tensors alone."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pyro_mcd.family.noise import Noise
+from pyro_mcd.guides.factor import Factor
 from pyro_mcd.guides.foreign import ForeignGuide
 from pyro_mcd.inference.elbo import ElboTerms, elbo_terms
 from pyro_mcd.inference.per_example import per_example_sites
 from pyro_mcd.inference.replica import Replica
-from pyro_mcd.inference.schedule import adam_update
+from pyro_mcd.inference.schedule import Rates, adam_update
 from pyro_mcd.inference.tape import Tape, TapeMeasure
+from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.mlp import MLP
 from pyro_mcd.models.slots import Slots
 
 
@@ -44,6 +47,20 @@ class ReplicaStep:
             self.state = [flat, torch.zeros_like(flat), torch.zeros_like(flat)]
             self.state += [self._stack(list(versions)) for versions in buffers]
 
+    def signature(self) -> Hashable | None:
+        """What fixes this step's operations, beside its inputs' shapes, if all its code is ours."""
+        parts = [*self.model.modules(), *self.guide.modules()]
+        if type(self.model.net) is not MLP or not all(map(_is_ours, parts)):
+            return None
+        named = [*self.model.state_dict(keep_vars=True).items()]
+        named += self.guide.state_dict(keep_vars=True).items()
+        return (
+            tuple(map(type, parts)),
+            tuple((name, t.shape, t.requires_grad) for name, t in named),
+            tuple((p.kl, p.site.row_dims) for p in parts if isinstance(p, Factor)),
+            self._bf16,
+        )
+
     def measure(self, x: Tensor, y: Tensor) -> TapeMeasure:
         """How much noise one replica takes for the batch (x, y)."""
         measure = TapeMeasure()
@@ -53,11 +70,12 @@ class ReplicaStep:
         return measure
 
     def __call__(
-        self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, rates: Tensor, *state: Tensor
+        self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, row: Tensor, *state: Tensor
     ) -> Tensor:
         flat, mean, square, *buffers = state
-        step_size, weights = rates.split_with_sizes([1, 2])
-        terms, gradient = self.gradient(x, y, uniform, normal, weights, flat, buffers)
+        step_size, warmth, weights = Rates.of(row)
+        with _conditions(self.model, warmth, self._bf16):
+            terms, gradient = self.gradient(x, y, uniform, normal, weights, flat, buffers)
         adam_update(flat, gradient, mean, square, step_size)
         return terms
 
@@ -87,9 +105,7 @@ class ReplicaStep:
         return self._terms(x, y, Tape(uniform, normal), flat, buffers)
 
     def _terms(self, x: Tensor, y: Tensor, noise: Noise, flat: Tensor, buffers: Any) -> ElboTerms:
-        # Autocast narrows only the matrix products, so the KL and the likelihood stay float32.
-        precision = torch.autocast(x.device.type, torch.bfloat16) if self._bf16 else nullcontext()
-        with self._slots.holding([*self._unflatten(flat), *buffers]), precision:
+        with self._slots.holding([*self._unflatten(flat), *buffers]):
             return elbo_terms(
                 self.model, self.guide, x, y, noise=noise, per_example=self._per_example
             )
@@ -130,12 +146,11 @@ class ForeignStep:
         return TapeMeasure()
 
     def __call__(
-        self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, rates: Tensor, *state: Tensor
+        self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, row: Tensor, *state: Tensor
     ) -> Tensor:
         flat, mean, square = state
-        step_size, weights = rates.split_with_sizes([1, 2])
-        precision = torch.autocast(x.device.type, torch.bfloat16) if self._bf16 else nullcontext()
-        with precision:
+        step_size, warmth, weights = Rates.of(row)
+        with _conditions(self.model, warmth, self._bf16):
             terms = torch.stack(elbo_terms(self.model, self.guide, x, y))
         gradients = torch.autograd.grad(terms, self._leaves, weights, materialize_grads=True)
         adam_update(flat, torch.cat([g.flatten() for g in gradients]), mean, square, step_size)
@@ -147,6 +162,23 @@ class ForeignStep:
         with torch.no_grad():
             for leaf, piece in zip(self._leaves, pieces, strict=True):
                 leaf.copy_(piece.view_as(leaf))
+
+
+@contextmanager
+def _conditions(model: BNN, warmth: Tensor, bf16: bool) -> Iterator[None]:
+    settings = vars(model.likelihood)
+    settings["warmth"] = warmth
+    try:
+        # Autocast narrows only the matrix products, so the KL and the likelihood stay float32.
+        with torch.autocast(warmth.device.type, torch.bfloat16) if bf16 else nullcontext():
+            yield
+    finally:
+        del settings["warmth"]
+
+
+def _is_ours(module: nn.Module) -> bool:
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    return type(module).__module__.startswith(("pyro_mcd.", "torch.nn.")) and not hooked
 
 
 def _trained_and_fixed(replica: Replica) -> tuple[list[Tensor], list[Tensor]]:

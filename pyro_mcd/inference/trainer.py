@@ -16,8 +16,6 @@ from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.inference.step import ForeignStep, ReplicaStep
 from pyro_mcd.inference.tape import TapeSource
-from pyro_mcd.models.likelihoods import LIKELIHOODS
-from pyro_mcd.models.mlp import MLP
 from pyro_mcd.notices import notify
 
 # Noise and batches are drawn for several steps at once, in about this many numbers: enough to
@@ -80,7 +78,7 @@ class Trainer:
             except RuntimeError as error:
                 raise NotBatchableError from error
         start = time.perf_counter()
-        self._accelerate(first, schedule.steps, engine, inputs)
+        self._accelerate(schedule.steps, engine, inputs)
         self.compile_seconds = time.perf_counter() - start
 
     def advance(self, steps: int) -> None:
@@ -105,20 +103,19 @@ class Trainer:
         parts += [part[:, 0] if self._one_tape else part for part in noise]
         self._waiting = list(zip(*(part.unbind() for part in (*parts, rates)), strict=True))[::-1]
 
-    def _accelerate(
-        self, replica: Replica, steps: int, engine: Engine, inputs: Sequence[Tensor]
-    ) -> None:
+    def _accelerate(self, steps: int, engine: Engine, inputs: Sequence[Tensor]) -> None:
         if not engine.compile or isinstance(self.step, ForeignStep):
             return
         # Tracing freezes Python's control flow, so users' code is traced only on request.
-        if engine.compile == "auto" and not (_is_built_in(replica) and steps >= STEPS_TO_TRACE):
+        signature = self.step.signature()
+        if engine.compile == "auto" and (signature is None or steps < STEPS_TO_TRACE):
             return
         state = self.step.state
         on_cuda = state[0].is_cuda
         saved = SECONDS_SAVED_PER_STEP + SECONDS_SAVED_PER_NOISE_VALUE * self._noise_values
         pays = engine.compile != "auto" or steps * saved > SECONDS_TO_COMPILE
         try:
-            graph = compiler.trace(self.step, [*inputs, *state])
+            graph = compiler.trace(self.step, [*inputs, *state], signature)
             self._run, self.mode = graph.forward, "traced"
             if pays and (on_cuda or compiler.has_compiler()):
                 self._run, self.mode = compiler.compile_graph(graph, [*inputs, *state]), "compiled"
@@ -130,11 +127,6 @@ class Trainer:
                 self.mode += ", CUDA graph"
             except RuntimeError as error:
                 notify(f"The step runs without a CUDA graph: {_first_line(error)}")
-
-
-def _is_built_in(replica: Replica) -> bool:
-    model = replica.model
-    return type(model.net) is MLP and type(model.likelihood) in LIKELIHOODS.values()
 
 
 def _first_line(error: Exception) -> str:

@@ -150,8 +150,8 @@ class BNN(nn.Module):
         return [local_param(name, value) for name, value in pairs]
 
     def _run_each(self, stacked: list[Tensor], x: Tensor, count: int) -> Tensor:
-        if type(self.net) is MLP and len(stacked) == len(self.net) + 1:
-            return MLP.run_each(stacked, x)
+        if type(self.net) is MLP and len(stacked) == len(list(self.net.parameters())):
+            return self.net.run_each(stacked, x)
         try:
             return torch.vmap(self._run, in_dims=(0, None))(stacked, x)
         except RuntimeError:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
 
+from pyro_mcd.models.mlp import InputGate
 from pyro_mcd.notices import notify
 
 _POINT_ESTIMATED = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.PReLU)
@@ -49,6 +50,8 @@ def random_parameters(net: nn.Module) -> dict[str, tuple[int, ...]]:
             )
         if isinstance(layer, nn.Linear) and kind in {"weight", "bias"}:
             rows[name] = (-2,) if kind == "weight" else ()
+        elif isinstance(layer, InputGate):
+            rows[name] = ()
         else:
             unexpected.append(name)
     if not rows:

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mcd.checks import check_choice, check_count, check_positive
-from pyro_mcd.family.proposition import LOG_2PI
 from pyro_mcd.guides.params import local_param
+from pyro_mcd.models.densities import LeanNormal, LeanStudentT
 
 Kind = Literal["real", "count", "class", "binary"]
 
 # Relative to the targets' spread. Without a floor, noiseless data has an unbounded likelihood.
 NOISE_FLOOR = 1e-4
 START_NOISE = 0.3
+HEAVY_TAIL_DF = 5.0
 
 
 class Likelihood(nn.Module):
@@ -25,6 +26,8 @@ class Likelihood(nn.Module):
     """
 
     kind: ClassVar[Kind] = "real"
+    # Rises from 0 to 1 as `fit` trains, for parts that should wait until the mean is fitted.
+    warmth: Tensor | float = 1.0
 
     def width(self, columns: int) -> int:
         """How many network outputs it takes to describe this many target columns or classes."""
@@ -35,16 +38,6 @@ class Likelihood(nn.Module):
 
     def forward(self, output: Tensor) -> Any:
         raise NotImplementedError
-
-
-class _Normal(dist.Normal):
-    """The same density in half the operations, which shows in a small network's step."""
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        if self._validate_args:
-            self._validate_sample(value)
-        z = (value - self.loc) / self.scale
-        return -torch.addcmul(self.scale.log() + LOG_2PI / 2, z, z, value=0.5)
 
 
 class LocationScale(Likelihood):
@@ -71,7 +64,7 @@ class LocationScale(Likelihood):
         return output, self.noise()
 
     def family(self, location: Tensor, scale: Tensor) -> Any:
-        return _Normal(location, scale)
+        return LeanNormal(location, scale)
 
     def forward(self, output: Tensor) -> Any:
         location, scale = self.location_and_scale(output)
@@ -108,14 +101,33 @@ class Gaussian(LocationScale):
         return output, self.fixed_noise.to(output.dtype)
 
 
+class StudentT(LocationScale):
+    """y = f + s·t, for noise with outliers. `df` is learned unless given, and exceeds 2."""
+
+    def __init__(self, df: float | None = None, *, outputs: int = 1) -> None:
+        super().__init__(outputs)
+        if df is not None and check_positive("df", df) <= 2:
+            raise ValueError(f"df must exceed 2 for predictions to have a variance, got {df}")
+        excess = torch.tensor(math.log((df or HEAVY_TAIL_DF) - 2))
+        self.learns_df = df is None
+        self.log_excess_df = nn.Parameter(excess, requires_grad=self.learns_df)
+
+    def family(self, location: Tensor, scale: Tensor) -> Any:
+        excess = local_param("likelihood.log_excess_df", self.log_excess_df)
+        if self.learns_df:
+            # The bounds keep the variance finite and the log-gamma terms accurate in float32.
+            excess = excess.clamp(-3, 7)
+        return LeanStudentT(2 + excess.to(location.dtype).exp(), location, scale)
+
+
 class Heteroscedastic(LocationScale):
     """y ~ N(f, s²), where the network gives each column's f and then each column's log s.
 
-    The network moves log s by at most `SPAN` from a learned level, so no row can explain away
-    an arbitrarily large error.
+    Left alone, such a network calls the rows that it has not yet fitted noisy, and never fits
+    them. So log s stays within `span` of one learned level, and waits for `warmth`.
     """
 
-    SPAN = 4.0
+    span: Tensor | float = 4.0
 
     def width(self, columns: int) -> int:
         return 2 * columns
@@ -127,23 +139,15 @@ class Heteroscedastic(LocationScale):
                 f"got {output.shape[-1]}"
             )
         location, spread = output.chunk(2, -1)
-        return location, self.noise() * (self.SPAN * torch.tanh(spread / self.SPAN)).exp()
+        bounded = torch.tanh(spread / Heteroscedastic.span) * (self.span * self.warmth)
+        return location, self.noise() * bounded.exp()
 
 
-class StudentT(LocationScale):
-    """y = f + s·t, for noise with outliers. `df` is learned unless given, and exceeds 2."""
+class HeteroscedasticT(Heteroscedastic, StudentT):
+    """Student-t noise whose scale the network gives. `df` is 5 unless given; None learns it."""
 
-    def __init__(self, df: float | None = None, *, outputs: int = 1) -> None:
-        super().__init__(outputs)
-        if df is not None and check_positive("df", df) <= 2:
-            raise ValueError(f"df must exceed 2 for predictions to have a variance, got {df}")
-        excess = torch.tensor(math.log((df or 5.0) - 2))
-        self.log_excess_df = nn.Parameter(excess, requires_grad=df is None)
-
-    def family(self, location: Tensor, scale: Tensor) -> Any:
-        # The bounds keep the variance finite and the log-gamma terms accurate in float32.
-        excess = local_param("likelihood.log_excess_df", self.log_excess_df).clamp(-7, 7)
-        return dist.StudentT(2 + excess.to(location.dtype).exp(), location, scale)
+    def __init__(self, df: float | None = HEAVY_TAIL_DF, *, outputs: int = 1) -> None:
+        super().__init__(df, outputs=outputs)
 
 
 class Categorical(Likelihood):
@@ -189,6 +193,7 @@ LIKELIHOODS: dict[str, type[Likelihood]] = {
     "gaussian": Gaussian,
     "heteroscedastic": Heteroscedastic,
     "student-t": StudentT,
+    "heteroscedastic-t": HeteroscedasticT,
     "categorical": Categorical,
     "bernoulli": Bernoulli,
     "poisson": Poisson,
