@@ -18,10 +18,12 @@ from pyro_mcd.models.likelihoods import as_likelihood
 from pyro_mcd.notices import DivergenceError, collected_notices, notify
 from pyro_mcd.posterior.fitter import Fitter, Task
 from pyro_mcd.predictive.scores import score_rows
+from pyro_mcd.tuning.candidates import free_settings
 from pyro_mcd.tuning.folds import deal_folds
 from pyro_mcd.tuning.settings import Guide, Settings
 
-# Fixed, so that results do not depend on the number of workers.
+# Untuned splits train together as replicas; a tuned one has replicas enough of its own. The
+# grouping is fixed, so that results do not depend on the number of workers.
 SPLITS_PER_JOB = 8
 # Pyro's handler stack belongs to the process, so workers that are threads have to take turns.
 _ONE_JOB_PER_PROCESS = threading.RLock()
@@ -71,11 +73,10 @@ def compare(
     test_rows = _folds(data, check_count("splits", splits, minimum=2), seed)
     folds = [(rows, spawn_seed(seed, index)) for index, rows in enumerate(test_rows)]
 
-    jobs = [
-        (name, folds[start : start + SPLITS_PER_JOB])
-        for name in fitters
-        for start in range(0, splits, SPLITS_PER_JOB)
-    ]
+    jobs = []
+    for name, fitter in fitters.items():
+        size = 1 if free_settings(fitter.settings, data.targets.kind == "real") else SPLITS_PER_JOB
+        jobs += [(name, folds[start : start + size]) for start in range(0, splits, size)]
     run = Parallel(n_jobs=n_jobs, return_as="generator")
     inner = progress if effective_n_jobs(n_jobs) == 1 else False
     calls = (

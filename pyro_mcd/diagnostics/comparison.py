@@ -105,6 +105,7 @@ class Comparison:
         posteriors, difference = self.posteriors[name], self.differences[name]
         records = [record for posterior in posteriors for record in posterior.records]
         final = [r.terms[int(len(r.terms) * (1 - FINAL_SHARE)) :].mean(0) for r in records]
+        tunings = [posterior.tuning for posterior in posteriors if posterior.tuning]
         log_likelihood, kl = np.mean(final, 0)
         return {
             "log_density": level.mean,
@@ -116,7 +117,9 @@ class Comparison:
             "elbo_log_likelihood": log_likelihood,
             "elbo_kl": kl,
             "parameters": round(np.mean([posterior.parameter_count for posterior in posteriors])),
-            "seconds": sum(record.seconds for record in records),
+            "candidates": round(sum(len(tuning.table) for tuning in tunings) / len(posteriors)),
+            "tuning_steps": sum(tuning.replica_steps for tuning in tunings) // len(posteriors),
+            "seconds": sum(r.seconds for r in records) + sum(t.seconds for t in tunings),
         }
 
     def __repr__(self) -> str:

@@ -161,6 +161,30 @@ def plot_comparison(comparison: Comparison) -> Figure:
     return figure
 
 
+def plot_tuning(posterior: Posterior) -> Figure:
+    """The held-out log density of every candidate that `fit` tried, in order."""
+    if posterior.tuning is None:
+        raise ValueError("nothing was tuned for this posterior")
+    table = posterior.tuning.table.replace(-np.inf, np.nan)
+    settings = table.drop(
+        columns=["stage", "log_density", "rmse", "noise_scale", "chosen"], errors="ignore"
+    )
+    settings = settings.map(str)
+    varied = settings.loc[:, settings.nunique() > 1]
+    figure, axes = pyplot.subplots(figsize=(10, 1.5 + 0.22 * len(table)), layout="constrained")
+    for stage, rows in table.groupby("stage", sort=False):
+        axes.scatter(rows.log_density, rows.index, 20, label=str(stage))
+    chosen = table[table.chosen]
+    axes.scatter(chosen.log_density, chosen.index, 120, "none", edgecolors="k", label="chosen")
+    labels = [" | ".join(row).replace("nan", "-") for row in varied.to_numpy()]
+    axes.set_yticks(table.index, labels, fontsize="x-small")
+    axes.set_ylim(len(table), -1)
+    axes.set_title(" | ".join(varied.columns), fontsize="x-small", x=0, ha="right")
+    axes.set_xlabel("held-out log density per row")
+    _legend(axes)
+    return _titled(figure, "Tuning")
+
+
 def _observed(data: Any) -> Any:
     groups = arviz_versions.datasets(data)
     if "observed_data" not in groups:

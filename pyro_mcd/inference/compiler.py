@@ -53,6 +53,8 @@ def _trace(step: Step, inputs: Sequence[Tensor]) -> GraphModule:
     for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
         node.replace_all_uses_with(node.args[0])
     graph.graph.eliminate_dead_code()
+    for node in graph.graph.nodes:
+        node.meta.clear()  # Tracing's stand-in tensors clash with inductor's own.
     graph.recompile()
     return graph
 
@@ -69,7 +71,8 @@ def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Step:
         warnings.simplefilter("ignore")  # Inductor warns about torch's own internals.
         from torch import _inductor
 
-        options = {"size_asserts": False, "compile_threads": 1}
+        # A C++ wrapper puts all kernels in one file, which halves the time to compile them.
+        options = {"size_asserts": False, "compile_threads": 1, "cpp_wrapper": inputs[0].is_cpu}
         compiled: Any = _inductor.compile(graph, list(inputs), options=options)
     return compiled
 

@@ -36,7 +36,7 @@ def progress_bar(total: int, label: str, show: bool | None, unit: str = "step") 
 
 def train(
     replicas: Sequence[Replica],
-    schedule: Schedule,
+    schedules: Schedule | Sequence[Schedule],
     engine: Engine,
     *,
     progress: bool | None = False,
@@ -46,7 +46,9 @@ def train(
 
     After an interrupt the list holds the replicas that took a step, marked as interrupted.
     """
-    first = replicas[0]
+    if isinstance(schedules, Schedule):
+        schedules = [schedules] * len(replicas)
+    first, schedule = replicas[0], schedules[0]
     weights = sum(start.numel() for start in first.model.starts())
     small = weights * min(schedule.batch_size, first.size) < MULTIPLICATIONS_FOR_THREADS
     with (
@@ -59,16 +61,17 @@ def train(
     ):
         if not isinstance(first.guide, ForeignGuide):
             try:
-                return _train_together(replicas, schedule, engine, bar)
+                return _train_together(replicas, schedules, engine, bar)
             except NotBatchableError:
                 pass
         bar.reset(total=schedule.steps * len(replicas))
         batch_size = min(schedule.batch_size, *(replica.size for replica in replicas))
-        schedule = replace(schedule, batch_size=batch_size)
         records: list[Record] = []
-        for replica in replicas:
+        for replica, own in zip(replicas, schedules, strict=True):
             try:
-                records += _train_together([replica], schedule, engine, bar)
+                records += _train_together(
+                    [replica], [replace(own, batch_size=batch_size)], engine, bar
+                )
             except KeyboardInterrupt:
                 if not records:
                     raise
@@ -90,17 +93,17 @@ def _denormals_flushed() -> Iterator[None]:
 
 
 def _train_together(
-    replicas: Sequence[Replica], schedule: Schedule, engine: Engine, bar: Any
+    replicas: Sequence[Replica], schedules: Sequence[Schedule], engine: Engine, bar: Any
 ) -> list[Record]:
-    start, interrupted = time.perf_counter(), False
+    start, interrupted, total = time.perf_counter(), False, schedules[0].steps
     for replica in replicas:
         replica.model.train()
     with seeded(replicas[0].seed, replicas[0].x.device):
-        trainer = Trainer(replicas, schedule, engine)
+        trainer = Trainer(replicas, schedules, engine)
         alive = np.ones(len(replicas), dtype=bool)
         try:
-            for done in range(0, schedule.steps, STEPS_PER_CHECK):
-                steps = min(STEPS_PER_CHECK, schedule.steps - done)
+            for done in range(0, total, STEPS_PER_CHECK):
+                steps = min(STEPS_PER_CHECK, total - done)
                 trainer.advance(steps)
                 recent = trainer.terms(done)
                 alive &= np.isfinite(recent).all((0, 2))
@@ -126,7 +129,7 @@ def _train_together(
             seconds / len(replicas),
             trainer.compile_seconds / len(replicas),
             interrupted,
-            _failure(terms[:, index], finite[index], schedule),
+            _failure(terms[:, index], finite[index], schedules[index]),
         )
         for index in range(len(replicas))
     ]

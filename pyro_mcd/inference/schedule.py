@@ -8,21 +8,21 @@ from torch import Tensor
 
 ADAM_BETAS = 0.9, 0.99
 ADAM_EPSILON = 1e-8
+# The shares of the steps between which the likelihood's warmth rises from 0 to 1.
+NOISE_WARMUP = 0.5, 0.75
 
 
 @dataclass(frozen=True)
 class Schedule:
     """Adam from `learning_rate`, with cosine decay to zero over `steps`.
 
-    The KL's weight rises from 0 to 1 over the first `kl_warmup` share of the steps, and the
-    likelihood's warmth between the two shares of `noise_warmup`.
+    The KL's weight rises from 0 to 1 over the first `kl_warmup` share of the steps.
     """
 
     steps: int
     batch_size: int = 128
     learning_rate: float = 0.01
     kl_warmup: float = 0.0
-    noise_warmup: tuple[float, float] = (0.3, 0.6)
 
     def table(self) -> Tensor:
         """Each step's `Rates`, as one row."""
@@ -31,7 +31,7 @@ class Schedule:
         first, second = ADAM_BETAS
         size = rate * (1 - second**step).sqrt() / (1 - first**step)
         kl_weight = (step / (self.kl_warmup * self.steps)).clamp_max(1)
-        cold, warm = self.noise_warmup
+        cold, warm = NOISE_WARMUP
         warmth = ((step / self.steps - cold) / (warm - cold)).clamp(0, 1)
         return torch.stack([size, warmth, -torch.ones_like(size), kl_weight], 1)
 
@@ -45,7 +45,9 @@ class Rates(NamedTuple):
 
     @classmethod
     def of(cls, row: Tensor) -> "Rates":
-        return cls(*row.split_with_sizes([1, 1, 2]))
+        """From one replica's row of the table, or one row for each. All share the warmth."""
+        step_size, warmth, weights = row.split_with_sizes([1, 1, 2], -1)
+        return cls(step_size, warmth if row.dim() == 1 else warmth[0], weights)
 
 
 def adam_update(

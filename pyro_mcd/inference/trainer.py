@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -23,9 +24,9 @@ from pyro_mcd.notices import notify
 BLOCK_NUMBERS = {"cpu": 2**19, "cuda": 2**26}
 # When `compile="auto"` pays; docs/speed.md has the measurements behind these.
 STEPS_TO_TRACE = 500
-SECONDS_TO_COMPILE = 12.0
-SECONDS_SAVED_PER_STEP = 3e-4
-SECONDS_SAVED_PER_NOISE_VALUE = 4e-9
+SECONDS_TO_COMPILE = 15.0
+SECONDS_SAVED_PER_STEP = 1.3e-3
+SECONDS_SAVED_PER_NOISE_VALUE = 1e-8
 
 
 class NotBatchableError(Exception):
@@ -40,13 +41,17 @@ class Engine:
     bf16: bool = False
     # Replicas see the same noise. That suits rival candidates, but not ensembles or error bars.
     share_noise: bool = False
+    # How many trainings of this shape are expected, and so share the cost of compiling.
+    reuse: int = 1
 
 
 class Trainer:
-    """Trains replicas of one shape together. `advance` takes the next steps of the schedule."""
+    """Trains replicas of one shape together. Their schedules differ at most in rates and warm-up."""
 
-    def __init__(self, replicas: Sequence[Replica], schedule: Schedule, engine: Engine) -> None:
-        first = replicas[0]
+    def __init__(
+        self, replicas: Sequence[Replica], schedules: Sequence[Schedule], engine: Engine
+    ) -> None:
+        first, schedule = replicas[0], schedules[0]
         self.step: ReplicaStep | ForeignStep
         if isinstance(first.guide, ForeignGuide):
             self.step = ForeignStep(first, bf16=engine.bf16)
@@ -60,7 +65,9 @@ class Trainer:
         measure = self.step.measure(first.x[:size], first.y[:size])
         seeds = [replica.seed for replica in (replicas[:1] if self._one_tape else replicas)]
         self._tapes = TapeSource(measure, seeds, flat)
-        self._rates = schedule.table().to(flat)
+        distinct = list(dict.fromkeys(schedules))
+        self._rates = torch.stack([each.table() for each in distinct], 1).to(flat)
+        self._which = torch.tensor([distinct.index(each) for each in schedules]).to(flat.device)
         numbers = len(seeds) * self._tapes.width + len(replicas) * first.x[:size].numel()
         self._block = max(1, BLOCK_NUMBERS.get(flat.device.type, 1) // numbers)
         self._noise_values = len(replicas) * self._tapes.width
@@ -97,23 +104,26 @@ class Trainer:
 
     def _draw_block(self) -> None:
         rates = self._rates[self._steps_drawn : self._steps_drawn + self._block]
+        rates = rates.index_select(1, self._which)
         self._steps_drawn += len(rates)
         batch, noise = self._batches.draw(len(rates)), self._tapes.draw(len(rates))
-        parts = [part[:, 0] if self._single else part for part in batch]
-        parts += [part[:, 0] if self._one_tape else part for part in noise]
-        self._waiting = list(zip(*(part.unbind() for part in (*parts, rates)), strict=True))[::-1]
+        parts = [part[:, 0] if self._single else part for part in (*batch, rates)]
+        parts[2:2] = [part[:, 0] if self._one_tape else part for part in noise]
+        self._waiting = list(zip(*(part.unbind() for part in parts), strict=True))[::-1]
 
     def _accelerate(self, steps: int, engine: Engine, inputs: Sequence[Tensor]) -> None:
         if not engine.compile or isinstance(self.step, ForeignStep):
             return
         # Tracing freezes Python's control flow, so users' code is traced only on request.
         signature = self.step.signature()
-        if engine.compile == "auto" and (signature is None or steps < STEPS_TO_TRACE):
+        if engine.compile == "auto" and (
+            signature is None or engine.reuse * steps < STEPS_TO_TRACE
+        ):
             return
         state = self.step.state
         on_cuda = state[0].is_cuda
         saved = SECONDS_SAVED_PER_STEP + SECONDS_SAVED_PER_NOISE_VALUE * self._noise_values
-        pays = engine.compile != "auto" or steps * saved > SECONDS_TO_COMPILE
+        pays = engine.compile != "auto" or engine.reuse * steps * saved > SECONDS_TO_COMPILE
         try:
             graph = compiler.trace(self.step, [*inputs, *state], signature)
             self._run, self.mode = graph.forward, "traced"

@@ -29,6 +29,10 @@ class Likelihood(nn.Module):
     # Rises from 0 to 1 as `fit` trains, for parts that should wait until the mean is fitted.
     warmth: Tensor | float = 1.0
 
+    @property
+    def learns_noise(self) -> bool:
+        return hasattr(self, "log_noise")
+
     def width(self, columns: int) -> int:
         """How many network outputs it takes to describe this many target columns or classes."""
         return columns
@@ -89,6 +93,9 @@ class Gaussian(LocationScale):
             del self.log_noise
             self.register_buffer("fixed_noise", torch.tensor(tau**-0.5, dtype=torch.float64))
 
+    def extra_repr(self) -> str:
+        return "" if self.fixed_tau is None else f"tau={self.fixed_tau:g}"
+
     def adapt(self, y: Tensor, unit: Tensor) -> None:
         if self.fixed_tau is None:
             super().adapt(y, unit)
@@ -111,6 +118,10 @@ class StudentT(LocationScale):
         excess = torch.tensor(math.log((df or HEAVY_TAIL_DF) - 2))
         self.learns_df = df is None
         self.log_excess_df = nn.Parameter(excess, requires_grad=self.learns_df)
+        self._given = "" if df is None else f"df={df:g}"
+
+    def extra_repr(self) -> str:
+        return self._given
 
     def family(self, location: Tensor, scale: Tensor) -> Any:
         excess = local_param("likelihood.log_excess_df", self.log_excess_df)
@@ -127,7 +138,10 @@ class Heteroscedastic(LocationScale):
     them. So log s stays within `span` of one learned level, and waits for `warmth`.
     """
 
-    span: Tensor | float = 4.0
+    span = 4.0
+
+    def current_span(self) -> Tensor | float:
+        return self.span
 
     def width(self, columns: int) -> int:
         return 2 * columns
@@ -139,7 +153,7 @@ class Heteroscedastic(LocationScale):
                 f"got {output.shape[-1]}"
             )
         location, spread = output.chunk(2, -1)
-        bounded = torch.tanh(spread / Heteroscedastic.span) * (self.span * self.warmth)
+        bounded = torch.tanh(spread / self.span) * (self.current_span() * self.warmth)
         return location, self.noise() * bounded.exp()
 
 

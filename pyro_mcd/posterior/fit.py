@@ -21,10 +21,13 @@ def fit(
     *,
     net: nn.Module | None = None,
     hidden: tuple[int, ...] | None = None,
+    activation: str | None = None,
+    gate: float | None = None,
     guide: Guide = "dropout",
     drop_rate: DropRate | None = None,
     lengthscale: Lengthscale | None = None,
     likelihood: str | Likelihood | None = None,
+    noise_scale: float | None = None,
     ensemble: int | None = None,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -42,17 +45,25 @@ def fit(
         posterior = fit(x, y)
         lower, upper = posterior.predict(x_new).interval(0.9)
 
+    What you set is used as given. The rest is chosen by held-out log density on these rows, and
+    `posterior.settings` and `posterior.tuning` show the result.
+
     Args:
         x: inputs, one row each: an array, a tensor or a pandas object.
         y: targets. Floats regress; strings, booleans and categoricals classify. Integers classify
             if there are two values, or they number up to 20 classes from 0 or 1.
         net: your own network, which is copied. Without it, an MLP is built.
         hidden: the widths of that MLP's hidden layers.
-        guide: a name, or a function from a model to a guide, such as Pyro's `AutoNormal`.
+        activation: its "relu", "silu" or "tanh"; "relu" if `hidden` is given.
+        gate: if set, that MLP learns a gain for each input, with this prior length-scale. Larger
+            values switch off more inputs.
+        guide: "dropout", "mean-field", "concrete-dropout", "mixture", or a function from a model
+            to a guide, such as Pyro's `AutoNormal`.
         drop_rate: one rate, a pair (input layer, later layers), or rates by site name.
         lengthscale: l of the prior N(0, I / l²), or "learned"; see `BNN`.
-        likelihood: "gaussian", "heteroscedastic", "student-t", "categorical", "bernoulli",
-            "poisson", or a `Likelihood` such as `Gaussian(tau=4.0)`.
+        likelihood: "gaussian", "heteroscedastic", "student-t", "heteroscedastic-t",
+            "categorical", "bernoulli", "poisson", or a `Likelihood` such as `Gaussian(tau=4.0)`.
+        noise_scale: a factor on the learned noise, applied after training.
         ensemble: how many independent fits to mix.
         steps: how many Adam steps to take.
         batch_size: rows per step.
@@ -69,6 +80,9 @@ def fit(
         guide=guide,
         net=net,
         hidden=hidden,
+        activation=activation,
+        gate=gate,
+        noise_scale=noise_scale,
         likelihood=likelihood,
         drop_rate=drop_rate,
         lengthscale=lengthscale,

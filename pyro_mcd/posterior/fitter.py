@@ -10,16 +10,18 @@ import torch
 
 from pyro_mcd.checks import check_choice
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.guides.learned import AutoConcreteDropout
 from pyro_mcd.inference.loop import train
-from pyro_mcd.inference.replica import Record, Replica, spawn_seed
+from pyro_mcd.inference.replica import spawn_seed
 from pyro_mcd.inference.trainer import Engine
-from pyro_mcd.models.likelihoods import LocationScale, as_likelihood
+from pyro_mcd.models.likelihoods import Likelihood, LocationScale, as_likelihood
 from pyro_mcd.notices import DivergenceError, notify
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.draws import Member
-from pyro_mcd.tuning.defaults import with_defaults
 from pyro_mcd.tuning.problem import Problem
+from pyro_mcd.tuning.search import Choice, choose
 from pyro_mcd.tuning.settings import Settings
+from pyro_mcd.tuning.validation import Fit
 
 
 class Task(NamedTuple):
@@ -47,23 +49,29 @@ class Fitter:
         """One result per task or, after an interrupt, for those that had begun."""
         engine = Engine(self.compile, bf16=self.precision == "bf16")
         problems = [self._problem(task.data) for task in tasks]
-        chosen = [with_defaults(self.settings, problem) for problem in problems]
+        choices = []
+        for problem, task in zip(problems, tasks, strict=True):
+            choice = choose(self.settings, problem, spawn_seed(task.seed), engine, self.progress)
+            if choice.salvaged:
+                return [_assemble(choice.salvaged, problem, choice, task.data)]
+            choices.append(choice)
         groups = defaultdict(list)
-        for index, (settings, task) in enumerate(zip(chosen, tasks, strict=True)):
-            for member in range(settings.ensemble or 1):
+        for index, (choice, task) in enumerate(zip(choices, tasks, strict=True)):
+            for member in range(choice.settings.ensemble or 1):
                 seed = spawn_seed(task.seed, member)
-                replica = settings.replica(problems[index], seed, reset=member > 0)
-                groups[settings.shape].append((index, replica))
+                replica = choice.settings.replica(problems[index], seed, reset=member > 0)
+                groups[choice.settings.shape].append((index, replica))
         trained = defaultdict(list)
         for group in groups.values():
-            replicas = [replica for _, replica in group]
-            records = train(replicas, chosen[group[0][0]].schedule, engine, progress=self.progress)
-            for (index, replica), record in zip(group, records, strict=False):
+            indices, replicas = zip(*group, strict=True)
+            schedules = [choices[index].settings.schedule for index in indices]
+            records = train(replicas, schedules, choices[0].engine, progress=self.progress)
+            for index, replica, record in zip(indices, replicas, records, strict=False):
                 trained[index].append((replica, record))
             if records[-1].interrupted:
                 break
         return [
-            _assemble(trained[index], problems[index], chosen[index], tasks[index].data)
+            _assemble(trained[index], problems[index], choices[index], tasks[index].data)
             for index in sorted(trained)
         ]
 
@@ -76,6 +84,11 @@ class Fitter:
         if dtype not in (torch.float32, torch.float64):
             raise ValueError(f"the network is in {dtype}: pass net.float() and precision='bf16'")
         rescalable = likelihood is None or isinstance(as_likelihood(likelihood), LocationScale)
+        learns_noise = (
+            data.targets.kind == "real" and as_likelihood(likelihood or "gaussian").learns_noise
+        )
+        if self.settings.noise_scale is not None and not learns_noise:
+            raise ValueError("noise_scale needs a likelihood whose noise is learned")
         return Problem.of(
             data.x,
             data.y,
@@ -98,7 +111,7 @@ def resolve_device(device: str | torch.device) -> torch.device:
 
 
 def _assemble(
-    trained: list[tuple[Replica, Record]], problem: Problem, settings: Settings, data: Dataset
+    trained: list[Fit], problem: Problem, choice: Choice, data: Dataset
 ) -> Posterior | DivergenceError:
     failures = [record.failure for _, record in trained if record.failure]
     if len(failures) == len(trained):
@@ -110,6 +123,19 @@ def _assemble(
     for replica, record in trained:
         if record.failure is None:
             problem.restore_units(replica.model)
+            _scale_noise(replica.model.likelihood, choice.settings.noise_scale)
             members.append(Member(replica.model, replica.guide))
             records.append(replace(record, terms=record.terms + shift))
-    return Posterior(members, records, settings, data.inputs, data.targets)
+    guide = members[0].guide
+    if isinstance(guide, AutoConcreteDropout) and (collapsed := guide.collapsed_rates()):
+        rates = ", ".join(f"{site}: {rate:.1e}" for site, rate in collapsed.items())
+        notify(
+            f"Learned drop rates collapsed ({rates}), so the network may be overconfident. "
+            "guide='dropout' chooses its rates on held-out rows instead."
+        )
+    return Posterior(members, records, choice.settings, choice.tuning, data.inputs, data.targets)
+
+
+def _scale_noise(likelihood: Likelihood, factor: float | None) -> None:
+    if factor is not None:
+        likelihood.get_parameter("log_noise").data += np.log(factor)

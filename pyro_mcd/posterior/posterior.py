@@ -1,6 +1,7 @@
 """A fitted model."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from pyro_mcd.data.targets import Targets
 from pyro_mcd.guides.foreign import ForeignGuide
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.models.bnn import BNN
+from pyro_mcd.posterior.conformal import Conformal
 from pyro_mcd.posterior.export import to_arviz
 from pyro_mcd.predictive.draws import Draws, Member
 from pyro_mcd.predictive.prediction import Array, Prediction
+from pyro_mcd.tuning.search import Tuning
 from pyro_mcd.tuning.settings import Settings
 
 
@@ -24,6 +27,7 @@ class Posterior:
     Attributes:
         members: the (model, guide) pair of each fit in the ensemble.
         settings: every setting that was used, whether given or chosen.
+        tuning: what was tried in choosing them, or None if nothing was left to choose.
         records: how each member was trained: its `mode`, `seconds` and `compile_seconds`.
     """
 
@@ -32,11 +36,12 @@ class Posterior:
         members: Sequence[Member],
         records: Sequence[Record],
         settings: Settings,
+        tuning: Tuning | None,
         inputs: Inputs,
         targets: Targets,
     ) -> None:
         self.members, self.records, self.settings = list(members), list(records), settings
-        self.inputs, self.targets = inputs, targets
+        self.tuning, self.inputs, self.targets = tuning, inputs, targets
 
     def __repr__(self) -> str:
         return repr(self.settings).replace("Settings", "Posterior", 1)
@@ -88,6 +93,10 @@ class Posterior:
     def predict_prior(self, x: Any, draws: int = 500, seed: int = 0) -> Prediction:
         """The same with weights from the prior, and the fitted observation noise."""
         return self._predict([Member(model, None) for model, _ in self.members], x, draws, seed)
+
+    def conformal(self, x: Any, y: Any, draws: int = 500, seed: int = 0) -> Conformal:
+        """Calibrate intervals or class sets on rows that `fit` has not seen."""
+        return Conformal(partial(self.predict, draws=draws, seed=seed), self.targets, x, y)
 
     def to_arviz(
         self, x: Any, y: Any = None, *, draws: int = 500, seed: int = 0, weights: bool = False

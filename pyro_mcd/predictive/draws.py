@@ -26,6 +26,10 @@ ACTIVATION_BUDGET = {"cpu": 2**20, "cuda": 2**26}
 MULTIPLICATIONS_FOR_THREADS = 1e9
 
 
+class NonFiniteOutputError(ValueError):
+    """A draw of the network gave NaN or infinity."""
+
+
 class Member(NamedTuple):
     """One fit: its Pyro model and guide. Without a guide it stands for the prior."""
 
@@ -128,7 +132,7 @@ class _Source:
             output = torch.cat([self._outputs(group, x) for group in self.weight_groups()])
             output = output.cpu().double()
             if not output.sum().isfinite():
-                raise ValueError(
+                raise NonFiniteOutputError(
                     "the network's output is not finite for some rows; "
                     "their inputs are probably far outside the training data's range"
                 )

@@ -1,5 +1,6 @@
 """The predictive distribution of a block of rows: an equal mixture over posterior draws."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,15 @@ class Mixture:
     def _each(self, function: Callable[[Any], Tensor]) -> Tensor:
         values = [function(part) for part in self._parts]
         return values[0] if len(values) == 1 else torch.cat(values)
+
+    def with_noise_scale(self, factor: float) -> "Mixture":
+        """This mixture with the scale of each location-scale likelihood multiplied by `factor`."""
+        if factor == 1:
+            return self
+        parts = [copy.copy(part) for part in self._parts]
+        for part in parts:
+            part.scale = part.scale * factor
+        return Mixture(parts)
 
     def means(self) -> Tensor:
         """Each draw's expected observation; for classes, their probabilities."""

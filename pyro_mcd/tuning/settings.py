@@ -12,19 +12,24 @@ from pyro_mcd.checks import check_choice, check_count, check_positive, check_rat
 from pyro_mcd.guides.auto import AutoDropout, AutoMeanField
 from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.foreign import ForeignGuide
+from pyro_mcd.guides.learned import AutoConcreteDropout, AutoMixture
 from pyro_mcd.inference.replica import Replica, seeded
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.models.bnn import BNN, Lengthscale
 from pyro_mcd.models.layers import reinitialise
 from pyro_mcd.models.likelihoods import Likelihood, as_likelihood
-from pyro_mcd.models.mlp import MLP
+from pyro_mcd.models.mlp import ACTIVATIONS, MLP
 from pyro_mcd.tuning.problem import Problem
 
 Guide = str | Callable[[BNN], Any]
 DropRate = float | tuple[float, float] | Mapping[str, float]
 
-GUIDES: dict[str, Callable[..., RowGuide]] = {"dropout": AutoDropout, "mean-field": AutoMeanField}
-GUIDES_WITH_RATES = {"dropout"}
+GUIDES: dict[str, Callable[..., RowGuide]] = {
+    "dropout": AutoDropout,
+    "mean-field": AutoMeanField,
+    "concrete-dropout": AutoConcreteDropout,
+    "mixture": AutoMixture,
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,7 +39,10 @@ class Settings:
     guide: Guide = "dropout"
     net: nn.Module | None = None
     hidden: tuple[int, ...] | None = None
+    activation: str | None = None
+    gate: float | None = None
     likelihood: str | Likelihood | None = None
+    noise_scale: float | None = None
     drop_rate: DropRate | None = None
     lengthscale: Lengthscale | None = None
     ensemble: int | None = None
@@ -50,9 +58,12 @@ class Settings:
             check_choice("guide", self.guide, GUIDES)
         if self.net is not None and not isinstance(self.net, nn.Module):
             raise TypeError(f"net must be a torch.nn.Module, got {type(self.net).__name__}")
+        for name in ("hidden", "activation", "gate"):
+            if self.net is not None and getattr(self, name) is not None:
+                raise ValueError(f"pass net or {name}, not both: {name} describes a new network")
+        if self.activation is not None:
+            check_choice("activation", self.activation, ACTIVATIONS)
         if self.hidden is not None:
-            if self.net is not None:
-                raise ValueError("pass net or hidden, not both: hidden describes a new network")
             widths = self.hidden if isinstance(self.hidden, tuple | list) else (self.hidden,)
             object.__setattr__(self, "hidden", tuple(check_count("hidden", w) for w in widths))
         if self.likelihood is not None:
@@ -65,13 +76,17 @@ class Settings:
         for name in ("ensemble", "steps", "batch_size"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
-        if self.learning_rate is not None:
-            check_positive("learning_rate", self.learning_rate)
+        for name in ("learning_rate", "gate", "noise_scale"):
+            if getattr(self, name) is not None:
+                check_positive(name, getattr(self, name))
         if self.kl_warmup is not None and not 0 <= self.kl_warmup <= 1:
             raise ValueError(f"kl_warmup is a share of the steps, in [0, 1], got {self.kl_warmup}")
 
     def _check_rates(self) -> None:
         rates: Any = self.drop_rate
+        by_site = isinstance(rates, Mapping) or isinstance(self.lengthscale, Mapping)
+        if by_site and self.net is None and self.hidden is None:
+            raise ValueError("settings by site name need a known network: pass net or hidden")
         if rates is None:
             return
         if not self.has_rates:
@@ -85,18 +100,24 @@ class Settings:
         for rate in rates:
             check_rate("drop_rate", rate)
 
-    def __repr__(self) -> str:
+    def shown(self) -> dict[str, Any]:
+        """The settings by name, with modules as short text."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        shown = {
-            name: type(value).__name__ if isinstance(value, nn.Module) else repr(value)
-            for name, value in values.items()
-            if value is not None
-        }
-        return f"Settings({', '.join(f'{name}={value}' for name, value in shown.items())})"
+        if isinstance(self.likelihood, Likelihood):
+            values["likelihood"] = repr(self.likelihood)
+        return values | {"net": None if self.net is None else type(self.net).__name__}
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in self.shown().items() if value is not None)
+        return f"Settings({', '.join(shown)})"
 
     @property
     def has_rates(self) -> bool:
-        return isinstance(self.guide, str) and self.guide in GUIDES_WITH_RATES
+        return self.guide in ("dropout", "concrete-dropout", "mixture")
+
+    @property
+    def learns_scales(self) -> bool:
+        return self.guide in ("mean-field", "mixture")
 
     @property
     def schedule(self) -> Schedule:
@@ -106,15 +127,15 @@ class Settings:
     @property
     def shape(self) -> tuple[Any, ...]:
         """Equal for settings whose replicas can train in one step."""
+        network = self.net, self.hidden, self.activation, self.gate is None
         learned = isinstance(self.lengthscale, str)
-        return self.guide, self.net, self.hidden, self.likelihood, learned, self.schedule
+        return self.guide, network, self.likelihood, learned, self.steps, self.batch_size
 
     def replica(
         self, problem: Problem, seed: int, *, rows: Tensor | None = None, reset: bool = False
     ) -> Replica:
         """An untrained fit. With `reset`, the user's network gets new starting weights."""
         assert self.likelihood is not None
-        assert self.lengthscale is not None
         x, y = problem.x, problem.y
         likelihood = copy.deepcopy(as_likelihood(self.likelihood))
         likelihood.adapt(y, problem.y_scaling.unit)
@@ -122,16 +143,26 @@ class Settings:
         with seeded(seed, x.device):
             net = self._network(x, width, reset)
             size = len(x if rows is None else rows)
-            model = BNN(net, self.lengthscale, likelihood, data_size=size).to(x.device)
+            model = BNN(net, self._lengthscales(net), likelihood, data_size=size).to(x.device)
             if self.net is not None:
                 _check_fits(model, x, width)
             return Replica(model, self._guide(model), x, y, seed, rows)
+
+    def _lengthscales(self, net: nn.Module) -> Lengthscale:
+        assert self.lengthscale is not None
+        if self.gate is None or isinstance(self.lengthscale, str):
+            return self.lengthscale
+        if isinstance(self.lengthscale, Mapping):
+            return {"net.0.gain": self.gate, **self.lengthscale}
+        sites = [name for name, _ in net.named_parameters("net")]
+        return dict.fromkeys(sites, self.lengthscale) | {"net.0.gain": self.gate}
 
     def _network(self, x: Tensor, width: int, reset: bool) -> nn.Module:
         if self.net is None:
             if x.dim() != 2:
                 raise ValueError(f"x has shape {tuple(x.shape)}: flatten its rows, or pass net=")
-            return MLP([x.shape[1], *(self.hidden or ()), width]).to(x.dtype)
+            widths = [x.shape[1], *(self.hidden or ()), width]
+            return MLP(widths, self.activation or "relu", self.gate is not None).to(x.dtype)
         if not reset:
             return self.net
         net = copy.deepcopy(self.net).cpu()

@@ -1,0 +1,30 @@
+from .diagnostics.compare import compare as compare
+from .diagnostics.comparison import Comparison as Comparison
+from .diagnostics.loo import loo as loo
+from .diagnostics.plots import plot_bands as plot_bands
+from .diagnostics.plots import plot_calibration as plot_calibration
+from .diagnostics.plots import plot_comparison as plot_comparison
+from .diagnostics.plots import plot_pit as plot_pit
+from .diagnostics.plots import plot_ppc as plot_ppc
+from .diagnostics.plots import plot_training as plot_training
+from .diagnostics.plots import plot_tuning as plot_tuning
+from .family.proposition import mixture_entropy as mixture_entropy
+from .family.proposition import mixture_kl as mixture_kl
+from .family.proposition import mixture_kl_as_printed as mixture_kl_as_printed
+from .family.row_mixture import RowMixture as RowMixture
+from .family.weight_decay import WeightDecay as WeightDecay
+from .guides.auto import AutoDropout as AutoDropout
+from .guides.auto import AutoMeanField as AutoMeanField
+from .guides.learned import AutoConcreteDropout as AutoConcreteDropout
+from .guides.learned import AutoMixture as AutoMixture
+from .models.bnn import BNN as BNN
+from .models.likelihoods import Gaussian as Gaussian
+from .models.likelihoods import Likelihood as Likelihood
+from .models.likelihoods import StudentT as StudentT
+from .notices import DivergenceError as DivergenceError
+from .notices import Notice as Notice
+from .posterior.fit import fit as fit
+from .posterior.posterior import Posterior as Posterior
+from .predictive.prediction import Prediction as Prediction
+
+__version__: str

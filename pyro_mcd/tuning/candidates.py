@@ -1,0 +1,90 @@
+"""Which settings a search tries. docs/tuning.md says how these lists were arrived at."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pyro_mcd.models.likelihoods import HEAVY_TAIL_DF, StudentT
+from pyro_mcd.tuning.settings import Settings
+
+NOISE_MODELS = (
+    "heteroscedastic",
+    "gaussian",
+    "heteroscedastic-t",
+    StudentT(HEAVY_TAIL_DF),
+)
+
+# From weak to strong regularisation: (input rate, hidden rate), length-scale, the gate's.
+_RATE_LADDER = [
+    {"drop_rate": rates, "lengthscale": lengthscale, "gate": gate}
+    for rates, lengthscale, gate in [
+        ((0.0, 0.0001), 1.0, 1.0),
+        ((0.0, 0.001), 1.0, 1.0),
+        ((0.0, 0.005), 1.0, 1.0),
+        ((0.0, 0.02), 1.0, 1.0),
+        ((0.01, 0.05), 1.0, 5.0),
+        ((0.0, 0.05), 2.0, 15.0),
+        ((0.05, 0.2), 2.0, 5.0),
+        ((0.05, 0.1), 8.0, 15.0),
+    ]
+]
+# Guides that learn σ regularise themselves; a longer warm-up keeps them from over-pruning.
+_SCALE_LADDER = [
+    *({"lengthscale": "learned", "kl_warmup": share} for share in (0.25, 0.5, 0.75, 1.0)),
+    *({"lengthscale": scale, "kl_warmup": share} for scale in (1.0, 4.0) for share in (0.5, 1.0)),
+]
+# Other guides train one at a time.
+_SHORT_LADDER = [{"lengthscale": lengthscale} for lengthscale in (1.0, 3.0, 8.0)]
+
+_HIDDEN_RATES = 0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35
+_INPUT_RATES = 0.0, 0.01, 0.05, 0.15
+_LENGTHSCALES = 0.3, 1.0, 2.0, 4.0, 8.0, 16.0
+_GATES = 1.0, 5.0, 15.0, 30.0
+_WARMUPS = 0.25, 0.5, 0.75, 1.0
+
+
+def free_settings(given: Settings, real_targets: bool) -> set[str]:
+    """The settings that a search may change. Empty if the user set all that call for one."""
+    free = {name for name in ("lengthscale", "steps") if getattr(given, name) is None}
+    if given.guide == "dropout" and given.drop_rate is None:
+        free.add("drop_rate")
+    if given.net is None and given.hidden is None:
+        free |= {"hidden"} | {n for n in ("activation", "gate") if getattr(given, n) is None}
+    if given.net is None and given.likelihood is None and real_targets:
+        free.add("likelihood")
+    if free:
+        minor = ["learning_rate", "noise_scale"]
+        minor += ["kl_warmup"] * given.learns_scales + ["ensemble"] * (given.net is None)
+        free |= {name for name in minor if getattr(given, name) is None}
+    return free
+
+
+def changed(settings: Settings, changes: dict[str, Any], free: set[str]) -> Settings:
+    return replace(settings, **{name: value for name, value in changes.items() if name in free})
+
+
+def ladder(start: Settings, free: set[str]) -> list[Settings]:
+    rungs = _SCALE_LADDER if start.learns_scales else _RATE_LADDER
+    if callable(start.guide):
+        rungs = _SHORT_LADDER
+    return [changed(start, rung, free) for rung in rungs]
+
+
+def moves(best: Settings, free: set[str]) -> Iterator[dict[str, Any]]:
+    """One step up and down in each free setting, the most influential first."""
+    if "drop_rate" in free and isinstance(best.drop_rate, tuple):
+        first, later = best.drop_rate
+        yield from ({"drop_rate": (first, rate)} for rate in _beside(later, _HIDDEN_RATES))
+        yield from ({"drop_rate": (rate, later)} for rate in _beside(first, _INPUT_RATES))
+    if "learning_rate" in free and best.learning_rate:
+        yield {"learning_rate": best.learning_rate / 2}
+    for name, values in [("lengthscale", _LENGTHSCALES), ("gate", _GATES), ("kl_warmup", _WARMUPS)]:
+        if name in free and (name != "gate" or best.lengthscale != "learned"):
+            yield from ({name: value} for value in _beside(getattr(best, name), values))
+
+
+def _beside(value: Any, values: Sequence[float]) -> list[float]:
+    if value not in values:
+        return []
+    place = values.index(value)
+    return [*values[max(0, place - 1) : place], *values[place + 1 : place + 2]]

@@ -1,0 +1,172 @@
+"""Choosing unset settings by held-out log density, on the training rows only."""
+
+import time
+from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
+
+import pandas as pd
+
+from pyro_mcd.inference.trainer import Engine
+from pyro_mcd.models.likelihoods import as_likelihood
+from pyro_mcd.notices import notify
+from pyro_mcd.tuning import candidates
+from pyro_mcd.tuning.plan import (
+    ENSEMBLE,
+    MIN_ROWS_TO_TUNE,
+    Plan,
+    default_learning_rate,
+    with_defaults,
+)
+from pyro_mcd.tuning.problem import Problem
+from pyro_mcd.tuning.settings import Settings
+from pyro_mcd.tuning.validation import Fit, Result, Validator
+
+# A candidate may not buy its density with an RMSE this much above the best one's.
+RMSE_TOLERANCE = 1.1
+ENSEMBLE_GAIN = 0.002
+# About how many times a thorough search runs each compiled step.
+STEP_REUSE = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Tuning:
+    """What a search tried, and what it cost.
+
+    Attributes:
+        table: one row per candidate, with its held-out `log_density` and whether it was `chosen`.
+        folds: how many validation folds each candidate was fitted to.
+        replica_steps: the budget that was spent: steps, summed over candidates and folds.
+        seconds: the time taken, without `compile_seconds`.
+    """
+
+    table: pd.DataFrame = field(repr=False)
+    folds: int
+    replica_steps: int
+    seconds: float
+    compile_seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """Complete settings. After an interrupt, `salvaged` holds the best fits trained so far."""
+
+    settings: Settings
+    engine: Engine
+    tuning: Tuning | None = None
+    salvaged: list[Fit] = field(default_factory=list)
+
+
+def choose(
+    given: Settings, problem: Problem, seed: int, engine: Engine, progress: bool | None
+) -> Choice:
+    start = with_defaults(given, problem)
+    free = candidates.free_settings(given, problem.kind == "real")
+    if not free:
+        return Choice(start, engine)
+    if len(problem.x) < MIN_ROWS_TO_TUNE:
+        notify(f"{len(problem.x)} rows are too few to tune on, so unset settings get defaults.")
+        return Choice(start, engine)
+    assert start.likelihood is not None
+    if not as_likelihood(start.likelihood).learns_noise:
+        free.discard("noise_scale")
+    plan = Plan.of(given, problem, seed)
+    if not plan.thorough:
+        free -= {"likelihood", "ensemble"}
+    engine = replace(engine, reuse=STEP_REUSE if plan.thorough else 1)
+    validator = Validator(problem, plan, free, seed, replace(engine, share_noise=True), progress)
+    clock = time.perf_counter()
+    try:
+        best = _search(replace(start, steps=plan.short), validator)
+    except KeyboardInterrupt:
+        if validator.results:
+            best = _ranked(validator.results)[0]
+            fits, settings = best.fits, best.settings
+        elif validator.latest:
+            fits, settings = validator.latest[:1], candidates.ladder(start, free)[0]
+        else:
+            raise
+        return Choice(settings, engine, None, [(r, replace(o, interrupted=True)) for r, o in fits])
+
+    members = ENSEMBLE if "ensemble" in free and _mixing_helps(best) else start.ensemble
+    score = best.mixed if best.mixed and members != 1 else best.single
+    settings = replace(best.settings, ensemble=members, steps=given.steps or best.settings.steps)
+    seconds = time.perf_counter() - clock - validator.compile_seconds
+    table = _table(validator.results, best, free)
+    return Choice(
+        candidates.changed(settings, {"noise_scale": score.noise_scale}, free),
+        engine,
+        Tuning(table, len(plan.folds), validator.replica_steps, seconds, validator.compile_seconds),
+    )
+
+
+def _search(start: Settings, validator: Validator) -> Result:
+    plan, free = validator.plan, validator.free
+
+    def try_new(stage: str, proposals: list[Settings]) -> None:
+        tried = {repr(result.settings) for result in validator.results}
+        fresh = {repr(settings): settings for settings in proposals if repr(settings) not in tried}
+        validator.run(stage, list(fresh.values()))
+
+    def leaders(count: int) -> list[Settings]:
+        return [result.settings for result in _ranked(validator.results)[:count]]
+
+    start = candidates.changed(start, {"likelihood": candidates.NOISE_MODELS[0]}, free)
+    try_new("ladder", candidates.ladder(start, free))
+    per_pack = max(1, plan.pack // len(plan.folds))
+    if plan.thorough:
+        (best,) = leaders(1)
+        moves = islice(candidates.moves(best, free), plan.pack)
+        try_new("refine", [replace(best, **move) for move in moves])
+        (best,) = leaders(1)
+        noises = [{"likelihood": model} for model in candidates.NOISE_MODELS]
+        try_new("noise", [candidates.changed(best, noise, free) for noise in noises])
+        if "hidden" in free:
+            other = candidates.changed(start, plan.other_architecture, free)
+            rate = {"learning_rate": default_learning_rate(other, validator.problem)}
+            changes = plan.other_architecture | rate
+            try_new(
+                "architecture", [candidates.changed(s, changes, free) for s in leaders(per_pack)]
+            )
+
+    mixes = plan.thorough and ("ensemble" in free or start.ensemble != 1)
+    members = 2 if mixes else 1
+    finalists = leaders(max(1, per_pack // members) if plan.thorough else 1)
+    finalists = [s for s in finalists if s.hidden == finalists[0].hidden]
+    final = []
+    if "steps" in free or plan.long == plan.short:
+        final += validator.run("length", finalists, members) if mixes else validator.results[:]
+    if plan.long > plan.short:
+        final += validator.run("length", [replace(s, steps=plan.long) for s in finalists], members)
+    return _ranked(final)[0]
+
+
+def _ranked(results: list[Result]) -> list[Result]:
+    """Best first, by log density, with those that give away RMSE after all the others."""
+    rmses = [result.single.rmse for result in results if result.single.rmse >= 0]
+    limit = RMSE_TOLERANCE * min(rmses, default=0.0)
+
+    def merit(result: Result) -> tuple[bool, float]:
+        return not rmses or result.single.rmse <= limit, (result.mixed or result.single).log_density
+
+    return sorted(results, key=merit, reverse=True)
+
+
+def _mixing_helps(result: Result) -> bool:
+    mixed, single = result.mixed, result.single
+    return mixed is not None and mixed.log_density > single.log_density + ENSEMBLE_GAIN
+
+
+def _table(results: list[Result], best: Result, free: set[str]) -> pd.DataFrame:
+    rows = [
+        {
+            "stage": result.stage,
+            **{name: value for name, value in result.settings.shown().items() if name in free},
+            "ensemble": 2 if result.mixed else 1,
+            **asdict(result.mixed or result.single),
+            "chosen": result is best,
+        }
+        for result in results
+    ]
+    columns = [name for name in rows[0] if name not in ("log_density", "rmse", "chosen")]
+    table = pd.DataFrame(rows)[[*columns, "log_density", "rmse", "chosen"]]
+    return table.dropna(axis=1, how="all")

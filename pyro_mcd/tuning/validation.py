@@ -1,0 +1,148 @@
+"""Training candidates as replicas on the folds, and scoring them on the held-out rows."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_mcd.inference.loop import train
+from pyro_mcd.inference.replica import Record, Replica, spawn_seed
+from pyro_mcd.inference.trainer import Engine
+from pyro_mcd.models.likelihoods import (
+    HEAVY_TAIL_DF,
+    Heteroscedastic,
+    HeteroscedasticT,
+    Likelihood,
+    StudentT,
+    as_likelihood,
+)
+from pyro_mcd.predictive.draws import Draws, Member, NonFiniteOutputError
+from pyro_mcd.tuning.plan import Plan
+from pyro_mcd.tuning.problem import Problem
+from pyro_mcd.tuning.settings import Settings
+
+VALIDATION_DRAWS = 64
+NOISE_SCALES = 1.0, 0.5, 0.6, 0.7, 0.85, 1.15, 1.3, 1.5, 1.75, 2.0, 2.5, 3.0, 5.0
+
+Fit = tuple[Replica, Record]
+
+
+class AnyNoise(HeteroscedasticT):
+    """Stands in for each noise model by its tensors alone, so that rivals can share a step."""
+
+    GAUSSIAN_DF = 1e4
+
+    def __init__(self, model: Likelihood) -> None:
+        super().__init__(HEAVY_TAIL_DF if isinstance(model, StudentT) else self.GAUSSIAN_DF)
+        span = Heteroscedastic.span if isinstance(model, Heteroscedastic) else 0.0
+        self.register_buffer("span_in_use", torch.tensor(span))
+
+    def current_span(self) -> Any:
+        return self.span_in_use
+
+
+@dataclass(frozen=True)
+class Score:
+    """Mean held-out log density at the best noise scale, and RMSE, in the user's units."""
+
+    log_density: float = -math.inf
+    rmse: float = math.nan
+    noise_scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """A candidate's score as a single fit and, if it had several members, as their mixture."""
+
+    stage: str
+    settings: Settings
+    single: Score
+    mixed: Score | None
+    fits: list[Fit] = field(repr=False)
+
+
+@dataclass(eq=False)
+class Validator:
+    """Every candidate meets the same folds, starting weights, batches and noise."""
+
+    problem: Problem
+    plan: Plan
+    free: set[str]
+    seed: int
+    engine: Engine
+    progress: bool | None
+    results: list[Result] = field(default_factory=list)
+    latest: list[Fit] = field(default_factory=list)
+    replica_steps: int = 0
+    compile_seconds: float = 0.0
+
+    def run(self, stage: str, candidates: Sequence[Settings], members: int = 1) -> list[Result]:
+        groups = defaultdict(list)
+        for candidate in candidates:
+            merged = replace(candidate, likelihood=None) if "likelihood" in self.free else candidate
+            groups[merged.shape].append(candidate)
+        first = len(self.results)
+        for group in groups.values():
+            per_pack = max(1, self.plan.pack // (len(self.plan.folds) * members))
+            for start in range(0, len(group), per_pack):
+                self._run_pack(stage, group[start : start + per_pack], members, per_pack)
+        return self.results[first:]
+
+    def _run_pack(self, stage: str, pack: list[Settings], members: int, size: int) -> None:
+        # Filling a pack with repeats is cheaper than compiling a step for a smaller one.
+        padded = pack + pack[:1] * (size - len(pack)) if self.plan.thorough else pack
+        each = [(fold, member) for fold in range(len(self.plan.folds)) for member in range(members)]
+        replicas = [self._replica(settings, *place) for settings in padded for place in each]
+        schedules = [settings.schedule for settings in padded for _ in each]
+        records = train(
+            replicas, schedules, self.engine, progress=self.progress, label=f"tuning: {stage}"
+        )
+        self.latest = list(zip(replicas, records, strict=False))
+        if records[-1].interrupted:
+            raise KeyboardInterrupt
+        self.replica_steps += len(pack) * len(each) * schedules[0].steps
+        self.compile_seconds += sum(record.compile_seconds for record in records)
+        for index, settings in enumerate(pack):
+            fits = self.latest[index * len(each) : (index + 1) * len(each)]
+            single = self._score([(f, [fit]) for (f, _), fit in zip(each, fits, strict=True)])
+            by_fold = [fits[start : start + members] for start in range(0, len(fits), members)]
+            mixed = self._score(list(enumerate(by_fold))) if members > 1 else None
+            self.results.append(Result(stage, settings, single, mixed, fits))
+
+    def _replica(self, settings: Settings, fold: int, member: int) -> Replica:
+        if "likelihood" in self.free and settings.likelihood is not None:
+            settings = replace(settings, likelihood=AnyNoise(as_likelihood(settings.likelihood)))
+        seed = spawn_seed(self.seed, fold, member)
+        return settings.replica(self.problem, seed, rows=self.plan.folds[fold][0])
+
+    def _score(self, groups: list[tuple[int, list[Fit]]]) -> Score:
+        """Pool the held-out rows of each fold's fits, which are mixed within a group."""
+        problem = self.problem
+        scales = NOISE_SCALES if "noise_scale" in self.free else NOISE_SCALES[:1]
+        densities: list[Tensor] = []
+        errors: list[Tensor] = []
+        for fold, fits in groups:
+            if any(record.failure for _, record in fits):
+                return Score()
+            rows = self.plan.folds[fold][1]
+            x, y = problem.x[rows], problem.y[rows].cpu()
+            draws = Draws([Member(r.model, r.guide) for r, _ in fits], VALIDATION_DRAWS, self.seed)
+            try:
+                with draws.running(len(x)):
+                    for block, mixture in draws.mixtures(x, problem.columns):
+                        variants = [mixture.with_noise_scale(scale) for scale in scales]
+                        densities.append(torch.stack([m.log_prob(y[block]) for m in variants]))
+                        if problem.kind == "real":
+                            errors.append(mixture.means().mean(0) - y[block])
+            except NonFiniteOutputError:
+                return Score()
+        density, best = torch.cat(densities, 1).mean(1).nan_to_num(-math.inf).max(0)
+        rmse = np.nan
+        if errors:
+            rmse = float((torch.cat(errors) * problem.y_scaling.unit).square().mean().sqrt())
+        return Score(float(density) + problem.log_jacobian, rmse, scales[int(best)])

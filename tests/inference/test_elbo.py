@@ -1,0 +1,113 @@
+"""Every fast path optimises the ELBO that stock Pyro does."""
+
+import pyro
+import pytest
+import torch
+from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
+from pyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
+from torch import nn
+
+import pyro_mcd as mcd
+from pyro_mcd.inference.elbo import elbo_terms
+from pyro_mcd.inference.per_example import per_example_sites
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+GUIDES = {
+    "dropout": lambda model: mcd.AutoDropout(model, 0.3, scale=0.3),
+    "mean-field": lambda model: mcd.AutoMeanField(model, init_scale=0.3),
+    "mixture": lambda model: mcd.AutoMixture(model, 0.3, init_scale=0.3),
+}
+
+
+def network():
+    return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2, bias=False))
+
+
+def flat_gradient(loss, *modules):
+    leaves = [p for module in modules for p in module.parameters() if p.requires_grad]
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, leaves)])
+
+
+@pytest.mark.parametrize(
+    ("make_guide", "stock"),
+    [(make, TraceMeanField_ELBO) for make in GUIDES.values()]
+    + [(AutoNormal, Trace_ELBO), (AutoDiagonalNormal, Trace_ELBO)],
+)
+def test_the_same_seed_gives_stock_pyros_loss_and_gradient(make_guide, stock):
+    model = mcd.BNN(network(), "learned", data_size=30)
+    guide, x, y = make_guide(model), torch.randn(7, 3), torch.randn(7, 2)
+    guide(x, y)
+    pyro.set_rng_seed(1)
+    expected = stock().differentiable_loss(model, guide, x, y)
+    if stock is TraceMeanField_ELBO:  # It inherits the sampled `differentiable_loss`.
+        pyro.set_rng_seed(1)
+        expected = stock()._differentiable_loss_particle(
+            *stock()._get_trace(model, guide, (x, y), {})
+        )[1]
+    pyro.set_rng_seed(1)
+    terms = elbo_terms(model, guide, x, y)
+    loss = terms.kl - terms.log_likelihood
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(
+        flat_gradient(loss, model, guide), flat_gradient(expected, model, guide)
+    )
+
+
+def repeated(model, guide, x, y, per_example, count):
+    """Loss and gradient, for `count` independent draws."""
+    rows = []
+    for _ in range(count):
+        terms = elbo_terms(model, guide, x, y, per_example=per_example)
+        loss = terms.kl - terms.log_likelihood
+        rows.append(torch.cat([loss.detach()[None], flat_gradient(loss, guide)]))
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize("name", GUIDES)
+def test_per_example_noise_has_stock_pyros_expectation(name):
+    model = mcd.BNN(network(), likelihood=mcd.Gaussian(1.0), data_size=4)
+    guide, x, y = GUIDES[name](model), torch.randn(4, 3), torch.randn(4, 2)
+    sites = per_example_sites(model, guide, x)
+    assert sites == set(model.row_dims)
+    ours = repeated(model, guide, x.repeat(50, 1), y.repeat(50, 1), sites, 200)
+    stock = TraceMeanField_ELBO(40_000, 1, vectorize_particles=True)
+    loss = stock.loss_and_grads(model, guide, x, y)
+    expected = torch.cat([torch.tensor([loss]), *(p.grad.flatten() for p in guide.parameters())])
+    error = ours.std(0) / 200**0.5
+    assert ((ours.mean(0) - expected).abs() < 4 * error + 0.05).all()
+
+
+def test_per_example_noise_lowers_the_gradients_variance():
+    model = mcd.BNN(network())
+    guide, x = mcd.AutoDropout(model, 0.3), torch.randn(128, 3)
+    shared, own = (repeated(model, guide, x, x[:, :2], s, 60) for s in ((), model.row_dims))
+    assert own[:, 1:].var(0).sum() < shared[:, 1:].var(0).sum() / 3
+
+
+def test_a_zero_input_has_finite_gradients_and_no_added_noise():
+    model = mcd.BNN(nn.Linear(3, 2, bias=False), likelihood=mcd.Gaussian(1e18)).float()
+    x = torch.zeros(5, 3, dtype=torch.float32)
+    values = repeated(model, mcd.AutoMeanField(model), x, x[:, :2], model.row_dims, 2)
+    assert values.isfinite().all()
+    assert values[0, 0] == values[1, 0]
+
+
+class Irregular(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.twice, self.by_position, self.transposed = (nn.Linear(3, 3) for _ in range(3))
+        self.fixed_input, self.plain = nn.Linear(3, 3), nn.Linear(3, 1)
+
+    def forward(self, x):
+        x = self.twice(self.twice(x)) @ self.transposed.weight.T + self.transposed.bias
+        x = x + self.fixed_input(torch.eye(3)).sum(0)
+        return self.plain(self.by_position(x[:, None].expand(-1, 2, -1)).mean(1))
+
+
+def test_only_weights_used_once_per_example_get_per_example_noise():
+    model, x = mcd.BNN(Irregular()), torch.randn(3, 3)
+    sites = per_example_sites(model, mcd.AutoDropout(model), x)
+    assert sites == {"net.plain.weight", "net.plain.bias"}
+    with pytest.raises(RuntimeError, match="uses its weights differently"):
+        elbo_terms(model, mcd.AutoDropout(model), x, x[:, 0], per_example={"net.twice.weight"})
