@@ -83,6 +83,15 @@ def moves(best: Settings, free: set[str]) -> Iterator[dict[str, Any]]:
             yield from ({name: value} for value in _beside(getattr(best, name), values))
 
 
+def more_dropout(best: Settings, free: set[str]) -> list[Settings]:
+    """`best` with a higher hidden rate, if that is free and not already high."""
+    if "drop_rate" not in free or not isinstance(best.drop_rate, tuple):
+        return []
+    first, later = best.drop_rate
+    higher = [rate for rate in _HIDDEN_RATES if rate >= max(2 * later, 0.001)]
+    return [replace(best, drop_rate=(first, rate)) for rate in higher[:1]]
+
+
 def _beside(value: Any, values: Sequence[float]) -> list[float]:
     if value not in values:
         return []

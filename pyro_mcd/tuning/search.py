@@ -130,8 +130,11 @@ def _search(start: Settings, validator: Validator) -> Result:
 
     mixes = plan.thorough and ("ensemble" in free or start.ensemble != 1)
     members = 2 if mixes else 1
-    finalists = leaders(max(1, per_pack // members) if plan.thorough else 1)
-    finalists = [s for s in finalists if s.hidden == finalists[0].hidden]
+    # Stopping early regularises, so the longer run also tries more dropout where there is room.
+    (best,) = leaders(1)
+    room = max(1, per_pack // members) if plan.thorough else 1
+    rivals = [s for s in leaders(room) if s.hidden == best.hidden][1:]
+    finalists = [best, *candidates.more_dropout(best, free), *rivals][:room]
     final = []
     if "steps" in free or plan.long == plan.short:
         final += validator.run("length", finalists, members) if mixes else validator.results[:]
