@@ -39,7 +39,7 @@ def compare(
     splits: Annotated[int, Option(help="Cross-validation folds.")] = 5,
     seed: int = 0,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
-    jobs: Annotated[int, Option(help="Worker processes; -1 for one per core.")] = 1,
+    jobs: Annotated[int, Option(help="Worker processes; -1 for one per core.")] = 2,
     encoding: Annotated[str, Option(help="The CSV's text encoding.")] = "utf-8-sig",
     decimal: Annotated[str | None, Option(help="The CSV's decimal mark, if in doubt.")] = None,
 ) -> None:

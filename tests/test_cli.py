@@ -7,7 +7,7 @@ import pytest
 import pyro_mcd as mcd
 from pyro_mcd import cli
 
-QUICK = ["--steps=20", "--splits=2", "--drop-rate=0.05", "--lengthscale=1"]
+QUICK = ["--steps=20", "--splits=2", "--jobs=1", "--drop-rate=0.05", "--lengthscale=1"]
 
 
 def run(monkeypatch, *arguments):

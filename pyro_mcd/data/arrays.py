@@ -66,7 +66,7 @@ def as_numbers(name: str, array: Array, columns: Sequence[str] | None) -> Array:
         numbers = array.astype(np.float64, copy=False)
     finite = np.isfinite(numbers)
     if not finite.all():
-        place = np.unravel_index(finite.argmin(), finite.shape)
+        place = tuple(map(int, np.unravel_index(finite.argmin(), finite.shape)))
         where = f"row {place[0]}"
         if array.ndim == 2 and (columns or array.shape[1] > 1):
             where += f", column {columns[place[1]]!r}" if columns else f", column {place[1]}"

@@ -39,7 +39,7 @@ def read_table(
     decimal = decimal or _decimal_mark(path, stacked.dropna(), separator)
     check_choice("decimal", decimal, ".,")
     if not (readable := _is_number(stacked, decimal)).all():
-        (line, column), value = next(iter(stacked[~readable].items()))  # type: ignore[misc]
+        (line, column), value = stacked[~readable].index[0], stacked[~readable].iloc[0]
         fault = "is empty" if pd.isna(value) else f"holds {value!r}, which is not a number"
         raise ValueError(
             f"{path}, line {line}: the column {column!r} {fault} ({(~readable).sum()} in all)"
@@ -73,8 +73,10 @@ def _split(path: Path, text: str) -> tuple[pd.DataFrame, str]:
     except csv.Error:
         separator = ","  # Uneven rows are then reported with their line.
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    by_line = {}
     try:
-        by_line = {reader.line_num: [cell.strip() or None for cell in row] for row in reader}
+        for row in reader:
+            by_line[reader.line_num] = [cell.strip() or None for cell in row]
     except csv.Error as error:
         raise ValueError(f"{path}, line {reader.line_num}: {error}") from error
     rows = pd.DataFrame(list(by_line.values()), index=list(by_line), dtype=object)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
@@ -29,6 +29,12 @@ SPLITS_PER_JOB = 8
 _ONE_JOB_PER_PROCESS = threading.RLock()
 
 Outcome = Trial | DivergenceError
+
+
+class Fold(NamedTuple):
+    number: int
+    test_rows: Array
+    seed: int
 
 
 def compare(
@@ -71,12 +77,14 @@ def compare(
         raise ValueError("drop_rate has no meaning for any of these guides")
     data = Dataset.of(x, y, _common_likelihood(fitters))
     test_rows = _folds(data, check_count("splits", splits, minimum=2), seed)
-    folds = [(rows, spawn_seed(seed, index)) for index, rows in enumerate(test_rows)]
+    folds = [Fold(index, rows, spawn_seed(seed, index)) for index, rows in enumerate(test_rows)]
 
     jobs = []
     for name, fitter in fitters.items():
         size = 1 if free_settings(fitter.settings, data.targets.kind == "real") else SPLITS_PER_JOB
         jobs += [(name, folds[start : start + size]) for start in range(0, splits, size)]
+    # Alternating the guides lets workers compile different steps at the same time.
+    jobs.sort(key=lambda job: job[1][0].number)
     run = Parallel(n_jobs=n_jobs, return_as="generator")
     inner = progress if effective_n_jobs(n_jobs) == 1 else False
     calls = (
@@ -96,14 +104,14 @@ def compare(
 
 
 def _run_job(
-    fitter: Fitter, data: Dataset, folds: Sequence[tuple[Array, int]], draws: int, level: float
+    fitter: Fitter, data: Dataset, folds: Sequence[Fold], draws: int, level: float
 ) -> tuple[list[Outcome], list[str]]:
     """Fit and score some splits. Notices are returned, since a worker's would go unseen."""
     with _ONE_JOB_PER_PROCESS, collected_notices() as messages:
         everything = np.arange(len(data.x))
-        tasks = [Task(data.take(np.delete(everything, rows)), seed) for rows, seed in folds]
+        tasks = [Task(data.take(np.delete(everything, rows)), seed) for _, rows, seed in folds]
         outcomes: list[Outcome] = []
-        for result, (rows, seed) in zip(fitter.fit_each(tasks), folds, strict=False):
+        for result, (_, rows, seed) in zip(fitter.fit_each(tasks), folds, strict=False):
             if isinstance(result, DivergenceError):
                 outcomes.append(result)
                 continue

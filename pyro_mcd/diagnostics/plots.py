@@ -132,8 +132,10 @@ def plot_bands(
     inner = [pick(end) for end in np.quantile(prediction.mean_draws(), tails, axis=0)]
 
     axes = ax or pyplot.subplots(figsize=SIZE, layout="constrained")[1]
-    axes.fill_between(grid, *outer, color="C0", alpha=0.2, lw=0, label=f"{level:.0%}, with noise")
-    axes.fill_between(grid, *inner, color="C0", alpha=0.4, lw=0, label=f"{level:.0%}, epistemic")
+    for (low, high), alpha, kind in [(outer, 0.2, "with noise"), (inner, 0.4, "epistemic")]:
+        axes.fill_between(
+            grid, low, high, color="C0", alpha=alpha, lw=0, label=f"{level:.0%}, {kind}"
+        )
     axes.plot(grid, pick(prediction.mean), color="C0", label="mean")
     if y is not None:
         residual = pick(targets.encode(y).numpy()) - pick(posterior.predict(rows).mean)

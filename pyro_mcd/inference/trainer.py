@@ -46,7 +46,7 @@ class Engine:
 
 
 class Trainer:
-    """Trains replicas of one shape together. Their schedules differ at most in rates and warm-up."""
+    """Trains replicas of one shape together. Their schedules may differ in rate and warm-up."""
 
     def __init__(
         self, replicas: Sequence[Replica], schedules: Sequence[Schedule], engine: Engine

@@ -128,7 +128,7 @@ class BNN(nn.Module):
         return output
 
     def outputs(self, weights: Sequence[Any], x: Tensor) -> Tensor:
-        """The network's outputs, of shape (..., rows, width), for weights with leading axes (...)."""
+        """Outputs of shape (..., rows, width), for weights with leading axes (...)."""
         starts = self.starts()
         if self.input_centre is not None and self.input_unit is not None:
             x = ((x - self.input_centre) / self.input_unit).to(starts[0].dtype)

@@ -34,7 +34,8 @@ _DROPOUT_FUNCTIONS = {
 
 def random_parameters(net: nn.Module) -> dict[str, tuple[int, ...]]:
     """The row axes of each parameter that gets a prior, by name. A bias has none."""
-    rows, unexpected = {}, []
+    rows: dict[str, tuple[int, ...]] = {}
+    unexpected = []
     for name, parameter in net.named_parameters():
         path, _, kind = name.rpartition(".")
         layer = net.get_submodule(path)
@@ -62,7 +63,7 @@ def random_parameters(net: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 class DropoutOff(TorchFunctionMode):
-    """Skips a network's own dropout, in modules and functions alike: the guide does the dropping."""
+    """Skips a network's own dropout, in modules and functions alike. The guide replaces it."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -52,7 +52,7 @@ class MLP(nn.Sequential):
             units = torch.baddbmm(bias.unsqueeze(-1), weight, _IN_PLACE[self.activation](units))
         return units.mT
 
-    def __getitem__(self, index: int | slice) -> nn.Module:  # type: ignore[override]
+    def __getitem__(self, index: int | slice) -> nn.Module:
         layers = list(self)
         return nn.Sequential(*layers[index]) if isinstance(index, slice) else layers[index]
 

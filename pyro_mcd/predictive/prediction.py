@@ -73,7 +73,7 @@ class Prediction:
         return self._shaped(self._moments[2].sqrt())
 
     def interval(self, level: float = 0.9) -> tuple[Array, Array]:
-        """The central interval (lower, upper) that holds a new observation with this probability."""
+        """(lower, upper): the central interval that holds a new observation this often."""
         self._require_numbers("interval")
         tail = (1 - check_fraction("level", level)) / 2
         ends = self._gather(lambda m, _: torch.stack([m.quantile(tail), m.quantile(1 - tail)], 1))

@@ -7,6 +7,8 @@ from typing import Any
 from pyro_mcd.models.likelihoods import HEAVY_TAIL_DF, StudentT
 from pyro_mcd.tuning.settings import Settings
 
+Changes = dict[str, Any]
+
 NOISE_MODELS = (
     "heteroscedastic",
     "gaussian",
@@ -15,7 +17,7 @@ NOISE_MODELS = (
 )
 
 # From weak to strong regularisation: (input rate, hidden rate), length-scale, the gate's.
-_RATE_LADDER = [
+_RATE_LADDER: list[Changes] = [
     {"drop_rate": rates, "lengthscale": lengthscale, "gate": gate}
     for rates, lengthscale, gate in [
         ((0.0, 0.0001), 1.0, 1.0),
@@ -29,12 +31,12 @@ _RATE_LADDER = [
     ]
 ]
 # Guides that learn σ regularise themselves; a longer warm-up keeps them from over-pruning.
-_SCALE_LADDER = [
+_SCALE_LADDER: list[Changes] = [
     *({"lengthscale": "learned", "kl_warmup": share} for share in (0.25, 0.5, 0.75, 1.0)),
     *({"lengthscale": scale, "kl_warmup": share} for scale in (1.0, 4.0) for share in (0.5, 1.0)),
 ]
 # Other guides train one at a time.
-_SHORT_LADDER = [{"lengthscale": lengthscale} for lengthscale in (1.0, 3.0, 8.0)]
+_SHORT_LADDER: list[Changes] = [{"lengthscale": lengthscale} for lengthscale in (1.0, 3.0, 8.0)]
 
 _HIDDEN_RATES = 0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35
 _INPUT_RATES = 0.0, 0.01, 0.05, 0.15
@@ -59,7 +61,7 @@ def free_settings(given: Settings, real_targets: bool) -> set[str]:
     return free
 
 
-def changed(settings: Settings, changes: dict[str, Any], free: set[str]) -> Settings:
+def changed(settings: Settings, changes: Changes, free: set[str]) -> Settings:
     return replace(settings, **{name: value for name, value in changes.items() if name in free})
 
 
@@ -70,7 +72,7 @@ def ladder(start: Settings, free: set[str]) -> list[Settings]:
     return [changed(start, rung, free) for rung in rungs]
 
 
-def moves(best: Settings, free: set[str]) -> Iterator[dict[str, Any]]:
+def moves(best: Settings, free: set[str]) -> Iterator[Changes]:
     """One step up and down in each free setting, the most influential first."""
     if "drop_rate" in free and isinstance(best.drop_rate, tuple):
         first, later = best.drop_rate

@@ -24,8 +24,9 @@ from pyro_mcd.tuning.validation import Fit, Result, Validator
 # A candidate may not buy its density with an RMSE this much above the best one's.
 RMSE_TOLERANCE = 1.1
 ENSEMBLE_GAIN = 0.002
-# About how many times a thorough search runs each compiled step.
-STEP_REUSE = 12
+# About how many times a compiled step is used: by a thorough search, and, over the splits of a
+# comparison or a notebook's repeated fits, by the final fit.
+SEARCH_REUSE, FINAL_REUSE = 12, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +73,8 @@ def choose(
     plan = Plan.of(given, problem, seed)
     if not plan.thorough:
         free -= {"likelihood", "ensemble"}
-    engine = replace(engine, reuse=STEP_REUSE if plan.thorough else 1)
-    validator = Validator(problem, plan, free, seed, replace(engine, share_noise=True), progress)
+    searching = replace(engine, share_noise=True, reuse=SEARCH_REUSE if plan.thorough else 1)
+    validator = Validator(problem, plan, free, seed, searching, progress)
     clock = time.perf_counter()
     try:
         best = _search(replace(start, steps=plan.short), validator)
@@ -94,7 +95,7 @@ def choose(
     table = _table(validator.results, best, free)
     return Choice(
         candidates.changed(settings, {"noise_scale": score.noise_scale}, free),
-        engine,
+        replace(engine, reuse=FINAL_REUSE),
         Tuning(table, len(plan.folds), validator.replica_steps, seconds, validator.compile_seconds),
     )
 

@@ -1,0 +1,164 @@
+import numpy as np
+import pytest
+import torch
+from pyro.infer.autoguide import AutoNormal
+from torch import nn
+
+import pyro_mcd as mcd
+from pyro_mcd.inference.trainer import Trainer
+from pyro_mcd.models.likelihoods import as_likelihood
+from pyro_mcd.tuning import candidates, search
+from pyro_mcd.tuning.plan import Plan
+from pyro_mcd.tuning.problem import Problem
+from pyro_mcd.tuning.settings import Settings
+from pyro_mcd.tuning.validation import AnyNoise, Result, Score
+
+FEW = {"steps": 8, "compile": False}
+
+
+def test_what_is_set_is_used_as_given_and_the_rest_is_shown(line):
+    posterior = mcd.fit(*line(), lengthscale=0.7, learning_rate=0.03, ensemble=3, **FEW)
+    settings, table = posterior.settings, posterior.tuning.table
+    assert (settings.lengthscale, settings.learning_rate, len(posterior.members)) == (0.7, 0.03, 3)
+    assert len(posterior.history) == 3 * 8
+    assert not {"lengthscale", "learning_rate", "steps"} & set(table)
+    assert table.hidden.nunique() == 2
+    assert table.likelihood.nunique() == 4
+    (chosen,) = table[table.chosen].itertuples()
+    assert (chosen.drop_rate, chosen.hidden) == (settings.drop_rate, settings.hidden)
+    first, *later = posterior.guide.drop_rates().values()
+    assert (first, *set(later)) == pytest.approx(settings.drop_rate)
+    assert len(mcd.plot_tuning(posterior).axes[0].get_yticklabels()) == len(table)
+
+
+def test_the_chosen_settings_repeat_the_fit_with_no_search(line):
+    x, y = line()
+    tuned = mcd.fit(x, y, **FEW)
+    again = mcd.fit(x, y, compile=False, **vars(tuned.settings))
+    assert again.tuning is None
+    np.testing.assert_array_equal(again.predict(x).std, tuned.predict(x).std)
+
+
+def test_noise_scale_multiplies_the_learned_noise(quick_fit, line):
+    x, y = line()
+    plain, wide = (quick_fit(x, y, noise_scale=s).predict(x).aleatoric_std for s in (None, 2.0))
+    np.testing.assert_allclose(wide, 2 * plain, rtol=1e-3)
+
+
+def test_pure_noise_gets_strong_regularisation_and_a_clean_signal_weak():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(80, 8))
+    options = {"hidden": (16,), "likelihood": "gaussian", "ensemble": 1, "steps": 100}
+    noise, signal = (mcd.fit(x, y, **options) for y in (rng.normal(size=80), x[:, 0]))
+    assert noise.settings.lengthscale >= 4
+    assert signal.settings.lengthscale <= 2
+    assert signal.predict(x).std.mean() < 0.3
+    x_new, y_new = rng.normal(size=(1000, 8)), rng.normal(size=1000)
+    assert noise.predict(x_new).log_prob(y_new).mean() > -1.55  # The truth scores -1.42.
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"guide": "mean-field", "hidden": (4,)},
+        {"guide": "mixture", "hidden": (4,)},
+        {"guide": AutoNormal},
+        {"net": nn.Linear(3, 1)},
+        {"likelihood": mcd.Gaussian(4.0), "hidden": (4,)},
+    ],
+)
+def test_other_guides_networks_and_likelihoods_are_tuned_too(line, options):
+    x, y = line()
+    posterior = mcd.fit(x, y, **FEW, **options)
+    assert posterior.tuning.table.lengthscale.nunique() >= 3
+    assert np.isfinite(posterior.predict(x, draws=4).log_prob(y)).all()
+    if "likelihood" in options:
+        np.testing.assert_allclose(posterior.predict(x).aleatoric_std, 0.5)
+
+
+def test_classifiers_are_tuned(line):
+    x, y = line()
+    table = mcd.fit(x, y > 0, hidden=(4,), **FEW).tuning.table
+    assert (
+        table.log_density[table.chosen].item() == table.log_density[table.stage == "length"].max()
+    )
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("model", candidates.NOISE_MODELS)
+def test_the_searchs_stand_in_has_each_noise_models_density(model):
+    likelihood, output, y = as_likelihood(model), 0.3 * torch.randn(9, 2), 0.3 * torch.randn(9, 1)
+    expected = likelihood(output[:, : likelihood.width(1)]).log_prob(y)
+    torch.testing.assert_close(
+        AnyNoise(likelihood)(output).log_prob(y), expected, atol=0.02, rtol=0
+    )
+
+
+@pytest.mark.parametrize(("rows", "folds"), [(50, 4), (1000, 2), (200_000, 1)])
+def test_validation_rows_are_never_trained_on(rows, folds):
+    x = torch.randn(rows, 1)
+    problem = Problem.of(x, x, "real", 1, scale_x=True, scale_y=True, like=x)
+    plan = Plan.of(Settings(), problem, seed=0)
+    assert len(plan.folds) == folds
+    for train, held_out in plan.folds:
+        assert not torch.isin(train, held_out).any()
+        assert len(train) <= 100_000
+        assert 10 <= len(held_out) <= 3100
+
+
+def test_held_out_rows_of_a_comparison_choose_nothing(line):
+    x, y = line(60)
+    options = {"splits": 2, "hidden": (4,), "likelihood": "gaussian", "ensemble": 1, **FEW}
+    first = mcd.compare(x, y, ["dropout"], **options)
+    x[first.test_rows[0]] += 5
+    y[first.test_rows[0]] *= -3
+    second = mcd.compare(x, y, ["dropout"], **options)
+    before, after = (c.posteriors["dropout"][0] for c in (first, second))
+    assert before.tuning.table.equals(after.tuning.table)
+    np.testing.assert_array_equal(before.predict(x).mean, after.predict(x).mean)
+    assert first.table.tuning_steps.item() == pytest.approx(first.table.candidates.item() * 32, 0.1)
+
+
+def test_density_may_not_be_bought_with_rmse():
+    scores = [Score(), Score(-1.0, 1.0), Score(-0.5, 1.5), Score(-0.9, 1.05)]
+    ranked = search._ranked([Result("", Settings(), score, None, []) for score in scores])
+    assert [result.single.log_density for result in ranked] == [-0.9, -1.0, -0.5, -np.inf]
+
+
+@pytest.mark.parametrize("packs", [1, 3])
+def test_an_interrupted_search_returns_its_best_fit_so_far(line, monkeypatch, packs):
+    advance, calls = Trainer.advance, []
+
+    def interrupted(self, steps):
+        advance(self, steps)
+        calls.append(steps)
+        if len(calls) == packs:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trainer, "advance", interrupted)
+    x, y = line()
+    with pytest.warns(mcd.Notice, match="Interrupted"):
+        posterior = mcd.fit(x, 100 * y, steps=30, compile=False)
+    assert np.mean((posterior.predict(x).mean / 100 - y) ** 2) < y.var() / 2
+
+
+def test_too_few_rows_to_tune_is_said(line):
+    with pytest.warns(mcd.Notice, match="too few to tune"):
+        assert mcd.fit(*line(5), **FEW).tuning is None
+
+
+def test_collapsed_rates_are_reported(quick_fit, line):
+    with pytest.warns(mcd.Notice, match="rates collapsed"):
+        posterior = quick_fit(*line(), guide="concrete-dropout", steps=300, learning_rate=0.1)
+    assert posterior.guide.drop_rates()["net.0.weight"] < 0.002
+
+
+@pytest.mark.slow
+def test_plain_fit_comes_near_the_true_density_of_uneven_noise():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-2, 2, (2500, 4))
+    mean, noise = np.sin(2 * x[:, 0]), 0.1 * np.exp(x[:, 1] / 2)
+    y = mean + noise * rng.normal(size=2500)
+    truth = torch.distributions.Normal(*map(torch.tensor, (mean, noise))).log_prob(torch.tensor(y))
+    prediction = mcd.fit(x[:500], y[:500]).predict(x[500:])
+    assert prediction.log_prob(y[500:]).mean() > truth[500:].mean().item() - 0.1
