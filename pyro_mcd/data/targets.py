@@ -83,6 +83,12 @@ def _infer_kind(y: Any, table: Array) -> Kind:
     labels: Kind = "class" if table.shape[1] == 1 else "binary"
     held = pd.api.types.infer_dtype(table.ravel())
     if _categories(y) is not None or held in ("string", "bytes", "boolean"):
+        distinct = len(pd.unique(table.ravel()))
+        if distinct > max(MAX_INTEGER_CLASSES, len(table) // 2):
+            raise ValueError(
+                f"y has {distinct} distinct labels in {len(table)} rows. If they are numbers "
+                "stored as text, convert them; if they are classes, pass likelihood='categorical'."
+            )
         return labels
     if held != "integer":
         return "real"  # Anything that is not a number is then refused, with its row.

@@ -20,6 +20,7 @@ from pyro_mcd.predictive.scores import reliability, score_rows
 
 SIZE = 6.0, 4.0
 REPLICATIONS = 50
+TUNING_RANGE = 2.0
 
 
 def plot_ppc(data: Any) -> Figure:
@@ -167,7 +168,9 @@ def plot_tuning(posterior: Posterior) -> Figure:
     """The held-out log density of every candidate that `fit` tried, in order."""
     if posterior.tuning is None:
         raise ValueError("nothing was tuned for this posterior")
-    table = posterior.tuning.table.replace(-np.inf, np.nan)
+    table = posterior.tuning.table
+    floor = table.log_density.max() - TUNING_RANGE
+    table = table.assign(log_density=table.log_density.clip(lower=floor))
     settings = table.drop(
         columns=["stage", "log_density", "rmse", "noise_scale", "chosen"], errors="ignore"
     )
@@ -182,7 +185,7 @@ def plot_tuning(posterior: Posterior) -> Figure:
     axes.set_yticks(table.index, labels, fontsize="x-small")
     axes.set_ylim(len(table), -1)
     axes.set_title(" | ".join(varied.columns), fontsize="x-small", x=0, ha="right")
-    axes.set_xlabel("held-out log density per row")
+    axes.set_xlabel(f"held-out log density per row, shown to {TUNING_RANGE:g} below the best")
     _legend(axes)
     return _titled(figure, "Tuning")
 

@@ -31,15 +31,15 @@ def row_mixture_kl(q: RowMixture, prior: Distribution) -> Tensor:
     precision = scale.pow(-2)
     offset = q.loc if centre is None else q.loc - centre
     kept = torch.addcmul(precision, p, precision, value=-1) if q.drops else precision
-    twice = _weighted_sum(q, kept, offset.square()) + q.sum_events(twice_scale_kl(q.scale / scale))
-    if q.drops and centre is not None:
-        twice = twice + _weighted_sum(q, p * precision, centre.square())
-    kl = twice * 0.5
+    kl = q.sum_events(twice_scale_kl(q.scale / scale), factor=0.5)
+    kl = _add_squares(kl, q, kept, offset)
     if q.drops:
+        if centre is not None:
+            kl = _add_squares(kl, q, p * precision, centre)
         entropy = bernoulli_entropy(p)
         if q.kl == "exact":
             entropy = entropy - overlap_entropy(q.separation(), p)
-        kl = kl - q.sum_events(entropy, per_row=True)
+        kl = kl - q.sum_events(entropy, factor=1 / q.row_length)
     if q.batch_shape or prior.batch_shape:
         kl = kl.expand(torch.broadcast_shapes(q.batch_shape, prior.batch_shape))
     return kl
@@ -68,5 +68,8 @@ def _gaussian_parameters(prior: Distribution) -> tuple[Tensor | None, Tensor]:
     return base.loc, base.scale
 
 
-def _weighted_sum(q: RowMixture, weight: Tensor, term: Tensor) -> Tensor:
-    return q.sum_events(weight * term) if weight.dim() else weight * q.sum_events(term)
+def _add_squares(total: Tensor, q: RowMixture, weight: Tensor, values: Tensor) -> Tensor:
+    """total + Σ weight · values² / 2. A single weight is applied after the sum."""
+    if weight.dim():
+        return total + q.sum_events(weight * values.square(), factor=0.5)
+    return torch.addcmul(total, weight, q.sum_events(values.square()), value=0.5)

@@ -156,7 +156,7 @@ class RowMixture(TorchDistribution):
         rows = torch.logaddexp(
             self._sum_rows(kept) + torch.log1p(-p), self._sum_rows(dropped) + log_p
         )
-        return self.sum_events(rows, per_row=True) - normaliser
+        return self.sum_events(rows, factor=1 / self.row_length) - normaliser
 
     def separation(self) -> Tensor:
         """‖m / σ‖ for each row: how many standard deviations part its two Gaussians."""
@@ -165,13 +165,13 @@ class RowMixture(TorchDistribution):
             return ratio.abs()
         return torch.linalg.vector_norm(ratio, dim=self.row_dims, keepdim=True)
 
-    def sum_events(self, term: Tensor, *, per_row: bool = False) -> Tensor:
+    def sum_events(self, term: Tensor, *, factor: float = 1.0) -> Tensor:
         """Sum over each event a term that broadcasts with the weights, without expanding it.
 
-        A `per_row` term counts once for each row, not once for each weight.
+        With a `factor` of 1 / K, the term counts once for each row and not for each weight.
         """
         events = self._event_shape
-        repeats = events.numel() / self.row_length if per_row else events.numel()
+        repeats = events.numel() * factor
         total = term
         if events and term.dim():
             whole = term.dim() <= len(events)

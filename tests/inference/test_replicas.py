@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pyro
 import pytest
@@ -144,6 +146,17 @@ def test_a_step_makes_no_stray_cpu_tensor_and_reads_no_value(guide, count):
         trainer.advance(2)
     assert trainer.steps_taken == 2
     assert all(tensor.is_meta for tensor in trainer.step.state)
+
+
+def test_memory_is_flat_over_a_long_fit():
+    def live_tensors(steps):
+        trainer.advance(steps)
+        gc.collect()
+        return sum(type(item) is torch.Tensor for item in gc.get_objects())
+
+    with pyro.validation_enabled(False):
+        trainer = Trainer(replicas(count=1), [Schedule(200, 8)], EAGER)
+        assert live_tensors(20) >= live_tensors(100)
 
 
 def test_without_a_compiler_it_says_so_once_and_gives_the_eager_result(monkeypatch):

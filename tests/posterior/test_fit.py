@@ -155,6 +155,7 @@ X, Y = np.random.default_rng(0).normal(size=(20, 3)), np.linspace(0, 1, 20)
         (X, Y, {"net": nn.Linear(3, 2)}, "has 2 output.*needs 1"),
         (X, Y, {"likelihood": "poisson"}, "whole, non-negative counts"),
         (X, Y, {"likelihood": "categorical"}, "fractional"),
+        (np.ones((30, 1)), np.linspace(0, 1, 30).astype(str), {}, "stored as text"),
         (X, Y > 2, {}, "only one class"),
     ],
 )
