@@ -79,13 +79,17 @@ def as_numbers(name: str, array: Array, columns: Sequence[str] | None) -> Array:
     return numbers
 
 
-def check_same_rows(x: Any, y: Any, x_rows: int, y_rows: int) -> None:
-    if x_rows != y_rows:
-        raise ValueError(f"x and y differ in length: x has {x_rows} rows and y has {y_rows}")
-    if isinstance(x, pd.DataFrame | pd.Series) and isinstance(y, pd.DataFrame | pd.Series):
-        shuffled = not x.index.equals(y.index) and set(x.index) == set(y.index)
-        if shuffled:
-            raise ValueError(
-                "x and y have the same index in different orders, and rows are paired by "
-                "position. Pass y.loc[x.index] to pair them by index, or y.to_numpy()."
-            )
+def index_of(values: Any) -> pd.Index | None:
+    return values.index if isinstance(values, pd.DataFrame | pd.Series) else None
+
+
+def check_same_rows(y: Any, rows: int, index: pd.Index | None) -> None:
+    """`y` must pair up with an x that has this many rows and, if it had one, this index."""
+    if (count := len(as_array("y", y))) != rows:
+        raise ValueError(f"x and y differ in length: x has {rows} rows and y has {count} rows")
+    own = index_of(y)
+    if own is not None and index is not None and not own.equals(index) and set(own) == set(index):
+        raise ValueError(
+            "x and y have the same index in different orders, and rows are paired by "
+            "position. Pass y.loc[x.index] to pair them by index, or y.to_numpy()."
+        )

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from pyro_mcd.data.arrays import as_array, check_same_rows
+from pyro_mcd.data.arrays import check_same_rows, index_of
 from pyro_mcd.data.inputs import Inputs
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.models.likelihoods import Likelihood, as_likelihood
@@ -24,7 +24,7 @@ class Dataset:
     def of(cls, x: Any, y: Any, likelihood: str | Likelihood | None) -> Self:
         inputs = Inputs.of(x)
         x_values = inputs.encode(x)
-        check_same_rows(x, y, len(x_values), len(as_array("y", y)))
+        check_same_rows(y, len(x_values), index_of(x))
         targets = Targets.of(y, None if likelihood is None else as_likelihood(likelihood).kind)
         return cls(x_values, targets.encode(y), inputs, targets)
 

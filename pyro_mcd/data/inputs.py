@@ -24,13 +24,15 @@ class Inputs:
 
     def encode(self, x: Any) -> Tensor:
         """A copy of `x` as a tensor in the user's units. A vector is one column."""
+        if isinstance(x, pd.Series) and x.name is not None and self.shape == (1,):
+            x = x.to_frame()
         x = in_fitted_order("x", x, self.names)
         if isinstance(x, pd.DataFrame) and all(dtype.kind in "biuf" for dtype in x.dtypes):
             x = x.to_numpy(dtype=np.float64, na_value=np.nan)
         array = as_array("x", x)
         shape = array.shape[1:] or (1,)
         if shape != self.shape:
-            hint = "; for a single row, pass x[None]" if array.shape == self.shape else ""
+            hint = "; pass a single row as a table of one row" if array.shape == self.shape else ""
             raise ValueError(
                 f"x has {_describe(shape)}, but the model was fitted on {_describe(self.shape)}"
                 + hint

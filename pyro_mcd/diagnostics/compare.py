@@ -12,6 +12,7 @@ from pyro_mcd.checks import check_count, check_fraction
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.diagnostics.comparison import Comparison, Trial
+from pyro_mcd.guides.auto import AutoDropout
 from pyro_mcd.inference.loop import progress_bar
 from pyro_mcd.inference.replica import spawn_seed
 from pyro_mcd.models.likelihoods import as_likelihood
@@ -143,7 +144,10 @@ def _fitter(shared: Mapping[str, Any], own: Mapping[str, Any]) -> Fitter:
     if "guide" in shared:
         raise TypeError("compare takes guides=[...], not guide=")
     options = {**shared, **own}
-    if "drop_rate" not in own and not Settings(guide=own.get("guide", "dropout")).has_rates:
+    guide = own.get("guide", "dropout")
+    # A class that takes a rate keeps the option, so that `Settings` refuses it in plain words.
+    takes_rate = isinstance(guide, type) and issubclass(guide, AutoDropout)
+    if "drop_rate" not in own and not (takes_rate or Settings(guide=guide).has_rates):
         options.pop("drop_rate", None)
     settings = {f.name: options.pop(f.name) for f in fields(Settings) if f.name in options}
     allowed = {field.name for field in fields(Fitter)} - {"settings", "progress"}

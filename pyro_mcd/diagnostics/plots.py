@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from pyro_mcd.checks import check_choice
-from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.arrays import Array, check_same_rows, index_of
 from pyro_mcd.diagnostics.comparison import Comparison
 from pyro_mcd.diagnostics.verdict import CONFIDENCE
 from pyro_mcd.posterior import arviz_versions
@@ -115,6 +115,8 @@ def plot_bands(
     check_choice("output", output, range(targets.columns))
     column = names.index(feature) if isinstance(feature, str) else feature
     rows = inputs.encode(x).double().numpy()
+    if y is not None:
+        check_same_rows(y, len(rows), index_of(x))
 
     def predict_along(values: Array) -> Any:
         grid = np.tile(np.median(rows, 0), (len(values), 1))

@@ -77,6 +77,8 @@ class RowMixture(TorchDistribution):
         super().__init__(shape[:split], shape[split:], validate_args=validate_args)
 
     def _broadcast_shape(self) -> torch.Size:
+        if self.drop_rate.numel() > 1 and self.drop_rate.shape == (*self.loc.shape[:-1], 1):
+            raise ValueError("drop_rate must be one value or one per row, with no axis for the row")
         try:
             return torch.broadcast_shapes(self.loc.shape, self.scale.shape, self.row_rate.shape)
         except (RuntimeError, IndexError) as error:
@@ -156,7 +158,9 @@ class RowMixture(TorchDistribution):
         rows = torch.logaddexp(
             self._sum_rows(kept) + torch.log1p(-p), self._sum_rows(dropped) + log_p
         )
-        return self.sum_events(rows, factor=1 / self.row_length) - normaliser
+        # Where a row spans a batch axis, each of its parts gets an equal share.
+        shares = self.sum_events(rows, factor=1 / self.row_length) - normaliser
+        return shares.expand(value.shape[: value.dim() - len(self.event_shape)])
 
     def separation(self) -> Tensor:
         """‖m / σ‖ for each row: how many standard deviations part its two Gaussians."""

@@ -11,9 +11,10 @@ from pyro.ops.tensor_utils import periodic_repeat
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
-from torch.distributions import Transform, biject_to, constraints
+from torch.distributions import Transform, biject_to, constraints, identity_transform
 
 from pyro_mcd.guides.uses import UseRecorder, layer_row_dims
+from pyro_mcd.notices import notify
 
 Message = dict[str, Any]
 
@@ -68,7 +69,8 @@ def find_sites(
         site = _describe(message, nodes, layer_row_dims(recorder.uses[message["name"]]))
         if site.subsampled and (site.name in attributes or site.event_dims > 1):
             raise ValueError(
-                f"the weight {site.name!r} is first read inside a subsampled plate, so Pyro gives "
+                f"the matrix or attribute {site.name!r} is read inside a subsampled plate, "
+                "which gives "
                 "each row its own copy and scales its prior. Read it before entering the plate."
             )
         sites.append(site)
@@ -87,8 +89,11 @@ class _TypicalValues(Messenger):
             return
         prior = message["fn"]
         if not prior.support.is_discrete:
-            transform = biject_to(prior.support)
-            median = transform.inv(prior.sample((15,))).median(0).values
+            transform = _transform(prior.support) or identity_transform
+            try:
+                median = transform.inv(prior.sample((15,))).median(0).values
+            except NotImplementedError:  # An improper prior.
+                median = torch.zeros(transform.inverse_shape(prior.shape()))
             message["value"] = transform(median).detach().requires_grad_()
             self.recorder.watch(message["name"], message["value"])
 
@@ -109,7 +114,12 @@ def _without_responses(latents: list[Message]) -> list[Message]:
             used = {name for name, g in zip(values, gradients, strict=True) if g is not None}
             parents |= used
             children |= {message["name"]} if used else set()
-    return [message for message in latents if message["name"] not in children - parents]
+    if responses := sorted(children - parents):
+        notify(
+            f"The model observes nothing in this call, so the guide takes {responses} for its "
+            "data and leaves them out. If that is wrong, call the guide first with the data."
+        )
+    return [message for message in latents if message["name"] not in responses]
 
 
 def _describe(
@@ -119,10 +129,15 @@ def _describe(
     if prior.support.is_discrete:
         raise ValueError(f"site {name!r} is discrete; these guides need continuous latent sites")
     plates = _plates(message, nodes)
-    transform = None if _is_real(prior.support) else biject_to(prior.support)
+    transform = _transform(prior.support)
     row_dims: tuple[int, ...] = ()
     if transform is not None:
-        start = transform.inv(value).detach()
+        start = transform.inv(value)
+        if start.requires_grad:
+            raise ValueError(
+                f"the support of site {name!r} depends on another site or parameter; "
+                "sample it on a fixed interval and rescale it"
+            )
     else:
         if value.dim() > 1:
             row_dims = layer_rows or (-1,)
@@ -163,10 +178,12 @@ def _random_start(prior: Any, median: Tensor, row_dims: tuple[int, ...]) -> Tens
     return (centre + spread * (2 * torch.rand_like(median) - 1)).detach()
 
 
-def _is_real(support: Any) -> bool:
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    return support is constraints.real
+def _transform(support: Any) -> Transform | None:
+    """The map from real numbers onto `support`, or None if it is the real numbers."""
+    base = support
+    while hasattr(base, "base_constraint"):
+        base = base.base_constraint
+    return None if base is constraints.real else biject_to(support)
 
 
 def _sampled_attributes(model: Callable[..., Any]) -> set[str]:

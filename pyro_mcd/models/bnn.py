@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pyro
 import torch
@@ -15,7 +15,7 @@ from pyro_mcd.checks import check_count, check_known, check_positive
 from pyro_mcd.family.prior import CentredNormal
 from pyro_mcd.guides.params import local_param
 from pyro_mcd.guides.sites import Site
-from pyro_mcd.models.layers import DropoutOff, random_parameters
+from pyro_mcd.models.layers import DropoutOff, evaluating, frozen_normalisers, random_parameters
 from pyro_mcd.models.likelihoods import Likelihood, as_likelihood
 from pyro_mcd.models.mlp import MLP
 from pyro_mcd.models.slots import Slots
@@ -63,14 +63,15 @@ class BNN(nn.Module):
         # What stays in the network are the guide's starting values, which nothing trains.
         starts = [self.get_parameter(site).requires_grad_(False) for site in self.row_dims]
         self._weights = Slots(self.net, starts)
-        points = {n: p for n, p in self.net.named_parameters("net") if p.requires_grad}
-        self._point_names, self._points = list(points), Slots(self.net, points.values())
+        self._frozen = frozen_normalisers(self.net)
         self._reported_dropout = False
 
         like = starts[0]
         self.likelihood = copy.deepcopy(as_likelihood(likelihood)).to(like.device)
         if like.dtype == torch.float64:
             self.likelihood.double()
+        points = {name: p for name, p in self.named_parameters() if p.requires_grad}
+        self._point_names, self._points = list(points), Slots(self, points.values())
         self.learns_prior = isinstance(lengthscale, str) and lengthscale == "learned"
         if self.learns_prior:
             self.log_prior_scales = nn.Parameter(like.new_zeros(len(starts)))
@@ -80,6 +81,13 @@ class BNN(nn.Module):
         self.register_buffer("data_size", size)
         self.register_buffer("input_centre", None)
         self.register_buffer("input_unit", None)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self._frozen:
+            layer.eval()
+        return self
 
     def _scales(self, lengthscale: Any) -> list[float]:
         if not isinstance(lengthscale, Mapping):
@@ -114,13 +122,16 @@ class BNN(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         weights = [pyro.sample(site, prior) for site, prior in self.priors().items()]
-        output = self.outputs(weights, x)
-        observation = self.likelihood(output)
+        # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
+        predicting = poutine.get_mask() is False
+        mode = evaluating(self) if predicting else nullcontext()
+        with self._points.holding(self._point_values()), mode:
+            output = self.outputs(weights, x)
+            observation = self.likelihood(output)
         if self.likelihood.kind != "class":
             observation = observation.to_event(1)
-        if y is not None:
-            # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
-            y = None if poutine.get_mask() is False else self._shaped(y, observation)
+            y = y if y is None or y.is_floating_point() else y.to(output.dtype)
+        y = None if y is None or predicting else self._shaped(y, observation)
         size = self.data_size
         weighting = nullcontext() if size is None else poutine.scale(scale=size / len(x))
         with pyro.plate("data", dim=-1), weighting:
@@ -133,17 +144,16 @@ class BNN(nn.Module):
         if self.input_centre is not None and self.input_unit is not None:
             x = ((x - self.input_centre) / self.input_unit).to(starts[0].dtype)
         shapes = [w.shape[: len(w.shape) - s.dim()] for w, s in zip(weights, starts, strict=True)]
-        with self._points.holding(self._point_values()):
-            if not any(shapes):
-                return self._run(weights, x)
-            # Vectorised particles leave an axis of one for the data plate; `Predictive` does not.
-            shapes = [shape[:-1] if shape[-1:] == (1,) and shape[1:] else shape for shape in shapes]
-            leading = torch.broadcast_shapes(*shapes)
-            stacked = [
-                w.reshape(shape + s.shape).expand(leading + s.shape).reshape(-1, *s.shape)
-                for w, shape, s in zip(weights, shapes, starts, strict=True)
-            ]
-            return self._run_each(stacked, x, math.prod(leading)).unflatten(0, leading)
+        if not any(shapes):
+            return self._run(weights, x)
+        # Vectorised particles leave an axis of one for the data plate; `Predictive` does not.
+        shapes = [shape[:-1] if shape[-1:] == (1,) and shape[1:] else shape for shape in shapes]
+        leading = torch.broadcast_shapes(*shapes)
+        stacked = [
+            w.reshape(shape + s.shape).expand(leading + s.shape).reshape(-1, *s.shape)
+            for w, shape, s in zip(weights, shapes, starts, strict=True)
+        ]
+        return self._run_each(stacked, x, math.prod(leading)).unflatten(0, leading)
 
     def _point_values(self) -> list[Tensor]:
         pairs = zip(self._point_names, self._points.values(), strict=True)

@@ -1,9 +1,11 @@
 """Which of a network's parameters become random, and what a row of each is."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from pyro.nn import PyroModule
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
@@ -34,6 +36,11 @@ _DROPOUT_FUNCTIONS = {
 
 def random_parameters(net: nn.Module) -> dict[str, tuple[int, ...]]:
     """The row axes of each parameter that gets a prior, by name. A bias has none."""
+    if any(isinstance(layer, PyroModule) for layer in net.modules()):
+        raise ValueError(
+            "the network is or holds a PyroModule. Pass a plain nn.Module, or keep your own "
+            "Pyro model and train it with AutoDropout(model)."
+        )
     rows: dict[str, tuple[int, ...]] = {}
     unexpected = []
     for name, parameter in net.named_parameters():
@@ -81,6 +88,29 @@ class DropoutOff(TorchFunctionMode):
             self.found = True
             return args[0] if args else kwargs["input"]
         return func(*args, **kwargs)
+
+
+def frozen_normalisers(net: nn.Module) -> list[nn.Module]:
+    """The layers whose running statistics training must leave alone."""
+    return [
+        layer
+        for layer in net.modules()
+        if isinstance(layer, _NormBase)
+        and not (layer.weight.requires_grad if layer.affine else layer.training)
+    ]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each submodule has its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def reinitialise(net: nn.Module) -> None:

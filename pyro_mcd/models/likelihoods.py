@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mcd.checks import check_choice, check_count, check_positive
-from pyro_mcd.guides.params import local_param
 from pyro_mcd.models.densities import LeanNormal, LeanStudentT
 
 Kind = Literal["real", "count", "class", "binary"]
@@ -23,6 +22,7 @@ class Likelihood(nn.Module):
     """Maps outputs of shape (..., rows, width) to one distribution per row and target column.
 
     To write your own, subclass this, set `kind`, and return a Pyro distribution from `forward`.
+    Its `nn.Parameter`s are trained. Intervals for real targets need the distribution's `cdf`.
     """
 
     kind: ClassVar[Kind] = "real"
@@ -31,7 +31,7 @@ class Likelihood(nn.Module):
 
     @property
     def learns_noise(self) -> bool:
-        return hasattr(self, "log_noise")
+        return isinstance(self, LocationScale) and hasattr(self, "log_noise")
 
     def width(self, columns: int) -> int:
         """How many network outputs it takes to describe this many target columns or classes."""
@@ -59,10 +59,12 @@ class LocationScale(Likelihood):
         self.register_buffer("unit", None)
 
     def adapt(self, y: Tensor, unit: Tensor) -> None:
-        self.log_noise = nn.Parameter(torch.full((y.shape[-1],), math.log(START_NOISE)))
+        self.centre = self.unit = None  # It may come from an earlier fit.
+        if self.learns_noise:
+            self.log_noise = nn.Parameter(torch.full((y.shape[-1],), math.log(START_NOISE)))
 
     def noise(self) -> Tensor:
-        return local_param("likelihood.log_noise", self.log_noise).exp() + NOISE_FLOOR
+        return self.log_noise.exp() + NOISE_FLOOR
 
     def location_and_scale(self, output: Tensor) -> tuple[Tensor, Tensor]:
         return output, self.noise()
@@ -97,9 +99,8 @@ class Gaussian(LocationScale):
         return "" if self.fixed_tau is None else f"tau={self.fixed_tau:g}"
 
     def adapt(self, y: Tensor, unit: Tensor) -> None:
-        if self.fixed_tau is None:
-            super().adapt(y, unit)
-        else:
+        super().adapt(y, unit)
+        if self.fixed_tau is not None:
             self.fixed_noise = self.fixed_tau**-0.5 / unit
 
     def location_and_scale(self, output: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,7 +125,7 @@ class StudentT(LocationScale):
         return self._given
 
     def family(self, location: Tensor, scale: Tensor) -> Any:
-        excess = local_param("likelihood.log_excess_df", self.log_excess_df)
+        excess: Tensor = self.log_excess_df
         if self.learns_df:
             # The bounds keep the variance finite and the log-gamma terms accurate in float32.
             excess = excess.clamp(-3, 7)
@@ -217,5 +218,7 @@ LIKELIHOODS: dict[str, type[Likelihood]] = {
 def as_likelihood(likelihood: str | Likelihood) -> Likelihood:
     if isinstance(likelihood, Likelihood):
         return likelihood
+    if isinstance(likelihood, type):
+        raise TypeError(f"likelihood must be a name or an instance, as in {likelihood.__name__}()")
     check_choice("likelihood", likelihood, LIKELIHOODS)
     return LIKELIHOODS[likelihood]()

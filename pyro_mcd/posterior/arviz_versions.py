@@ -51,7 +51,16 @@ def pit_check(data: Any) -> Any:
     arviz = _arviz()
     if _is_legacy():
         return np.ravel(arviz.plot_bpv(data, kind="u_value"))[0].figure
-    return arviz.plot_ppc_pit(data, backend="matplotlib").viz["figure"].item()
+    # Its test of uniformity takes one axis of observations, so outputs are pooled.
+    groups = {name: datasets(data)[name] for name in ("posterior_predictive", "observed_data")}
+    if "output" in groups["observed_data"].dims:
+        groups = {
+            name: group.drop_vars(["row", "output"]).stack(
+                cell=["row", "output"], create_index=False
+            )
+            for name, group in groups.items()
+        }
+    return arviz.plot_ppc_pit(build(groups), backend="matplotlib").viz["figure"].item()
 
 
 def pointwise_loo(data: Any) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pyro_mcd.checks import check_fraction
-from pyro_mcd.data.arrays import check_same_rows
+from pyro_mcd.data.arrays import check_same_rows, index_of
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.predictive.prediction import Array, Prediction
 
@@ -26,7 +26,7 @@ class Conformal:
             raise ValueError("conformal class sets need a single column of labels")
         self._predict, self._targets = predict, targets
         prediction, observed = predict(x), targets.encode(y).numpy()
-        check_same_rows(x, y, len(prediction), len(observed))
+        check_same_rows(y, len(prediction), index_of(x))
         if targets.classes is None:
             mean = prediction.mean
             scores = np.abs(observed.reshape(mean.shape) - mean) / prediction.std

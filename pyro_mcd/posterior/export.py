@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pyro_mcd.data.arrays import Array, check_same_rows
+from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.inputs import Inputs
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.posterior import arviz_versions
@@ -49,12 +49,11 @@ def to_arviz(
         groups["posterior"][site] = drawn(dims, values.cpu().numpy())
     groups["constant_data"] = {"x": (x_dims, inputs.encode(x).numpy())}
     if y is not None:
+        groups["log_likelihood"] = {"y": drawn(["row"], posterior.log_likelihoods(y))}
         observed = targets.encode(y).numpy().astype(y_type)
-        check_same_rows(x, y, rows, len(observed))
         groups["observed_data"] = {
             "y": (y_dims, observed.reshape(rows) if one_column else observed)
         }
-        groups["log_likelihood"] = {"y": drawn(["row"], posterior.log_likelihoods(y))}
 
     labels = {"feature": inputs.names, "output": targets.names, "class": targets.classes}
     attributes = {"inference_library": "pyro_mcd", "target": ", ".join(targets.names or ["y"])}

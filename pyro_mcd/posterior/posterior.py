@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_mcd.checks import check_count
+from pyro_mcd.data.arrays import check_same_rows, index_of
 from pyro_mcd.data.inputs import Inputs
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.guides.foreign import ForeignGuide
@@ -112,4 +113,6 @@ class Posterior:
 
     def _predict(self, members: Sequence[Member], x: Any, draws: int, seed: int) -> Prediction:
         draws, seed = check_count("draws", draws), check_count("seed", seed, minimum=0)
-        return Prediction(Draws(members, draws, seed), self.inputs.encode(x), self.targets, seed)
+        rows = self.inputs.encode(x)
+        check_rows = partial(check_same_rows, rows=len(rows), index=index_of(x))
+        return Prediction(Draws(members, draws, seed), rows, self.targets, seed, check_rows)

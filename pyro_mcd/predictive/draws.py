@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import pyro
@@ -16,6 +16,8 @@ from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.foreign import ForeignGuide
 from pyro_mcd.inference.replica import seeded, spawn_seed, threads
 from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.layers import evaluating
+from pyro_mcd.models.mlp import MLP
 from pyro_mcd.models.slots import Slots
 from pyro_mcd.predictive.mixture import Mixture
 
@@ -128,7 +130,9 @@ class _Source:
     def predict(self, x: Tensor) -> Any:
         """The likelihood under each draw, in float64 on the CPU, with a leading axis of draws."""
         x = x.to(self._device)
-        with torch.no_grad(), self._slots.holding(self._state), _evaluating(self.model):
+        # A user's network may draw random numbers of its own.
+        own_noise = nullcontext() if type(self.model.net) is MLP else seeded(self._seed, x.device)
+        with torch.no_grad(), self._slots.holding(self._state), evaluating(self.model), own_noise:
             output = torch.cat([self._outputs(group, x) for group in self.weight_groups()])
             output = output.cpu().double()
             if not output.sum().isfinite():
@@ -144,15 +148,3 @@ class _Source:
         rows = max(1, ACTIVATION_BUDGET.get(x.device.type, 2**20) // per_row)
         parts = [self.model.outputs(weights, part) for part in x.split(rows)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
-
-@contextmanager
-def _evaluating(model: BNN) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True

@@ -7,9 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Normal, Poisson, StudentT
+from torch.distributions import Categorical, Normal, Poisson, StudentT
 
 MAX_ITERATIONS = 200
+
+
+class NoCdfError(ValueError):
+    """A custom likelihood lacks what quantiles need."""
 
 
 class Mixture:
@@ -57,7 +61,12 @@ class Mixture:
         return self._each(lambda part: part.sample())
 
     def cdf(self, y: Tensor) -> Tensor:
-        return self._each(lambda part: _cdf(part, y)).mean(0)
+        cdf = self._each(lambda part: _cdf(part, y)).mean(0)
+        if cdf.isnan().any():
+            raise NoCdfError(
+                "the likelihood's CDF or variance is not finite, so it has no interval"
+            )
+        return cdf
 
     def quantile(self, level: float) -> Tensor:
         """The smallest y with cdf(y) ≥ level, for each row and column."""
@@ -68,8 +77,14 @@ class Mixture:
         high = mean + std * math.sqrt(level / (1 - level))
         if self._parts[0].support.is_discrete:
             return self._bisect_counts(level, low.floor().clamp_min(0) - 1, high.ceil())
+        support = self._parts[0].support
+        if isinstance(bound := getattr(support, "lower_bound", None), float | int):
+            low = low.clamp_min(bound)
+        if isinstance(bound := getattr(support, "upper_bound", None), float | int):
+            high = high.clamp_max(bound)
         guess = mean + std * torch.special.ndtri(mean.new_tensor(level))
-        return self._newton(level, guess.clamp(low, high), low, high, tolerance=1e-9 * std)
+        guess = torch.where((low < guess) & (guess < high), guess, (low + high) / 2)
+        return self._newton(level, guess, low, high, tolerance=1e-9 * std)
 
     def _bisect_counts(self, level: float, low: Tensor, high: Tensor) -> Tensor:
         for _ in range(MAX_ITERATIONS):
@@ -106,5 +121,10 @@ def _cdf(part: Any, y: Tensor) -> Tensor:
         return torch.from_numpy(stdtr(part.df.numpy(), ((y - part.loc) / part.scale).numpy()))
     if isinstance(part, Poisson):
         return torch.special.gammaincc(y.floor().clamp_min(0) + 1, part.rate) * (y >= 0)
-    assert not isinstance(part, Bernoulli | Categorical)
-    return part.cdf(y)
+    if part.support.is_discrete:
+        counts = (y.new_tensor(count) for count in range(int(y.max()) + 1))
+        return sum((part.log_prob(k).exp() * (k <= y) for k in counts), torch.zeros_like(part.mean))
+    try:
+        return part.cdf(y)
+    except NotImplementedError:
+        raise NoCdfError(f"intervals need a cdf, which {type(part).__name__} lacks") from None

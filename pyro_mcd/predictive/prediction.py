@@ -42,7 +42,15 @@ class Prediction:
     the same draws, a block of rows at a time; the draws' outputs are not stored.
     """
 
-    def __init__(self, draws: Draws, x: Tensor, targets: TargetFormat, seed: int) -> None:
+    def __init__(
+        self,
+        draws: Draws,
+        x: Tensor,
+        targets: TargetFormat,
+        seed: int,
+        check_rows: Callable[[Any], None],
+    ) -> None:
+        self._check_rows = check_rows
         self._draws, self._x, self._targets, self._seed = draws, x, targets, seed
         self._only_block: list[tuple[slice, Mixture]] = []
 
@@ -172,10 +180,8 @@ class Prediction:
         return values.numpy()
 
     def _encode(self, y: Any) -> Tensor:
-        observed = self._targets.encode(y)
-        if len(observed) != len(self):
-            raise ValueError(f"y has {len(observed)} rows, but the prediction has {len(self)}")
-        return observed
+        self._check_rows(y)
+        return self._targets.encode(y)
 
     def _require_numbers(self, name: str) -> None:
         if self._targets.classes is not None:

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from pyro_mcd.notices import notify
+from pyro_mcd.predictive.mixture import NoCdfError
 from pyro_mcd.predictive.prediction import Array, Prediction, TargetFormat
 
 CALIBRATION_BINS = 10
@@ -14,17 +16,18 @@ def score_rows(
 ) -> dict[str, Array]:
     """Each row's scores. They pool over splits, and `summarise` reduces them."""
     rows = len(prediction)
-    observed = targets.encode(y).numpy()
     scores = {"log_density": prediction.log_prob(y)}
+    observed = targets.encode(y).numpy()
     if targets.classes is None:
-        lower, upper = (end.reshape(rows, -1) for end in prediction.interval(level))
-        return scores | {
-            "squared_error": (prediction.mean.reshape(rows, -1) - observed) ** 2,
-            "crps": prediction.crps(y),
-            "coverage": (lower <= observed) & (observed <= upper),
-            "width": upper - lower,
-            "pit": prediction.pit(y),
-        }
+        scores["squared_error"] = (prediction.mean.reshape(rows, -1) - observed) ** 2
+        scores["crps"] = prediction.crps(y)
+        try:
+            lower, upper = (end.reshape(rows, -1) for end in prediction.interval(level))
+        except NoCdfError as error:
+            notify(f"Coverage and width are left out: {error}.")
+            return scores | {name: np.full(rows, np.nan) for name in ("coverage", "width", "pit")}
+        covered = (lower <= observed) & (observed <= upper)
+        return scores | {"coverage": covered, "width": upper - lower, "pit": prediction.pit(y)}
     probs = prediction.mean.reshape(rows, -1)
     if targets.kind == "binary":  # Each yes-or-no column is scored as a two-class problem.
         probs, observed = np.stack([1 - probs, probs], -1), observed.astype(int)

@@ -1,7 +1,8 @@
 """Training data on the scale that the network sees."""
 
+import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
@@ -18,17 +19,20 @@ class Scaling:
     unit: Tensor
 
     @classmethod
-    def of(cls, name: str, values: Tensor, enabled: bool) -> Self:
-        """By column for a table, and over all elements for rows with more axes."""
-        values = values.double().reshape(len(values), -1)
+    def of(cls, name: Literal["x", "y"], values: Tensor, enabled: bool) -> Self:
+        """By column. A constant input is ignored; a constant target's unit is its own size."""
         if not enabled:
-            return cls(values.new_zeros(1), values.new_ones(1))
-        # Rounding gives a constant column a tiny spread, so ask its range.
-        constant = values.amax(0) == values.amin(0)
-        unit = torch.where(constant, 1.0, values.std(0, correction=0))
-        if not (unit.isfinite() & (unit > 0)).all():
+            return cls(torch.zeros(1, dtype=torch.float64), torch.ones(1, dtype=torch.float64))
+        rounding = 4 * torch.finfo(values.dtype).eps
+        values = values.double()
+        size = values.abs().amax(0)
+        constant = values.amax(0) - values.amin(0) <= rounding * size
+        unit = values.std(0, correction=0)
+        if not (constant | (unit.isfinite() & (unit > 0))).all():
             raise ValueError(f"{name} has values too large or small to standardise; rescale them")
-        return cls(torch.where(constant, values[0], values.mean(0)), unit)
+        # Training never sees a constant input's weights, so a new value there must not reach them.
+        fallback = math.inf if name == "x" else torch.where(size > 0, size, 1.0)
+        return cls(values.mean(0), torch.where(constant, fallback, unit))
 
     def apply(self, values: Tensor) -> Tensor:
         return (values - self.centre) / self.unit

@@ -1,11 +1,10 @@
 """The settings of a fit, and the replica that they describe."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from pyro_mcd.checks import check_choice, check_count, check_positive, check_rate
@@ -19,6 +18,7 @@ from pyro_mcd.models.bnn import BNN, Lengthscale
 from pyro_mcd.models.layers import reinitialise
 from pyro_mcd.models.likelihoods import Likelihood, as_likelihood
 from pyro_mcd.models.mlp import ACTIVATIONS, MLP
+from pyro_mcd.models.probes import check_likelihood, check_network, input_site
 from pyro_mcd.tuning.problem import Problem
 
 Guide = str | Callable[[BNN], Any]
@@ -64,7 +64,7 @@ class Settings:
         if self.activation is not None:
             check_choice("activation", self.activation, ACTIVATIONS)
         if self.hidden is not None:
-            widths = self.hidden if isinstance(self.hidden, tuple | list) else (self.hidden,)
+            widths = self.hidden if isinstance(self.hidden, Iterable) else (self.hidden,)
             object.__setattr__(self, "hidden", tuple(check_count("hidden", w) for w in widths))
         if self.likelihood is not None:
             as_likelihood(self.likelihood)
@@ -90,7 +90,10 @@ class Settings:
         if rates is None:
             return
         if not self.has_rates:
-            raise ValueError(f"drop_rate has no meaning for the guide {self.guide!r}")
+            raise ValueError(
+                f"drop_rate has no meaning for the guide {self.guide!r}; it goes with the names "
+                "'dropout', 'concrete-dropout' and 'mixture'"
+            )
         if isinstance(rates, tuple | list):
             if len(rates) != 2:
                 raise ValueError(f"drop_rate as a pair is (input, hidden), got {rates!r}")
@@ -145,8 +148,9 @@ class Settings:
             size = len(x if rows is None else rows)
             model = BNN(net, self._lengthscales(net), likelihood, data_size=size).to(x.device)
             if self.net is not None:
-                _check_fits(model, x, width)
-            return Replica(model, self._guide(model), x, y, seed, rows)
+                check_network(model, x, width)
+            check_likelihood(model, x, width)
+            return Replica(model, self._guide(model, x), x, y, seed, rows)
 
     def _lengthscales(self, net: nn.Module) -> Lengthscale:
         assert self.lengthscale is not None
@@ -169,7 +173,7 @@ class Settings:
         reinitialise(net)
         return net
 
-    def _guide(self, model: BNN) -> RowGuide | ForeignGuide:
+    def _guide(self, model: BNN, x: Tensor) -> RowGuide | ForeignGuide:
         if callable(self.guide):
             guide = self.guide(model)
             if not callable(guide):
@@ -179,23 +183,9 @@ class Settings:
             return GUIDES[self.guide](model)
         rates = self.drop_rate
         if isinstance(rates, tuple):
-            first, *later = (site for site, rows in model.row_dims.items() if rows)
-            rates = {first: rates[0], **dict.fromkeys(later, rates[1])}
+            first, matrices = (
+                input_site(model, x),
+                (s for s, rows in model.row_dims.items() if rows),
+            )
+            rates = {site: rates[site != first] for site in matrices}
         return GUIDES[self.guide](model, rates)
-
-
-def _check_fits(model: BNN, x: Tensor, width: int) -> None:
-    try:
-        with torch.no_grad():
-            output = model.eval().outputs(model.starts(), x[:2])
-    except RuntimeError as error:
-        raise ValueError(
-            f"the network cannot take x, whose rows have shape {tuple(x.shape[1:])}; "
-            f"check its input width: {error}"
-        ) from error
-    if output.shape[-1] != width:
-        hint = " For one logit, pass likelihood='bernoulli'." * (model.likelihood.kind == "class")
-        raise ValueError(
-            f"the network has {output.shape[-1]} output(s), but a "
-            f"{type(model.likelihood).__name__} likelihood needs {width} for this y.{hint}"
-        )

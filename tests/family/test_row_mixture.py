@@ -160,6 +160,7 @@ def test_a_hard_mask_refuses_a_learnable_rate():
         ((0.1, math.nan), "drop_rate"),
         ((0.1, torch.tensor([0.1, 1.0, 0.1])), "drop_rate"),
         ((0.1, torch.full((5,), 0.1)), "one per row"),
+        ((0.1, torch.full((3, 1), 0.1)), "one per row"),
         ((0.0, 0.1), "scale"),
         ((0.1, 0.1, "sampled"), "kl must be"),
     ],

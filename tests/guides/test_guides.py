@@ -175,7 +175,34 @@ def test_rates_by_site():
 
 @pytest.mark.parametrize("make_guide", GUIDES[:2])
 def test_a_first_call_without_targets_does_not_make_them_latent(make_guide):
-    assert list(make_guide(by_hand)(X)) == ["w", "b", "noise"]
+    with pytest.warns(mcd.Notice, match=r"takes \['obs'\] for its data"):
+        assert list(make_guide(by_hand)(X)) == ["w", "b", "noise"]
+
+
+def test_rows_that_span_a_plate_have_the_same_kl_sampled_and_analytic():
+    def model():
+        with pyro.plate("inputs", 3, dim=-2), pyro.plate("outputs", 4, dim=-1):
+            pyro.sample("w", dist.Normal(0.0, 1.0))
+
+    guide = mcd.AutoDropout(model, 0.3, scale=0.01)
+    sampled = Trace_ELBO(20_000, 2, vectorize_particles=True).loss(model, guide)
+    assert TraceMeanField_ELBO().loss(model, guide) == pytest.approx(sampled, abs=0.1)
+
+
+def test_mixture_and_improper_priors_work_and_moving_supports_are_refused():
+    def model():
+        scales = dist.Normal(0.0, torch.tensor([0.1, 1.0]))
+        mixture = dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), scales)
+        pyro.sample("w", mixture.expand([3, 2]).to_event(2))
+        pyro.sample("flat", dist.ImproperUniform(dist.constraints.positive, (), ()))
+
+    def moving():
+        inner = pyro.sample("inner", dist.Uniform(0, pyro.sample("top", dist.LogNormal(0.0, 1.0))))
+        pyro.sample("y", dist.Normal(0.0, inner), obs=torch.ones(()))
+
+    assert mcd.AutoDropout(model)()["flat"] > 0
+    with pytest.raises(ValueError, match="support of site 'inner'"):
+        mcd.AutoMeanField(moving)()
 
 
 def test_a_weight_first_read_in_a_subsampled_plate_is_refused():

@@ -63,6 +63,8 @@ def test_netcdf_round_trip_and_predictive_check(quick_fit, table, tmp_path, like
     for name, dataset in arviz_versions.datasets(data).items():
         assert groups[name].identical(dataset)
     assert any(axes.has_data() for axes in mcd.plot_ppc(loaded).axes)
+    if likelihood == "student-t":
+        assert any(axes.has_data() for axes in mcd.plot_pit(loaded).axes)
 
 
 def test_loo_counts_a_non_finite_k_as_a_failure(posterior, table, monkeypatch):

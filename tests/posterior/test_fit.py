@@ -118,11 +118,11 @@ def test_the_rule_for_integers_is_announced(quick_fit, line, values, classifies)
 
 def test_constant_columns_simply_work(quick_fit, line):
     x, y = line()
-    fits = [quick_fit(np.c_[x, np.full(100, value)], y) for value in (0.0, 0.1)]
-    means = [f.predict(np.c_[x, np.full(100, v)]).mean for f, v in zip(fits, (0, 0.1), strict=True)]
-    np.testing.assert_array_equal(*means)
-    constant = quick_fit(x, np.full(100, 0.1), steps=150).predict(x)
-    np.testing.assert_allclose(constant.mean, 0.1, atol=0.05)
+    columns = np.zeros(100), np.full(100, 1e5), np.resize([0.3, 0.1 + 0.2], 100)
+    means = [quick_fit(np.c_[x, c], y).predict(np.c_[x, 1.01 * c]).mean for c in columns]
+    np.testing.assert_array_equal(means, [means[0]] * 3)
+    constant = quick_fit(x, np.full(100, 1e-6), steps=150).predict(x)
+    np.testing.assert_allclose(constant.interval(), 1e-6, rtol=0.5)
 
 
 def with_value(array, value):
@@ -174,6 +174,15 @@ def test_bad_prediction_input_names_its_cause(quick_fit):
         fitted.predict(X * 1e300).interval()
     with pytest.raises(ValueError, match="between 0 and 1"):
         fitted.predict(X).interval(90)
+
+
+def test_pandas_objects_that_do_not_line_up_are_refused(quick_fit):
+    x, y = pd.DataFrame(X, columns=["a", "b", "c"]), pd.Series(Y)
+    fitted = quick_fit(x.a, y, steps=2)
+    with pytest.raises(ValueError, match="different orders"):
+        fitted.predict(x.a).log_prob(y[::-1])
+    with pytest.raises(ValueError, match="lacks the columns"):
+        fitted.predict(x.b)
 
 
 def test_divergence_stops_with_its_likely_cause(quick_fit):
