@@ -73,7 +73,7 @@ class Comparison:
         self.table = pd.DataFrame.from_dict(rows, orient="index").reindex(list(results))
         self.table.index.name = "guide"
         others = [describe(self.best, n, d) for n, d in self.differences.items() if n != self.best]
-        self.verdict = " ".join(others + failures) or f"{self.best} is the only guide."
+        self.verdict = "\n".join(others + failures) or f"{self.best} is the only guide."
 
     def scores(self, guide: str) -> dict[str, Array]:
         """The held-out scores of every row, in the data's order."""

@@ -70,8 +70,8 @@ def find_sites(
         if site.subsampled and (site.name in attributes or site.event_dims > 1):
             raise ValueError(
                 f"the matrix or attribute {site.name!r} is read inside a subsampled plate, "
-                "which gives "
-                "each row its own copy and scales its prior. Read it before entering the plate."
+                "which gives each row its own copy and scales its prior. "
+                "Read it before entering the plate."
             )
         sites.append(site)
     return sites

@@ -10,7 +10,7 @@ import torch
 
 from pyro_mcd.checks import check_choice
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.guides.learned import AutoConcreteDropout
+from pyro_mcd.guides.learned import COLLAPSED_RATE, AutoConcreteDropout
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import spawn_seed
 from pyro_mcd.inference.trainer import Engine
@@ -127,10 +127,9 @@ def _assemble(
             members.append(Member(replica.model, replica.guide))
             records.append(replace(record, terms=record.terms + shift))
     guide = members[0].guide
-    if isinstance(guide, AutoConcreteDropout) and (collapsed := guide.collapsed_rates()):
-        rates = ", ".join(f"{site}: {rate:.1e}" for site, rate in collapsed.items())
+    if isinstance(guide, AutoConcreteDropout) and guide.collapsed_rates():
         notify(
-            f"Learned drop rates collapsed ({rates}), so the network may be overconfident. "
+            f"The guide's drop rates collapsed below {COLLAPSED_RATE}, so it may be overconfident. "
             "guide='dropout' chooses its rates on held-out rows instead."
         )
     return Posterior(members, records, choice.settings, choice.tuning, data.inputs, data.targets)
