@@ -25,7 +25,7 @@ _kept: OrderedDict[Hashable, Any] = OrderedDict()
 
 def _reused(key: Hashable, inputs: Sequence[Tensor], make: Callable[[], T]) -> T:
     layout = tuple((t.shape, t.stride(), t.dtype, t.device) for t in inputs)
-    key = key, layout, torch.get_num_threads()
+    key = key, layout, torch.get_num_threads(), torch.is_autocast_enabled(inputs[0].device.type)
     if key not in _kept:
         _kept[key] = make()
         if len(_kept) > _KEPT_STEPS:

@@ -11,7 +11,10 @@ WARM_UP_STEPS = 3
 
 
 def capture(step: Step, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Step:
-    """A step that copies its inputs into fixed memory, and replays `step` on `state`."""
+    """A step that copies its inputs into fixed memory, and replays `step` on `state`.
+
+    Its result is overwritten by the next call.
+    """
     fixed = [tensor.clone() for tensor in inputs]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(state[0].device):
@@ -30,6 +33,6 @@ def capture(step: Step, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> St
         for target, source in zip(fixed, tensors, strict=False):
             target.copy_(source)
         graph.replay()
-        return terms.clone()
+        return terms
 
     return replay

@@ -99,6 +99,7 @@ def _train_together(
     for replica in replicas:
         replica.model.train()
     with seeded(replicas[0].seed, replicas[0].x.device):
+        bar.set_postfix_str("preparing the step, which may compile it")
         trainer = Trainer(replicas, schedules, engine)
         alive = np.ones(len(replicas), dtype=bool)
         try:

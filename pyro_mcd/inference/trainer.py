@@ -22,7 +22,7 @@ from pyro_mcd.notices import notify
 # Noise and batches are drawn for several steps at once, in about this many numbers: enough to
 # spread the cost of the calls, and on a CPU few enough to stay in its cache.
 BLOCK_NUMBERS = {"cpu": 2**19, "cuda": 2**26}
-# When `compile="auto"` pays; docs/speed.md has the measurements behind these.
+# When `compile="auto"` pays, from the timings in docs/speed.md, rounded.
 STEPS_TO_TRACE = 500
 SECONDS_TO_COMPILE = 15.0
 SECONDS_SAVED_PER_STEP = 1.3e-3
