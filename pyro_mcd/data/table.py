@@ -2,6 +2,7 @@
 
 import csv
 import io
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +80,8 @@ def _split(path: Path, text: str) -> tuple[pd.DataFrame, str]:
             by_line[reader.line_num] = [cell.strip() or None for cell in row]
     except csv.Error as error:
         raise ValueError(f"{path}, line {reader.line_num}: {error}") from error
-    rows = pd.DataFrame(list(by_line.values()), index=list(by_line), dtype=object)
+    columns = zip_longest(*by_line.values())
+    rows = pd.DataFrame(dict(enumerate(columns)), index=list(by_line), dtype=object)
     return rows.dropna(how="all"), separator
 
 
