@@ -33,7 +33,7 @@ DEEP = {"hidden": (64, 64, 64), "activation": "relu", "gate": None}
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A search's budget. It depends on the problem's size and the network, never on the guide.
+    """A search's budget: the same for every guide that is given by name.
 
     Attributes:
         folds: the training and validation rows of each fold.
