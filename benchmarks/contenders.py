@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pyro
 import torch
+from lenet import lenet
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from pyro.nn import PyroModule, PyroSample
@@ -31,6 +32,7 @@ class Case:
     device: str
     replicas: int = 1
     rows: int = 10_000
+    images: bool = False  # LeNet-5 takes the place of an MLP with these widths.
 
     @property
     def classifies(self) -> bool:
@@ -39,7 +41,8 @@ class Case:
     def data(self, rows: int | None = None) -> tuple[Tensor, Tensor]:
         rows = rows or self.rows
         x = torch.randn(rows, self.widths[0], device=self.device)
-        return x, x[:, : self.widths[-1]].argmax(1) if self.classifies else x[:, :1].clone()
+        y = x[:, : self.widths[-1]].argmax(1) if self.classifies else x[:, :1].clone()
+        return x.view(rows, 1, 28, 28) if self.images else x, y
 
     def loss(self, output: Tensor, y: Tensor) -> Tensor:
         return (functional.cross_entropy if self.classifies else functional.mse_loss)(output, y)
@@ -51,7 +54,8 @@ def ours(case: Case, guide: Callable[..., nn.Module], engine: Engine) -> Steps:
     likelihood = "categorical" if case.classifies else "gaussian"
     replicas = []
     for seed in range(case.replicas):
-        model = mcd.BNN(MLP(case.widths), 1.0, likelihood, data_size=case.rows).to(case.device)
+        net = lenet() if case.images else MLP(case.widths)
+        model = mcd.BNN(net, 1.0, likelihood, data_size=case.rows).to(case.device)
         replicas.append(Replica(model, guide(model), x, y, seed))
     with pyro.validation_enabled(False):
         schedules = [Schedule(MAX_STEPS, case.batch, LEARNING_RATE)] * case.replicas
@@ -74,6 +78,8 @@ def _stack(case: Case, layer: Callable[[int, int], list[nn.Module]]) -> nn.Seque
 
 
 def dropout_network(case: Case) -> nn.Module:
+    if case.images:
+        return lenet(RATE).to(case.device)
     return _stack(case, lambda i, o: [nn.Dropout(RATE), nn.Linear(i, o)]).to(case.device)
 
 

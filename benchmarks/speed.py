@@ -1,6 +1,6 @@
 """Training and prediction times, as ratios to hand-written dropout (H) in the same process.
 
-    python benchmarks/speed.py [--device cuda] [--only small replicas large predict scale fit]
+    python benchmarks/speed.py [--device cuda] [--only small replicas large lenet ...]
 
 It runs on one core. Contenders take turns, and each ratio is the median over the turns.
 """
@@ -119,6 +119,11 @@ def large(case: Case) -> None:
     race("784-512-512-10, batch 256", case, rows | peers(case), steps=4)
 
 
+def lenet(case: Case) -> None:
+    case = replace(case, widths=(784, 10), images=True)
+    race("LeNet-5, batch 128", case, our_rows(case, {"eager": EAGER}), steps=3)
+
+
 def _posterior(case: Case) -> mcd.Posterior:
     settings = {"drop_rate": 0.05, "lengthscale": 1.0, "likelihood": "gaussian", "steps": 100}
     return mcd.fit(*case.data(1000), hidden=(50,), device=case.device, **settings)
@@ -161,7 +166,7 @@ def fit(case: Case) -> None:
 
 def main() -> None:
     # `fit` is first, so that its first call pays for starting the compiler, as a user's does.
-    parts = {part.__name__: part for part in (fit, small, replicas, large, predict, scale)}
+    parts = {part.__name__: part for part in (fit, small, replicas, large, lenet, predict, scale)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -1,6 +1,7 @@
 from .diagnostics.compare import compare as compare
 from .diagnostics.comparison import Comparison as Comparison
 from .diagnostics.loo import loo as loo
+from .diagnostics.plots import plot_abstention as plot_abstention
 from .diagnostics.plots import plot_bands as plot_bands
 from .diagnostics.plots import plot_calibration as plot_calibration
 from .diagnostics.plots import plot_comparison as plot_comparison
@@ -21,8 +22,10 @@ from .models.bnn import BNN as BNN
 from .models.likelihoods import Gaussian as Gaussian
 from .models.likelihoods import Likelihood as Likelihood
 from .models.likelihoods import StudentT as StudentT
+from .models.rows import register_layer as register_layer
 from .notices import DivergenceError as DivergenceError
 from .notices import Notice as Notice
+from .posterior.adopt import adopt as adopt
 from .posterior.fit import fit as fit
 from .posterior.posterior import Posterior as Posterior
 from .predictive.prediction import Prediction as Prediction

@@ -1,44 +1,166 @@
-"""The form of the user's inputs, learned at fitting and enforced afterwards."""
+"""The form of inputs that are arrays of numbers, learned at fitting and enforced afterwards."""
 
+import copy
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from pyro_mcd.data.arrays import as_array, as_numbers, column_names, in_fitted_order
+from pyro_mcd.data.arrays import Array, as_array, as_numbers, column_names, in_fitted_order
+from pyro_mcd.models.batch import Batch, floats_as, parts, to_device
+from pyro_mcd.models.running import DropoutOff, run_network
+
+
+class Part(NamedTuple):
+    """The shape of one row of an array, and the integer type that it is kept in, if any."""
+
+    shape: tuple[int, ...]
+    integers: str | None = None
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """The shape of one row, and the columns' names if the user gave any."""
+class ArrayInputs:
+    """One array, or several in a tuple or, with `keys`, in a dict.
 
-    shape: tuple[int, ...]
-    names: tuple[str, ...] | None
+    `names` are the columns' names, if the user gave any.
+    """
+
+    parts: tuple[Part, ...]
+    names: tuple[str, ...] | None = None
+    keys: tuple[str, ...] | None = None
+    several: bool = False
 
     @classmethod
-    def of(cls, x: Any) -> Self:
-        return cls(as_array("x", x).shape[1:] or (1,), column_names(x))
+    def of(cls, x: Any, net: nn.Module | None = None) -> Self:
+        """Integers become floats unless `net` runs on them as they are, as an embedding does."""
+        if not _is_several(x):
+            array = as_array("x", x)
+            floats = cls((Part(array.shape[1:] or (1,)),), column_names(x))
+            if net is None or array.dtype.kind not in "biu":
+                return floats
+            forms = [cls((part,), floats.names) for part in _readings(array)[:-1]]
+            return _first_that_runs([*forms, floats], array[:2], net)
+        if net is None:
+            raise ValueError(
+                f"x is a {type(x).__name__} of arrays, which only a network of your own can take: "
+                "pass net=, or make x one array or DataFrame"
+            )
+        keys = tuple(x) if isinstance(x, Mapping) else None
+        arrays = {label: as_array(label, part) for label, part in _labelled(x, keys).items()}
+        choices = itertools.product(*map(_readings, arrays.values()))
+        first_rows = [array[:2] for array in arrays.values()]
+        sample = tuple(first_rows) if keys is None else dict(zip(keys, first_rows, strict=True))
+        return _first_that_runs([cls(choice, None, keys, True) for choice in choices], sample, net)
 
-    def encode(self, x: Any) -> Tensor:
-        """A copy of `x` as a tensor in the user's units. A vector is one column."""
-        if isinstance(x, pd.Series) and x.name is not None and self.shape == (1,):
+    @property
+    def is_table(self) -> bool:
+        return self.are_real and len(self.parts[0].shape) == 1
+
+    @property
+    def are_real(self) -> bool:
+        """Whether they are one array of real numbers, which can be standardised."""
+        return not self.several and self.parts[0].integers is None
+
+    def encode(self, x: Any) -> Batch:
+        """A copy of `x` as tensors in the user's units."""
+        if not self.several:
+            return self._encode_one(x)
+        labelled = _labelled(x, self.keys)
+        if len(labelled) != len(self.parts):
+            raise ValueError(f"x has {len(labelled)} parts, but the model takes {len(self.parts)}")
+        tensors = [
+            _encode(label, as_array(label, values), part, None)
+            for (label, values), part in zip(labelled.items(), self.parts, strict=True)
+        ]
+        if len(set(lengths := [len(tensor) for tensor in tensors])) > 1:
+            raise ValueError(f"the parts of x differ in their number of rows: {lengths}")
+        return tuple(tensors) if self.keys is None else dict(zip(self.keys, tensors, strict=True))
+
+    def _encode_one(self, x: Any) -> Tensor:
+        (part,) = self.parts
+        if isinstance(x, pd.Series) and x.name is not None and part.shape == (1,):
             x = x.to_frame()
         x = in_fitted_order("x", x, self.names)
-        if isinstance(x, pd.DataFrame) and all(dtype.kind in "biuf" for dtype in x.dtypes):
-            x = x.to_numpy(dtype=np.float64, na_value=np.nan)
-        array = as_array("x", x)
+        numeric = isinstance(x, pd.DataFrame) and all(dtype.kind in "biuf" for dtype in x.dtypes)
+        array = as_array("x", x.to_numpy(dtype=np.float64, na_value=np.nan) if numeric else x)
         shape = array.shape[1:] or (1,)
-        if shape != self.shape:
-            hint = "; pass a single row as a table of one row" if array.shape == self.shape else ""
+        if self.is_table and shape != part.shape:
+            hint = "; pass a single row as a table of one row" if array.shape == part.shape else ""
             raise ValueError(
-                f"x has {_describe(shape)}, but the model was fitted on {_describe(self.shape)}"
+                f"x has {_describe(shape)}, but the model was fitted on {_describe(part.shape)}"
                 + hint
             )
-        numbers = as_numbers("x", array.reshape(-1, *shape), self.names)
-        return torch.from_numpy(np.array(numbers, order="C"))
+        return _encode("x", array.reshape(-1, *shape) if self.is_table else array, part, self.names)
+
+    def example(self) -> Batch:
+        """Two rows of this form that hold no one's data."""
+        arrays = [
+            np.ones((2, *shape)) if integers else np.random.default_rng(0).random((2, *shape))
+            for shape, integers in self.parts
+        ]
+        if self.keys is not None:
+            return self.encode(dict(zip(self.keys, arrays, strict=True)))
+        return self.encode(tuple(arrays) if self.several else arrays[0])
+
+
+def _is_several(x: Any) -> bool:
+    if isinstance(x, Mapping):
+        return True
+    return isinstance(x, tuple) and bool(x) and all(hasattr(part, "shape") for part in x)
+
+
+def _labelled(x: Any, keys: tuple[str, ...] | None) -> dict[str, Any]:
+    if keys is None:
+        if not isinstance(x, tuple | list):
+            raise ValueError(f"the model takes a tuple of arrays, but x is a {type(x).__name__}")
+        return {f"x[{place}]": part for place, part in enumerate(x)}
+    if missing := [key for key in keys if not isinstance(x, Mapping) or key not in x]:
+        raise ValueError(f"x must be a dict with the keys {list(keys)}, but lacks {missing}")
+    return {f"x[{key!r}]": x[key] for key in keys}
+
+
+def _readings(array: Array) -> list[Part]:
+    """The types in which a network might want this array, with floats last."""
+    own = {"b": ["bool"], "i": ["int64"], "u": ["int64"]}.get(array.dtype.kind, [])
+    return [Part(array.shape[1:], kind) for kind in (*own, None)]
+
+
+def _first_that_runs(forms: list[Any], sample: Any, net: nn.Module) -> Any:
+    if len(forms) == 1:
+        return forms[0]
+    net = copy.deepcopy(net).eval()
+    like = next((p for p in net.parameters() if p.is_floating_point()), torch.empty(0))
+    for form in forms:
+        x = to_device(floats_as(form.encode(sample), like.dtype), like.device)
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]), DropoutOff():
+                run_network(net, x)
+        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+            if isinstance(error.__cause__, IndexError):
+                raise  # It does take tokens, but not these.
+        else:
+            return form
+    # Fitting then reports the network's own complaint, about the likelier form.
+    looks_up = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in net.modules())
+    return forms[0 if looks_up or len(parts(x)) > 1 else -1]
+
+
+def _encode(label: str, array: Array, part: Part, names: tuple[str, ...] | None) -> Tensor:
+    """Only the number of axes is fixed: sequences and images may differ in size."""
+    if array.ndim != len(part.shape) + 1:
+        raise ValueError(
+            f"{label} has rows of shape {array.shape[1:]}, but the model was fitted on {part.shape}"
+        )
+    if part.integers is None:
+        return torch.from_numpy(np.array(as_numbers(label, array, names), order="C"))
+    if array.dtype.kind not in "biu" and (as_numbers(label, array, names) % 1 != 0).any():
+        raise ValueError(f"{label} has fractions, but the model was fitted on integers there")
+    return torch.from_numpy(np.array(array, dtype=part.integers, order="C"))
 
 
 def _describe(shape: tuple[int, ...]) -> str:

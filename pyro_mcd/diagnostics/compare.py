@@ -76,7 +76,7 @@ def compare(
         fitter.settings.has_rates for fitter in fitters.values()
     ):
         raise ValueError("drop_rate has no meaning for any of these guides")
-    data = Dataset.of(x, y, _common_likelihood(fitters))
+    data = Dataset.of(x, y, _common_kind(fitters), next(iter(fitters.values())).settings.net)
     test_rows = _folds(data, check_count("splits", splits, minimum=2), seed)
     folds = [Fold(index, rows, spawn_seed(seed, index)) for index, rows in enumerate(test_rows)]
 
@@ -109,7 +109,7 @@ def _run_job(
 ) -> tuple[list[Outcome], list[str]]:
     """Fit and score some splits. Notices are returned, since a worker's would go unseen."""
     with _ONE_JOB_PER_PROCESS, collected_notices() as messages:
-        everything = np.arange(len(data.x))
+        everything = np.arange(len(data))
         tasks = [Task(data.take(np.delete(everything, rows)), seed) for _, rows, seed in folds]
         outcomes: list[Outcome] = []
         for result, (_, rows, seed) in zip(fitter.fit_each(tasks), folds, strict=False):
@@ -150,24 +150,24 @@ def _fitter(shared: Mapping[str, Any], own: Mapping[str, Any]) -> Fitter:
     if "drop_rate" not in own and not (takes_rate or Settings(guide=guide).has_rates):
         options.pop("drop_rate", None)
     settings = {f.name: options.pop(f.name) for f in fields(Settings) if f.name in options}
-    allowed = {field.name for field in fields(Fitter)} - {"settings", "progress"}
+    allowed = {"standardise", "device", "compile", "precision"}
     if unknown := sorted(set(options) - allowed):
         raise TypeError(f"compare got unknown keywords: {unknown}")
     return Fitter(Settings(**settings), **options)
 
 
-def _common_likelihood(fitters: Mapping[str, Fitter]) -> Any:
+def _common_kind(fitters: Mapping[str, Fitter]) -> Any:
     given = [f.settings.likelihood for f in fitters.values() if f.settings.likelihood is not None]
     if len(kinds := {as_likelihood(likelihood).kind for likelihood in given}) > 1:
         raise ValueError(
             f"the rows' likelihoods treat y in different ways ({', '.join(sorted(kinds))}), "
             "so their log densities cannot be compared"
         )
-    return given[0] if given else None
+    return kinds.pop() if kinds else None
 
 
 def _folds(data: Dataset, splits: int, seed: int) -> list[Array]:
-    rows = len(data.x)
+    rows = len(data)
     if rows < 2 * splits:
         raise ValueError(f"{rows} rows are too few for {splits} splits: each needs two to test")
     return deal_folds(data.y, data.targets.kind, splits, seed)

@@ -16,6 +16,7 @@ from pyro_mcd.diagnostics.comparison import Comparison
 from pyro_mcd.diagnostics.verdict import CONFIDENCE
 from pyro_mcd.posterior import arviz_versions
 from pyro_mcd.posterior.posterior import Posterior
+from pyro_mcd.predictive.prediction import abstention_curve
 from pyro_mcd.predictive.scores import reliability, score_rows
 
 SIZE = 6.0, 4.0
@@ -43,12 +44,7 @@ def plot_calibration(source: Comparison | Posterior, x: Any = None, y: Any = Non
 
     A comparison uses its held-out rows. A posterior needs some: `x` and `y`.
     """
-    if isinstance(source, Comparison):
-        scores = {name: source.scores(name) for name in source.posteriors}
-    elif x is None or y is None:
-        raise ValueError("the calibration of a posterior needs held-out rows: pass x and y")
-    else:
-        scores = {"posterior": score_rows(source.predict(x), y, source.targets)}
+    scores = _held_out_scores(source, x, y)
     figure, axes = pyplot.subplots(figsize=SIZE, layout="constrained")
     axes.plot([0, 1], [0, 1], color="0.6", linestyle="--", label="calibrated")
     for name, rows in scores.items():
@@ -64,6 +60,23 @@ def plot_calibration(source: Comparison | Posterior, x: Any = None, y: Any = Non
             axes.set(xlabel="confidence (marker area: share of rows)", ylabel="accuracy")
     _legend(axes)
     return _titled(figure, "Calibration")
+
+
+def plot_abstention(source: Comparison | Posterior, x: Any = None, y: Any = None) -> Figure:
+    """A classifier's accuracy on the rest, as it abstains on the rows of highest entropy.
+
+    A comparison uses its held-out rows. A posterior needs some: `x` and `y`.
+    """
+    scores = _held_out_scores(source, x, y)
+    if not all("entropy" in rows for rows in scores.values()):
+        raise ValueError("abstention is for classifiers")
+    figure, axes = pyplot.subplots(figsize=SIZE, layout="constrained")
+    for name, rows in scores.items():
+        curve = abstention_curve(rows["entropy"].ravel(), rows["accuracy"].ravel())
+        axes.plot(curve.abstained, curve.accuracy, label=name)
+    axes.set(xlabel="share of rows abstained on", ylabel="accuracy on the rest")
+    _legend(axes)
+    return _titled(figure, "Accuracy against abstention")
 
 
 def plot_training(source: Comparison | Posterior) -> Figure:
@@ -108,9 +121,9 @@ def plot_bands(
     residual from the curve, which for a single feature is the row itself.
     """
     inputs, targets = posterior.inputs, posterior.targets
-    if targets.classes is not None or len(inputs.shape) > 1:
+    if targets.classes is not None or not inputs.is_table:
         raise ValueError("bands are for numeric targets and a table of inputs")
-    names = list(inputs.names or [f"x{column}" for column in range(inputs.shape[0])])
+    names = list(inputs.names or [f"x{column}" for column in range(inputs.parts[0].shape[0])])
     check_choice("feature", feature, names if isinstance(feature, str) else range(len(names)))
     check_choice("output", output, range(targets.columns))
     column = names.index(feature) if isinstance(feature, str) else feature
@@ -190,6 +203,14 @@ def plot_tuning(posterior: Posterior) -> Figure:
     axes.set_xlabel(f"held-out log density per row, shown to {TUNING_RANGE:g} below the best")
     _legend(axes)
     return _titled(figure, "Tuning")
+
+
+def _held_out_scores(source: Comparison | Posterior, x: Any, y: Any) -> dict[str, dict[str, Array]]:
+    if isinstance(source, Comparison):
+        return {name: source.scores(name) for name in source.posteriors}
+    if x is None or y is None:
+        raise ValueError("this plot of a posterior needs held-out rows: pass x and y")
+    return {"posterior": score_rows(source.predict(x), y, source.targets)}
 
 
 def _observed(data: Any) -> Any:

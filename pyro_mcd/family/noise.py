@@ -1,6 +1,6 @@
 """Where a draw gets its randomness."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,14 +18,29 @@ class Noise(Protocol):
 
 @dataclass(frozen=True)
 class TorchNoise:
-    """Noise from a generator or, without one, from torch's global random state."""
+    """Noise from a generator or, without one, from torch's global random state.
+
+    It is drawn on the generator's device, so a CPU generator gives every device the same numbers.
+    """
 
     generator: torch.Generator | None = None
 
     def uniform(self, shape: Sequence[int], like: Tensor) -> Tensor:
         # Half precision is too coarse to compare with a small rate.
         dtype = torch.promote_types(like.dtype, torch.float32)
-        return torch.rand(shape, generator=self.generator, dtype=dtype, device=like.device)
+        return self._draw(torch.rand, shape, dtype, like.device)
 
     def normal(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        return torch.randn(shape, generator=self.generator, dtype=like.dtype, device=like.device)
+        return self._draw(torch.randn, shape, like.dtype, like.device)
+
+    def _draw(
+        self,
+        sample: Callable[..., Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        to: torch.device,
+    ) -> Tensor:
+        if self.generator is None:
+            return sample(shape, dtype=dtype, device=to)
+        device = self.generator.device
+        return sample(shape, generator=self.generator, dtype=dtype, device=device).to(to)

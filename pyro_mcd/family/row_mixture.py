@@ -2,14 +2,14 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from pyro_mcd.checks import check_choice, check_positive, check_rate
+from pyro_mcd.checks import check_choice, check_count, check_positive, check_rate
 from pyro_mcd.family.noise import Noise, TorchNoise
 
 KLForm = Literal["analytic", "exact"]
@@ -32,6 +32,8 @@ class RowMixture(TorchDistribution):
         kl: "analytic" is Gal's lower bound; "exact" adds the overlap of the two Gaussians.
         row_dims: the negative axes along which one row extends. A torch layer stores its
             weight transposed, so its rows have `row_dims=(-2,)`.
+        groups: how many equal parts the first of those axes is cut into, each with rows of its
+            own, as in a grouped convolution.
         event_dims: how many trailing axes make up one event.
     """
 
@@ -50,6 +52,7 @@ class RowMixture(TorchDistribution):
         kl: KLForm = "analytic",
         *,
         row_dims: tuple[int, ...] = (-1,),
+        groups: int = 1,
         event_dims: int = 1,
         validate_args: bool | None = None,
     ) -> None:
@@ -70,11 +73,19 @@ class RowMixture(TorchDistribution):
             raise ValueError(
                 f"loc of shape {tuple(loc.shape)} has no rows along the axes {row_dims}"
             )
+        self.groups = groups
+        if groups != 1:
+            self._check_groups()
         shape = loc.shape
         if drop_rate.dim() or (scale.dim() and scale.shape != shape):
             shape = self._broadcast_shape()
         split = len(shape) - event_dims
         super().__init__(shape[:split], shape[split:], validate_args=validate_args)
+
+    def _check_groups(self) -> None:
+        groups = check_count("groups", self.groups)
+        if not self.row_dims or self.loc.shape[self.row_dims[0]] % groups or self.drop_rate.dim():
+            raise ValueError(f"{groups} groups need one drop_rate, and a row axis that they divide")
 
     def _broadcast_shape(self) -> torch.Size:
         if self.drop_rate.numel() > 1 and self.drop_rate.shape == (*self.loc.shape[:-1], 1):
@@ -104,7 +115,7 @@ class RowMixture(TorchDistribution):
     def row_length(self) -> int:
         """K, the number of weights that are kept or dropped together."""
         shape = self.shape()
-        return math.prod(shape[dim] for dim in self.row_dims)
+        return math.prod(shape[dim] for dim in self.row_dims) // self.groups
 
     @property
     def mean(self) -> Tensor:
@@ -138,7 +149,9 @@ class RowMixture(TorchDistribution):
         centre = self.loc
         if self.drops:
             rows = [1 if dim in self.row_dims else n for dim, n in enumerate(shape, -len(shape))]
-            centre = centre * self.keep(noise.uniform(rows, self.loc))
+            if self.groups > 1:
+                rows[self.row_dims[0]] = self.groups
+            centre = centre * self._over_groups(self.keep(noise.uniform(rows, self.loc)))
         return torch.addcmul(centre, self.scale, noise.normal(shape, self.loc))
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
@@ -167,7 +180,7 @@ class RowMixture(TorchDistribution):
         ratio = (self.loc / self.scale).expand(self.shape())
         if not self.row_dims:
             return ratio.abs()
-        return torch.linalg.vector_norm(ratio, dim=self.row_dims, keepdim=True)
+        return self._reduce_rows(torch.linalg.vector_norm, ratio)
 
     def sum_events(self, term: Tensor, *, factor: float = 1.0) -> Tensor:
         """Sum over each event a term that broadcasts with the weights, without expanding it.
@@ -184,4 +197,18 @@ class RowMixture(TorchDistribution):
         return total if repeats == 1 else total * repeats
 
     def _sum_rows(self, term: Tensor) -> Tensor:
-        return term.sum(self.row_dims, keepdim=True) if self.row_dims else term
+        return self._reduce_rows(torch.sum, term) if self.row_dims else term
+
+    def _reduce_rows(self, reduce: Callable[..., Tensor], term: Tensor) -> Tensor:
+        """One value for each row, shaped to broadcast with the weights."""
+        if self.groups == 1:
+            return reduce(term, dim=self.row_dims, keepdim=True)
+        axis = self.row_dims[0]
+        parts = term.unflatten(axis, (self.groups, -1))
+        return self._over_groups(reduce(parts, dim=self.row_dims, keepdim=True).squeeze(axis))
+
+    def _over_groups(self, by_group: Tensor) -> Tensor:
+        if self.groups == 1:
+            return by_group
+        axis = self.row_dims[0]
+        return by_group.repeat_interleave(self.loc.shape[axis] // self.groups, axis)

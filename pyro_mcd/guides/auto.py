@@ -1,4 +1,4 @@
-"""The two guides: dropout, and the mean-field Gaussian that it is compared with."""
+"""Dropout as a guide, and the mean-field Gaussian and point estimate that it is compared with."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,9 +9,11 @@ from pyro_mcd.family.row_mixture import KLForm
 from pyro_mcd.guides.base import DEFAULT_SCALE, RowGuide
 from pyro_mcd.guides.factor import Factor
 from pyro_mcd.guides.sites import Site
+from pyro_mcd.guides.uses import Rows
 from pyro_mcd.notices import notify
 
 DEFAULT_RATE = 0.05
+POINT_SCALE = 1e-12
 
 
 class AutoDropout(RowGuide):
@@ -77,8 +79,8 @@ class AutoDropout(RowGuide):
                 raise ValueError(f"cannot drop site {site.name!r}: it is constrained or subsampled")
             return Factor(site, self._scale, learn_scale=True)
         if site.name in self._row_dims:
-            site = replace(site, row_dims=self._given_rows(site))
-        if not (site.row_dims or asked):
+            site = replace(site, rows=Rows(self._given_rows(site)))
+        if not (site.rows.dims or asked):
             return self.bias_factor(site)
         rate = self._default_rate if rate is None else rate
         return self.dropped_factor(site, rate)
@@ -93,6 +95,12 @@ class AutoDropout(RowGuide):
         """The current rate of each site that has one."""
         sites = self.distributions().items()
         return {name: q.drop_rate.item() for name, q in sites if getattr(q, "drops", False)}
+
+    def rescale(self) -> None:
+        """Divide kept rows by 1 − p as `nn.Dropout` does, so that the mean is the old `loc`."""
+        rates = self.drop_rates()
+        for factor in self._factors():
+            factor.loc.data /= 1 - rates.get(factor.site.name, 0.0)
 
     def _given_rows(self, site: Site) -> tuple[int, ...]:
         given, ndim = self._row_dims[site.name], site.start.dim()
@@ -126,3 +134,14 @@ class AutoMeanField(RowGuide):
 
     def make_factors(self, sites: list[Site]) -> list[Factor]:
         return [Factor(site, self._scale, learn_scale=True) for site in sites]
+
+
+class AutoPoint(RowGuide):
+    """The MAP estimate: the row mixture with p = 0 and a σ that is lost in rounding."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        super().__init__(model)
+        self._setup_if_declared()
+
+    def make_factors(self, sites: list[Site]) -> list[Factor]:
+        return [Factor(site, POINT_SCALE, learn_scale=False) for site in sites]

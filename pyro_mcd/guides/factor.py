@@ -62,7 +62,8 @@ class Factor(nn.Module):
             scale,
             self._rate(),
             self.kl,
-            row_dims=site.row_dims,
+            row_dims=site.rows.dims,
+            groups=site.rows.groups,
             event_dims=site.event_dims,
             validate_args=False,
         )
@@ -81,5 +82,5 @@ class Factor(nn.Module):
     def extra_repr(self) -> str:
         parts = [f"shape={tuple(self.loc.shape)}"]
         if self.drops and not self.loc.is_meta:
-            parts += [f"drop_rate={self._rate():.3g}", f"row_dims={self.site.row_dims}"]
+            parts += [f"drop_rate={self._rate():.3g}", f"row_dims={self.site.rows.dims}"]
         return ", ".join([*parts, "learned scale" if self.learn_scale else "fixed scale"])

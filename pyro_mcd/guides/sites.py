@@ -13,7 +13,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.distributions import Transform, biject_to, constraints, identity_transform
 
-from pyro_mcd.guides.uses import UseRecorder, layer_row_dims
+from pyro_mcd.guides.uses import Rows, UseRecorder, layer_rows
 from pyro_mcd.notices import notify
 
 Message = dict[str, Any]
@@ -35,7 +35,7 @@ class Site:
     name: str
     start: Tensor
     event_dims: int
-    row_dims: tuple[int, ...] = ()
+    rows: Rows = Rows()  # noqa: RUF009  (it is immutable)
     transform: Transform | None = None
     plates: tuple[Plate, ...] = ()
     scaled_by_model: bool = False
@@ -66,7 +66,7 @@ def find_sites(
     attributes = _sampled_attributes(model)
     sites = []
     for message in latents:
-        site = _describe(message, nodes, layer_row_dims(recorder.uses[message["name"]]))
+        site = _describe(message, nodes, layer_rows(recorder.uses[message["name"]]))
         if site.subsampled and (site.name in attributes or site.event_dims > 1):
             raise ValueError(
                 f"the matrix or attribute {site.name!r} is read inside a subsampled plate, "
@@ -122,15 +122,13 @@ def _without_responses(latents: list[Message]) -> list[Message]:
     return [message for message in latents if message["name"] not in responses]
 
 
-def _describe(
-    message: Message, nodes: Mapping[str, Message], layer_rows: tuple[int, ...] | None
-) -> Site:
+def _describe(message: Message, nodes: Mapping[str, Message], as_layer: Rows | None) -> Site:
     name, prior, value = message["name"], message["fn"], message["value"].detach()
     if prior.support.is_discrete:
         raise ValueError(f"site {name!r} is discrete; these guides need continuous latent sites")
     plates = _plates(message, nodes)
     transform = _transform(prior.support)
-    row_dims: tuple[int, ...] = ()
+    rows = Rows()
     if transform is not None:
         start = transform.inv(value)
         if start.requires_grad:
@@ -140,14 +138,14 @@ def _describe(
             )
     else:
         if value.dim() > 1:
-            row_dims = layer_rows or (-1,)
-        start = _random_start(prior, value, row_dims)
+            rows = as_layer or Rows((-1,))
+        start = _random_start(prior, value, rows.dims)
     event_dims = prior.event_dim + start.dim() - value.dim()
     for plate in plates:
         start = periodic_repeat(start, plate.size, plate.dim - event_dims)
     plate_scale = math.prod(plate.size / plate.batch_size for plate in plates)
     scaled = not torch.as_tensor(message["scale"] / plate_scale).sub(1).abs().lt(1e-6).all()
-    return Site(name, start.contiguous(), event_dims, row_dims, transform, plates, scaled)
+    return Site(name, start.contiguous(), event_dims, rows, transform, plates, scaled)
 
 
 def _plates(message: Message, nodes: Mapping[str, Message]) -> tuple[Plate, ...]:

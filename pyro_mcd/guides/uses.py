@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -11,16 +11,31 @@ from torch.overrides import TorchFunctionMode
 _METADATA = (Tensor.shape, Tensor.dtype, Tensor.device)
 _TRANSPOSED = {"linear", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 _TRANSPOSED |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
+CONVOLUTIONS = {f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in (1, 2, 3)}
+
+
+class Rows(NamedTuple):
+    """Where a tensor's rows lie: `RowMixture`'s `row_dims` and `groups`. A bias has no axes."""
+
+    dims: tuple[int, ...] = ()
+    groups: int = 1
+
+    @classmethod
+    def of_convolution(cls, ndim: int, groups: int, *, transposed: bool) -> "Rows":
+        """All that leaves one input channel."""
+        axes = tuple(range(-ndim, 0))
+        return cls(axes[1:]) if transposed else cls((axes[0], *axes[2:]), groups)
 
 
 @dataclass(frozen=True)
 class Use:
-    """One torch call that read a watched tensor, and the shape of that call's first argument."""
+    """One torch call that read a watched tensor, as the `position`-th of its tensors."""
 
     function: str
-    is_input: bool
+    position: int
     shape: tuple[int, ...]
     input_shape: tuple[int, ...]
+    output: Any = field(repr=False, compare=False)
 
 
 class UseRecorder(TorchFunctionMode):
@@ -42,27 +57,31 @@ class UseRecorder(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        output = func(*args, **kwargs)
         if not any(getattr(func, "__self__", None) is getter for getter in _METADATA):
             tensors = list(_tensors([*args, *kwargs.values()]))
             for position, tensor in enumerate(tensors):
                 if id(tensor) in self._watched:
-                    use = Use(func.__name__, position == 0, tensor.shape, tensors[0].shape)
+                    use = Use(func.__name__, position, tensor.shape, tensors[0].shape, output)
                     self.uses[self._watched[id(tensor)][0]].append(use)
-        return func(*args, **kwargs)
+        return output
 
 
-def layer_row_dims(uses: Sequence[Use]) -> tuple[int, ...] | None:
-    """The axes of one row if the tensor is a torch layer's weight: all that leaves one input."""
+def layer_rows(uses: Sequence[Use]) -> Rows | None:
+    """A tensor's rows if it is a torch layer's weight: each is all that leaves one input."""
     for use in uses:
-        if use.is_input or len(use.shape) < 2:
+        ndim = len(use.shape)
+        if use.position == 0 or ndim < 2:
             continue
-        axes = range(-len(use.shape), 0)
+        if use.function == "multi_head_attention_forward" and use.shape[0] == 3 * use.shape[1]:
+            return Rows((-2,), groups=3)
         if use.function in _TRANSPOSED:
-            return (-2,)
-        if use.function in {"conv1d", "conv2d", "conv3d"}:
-            return (axes[0], *axes[2:])
-        if use.function.startswith("conv_transpose"):
-            return tuple(axes[1:])
+            return Rows((-2,))
+        if use.function == "embedding":
+            return Rows((-1,))
+        if use.function in CONVOLUTIONS:
+            groups = use.input_shape[1 - ndim] // use.shape[1]
+            return Rows.of_convolution(ndim, groups, transposed="transpose" in use.function)
     return None
 
 

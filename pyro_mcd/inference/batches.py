@@ -1,12 +1,14 @@
 """Minibatches for every replica, gathered on the device where the data is."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from pyro_mcd.inference.replica import Replica
+from pyro_mcd.inference.replica import Epochs, Replica, seeded, spawn_seed
+from pyro_mcd.models.batch import Batch, count_rows, each, parts, rebuilt
 
 
 class Batches:
@@ -21,11 +23,12 @@ class Batches:
         self.size = min(batch_size, *(replica.size for replica in replicas))
         self._count = len(replicas)
         sources = {(id(replica.x), id(replica.y)): replica for replica in replicas}
-        self.x = _join([source.x for source in sources.values()])
-        self.y = _join([source.y for source in sources.values()])
+        columns = zip(*([*parts(source.x), source.y] for source in sources.values()), strict=True)
+        *x, self.y = (_join(list(column)) for column in columns)
+        self.x = rebuilt(replicas[0].x, x)
         offsets, total = {}, 0
         for key, source in sources.items():
-            offsets[key], total = total, total + len(source.x)
+            offsets[key], total = total, total + len(source.y)
 
         by_size = defaultdict(dict)  # type: ignore[var-annotated]
         for index, replica in enumerate(replicas):
@@ -34,7 +37,7 @@ class Batches:
             if replica.rows is not None:
                 rows = replica.rows[rows]
             by_size[replica.size][index] = rows + offsets[id(replica.x), id(replica.y)]
-        device = self.x.device
+        device = self.y.device
         self._groups = [
             (_Shuffles(size), torch.stack(list(rows.values()), 1).to(device))
             for size, rows in by_size.items()
@@ -42,19 +45,52 @@ class Batches:
         grouped = [index for rows in by_size.values() for index in rows]
         self._ungroup = torch.tensor(grouped).argsort().to(device)
 
-    def draw(self, steps: int) -> tuple[Tensor, Tensor]:
+    def draw(self, steps: int) -> tuple[Batch, Tensor]:
         """Inputs and targets of shape (steps, replicas, batch, ...)."""
-        parts = [
+        picks = [
             rows.index_select(0, to_device(shuffles.take(steps * self.size), rows.device))
             for shuffles, rows in self._groups
         ]
-        index = parts[0] if len(parts) == 1 else torch.cat(parts, 1)[:, self._ungroup]
+        index = picks[0] if len(picks) == 1 else torch.cat(picks, 1)[:, self._ungroup]
         index = index.view(steps, self.size, self._count).mT.flatten()
         shape = steps, self._count, self.size
         return (
-            self.x.index_select(0, index).unflatten(0, shape),
+            each(lambda part: part.index_select(0, index).unflatten(0, shape), self.x),
             self.y.index_select(0, index).unflatten(0, shape),
         )
+
+    def skip(self, steps: int) -> None:
+        for shuffles, _ in self._groups:
+            shuffles.take(steps * self.size)
+
+
+class StreamedBatches:
+    """The same for one replica whose batches come from a loader, one step at a time."""
+
+    def __init__(self, replica: Replica) -> None:
+        assert replica.epochs is not None
+        self.size, self._seed = count_rows(replica.x), replica.seed
+        self._batches, self._drawn = self._endless(replica.epochs), 0
+
+    def draw(self, steps: int) -> tuple[Batch, Tensor]:
+        assert steps == 1
+        # Its shuffles and augmentations then do not depend on the random numbers of training.
+        with seeded(spawn_seed(self._seed, self._drawn)):
+            x, y = next(self._batches)
+        self._drawn += 1
+        return each(lambda part: part[None, None], x), y[None, None]
+
+    def skip(self, steps: int) -> None:
+        self.draw(steps)
+
+    @staticmethod
+    def _endless(epochs: Epochs) -> Iterator[tuple[Batch, Tensor]]:
+        for number in itertools.count():
+            epoch = epochs(number)
+            if (first := next(epoch, None)) is None:
+                raise ValueError("the loader is empty on a later pass; it must be re-iterable")
+            yield first
+            yield from epoch
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -4,7 +4,7 @@ This equals Pyro's `TraceMeanField_ELBO`. It keeps the terms apart, scores only 
 and never reads a tensor's value, so it can be vectorised and traced.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from pyro.distributions.util import scale_and_mask
@@ -15,7 +15,7 @@ from torch.distributions import kl_divergence
 
 from pyro_mcd.family.noise import Noise, TorchNoise
 from pyro_mcd.family.row_mixture import RowMixture
-from pyro_mcd.inference.per_example import UndrawnWeight
+from pyro_mcd.inference.per_example import Reading, UndrawnWeight
 
 Message = dict[str, Any]
 
@@ -32,10 +32,11 @@ def elbo_terms(
     guide: Callable[..., Any],
     *args: Any,
     noise: Noise = TorchNoise(),  # noqa: B008  (it is immutable)
-    per_example: Collection[str] = (),
+    per_example: Mapping[str, Reading] | None = None,
+    example_noise: Noise | None = None,
 ) -> ElboTerms:
     """Run the guide, then the model. The sites in `per_example` are drawn for each example."""
-    with _GuideRun(noise, per_example) as guide_run:
+    with _GuideRun(noise, example_noise or noise, per_example or {}) as guide_run:
         guide(*args)
     with _ModelRun(guide_run.sites) as model_run:
         model(*args)
@@ -48,9 +49,11 @@ def elbo_terms(
 
 
 class _GuideRun(Messenger):
-    def __init__(self, noise: Noise, per_example: Collection[str]) -> None:
+    def __init__(
+        self, noise: Noise, example_noise: Noise, per_example: Mapping[str, Reading]
+    ) -> None:
         super().__init__()
-        self.noise, self.per_example = noise, per_example
+        self.noise, self.example_noise, self.per_example = noise, example_noise, per_example
         self.sites: dict[str, Message] = {}
 
     def _process_message(self, message: Message) -> None:
@@ -58,9 +61,11 @@ class _GuideRun(Messenger):
             return
         name, q = message["name"], message["fn"]
         self.sites[name] = message
-        if isinstance(q, RowMixture):
-            undrawn = name in self.per_example
-            message["value"] = UndrawnWeight(q, self.noise) if undrawn else q.draw(self.noise)
+        if name in self.per_example:
+            reading = self.per_example[name]
+            message["value"] = UndrawnWeight(q, reading, self.noise, self.example_noise)
+        elif isinstance(q, RowMixture):
+            message["value"] = q.draw(self.noise)
         elif not (site_is_subsample(message) or q.has_rsample):
             raise ValueError(f"the guide's site {name!r} is not reparameterised")
 

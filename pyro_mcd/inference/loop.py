@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,20 @@ import torch
 from numpy.typing import NDArray
 
 from pyro_mcd.guides.foreign import ForeignGuide
-from pyro_mcd.inference.replica import Record, Replica, seeded, threads
+from pyro_mcd.inference.checkpoint import Checkpoint
+from pyro_mcd.inference.replica import Record, Replica, seeded, spawn_seed, threads
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.inference.trainer import Engine, NotBatchableError, Trainer
+from pyro_mcd.models.bnn import SLOW_VMAP_WARNING
 
 # The host reads the losses this often, and waits for a GPU at no other time.
-STEPS_PER_CHECK = 100
-# Below this many multiplications per replica, more threads cost more than they give.
-MULTIPLICATIONS_FOR_THREADS = 2e7
+STEPS_PER_CHECK, DEAR_STEPS_PER_CHECK = 100, 10
+# From this many multiplications in a forward pass, a step is arithmetic and no longer overhead:
+# threads pay, and replicas do not.
+DEAR_MULTIPLICATIONS = 2e7
 
 
-def progress_bar(total: int, label: str, show: bool | None, unit: str = "step") -> Any:
+def progress_bar(total: int | None, label: str, show: bool | None, unit: str = "step") -> Any:
     """A bar that, if `show` is None, appears in terminals and notebooks but not in logs."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Without ipywidgets, tqdm warns and draws a text bar.
@@ -41,6 +45,7 @@ def train(
     *,
     progress: bool | None = False,
     label: str = "fit",
+    checkpoint: Checkpoint | None = None,
 ) -> list[Record]:
     """Train replicas of one shape in place: together if they can be, else one after another.
 
@@ -50,7 +55,9 @@ def train(
         schedules = [schedules] * len(replicas)
     first, schedule = replicas[0], schedules[0]
     weights = sum(start.numel() for start in first.model.starts())
-    small = weights * min(schedule.batch_size, first.size) < MULTIPLICATIONS_FOR_THREADS
+    cost = (engine.multiplications or weights) * min(schedule.batch_size, first.size)
+    small = cost < DEAR_MULTIPLICATIONS
+    dear = not small and engine.multiplications is not None
     with (
         threads(1 if small else None),
         _denormals_flushed(),
@@ -58,10 +65,14 @@ def train(
         pyro.poutine.block(),
         torch.enable_grad(),
         progress_bar(schedule.steps, label, progress) as bar,
+        warnings.catch_warnings(),
     ):
-        if not isinstance(first.guide, ForeignGuide):
+        warnings.filterwarnings("ignore", SLOW_VMAP_WARNING)
+        every = DEAR_STEPS_PER_CHECK if dear else STEPS_PER_CHECK
+        run = partial(_train_together, engine=engine, bar=bar, every=every, checkpoint=checkpoint)
+        if not (dear or first.epochs or isinstance(first.guide, ForeignGuide)):
             try:
-                return _train_together(replicas, schedules, engine, bar)
+                return run(replicas, schedules)
             except NotBatchableError:
                 pass
         bar.reset(total=schedule.steps * len(replicas))
@@ -69,9 +80,7 @@ def train(
         records: list[Record] = []
         for replica, own in zip(replicas, schedules, strict=True):
             try:
-                records += _train_together(
-                    [replica], [replace(own, batch_size=batch_size)], engine, bar
-                )
+                records += run([replica], [replace(own, batch_size=batch_size)])
             except KeyboardInterrupt:
                 if not records:
                     raise
@@ -93,19 +102,31 @@ def _denormals_flushed() -> Iterator[None]:
 
 
 def _train_together(
-    replicas: Sequence[Replica], schedules: Sequence[Schedule], engine: Engine, bar: Any
+    replicas: Sequence[Replica],
+    schedules: Sequence[Schedule],
+    *,
+    engine: Engine,
+    bar: Any,
+    every: int,
+    checkpoint: Checkpoint | None,
 ) -> list[Record]:
     start, interrupted, total = time.perf_counter(), False, schedules[0].steps
     for replica in replicas:
         replica.model.train()
-    with seeded(replicas[0].seed, replicas[0].x.device):
+    seed, device = replicas[0].seed, replicas[0].y.device
+    with seeded(seed, device):
         bar.set_postfix_str("preparing the step, which may compile it")
         trainer = Trainer(replicas, schedules, engine)
-        alive = np.ones(len(replicas), dtype=bool)
+        if checkpoint is not None:
+            checkpoint.restore(seed, trainer)
+            bar.update(trainer.steps_taken)
+        alive = np.isfinite(trainer.terms()).all((0, 2))
         try:
-            for done in range(0, total, STEPS_PER_CHECK):
-                steps = min(STEPS_PER_CHECK, total - done)
-                trainer.advance(steps)
+            for done in range(trainer.steps_taken, total, every):
+                steps = min(every, total - done)
+                # A seed for each stretch lets a resumed run draw what an unbroken one would.
+                with seeded(spawn_seed(seed, done, 0), device):
+                    trainer.advance(steps)
                 recent = trainer.terms(done)
                 alive &= np.isfinite(recent).all((0, 2))
                 if not alive.any():
@@ -113,10 +134,14 @@ def _train_together(
                 log_likelihood, kl = recent[:, alive].mean((0, 1))
                 bar.set_postfix_str(f"log-likelihood {log_likelihood:.4g}, KL {kl:.4g}", False)
                 bar.update(steps)
+                if checkpoint is not None:
+                    checkpoint.record(seed, trainer, finished=done + steps == total)
         except KeyboardInterrupt:
             interrupted = True
             if not trainer.steps_taken:
                 raise
+    if engine.shard is not None and not interrupted:
+        engine.shard.end_alike(trainer.step.state[3:])
     trainer.step.write_back()
     for replica in replicas:
         replica.model.eval()
@@ -131,6 +156,7 @@ def _train_together(
             trainer.compile_seconds / len(replicas),
             interrupted,
             _failure(terms[:, index], finite[index], schedules[index]),
+            tuple(trainer.step.per_example),
         )
         for index in range(len(replicas))
     ]

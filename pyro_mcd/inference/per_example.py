@@ -5,7 +5,7 @@ its gradient less noisy. The network is not changed: it is handed weights that a
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,17 +13,36 @@ from torch.nn import functional
 
 from pyro_mcd.family.noise import Noise
 from pyro_mcd.family.row_mixture import RowMixture
-from pyro_mcd.guides.uses import UseRecorder
-from pyro_mcd.models.bnn import BNN
+from pyro_mcd.guides.uses import CONVOLUTIONS
+
+
+class Reading(NamedTuple):
+    """How a network reads a weight.
+
+    Attributes:
+        function: the name of the torch function that takes it.
+        axis: the axis of that function's input along which the examples lie.
+        once: whether an example meets it in one call and, in a linear layer, at one position.
+        narrow: whether its σ is fixed and negligible beside the noise of its masks.
+    """
+
+    function: str
+    axis: int
+    once: bool
+    narrow: bool
 
 
 class UndrawnWeight:
-    """Stands in for a weight that one `linear` call will read, and draws it there."""
+    """Stands in for a weight, and draws it inside the layer that reads it.
 
-    def __init__(self, q: RowMixture, noise: Noise) -> None:
-        self.q, self.noise = q, noise
+    Every shape that is asked of `examples` has the examples along its first axis.
+    """
+
+    def __init__(self, q: RowMixture, reading: Reading, shared: Noise, examples: Noise) -> None:
+        self.q, self.reading, self.shared, self.examples = q, reading, shared, examples
         self.shape, self.dtype, self.device = q.loc.shape, q.loc.dtype, q.loc.device
         self._used = False
+        self._drawn: dict[str, Tensor] = {}
 
     @classmethod
     def __torch_function__(
@@ -33,15 +52,37 @@ class UndrawnWeight:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Tensor:
-        if func is not functional.linear:
-            raise _changed_use()
-        return _linear(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is functional.linear:
+            return _linear(*args, **kwargs)
+        if func is functional.embedding:
+            return _embedding(*args, **kwargs)
+        if func.__name__ in CONVOLUTIONS:
+            return _convolution(func, *args, **kwargs)
+        raise _changed_use()
 
     def take(self) -> RowMixture:
         if self._used:
             raise _changed_use()
         self._used = True
         return self.q
+
+    def gaussian(self) -> Tensor:
+        """σ ε for the whole batch, the same at every use."""
+        if "gaussian" not in self._drawn:
+            self._drawn["gaussian"] = self.q.scale * self.shared.normal(self.shape, self.q.loc)
+        return self._drawn["gaussian"]
+
+    def by_unit(self, role: str, like: Tensor, channel: int, *, normal: bool = False) -> Tensor:
+        """A variate for each example and channel of `like`, the same at every position and use."""
+        axis, shape = self.reading.axis, [1] * like.dim()
+        shape[axis], shape[channel] = like.shape[axis], like.shape[channel]
+        if role not in self._drawn:
+            draw = self.examples.normal if normal else self.examples.uniform
+            self._drawn[role] = draw((shape[axis], shape[channel]), self.q.loc)
+        if len(self._drawn[role]) != shape[axis]:
+            raise _changed_use()
+        return self._drawn[role].reshape(shape)
 
 
 def _changed_use() -> RuntimeError:
@@ -52,10 +93,21 @@ def _changed_use() -> RuntimeError:
 
 
 def _linear(input: Tensor, weight: Any, bias: Any = None) -> Tensor:
+    once = isinstance(weight, UndrawnWeight) and weight.reading.once
+    if once and (not isinstance(bias, UndrawnWeight) or bias.reading.once):
+        return _linear_once(input, weight, bias)
+    return _at_every_position(functional.linear, -1, input, weight, bias)
+
+
+def _convolution(
+    func: Callable[..., Tensor], input: Tensor, weight: Any, bias: Any = None, *args: Any, **kw: Any
+) -> Tensor:
+    return _at_every_position(lambda x, w, b: func(x, w, b, *args, **kw), 1, input, weight, bias)
+
+
+def _linear_once(input: Tensor, weight: UndrawnWeight, bias: Any) -> Tensor:
     """(x ⊙ z) Mᵀ + m_b + sqrt(x² σ²ᵀ + σ_b²) ⊙ ε, with z and ε drawn anew for each example."""
-    if not isinstance(weight, UndrawnWeight):
-        return functional.linear(input, weight, bias.take().draw(bias.noise))
-    q, noise = weight.take(), weight.noise
+    q = weight.take()
     squares = input.square()
     if q.scale.dim() == 0:
         variance = squares.sum(-1, keepdim=True) * q.scale.square()
@@ -68,40 +120,64 @@ def _linear(input: Tensor, weight: Any, bias: Any = None) -> Tensor:
         # The root has no gradient at zero, and adding a constant would inflate a small σ.
         variance = variance.clamp_min(torch.finfo(variance.dtype).tiny)
     if q.drops:
-        input = input * q.keep(noise.uniform(input.shape, q.loc))
+        input = input * q.keep(weight.examples.uniform(input.shape, q.loc))
     mean = functional.linear(input, q.loc, bias)
     # The ELBO needs only each example's own distribution to be right. Dropout's one narrow σ
     # adds next to no gradient noise, so its examples share an ε and save drawing the rest.
-    shape = mean.shape if q.scale.dim() else mean.shape[-1:]
-    return torch.addcmul(mean, variance.sqrt(), noise.normal(shape, q.loc))
+    if q.scale.dim():
+        epsilon = weight.examples.normal(mean.shape, q.loc)
+    else:
+        epsilon = weight.shared.normal(mean.shape[-1:], q.loc)
+    return torch.addcmul(mean, variance.sqrt(), epsilon)
 
 
-def per_example_sites(model: BNN, guide: Any, x: Tensor) -> frozenset[str]:
-    """The sites that each example uses exactly once, in a linear layer.
-
-    A shape cannot show that an axis is the batch, so the network runs on two batch sizes. Any
-    other site shares one draw over the batch, which is always valid.
-    """
-    sites = {name for name, q in guide.distributions().items() if _has_layer_rows(q)}
-    saved = [buffer.clone() for buffer in model.buffers()]
-    for rows in (2, 3):
-        with torch.no_grad(), UseRecorder() as recorder:
-            weights = [start.clone() for start in model.starts()]
-            for name, weight in zip(model.row_dims, weights, strict=True):
-                recorder.watch(name, weight)
-            model.outputs(weights, x[torch.arange(rows, device=x.device) % len(x)])
-        for name in model.row_dims:
-            uses = recorder.uses[name]
-            if [(u.function, u.is_input, u.input_shape[:-1]) for u in uses] != [
-                ("linear", False, (rows,))
-            ]:
-                sites.discard(name)
-    for buffer, value in zip(model.buffers(), saved, strict=True):
-        buffer.copy_(value)
-    return frozenset(sites)
+def _at_every_position(
+    layer: Callable[..., Tensor], channel: int, input: Tensor, weight: Any, bias: Any
+) -> Tensor:
+    """For a weight that an example meets many times, and must find the same each time."""
+    centre = bias.q.loc if isinstance(bias, UndrawnWeight) else bias
+    if isinstance(weight, UndrawnWeight):
+        output = _with_own_weights(layer, channel, input, weight, centre)
+    else:
+        output = layer(input, weight, centre)
+    if not isinstance(bias, UndrawnWeight):
+        return output
+    scale = bias.q.scale.reshape(-1, *[1] * (output.dim() - 1 - channel % output.dim()))
+    return torch.addcmul(output, scale, bias.by_unit("bias", output, channel, normal=True))
 
 
-def _has_layer_rows(q: Any) -> bool:
-    if not isinstance(q, RowMixture):
-        return False
-    return not q.drops or (q.loc.dim() == 2 and q.row_dims == (-2,))
+def _with_own_weights(
+    layer: Callable[..., Tensor], channel: int, input: Tensor, weight: UndrawnWeight, bias: Any
+) -> Tensor:
+    q = weight.q
+    kept = input * q.keep(weight.by_unit("mask", input, channel)) if q.drops else input
+    if weight.reading.narrow:
+        # Kept rows carry the dropped rows' share of σ², which saves a second pass. The weights'
+        # means and covariances are still exactly those of q.
+        widened = torch.addcmul(q.loc, weight.gaussian(), (1 - q.drop_rate).rsqrt())
+        return layer(kept, widened, bias)
+    # Flipout: random signs turn one Gaussian draw into a different one for each example.
+    flipped = input * _signs(weight.by_unit("input signs", input, channel), input)
+    noise = layer(flipped, weight.gaussian(), None)
+    signs = _signs(weight.by_unit("output signs", noise, channel), noise)
+    return torch.addcmul(layer(kept, q.loc, bias), noise, signs)
+
+
+def _signs(uniform: Tensor, like: Tensor) -> Tensor:
+    return (uniform < 0.5).to(like.dtype) * 2 - 1
+
+
+def _embedding(input: Tensor, weight: UndrawnWeight, *args: Any, **kwargs: Any) -> Tensor:
+    """Draws only the rows that are looked up. A token that an example repeats is drawn once."""
+    q, axis = weight.take(), weight.reading.axis
+    by_example = input.movedim(axis, 0)
+    tokens = by_example.reshape(len(by_example), -1).contiguous()
+    slots = torch.searchsorted(tokens.sort().values, tokens)  # Equal just where tokens are equal.
+    centre = functional.embedding(tokens, q.loc, *args, **kwargs)
+    if q.drops:
+        uniform = weight.examples.uniform(tokens.shape, q.loc)
+        centre = centre * q.keep(uniform.gather(1, slots)).unsqueeze(-1)
+    scale = functional.embedding(tokens, q.scale) if q.scale.dim() else q.scale
+    epsilon = weight.examples.normal(centre.shape, q.loc)
+    epsilon = epsilon.gather(1, slots.unsqueeze(-1).expand(centre.shape))
+    return torch.addcmul(centre, scale, epsilon).reshape(*by_example.shape, -1).movedim(0, axis)

@@ -1,6 +1,6 @@
 """One independent fit, and the record of its training."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,23 +11,31 @@ from torch import Tensor
 
 from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.foreign import ForeignGuide
+from pyro_mcd.models.batch import Batch
 from pyro_mcd.models.bnn import BNN
+
+# Given its number, one pass over data that is not held in memory.
+Epochs = Callable[[int], Iterator[tuple[Batch, Tensor]]]
 
 
 @dataclass(frozen=True, eq=False)
 class Replica:
-    """A model, its guide, and the data (or the given `rows` of it) that they are trained on."""
+    """A model, its guide, and the data (or the given `rows` of it) that they are trained on.
+
+    With `epochs` the batches come from there, and `x` is only the first of them.
+    """
 
     model: BNN
     guide: RowGuide | ForeignGuide
-    x: Tensor
+    x: Batch
     y: Tensor
     seed: int
     rows: Tensor | None = None
+    epochs: Epochs | None = None
 
     @property
     def size(self) -> int:
-        return len(self.x if self.rows is None else self.rows)
+        return len(self.y if self.rows is None else self.rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +48,7 @@ class Record:
     compile_seconds: float
     interrupted: bool = False
     failure: str | None = None
+    per_example: tuple[str, ...] = ()
 
 
 def spawn_seed(seed: int, *path: int) -> int:

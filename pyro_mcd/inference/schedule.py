@@ -16,13 +16,15 @@ NOISE_WARMUP = 0.5, 0.75
 class Schedule:
     """Adam from `learning_rate`, with cosine decay to zero over `steps`.
 
-    The KL's weight rises from 0 to 1 over the first `kl_warmup` share of the steps.
+    The KL's weight rises from 0 to 1 over the first `kl_warmup` share of the steps. A fit
+    that is already `warm` skips the likelihood's warm-up.
     """
 
     steps: int
     batch_size: int = 128
     learning_rate: float = 0.01
     kl_warmup: float = 0.0
+    warm: bool = False
 
     def table(self) -> Tensor:
         """Each step's `Rates`, as one row."""
@@ -32,7 +34,7 @@ class Schedule:
         size = rate * (1 - second**step).sqrt() / (1 - first**step)
         kl_weight = (step / (self.kl_warmup * self.steps)).clamp_max(1)
         cold, warm = NOISE_WARMUP
-        warmth = ((step / self.steps - cold) / (warm - cold)).clamp(0, 1)
+        warmth = ((step / self.steps - cold) / (warm - cold)).clamp(float(self.warm), 1)
         return torch.stack([size, warmth, -torch.ones_like(size), kl_weight], 1)
 
 

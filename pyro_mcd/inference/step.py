@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyro_mcd.family.noise import Noise
+from pyro_mcd.family.noise import Noise, TorchNoise
 from pyro_mcd.guides.factor import Factor
 from pyro_mcd.guides.foreign import ForeignGuide
 from pyro_mcd.inference.elbo import ElboTerms, elbo_terms
-from pyro_mcd.inference.per_example import per_example_sites
+from pyro_mcd.inference.per_example import Reading
+from pyro_mcd.inference.readings import per_example_readings
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import Rates, adam_update
+from pyro_mcd.inference.shard import Shard
 from pyro_mcd.inference.tape import Tape, TapeMeasure
+from pyro_mcd.models.batch import Batch, count_rows, each, take
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.mlp import MLP
 from pyro_mcd.models.slots import Slots
@@ -30,12 +33,18 @@ class ReplicaStep:
     """
 
     def __init__(
-        self, replicas: Sequence[Replica], *, share_noise: bool = False, bf16: bool = False
+        self,
+        replicas: Sequence[Replica],
+        *,
+        share_noise: bool = False,
+        bf16: bool = False,
+        shard: Shard | None = None,
     ) -> None:
         first = replicas[0]
         self.model, self.guide = first.model, first.guide
         self._single, self._share_noise, self._bf16 = len(replicas) == 1, share_noise, bf16
-        self._per_example = per_example_sites(self.model, self.guide, first.x)
+        self._shard = shard
+        self.per_example = per_example_readings(self.model, self.guide, first.x)
         self._tensors = [_trained_and_fixed(replica) for replica in replicas]
         trained, fixed = self._tensors[0]
         self._slots = Slots(nn.ModuleList([self.model, self.guide]), [*trained, *fixed])
@@ -57,11 +66,12 @@ class ReplicaStep:
         return (
             tuple(map(type, parts)),
             tuple((name, t.shape, t.requires_grad) for name, t in named),
-            tuple((p.kl, p.site.row_dims) for p in parts if isinstance(p, Factor)),
+            tuple((p.kl, p.site.rows) for p in parts if isinstance(p, Factor)),
+            tuple(self.per_example.items()),
             self._bf16,
         )
 
-    def measure(self, x: Tensor, y: Tensor) -> TapeMeasure:
+    def measure(self, x: Batch, y: Tensor) -> TapeMeasure:
         """How much noise one replica takes for the batch (x, y)."""
         measure = TapeMeasure()
         flat, _, _, *buffers = (t.clone() if self._single else t[0].clone() for t in self.state)
@@ -70,18 +80,20 @@ class ReplicaStep:
         return measure
 
     def __call__(
-        self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, row: Tensor, *state: Tensor
+        self, x: Batch, y: Tensor, uniform: Tensor, normal: Tensor, row: Tensor, *state: Tensor
     ) -> Tensor:
         flat, mean, square, *buffers = state
         step_size, warmth, weights = Rates.of(row)
         with _conditions(self.model, warmth, self._bf16):
             terms, gradient = self.gradient(x, y, uniform, normal, weights, flat, buffers)
+        if self._shard is not None:
+            self._shard.add_up(terms, gradient)
         adam_update(flat, gradient, mean, square, step_size)
         return terms
 
     def gradient(
         self,
-        x: Tensor,
+        x: Batch,
         y: Tensor,
         uniform: Tensor,
         normal: Tensor,
@@ -100,15 +112,13 @@ class ReplicaStep:
         return terms.detach(), gradient
 
     def _terms_from_tape(
-        self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, flat: Tensor, buffers: Any
+        self, x: Batch, y: Tensor, uniform: Tensor, normal: Tensor, flat: Tensor, buffers: Any
     ) -> ElboTerms:
         return self._terms(x, y, Tape(uniform, normal), flat, buffers)
 
-    def _terms(self, x: Tensor, y: Tensor, noise: Noise, flat: Tensor, buffers: Any) -> ElboTerms:
+    def _terms(self, x: Batch, y: Tensor, noise: Noise, flat: Tensor, buffers: Any) -> ElboTerms:
         with self._slots.holding([*self._unflatten(flat), *buffers]):
-            return elbo_terms(
-                self.model, self.guide, x, y, noise=noise, per_example=self._per_example
-            )
+            return _own_terms(self, x, y, noise, self._shard)
 
     def write_back(self) -> None:
         """Copy the trained state into each replica's own model and guide."""
@@ -130,38 +140,65 @@ class ReplicaStep:
 class ForeignStep:
     """The same step for a guide from outside this library, which draws its own noise."""
 
-    def __init__(self, replica: Replica, *, bf16: bool = False) -> None:
+    def __init__(self, replica: Replica, *, bf16: bool = False, shard: Shard | None = None) -> None:
         assert isinstance(replica.guide, ForeignGuide)
+        self._shard = shard
+        self.per_example: dict[str, Reading] = {}
         self.model, self.guide, self._bf16 = replica.model, replica.guide, bf16
-        self.guide.example = replica.x[:2].clone(), replica.y[:2].clone()
+        x = each(torch.clone, take(replica.x, slice(2)))
+        self.guide.example = x, replica.y[: count_rows(x)].clone()
         self.guide(*self.guide.example)  # Pyro's guides make their parameters on first use.
         self._leaves = self.guide.leaves()
         if not self._leaves:
             raise ValueError("the guide has no Pyro parameters to train")
         self._leaves += [tensor for tensor in self.model.state() if tensor.requires_grad]
         flat = nn.utils.parameters_to_vector(self._leaves).detach()
-        self.state = [flat, torch.zeros_like(flat), torch.zeros_like(flat)]
+        fixed = [tensor.detach() for tensor in self.model.state() if not tensor.requires_grad]
+        self.state = [flat, torch.zeros_like(flat), torch.zeros_like(flat), *fixed]
 
-    def measure(self, x: Tensor, y: Tensor) -> TapeMeasure:
+    def measure(self, x: Batch, y: Tensor) -> TapeMeasure:
         return TapeMeasure()
 
     def __call__(
-        self, x: Tensor, y: Tensor, uniform: Tensor, normal: Tensor, row: Tensor, *state: Tensor
+        self, x: Batch, y: Tensor, uniform: Tensor, normal: Tensor, row: Tensor, *state: Tensor
     ) -> Tensor:
-        flat, mean, square = state
+        flat, mean, square, *_ = state
         step_size, warmth, weights = Rates.of(row)
         with _conditions(self.model, warmth, self._bf16):
-            terms = torch.stack(elbo_terms(self.model, self.guide, x, y))
+            terms = torch.stack(_own_terms(self, x, y, TorchNoise(), self._shard))
         gradients = torch.autograd.grad(terms, self._leaves, weights, materialize_grads=True)
-        adam_update(flat, torch.cat([g.flatten() for g in gradients]), mean, square, step_size)
+        terms, gradient = terms.detach(), torch.cat([g.flatten() for g in gradients])
+        if self._shard is not None:
+            self._shard.add_up(terms, gradient)
+        adam_update(flat, gradient, mean, square, step_size)
         self.write_back()
-        return terms.detach()
+        return terms
 
     def write_back(self) -> None:
         pieces = self.state[0].split([leaf.numel() for leaf in self._leaves])
         with torch.no_grad():
             for leaf, piece in zip(self._leaves, pieces, strict=True):
                 leaf.copy_(piece.view_as(leaf))
+
+
+def _own_terms(
+    step: ReplicaStep | ForeignStep, x: Batch, y: Tensor, noise: Noise, shard: Shard | None
+) -> ElboTerms:
+    """The terms of the batch or, among several processes, this one's share of them."""
+    if shard is None:
+        return elbo_terms(step.model, step.guide, x, y, noise=noise, per_example=step.per_example)
+    x, y, examples, share = shard.cut(x, y, noise)
+    log_likelihood, kl = elbo_terms(
+        step.model,
+        step.guide,
+        x,
+        y,
+        noise=noise,
+        per_example=step.per_example,
+        example_noise=examples,
+    )
+    # The shares add up to one, so the KL is counted once.
+    return ElboTerms(share * log_likelihood, share * kl)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_mcd.family.noise import TorchNoise
 from pyro_mcd.inference.replica import spawn_seed
 
 # Maps a 32-bit integer strictly inside (−1, 1), where erfinv is finite.
@@ -14,20 +15,27 @@ _TO_UNIT = (1 - 2.0**-24) / 2**31
 
 
 class Tape:
-    """Hands out consecutive pieces of one vector of uniform and one of normal variates."""
+    """Hands out consecutive pieces of one vector of uniform and one of normal variates.
+
+    A batch may need more than the one that was measured, and gets the rest from torch.
+    """
 
     def __init__(self, uniform: Tensor, normal: Tensor) -> None:
         self._vectors = uniform, normal
         self._used = [0, 0]
 
     def uniform(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        return self._take(0, shape)
+        piece = self._take(0, shape)
+        return TorchNoise().uniform(shape, like) if piece is None else piece
 
     def normal(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        return self._take(1, shape)
+        piece = self._take(1, shape)
+        return TorchNoise().normal(shape, like) if piece is None else piece
 
-    def _take(self, kind: int, shape: Sequence[int]) -> Tensor:
+    def _take(self, kind: int, shape: Sequence[int]) -> Tensor | None:
         start, count = self._used[kind], math.prod(shape)
+        if start + count > self._vectors[kind].shape[0]:
+            return None
         self._used[kind] += count
         return self._vectors[kind].narrow(0, start, count).view(tuple(shape))
 
@@ -81,6 +89,14 @@ class TapeSource:
         uniform.mul_(_TO_UNIT / 2).add_(0.5)
         normal.mul_(_TO_UNIT).erfinv_().mul_(math.sqrt(2))
         return uniform, normal
+
+    def skip(self, steps: int) -> None:
+        """Move on as `draw` would."""
+        if self._like.is_cuda:
+            self.draw(steps)
+            return
+        for stream in self._streams:
+            stream.random_raw(steps * (self.width // 2), output=False)
 
     def _fill_with_bits(self, uniform: np.ndarray, normal: np.ndarray) -> None:
         steps, split = len(uniform), self._uniforms

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from pyro_mcd.guides.foreign import ForeignGuide
 from pyro_mcd.inference import compiler, cuda_graph
-from pyro_mcd.inference.batches import Batches
+from pyro_mcd.inference.batches import Batches, StreamedBatches
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import Schedule
+from pyro_mcd.inference.shard import Shard
 from pyro_mcd.inference.step import ForeignStep, ReplicaStep
 from pyro_mcd.inference.tape import TapeSource
+from pyro_mcd.models.batch import parts, rebuilt, take
 from pyro_mcd.notices import notify
 
 # Noise and batches are drawn for several steps at once, in about this many numbers: enough to
@@ -43,6 +45,9 @@ class Engine:
     share_noise: bool = False
     # How many trainings of this shape are expected, and so share the cost of compiling.
     reuse: int = 1
+    # Those of a user's network, for one row. An MLP has one for each weight.
+    multiplications: float | None = None
+    shard: Shard | None = None
 
 
 class Trainer:
@@ -54,38 +59,55 @@ class Trainer:
         first, schedule = replicas[0], schedules[0]
         self.step: ReplicaStep | ForeignStep
         if isinstance(first.guide, ForeignGuide):
-            self.step = ForeignStep(first, bf16=engine.bf16)
+            self.step = ForeignStep(first, bf16=engine.bf16, shard=engine.shard)
         else:
-            self.step = ReplicaStep(replicas, share_noise=engine.share_noise, bf16=engine.bf16)
+            self.step = ReplicaStep(
+                replicas, share_noise=engine.share_noise, bf16=engine.bf16, shard=engine.shard
+            )
+        if engine.shard is not None:
+            engine.shard.start_alike(self.step.state)
+            self.step.write_back()
         flat = self.step.state[0]
         self._single = len(replicas) == 1
         self._one_tape = self._single or engine.share_noise
-        self._batches = Batches(replicas, schedule.batch_size)
-        size = self._batches.size
-        measure = self.step.measure(first.x[:size], first.y[:size])
+        streams = first.epochs is not None
+        self._batches = (
+            StreamedBatches(first) if streams else Batches(replicas, schedule.batch_size)
+        )
+        rows = slice(self._batches.size)
+        x = take(first.x, rows)
+        measure = self.step.measure(x, first.y[rows])
         seeds = [replica.seed for replica in (replicas[:1] if self._one_tape else replicas)]
         self._tapes = TapeSource(measure, seeds, flat)
         distinct = list(dict.fromkeys(schedules))
         self._rates = torch.stack([each.table() for each in distinct], 1).to(flat)
         self._which = torch.tensor([distinct.index(each) for each in schedules]).to(flat.device)
-        numbers = len(seeds) * self._tapes.width + len(replicas) * first.x[:size].numel()
-        self._block = max(1, BLOCK_NUMBERS.get(flat.device.type, 1) // numbers)
+        numbers = len(seeds) * self._tapes.width + len(replicas) * sum(
+            part.numel() for part in parts(x)
+        )
+        self._block = 1 if streams else max(1, BLOCK_NUMBERS.get(flat.device.type, 1) // numbers)
         self._noise_values = len(replicas) * self._tapes.width
         self._waiting: list[tuple[Tensor, ...]] = []
         self._terms = flat.new_empty(schedule.steps, len(replicas), 2)
         self.steps_taken = self._steps_drawn = 0
 
         self._run: compiler.Step = self.step
+        if not isinstance(x, Tensor):
+            count, step = len(x), self.step
+            self._run = lambda *tensors: step(rebuilt(x, tensors[:count]), *tensors[count:])
         self.mode = "eager"
         self._draw_block()
         inputs = self._waiting[-1]
         if not self._single:
             try:
-                self.step(*inputs, *(tensor.clone() for tensor in self.step.state))
+                self._run(*inputs, *(tensor.clone() for tensor in self.step.state))
             except RuntimeError as error:
                 raise NotBatchableError from error
         start = time.perf_counter()
-        self._accelerate(schedule.steps, engine, inputs)
+        if not streams and engine.shard is None:
+            self._accelerate(schedule.steps, engine, inputs)
+        elif engine.compile is True:
+            notify("A step that reads a DataLoader, or spans processes, is not compiled.")
         self.compile_seconds = time.perf_counter() - start
 
     def advance(self, steps: int) -> None:
@@ -98,6 +120,21 @@ class Trainer:
             terms.copy_(run(*self._waiting.pop(), *state))
             self.steps_taken += 1
 
+    def resume(self, terms: Tensor, state: Sequence[Tensor]) -> None:
+        """Stand where a trainer stood that had this state, after the steps of these terms."""
+        for own, saved in zip(self.step.state, state, strict=True):
+            own.copy_(saved)
+        self.step.write_back()
+        self.steps_taken = len(terms)
+        self._terms[: len(terms)] = terms
+        while self._steps_drawn + self._block <= self.steps_taken:
+            self._batches.skip(self._block)
+            self._tapes.skip(self._block)
+            self._steps_drawn += self._block
+        if self._steps_drawn < self.steps_taken:
+            self._draw_block()
+        del self._waiting[self._steps_drawn - self.steps_taken :]
+
     def terms(self, start: int = 0) -> NDArray[np.float64]:
         """The ELBO's terms of the steps taken, from `start` on, as (steps, replicas, 2)."""
         return self._terms[start : self.steps_taken].cpu().double().numpy()
@@ -106,10 +143,10 @@ class Trainer:
         rates = self._rates[self._steps_drawn : self._steps_drawn + self._block]
         rates = rates.index_select(1, self._which)
         self._steps_drawn += len(rates)
-        batch, noise = self._batches.draw(len(rates)), self._tapes.draw(len(rates))
-        parts = [part[:, 0] if self._single else part for part in (*batch, rates)]
-        parts[2:2] = [part[:, 0] if self._one_tape else part for part in noise]
-        self._waiting = list(zip(*(part.unbind() for part in parts), strict=True))[::-1]
+        (x, y), noise = self._batches.draw(len(rates)), self._tapes.draw(len(rates))
+        inputs = [part[:, 0] if self._single else part for part in (*parts(x), y, rates)]
+        inputs[-1:-1] = [part[:, 0] if self._one_tape else part for part in noise]
+        self._waiting = list(zip(*(part.unbind() for part in inputs), strict=True))[::-1]
 
     def _accelerate(self, steps: int, engine: Engine, inputs: Sequence[Tensor]) -> None:
         if not engine.compile or isinstance(self.step, ForeignStep):
@@ -125,7 +162,7 @@ class Trainer:
         saved = SECONDS_SAVED_PER_STEP + SECONDS_SAVED_PER_NOISE_VALUE * self._noise_values
         pays = engine.compile != "auto" or engine.reuse * steps * saved > SECONDS_TO_COMPILE
         try:
-            graph = compiler.trace(self.step, [*inputs, *state], signature)
+            graph = compiler.trace(self._run, [*inputs, *state], signature)
             self._run, self.mode = graph.forward, "traced"
             if pays and (on_cuda or compiler.has_compiler()):
                 self._run, self.mode = compiler.compile_graph(graph, [*inputs, *state]), "compiled"

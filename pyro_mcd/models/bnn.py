@@ -2,10 +2,12 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal, Self
 
+import pandas as pd
 import pyro
 import torch
 from pyro import poutine
@@ -15,13 +17,18 @@ from pyro_mcd.checks import check_count, check_known, check_positive
 from pyro_mcd.family.prior import CentredNormal
 from pyro_mcd.guides.params import local_param
 from pyro_mcd.guides.sites import Site
-from pyro_mcd.models.layers import DropoutOff, evaluating, frozen_normalisers, random_parameters
+from pyro_mcd.models.batch import Batch, count_rows, floats_as
+from pyro_mcd.models.layers import evaluating, fix_padding, frozen_normalisers
 from pyro_mcd.models.likelihoods import Likelihood, as_likelihood
 from pyro_mcd.models.mlp import MLP
+from pyro_mcd.models.running import DropoutOff, run_network
 from pyro_mcd.models.slots import Slots
+from pyro_mcd.models.treatments import Layers, summary_table, treat
 from pyro_mcd.notices import notify
 
 Lengthscale = float | Mapping[str, float] | Literal["learned"]
+
+SLOW_VMAP_WARNING = "There is a performance drop because we have not yet implemented"
 
 
 class BNN(nn.Module):
@@ -33,6 +40,7 @@ class BNN(nn.Module):
 
     Its latent sites are named after the network's parameters, as in "net.0.weight". The observed
     site is "y", of shape (rows, columns), or (rows,) for classes. It returns the network's output.
+    `x` is a tensor, or a tuple or dict of the network's arguments.
 
     Args:
         net: any module that maps a batch of rows to a batch of outputs. It is copied.
@@ -40,6 +48,8 @@ class BNN(nn.Module):
             per site by the ELBO.
         likelihood: a name or a `Likelihood`.
         data_size: N, the number of training rows. A minibatch of B rows then counts N/B times.
+        layers: which layers are random: "all", "last" (here, the last one declared), or names,
+            patterns such as "encoder.*.fc", and types. The others get point estimates.
     """
 
     fixed_prior_scales: Tensor
@@ -54,17 +64,22 @@ class BNN(nn.Module):
         likelihood: str | Likelihood = "gaussian",
         *,
         data_size: int | None = None,
+        layers: Layers = "all",
     ) -> None:
         super().__init__()
         if not isinstance(net, nn.Module):
             raise TypeError(f"net must be a torch.nn.Module, got {type(net).__name__}")
+        self.treatments = treat(net, layers)
         self.net = copy.deepcopy(net)
-        self.row_dims = {f"net.{name}": rows for name, rows in random_parameters(self.net).items()}
+        self.sites = {f"net.{n}": t.rows for n, t in self.treatments.items() if t.rows is not None}
         # What stays in the network are the guide's starting values, which nothing trains.
-        starts = [self.get_parameter(site).requires_grad_(False) for site in self.row_dims]
+        starts = [self.get_parameter(site).requires_grad_(False) for site in self.sites]
         self._weights = Slots(self.net, starts)
+        self._prepare_embeddings(starts)
+        # `vmap` turns convolutions into grouped ones, which are slower than a loop over draws.
+        self.vectorises = all(start.dim() <= 2 for start in starts)
         self._frozen = frozen_normalisers(self.net)
-        self._reported_dropout = False
+        self.reports_dropout = True
 
         like = starts[0]
         self.likelihood = copy.deepcopy(as_likelihood(likelihood)).to(like.device)
@@ -72,16 +87,24 @@ class BNN(nn.Module):
             self.likelihood.double()
         points = {name: p for name, p in self.named_parameters() if p.requires_grad}
         self._point_names, self._points = list(points), Slots(self, points.values())
-        self.learns_prior = isinstance(lengthscale, str) and lengthscale == "learned"
-        if self.learns_prior:
-            self.log_prior_scales = nn.Parameter(like.new_zeros(len(starts)))
-        else:
-            self.register_buffer("fixed_prior_scales", like.new_tensor(self._scales(lengthscale)))
+        self.set_prior(lengthscale)
         size = None if data_size is None else like.new_tensor(check_count("data_size", data_size))
         self.register_buffer("data_size", size)
         self.register_buffer("input_centre", None)
         self.register_buffer("input_unit", None)
         self.train()
+
+    def _prepare_embeddings(self, starts: Sequence[Tensor]) -> None:
+        for layer in self.net.modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                layer.sparse = False  # Adam here takes one dense gradient.
+            pads = isinstance(layer, nn.Embedding) and layer.padding_idx is not None
+            if pads and any(layer.weight is start for start in starts):
+                fix_padding(layer)  # type: ignore[arg-type]
+
+    def summary(self) -> pd.DataFrame:
+        """What each of the network's parameters got, and why."""
+        return summary_table(self.net, self.treatments)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -89,11 +112,21 @@ class BNN(nn.Module):
             layer.eval()
         return self
 
+    def set_prior(self, lengthscale: Lengthscale) -> None:
+        like = self.starts()[0]
+        self._buffers.pop("fixed_prior_scales", None)
+        self._parameters.pop("log_prior_scales", None)
+        self.learns_prior = isinstance(lengthscale, str) and lengthscale == "learned"
+        if self.learns_prior:
+            self.log_prior_scales = nn.Parameter(like.new_zeros(len(self.sites)))
+        else:
+            self.register_buffer("fixed_prior_scales", like.new_tensor(self._scales(lengthscale)))
+
     def _scales(self, lengthscale: Any) -> list[float]:
         if not isinstance(lengthscale, Mapping):
-            lengthscale = dict.fromkeys(self.row_dims, lengthscale)
-        check_known("lengthscale", lengthscale, self.row_dims)
-        return [1 / check_positive("lengthscale", lengthscale.get(s, 1.0)) for s in self.row_dims]
+            lengthscale = dict.fromkeys(self.sites, lengthscale)
+        check_known("lengthscale", lengthscale, self.sites)
+        return [1 / check_positive("lengthscale", lengthscale.get(s, 1.0)) for s in self.sites]
 
     def prior_scales(self) -> Tensor:
         """1 / l for each site."""
@@ -102,7 +135,7 @@ class BNN(nn.Module):
         return self.fixed_prior_scales
 
     def priors(self) -> dict[str, CentredNormal]:
-        parts = zip(self.row_dims, self.prior_scales().unbind(), self.starts(), strict=True)
+        parts = zip(self.sites, self.prior_scales().unbind(), self.starts(), strict=True)
         return {site: CentredNormal(scale, start.shape) for site, scale, start in parts}
 
     def starts(self) -> list[Tensor]:
@@ -112,7 +145,7 @@ class BNN(nn.Module):
     def latent_sites(self) -> list[Site]:
         return [
             Site(name, start, start.dim(), rows)
-            for (name, rows), start in zip(self.row_dims.items(), self.starts(), strict=True)
+            for (name, rows), start in zip(self.sites.items(), self.starts(), strict=True)
         ]
 
     def state(self) -> list[Tensor]:
@@ -120,7 +153,7 @@ class BNN(nn.Module):
         unused = set(map(id, self.starts()))
         return [t for t in (*self.parameters(), *self.buffers()) if id(t) not in unused]
 
-    def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+    def forward(self, x: Batch, y: Tensor | None = None) -> Tensor:
         weights = [pyro.sample(site, prior) for site, prior in self.priors().items()]
         # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
         predicting = poutine.get_mask() is False
@@ -133,16 +166,20 @@ class BNN(nn.Module):
             y = y if y is None or y.is_floating_point() else y.to(output.dtype)
         y = None if y is None or predicting else self._shaped(y, observation)
         size = self.data_size
-        weighting = nullcontext() if size is None else poutine.scale(scale=size / len(x))
+        weighting = nullcontext() if size is None else poutine.scale(scale=size / count_rows(x))
         with pyro.plate("data", dim=-1), weighting:
             pyro.sample("y", observation, obs=y)
         return output
 
-    def outputs(self, weights: Sequence[Any], x: Tensor) -> Tensor:
-        """Outputs of shape (..., rows, width), for weights with leading axes (...)."""
-        starts = self.starts()
+    def network_input(self, x: Batch) -> Batch:
+        """`x` as the network sees it: standardised if `fit` did so, and in its precision."""
         if self.input_centre is not None and self.input_unit is not None:
-            x = ((x - self.input_centre) / self.input_unit).to(starts[0].dtype)
+            x = (x - self.input_centre) / self.input_unit  # type: ignore[operator]
+        return floats_as(x, self.starts()[0].dtype)
+
+    def outputs(self, weights: Sequence[Any], x: Batch) -> Tensor:
+        """Outputs of shape (..., rows, width), for weights with leading axes (...)."""
+        starts, x = self.starts(), self.network_input(x)
         shapes = [w.shape[: len(w.shape) - s.dim()] for w, s in zip(weights, starts, strict=True)]
         if not any(shapes):
             return self._run(weights, x)
@@ -159,37 +196,30 @@ class BNN(nn.Module):
         pairs = zip(self._point_names, self._points.values(), strict=True)
         return [local_param(name, value) for name, value in pairs]
 
-    def _run_each(self, stacked: list[Tensor], x: Tensor, count: int) -> Tensor:
+    def _run_each(self, stacked: list[Tensor], x: Any, count: int) -> Tensor:
         if type(self.net) is MLP and len(stacked) == len(list(self.net.parameters())):
             return self.net.run_each(stacked, x)
-        try:
-            return torch.vmap(self._run, in_dims=(0, None))(stacked, x)
-        except RuntimeError:
-            # Some networks cannot be vectorised. A real fault raises again in the loop.
-            return torch.stack([self._run([w[i] for w in stacked], x) for i in range(count)])
+        if self.vectorises and count > 1:
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", SLOW_VMAP_WARNING)
+                    return torch.vmap(self._run, in_dims=(0, None))(stacked, x)
+            except RuntimeError:
+                pass  # Some networks cannot be vectorised. A real fault raises again in the loop.
+        return torch.stack([self._run([w[i] for w in stacked], x) for i in range(count)])
 
-    def _run(self, weights: Sequence[Any], x: Tensor) -> Tensor:
+    def _run(self, weights: Sequence[Any], x: Batch) -> Tensor:
         with self._weights.holding(weights):
             output = self.net(x) if type(self.net) is MLP else self._run_user_network(x)
-        if output.dim() == 1:
-            output = output.unsqueeze(-1)
-        if output.dim() != 2 or len(output) != len(x):
-            raise ValueError(
-                f"the network must return shape (rows, outputs), "
-                f"but gave {tuple(output.shape)} for {len(x)} rows"
-            )
         return output.float() if output.dtype == torch.bfloat16 else output
 
-    def _run_user_network(self, x: Tensor) -> Tensor:
+    def _run_user_network(self, x: Batch) -> Tensor:
         with DropoutOff() as dropout:
-            output = self.net(x.clone())  # An in-place first layer must not change the data.
-        if dropout.found and not self._reported_dropout:
-            self._reported_dropout = True
+            output = run_network(self.net, x)
+        if dropout.found and self.reports_dropout:
+            self.reports_dropout = False
             notify("The network's own dropout is skipped: the guide's drop_rate replaces it.")
-        if not isinstance(output, Tensor):
-            raise TypeError(f"the network must return one tensor, got {type(output).__name__}")
-        # A final `.squeeze()` removes the row axis of a single row.
-        return output.reshape(1, -1) if len(x) == 1 and output.dim() < 2 else output
+        return output
 
     @staticmethod
     def _shaped(y: Tensor, observation: Any) -> Tensor:

@@ -1,93 +1,17 @@
-"""Which of a network's parameters become random, and what a row of each is."""
+"""The state of a network's layers: modes, running statistics, padding and starting weights."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from pyro.nn import PyroModule
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
-from torch.overrides import TorchFunctionMode
 
-from pyro_mcd.models.mlp import InputGate
-from pyro_mcd.notices import notify
-
-_POINT_ESTIMATED = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.PReLU)
-_REFUSED = (
-    nn.modules.conv._ConvNd,
-    nn.RNNBase,
-    nn.RNNCellBase,
-    nn.Embedding,
-    nn.EmbeddingBag,
-    nn.MultiheadAttention,
-    nn.Bilinear,
-)
-_DROPOUT_FUNCTIONS = {
-    "alpha_dropout",
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-    "feature_alpha_dropout",
-    "feature_dropout",
-}
-
-
-def random_parameters(net: nn.Module) -> dict[str, tuple[int, ...]]:
-    """The row axes of each parameter that gets a prior, by name. A bias has none."""
-    if any(isinstance(layer, PyroModule) for layer in net.modules()):
-        raise ValueError(
-            "the network is or holds a PyroModule. Pass a plain nn.Module, or keep your own "
-            "Pyro model and train it with AutoDropout(model)."
-        )
-    rows: dict[str, tuple[int, ...]] = {}
-    unexpected = []
-    for name, parameter in net.named_parameters():
-        path, _, kind = name.rpartition(".")
-        layer = net.get_submodule(path)
-        label = f"{path or 'net'!r} ({type(layer).__name__})"
-        if isinstance(parameter, nn.UninitializedParameter):
-            raise ValueError(f"the layer {label} is lazy: run the network once to give it a shape")
-        if not parameter.requires_grad or isinstance(layer, _POINT_ESTIMATED):
-            continue
-        if isinstance(layer, _REFUSED):
-            raise ValueError(
-                f"the layer {label} is not supported: only Linear layers can be random. "
-                "Freeze it with requires_grad_(False) to use it as it is."
-            )
-        if isinstance(layer, nn.Linear) and kind in {"weight", "bias"}:
-            rows[name] = (-2,) if kind == "weight" else ()
-        elif isinstance(layer, InputGate):
-            rows[name] = ()
-        else:
-            unexpected.append(name)
-    if not rows:
-        raise ValueError("the network has no trainable Linear layer, so nothing can be uncertain")
-    if unexpected:
-        notify(f"The parameters {unexpected} belong to no known layer and get point estimates.")
-    return rows
-
-
-class DropoutOff(TorchFunctionMode):
-    """Skips a network's own dropout, in modules and functions alike. The guide replaces it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.found = False
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", "").removesuffix("_") in _DROPOUT_FUNCTIONS:
-            self.found = True
-            return args[0] if args else kwargs["input"]
-        return func(*args, **kwargs)
+# Two samples of one distribution fail a Kolmogorov–Smirnov test at this level once in 10,000.
+SAME_DISTRIBUTION = 1e-4
+COMPARED_WEIGHTS = 10_000
 
 
 def frozen_normalisers(net: nn.Module) -> list[nn.Module]:
@@ -101,9 +25,9 @@ def frozen_normalisers(net: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module, only: type[nn.Module] = nn.Module) -> Iterator[None]:
     """Evaluation mode, after which each submodule has its own mode back."""
-    training = [module for module in model.modules() if module.training]
+    training = [m for m in model.modules() if m.training and isinstance(m, only)]
     try:
         for module in training:
             module.training = False
@@ -113,11 +37,64 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def reinitialise(net: nn.Module) -> None:
-    """Give every layer that is wholly trainable fresh starting weights."""
-    with torch.no_grad():
-        for layer in net.modules():
-            own = list(layer.parameters(recurse=False))
-            reset = getattr(layer, "reset_parameters", None)
-            if reset and own and all(parameter.requires_grad for parameter in own):
-                reset()
+def with_fixed_statistics(model: nn.Module) -> Any:
+    """A context in which normalisation layers neither learn from a batch nor mix its rows."""
+    return evaluating(model, only=_NormBase)
+
+
+def expects_own_scale(net: nn.Module) -> bool:
+    """Whether standardised inputs would mislead it: it was trained before, or looks up codes."""
+    return (
+        not all(parameter.requires_grad for parameter in net.parameters())
+        or any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in net.modules())
+        or any(isinstance(m, _NormBase) and bool(m.num_batches_tracked) for m in net.modules())
+    )
+
+
+def fix_padding(layer: nn.Embedding) -> None:
+    """Keep the padding token's vector as it is. No data reaches it, so it would be prior noise."""
+    layer.register_buffer("padding_vector", layer.weight[layer.padding_idx].detach().clone())
+    layer.register_forward_hook(_restore_padding, with_kwargs=True)
+
+
+def release_padding(layer: nn.Module) -> None:
+    """Undo `fix_padding`, leaving the fixed vector in the layer's weight."""
+    if isinstance(layer, nn.Embedding) and "padding_vector" in layer._buffers:
+        layer.weight.data[layer.padding_idx] = layer.get_buffer("padding_vector")
+        del layer.padding_vector
+        for key in [k for k, hook in layer._forward_hooks.items() if hook is _restore_padding]:
+            del layer._forward_hooks[key], layer._forward_hooks_with_kwargs[key]
+
+
+def _restore_padding(layer: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+    tokens = args[0] if args else next(iter(kwargs.values()))
+    if tokens.shape != output.shape[:-1]:  # A subclass that makes its own tokens.
+        return output
+    return torch.where((tokens == layer.padding_idx).unsqueeze(-1), layer.padding_vector, output)
+
+
+def reinitialised(net: nn.Module) -> tuple[nn.Module, bool]:
+    """A copy with new starting weights, and whether any layer kept its own instead.
+
+    A layer keeps them unless they look like its default initialisation, so that training which
+    the network has had is not thrown away.
+    """
+    from scipy.stats import ks_2samp
+
+    net, kept = copy.deepcopy(net).cpu(), False
+    for layer in net.modules():
+        own = list(layer.parameters(recurse=False))
+        reset = getattr(layer, "reset_parameters", None)
+        if not (reset and own and all(parameter.requires_grad for parameter in own)):
+            continue
+        before = [parameter.detach().clone() for parameter in own]
+        reset()
+        samples = (
+            [tensor.detach().flatten()[:COMPARED_WEIGHTS] for tensor in pair]
+            for pair in zip(before, own, strict=True)
+        )
+        if any(ks_2samp(*pair).pvalue < SAME_DISTRIBUTION for pair in samples if len(pair[0]) > 1):
+            kept = True
+            for parameter, value in zip(own, before, strict=True):
+                parameter.data.copy_(value)
+    return net, kept

@@ -119,10 +119,10 @@ class StudentT(LocationScale):
         excess = torch.tensor(math.log((df or HEAVY_TAIL_DF) - 2))
         self.learns_df = df is None
         self.log_excess_df = nn.Parameter(excess, requires_grad=self.learns_df)
-        self._given = "" if df is None else f"df={df:g}"
+        self.fixed_df = df
 
     def extra_repr(self) -> str:
-        return self._given
+        return "" if self.fixed_df is None else f"df={self.fixed_df:g}"
 
     def family(self, location: Tensor, scale: Tensor) -> Any:
         excess: Tensor = self.log_excess_df

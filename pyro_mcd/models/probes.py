@@ -1,14 +1,20 @@
 """One-off looks at a user's network or likelihood, for faults that would not show in training."""
 
-from typing import Any
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
 
 import pyro
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from pyro_mcd.guides.uses import UseRecorder
+from pyro_mcd.guides.uses import CONVOLUTIONS, Use, UseRecorder
+from pyro_mcd.models.batch import Batch, count_rows, describe, take
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import evaluating
+from pyro_mcd.models.running import DropoutOff, run_network
 from pyro_mcd.notices import notify
 
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape")
@@ -16,16 +22,65 @@ _LINKS = ("Sigmoid", "Softmax")
 _BOUNDED = (*_LINKS, "Softplus", "Relu", "Tanh", "Exp")
 
 
-def check_network(model: BNN, x: Tensor, width: int) -> None:
-    """Refuse a network that does not fit the data, and report one whose outputs are bounded."""
+@contextmanager
+def explaining_misfit(x: Batch) -> Iterator[None]:
     try:
-        with torch.enable_grad(), evaluating(model):
-            output = model.outputs([w.detach().requires_grad_() for w in model.starts()], x[:2])
-    except RuntimeError as error:
+        yield
+    except (RuntimeError, AssertionError) as error:
         raise ValueError(
-            f"the network cannot take x as floats with rows of shape {tuple(x.shape[1:])}; "
-            f"check its input width and type: {error}"
+            f"the network cannot take x as {describe(x)}; check its input width and type: {error}"
         ) from error
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one row costs a network. `widths` has each matrix's outputs, in the order of reading."""
+
+    widths: dict[str, int]
+    multiplications: float
+    starts_with_convolution: bool
+
+    @classmethod
+    def of(cls, net: nn.Module, x: Batch) -> Self:
+        x = take(x, slice(2))
+        rows = count_rows(x)
+        unseen = torch.random.fork_rng(devices=[])
+        with torch.no_grad(), unseen, evaluating(net), UseRecorder() as recorder, DropoutOff():
+            for name, parameter in net.named_parameters():
+                if parameter.dim() > 1:
+                    recorder.watch(name, parameter)
+            with explaining_misfit(x):
+                run_network(net, x)
+        reads = {n: [u for u in uses if _output_size(u)] for n, uses in recorder.uses.items()}
+        reads = {name: uses for name, uses in reads.items() if uses}
+        every = [use for uses in reads.values() for use in uses]
+        return cls(
+            {name: max(map(_output_size, uses)) // rows for name, uses in reads.items()},
+            sum(map(_multiplications, every)) / rows,
+            bool(every) and every[0].function in CONVOLUTIONS,
+        )
+
+
+def _output_size(use: Use) -> int:
+    output = use.output[0] if isinstance(use.output, tuple) else use.output
+    return output.numel() if isinstance(output, Tensor) else 0
+
+
+def _multiplications(use: Use) -> int:
+    if use.position == 0 or use.function.startswith("embedding"):
+        return _output_size(use)
+    if use.function in CONVOLUTIONS:
+        transposed = "transpose" in use.function
+        size = math.prod(use.input_shape) if transposed else _output_size(use)
+        return size * math.prod(use.shape[1:])
+    return math.prod(use.input_shape[:-1]) * math.prod(use.shape)
+
+
+def check_network(model: BNN, x: Batch, width: int) -> None:
+    """Refuse a network that does not fit the data, and report one whose outputs are bounded."""
+    with torch.enable_grad(), evaluating(model), explaining_misfit(x):
+        weights = [start.detach().requires_grad_() for start in model.starts()]
+        output = model.outputs(weights, take(x, slice(2)))
     kind, name = model.likelihood.kind, type(model.likelihood).__name__
     if output.shape[-1] != width:
         hint = " For one logit, pass likelihood='bernoulli'." * (kind == "class")
@@ -50,21 +105,11 @@ def _last_operation(output: Tensor) -> str:
     return "" if node is None else node.name().partition("Backward")[0]
 
 
-def check_likelihood(model: BNN, x: Tensor, width: int) -> None:
+def check_likelihood(model: BNN, width: int) -> None:
     with pyro.get_param_store().scope() as store, pyro.validation_enabled(False):
-        model.likelihood(x.new_zeros(1, width))
+        model.likelihood(model.starts()[0].new_zeros(1, width))
     if store["params"]:
         raise ValueError(
             f"the likelihood calls pyro.param for {list(store['params'])}, which fit cannot "
             "train: make each an nn.Parameter of the likelihood"
         )
-
-
-def input_site(model: BNN, x: Tensor) -> str | None:
-    """The matrix that the network reads first, which may be frozen or declared last."""
-    with torch.no_grad(), evaluating(model), UseRecorder() as recorder:
-        for name, parameter in model.net.named_parameters("net"):
-            if parameter.dim() > 1:
-                recorder.watch(name, parameter)
-        model.net(x[:2].clone())
-    return next(iter(recorder.uses), None)

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from pyro_mcd.data.arrays import Array
-from pyro_mcd.data.inputs import Inputs
+from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.targets import Targets
+from pyro_mcd.models.batch import parts
 from pyro_mcd.posterior import arviz_versions
 from pyro_mcd.predictive.prediction import Prediction
 
@@ -31,9 +33,6 @@ def to_arviz(
     one_column = targets.flat or targets.kind == "class"
     y_dims = ["row"] if one_column else ["row", "output"]
     mean_dims = ["row", "class"] if targets.kind == "class" else y_dims
-    x_dims = ["row", "feature"]
-    if len(inputs.shape) > 1:
-        x_dims[1:] = [f"x_dim_{axis}" for axis in range(len(inputs.shape))]
     # ArviZ tells discrete from continuous data by type.
     y_type = np.float64 if targets.kind == "real" else np.int64
 
@@ -47,7 +46,8 @@ def to_arviz(
     for site, values in weights.items():
         dims = [f"{site}_dim_{axis}" for axis in range(values.dim() - 1)]
         groups["posterior"][site] = drawn(dims, values.cpu().numpy())
-    groups["constant_data"] = {"x": (x_dims, inputs.encode(x).numpy())}
+    if not isinstance(x, DataLoader):
+        groups["constant_data"] = _input_variables(x, inputs)
     if y is not None:
         groups["log_likelihood"] = {"y": drawn(["row"], posterior.log_likelihoods(y))}
         observed = targets.encode(y).numpy().astype(y_type)
@@ -66,3 +66,14 @@ def to_arviz(
         }
         datasets[name] = dataset.assign_coords(coordinates)
     return arviz_versions.build(datasets)
+
+
+def _input_variables(x: Any, inputs: Inputs) -> dict[str, Variable]:
+    arrays = [part.numpy() for part in parts(inputs.encode(x))]
+    if inputs.is_table:
+        return {"x": (["row", "feature"], arrays[0])}
+    names = [f"x_{key}" for key in inputs.keys or range(len(arrays))] if inputs.several else ["x"]
+    return {
+        name: (["row", *(f"{name}_dim_{axis}" for axis in range(array.ndim - 1))], array)
+        for name, array in zip(names, arrays, strict=True)
+    }

@@ -1,5 +1,6 @@
 """`fit`: any network in one call."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -7,19 +8,24 @@ from torch import nn
 
 from pyro_mcd.checks import check_count
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.files import PathLike
+from pyro_mcd.inference.shard import Shard
 from pyro_mcd.models.bnn import Lengthscale
 from pyro_mcd.models.likelihoods import Likelihood
+from pyro_mcd.models.treatments import Layers
 from pyro_mcd.notices import DivergenceError, notify
 from pyro_mcd.posterior.fitter import Fitter, Task
+from pyro_mcd.posterior.placement import resolve_device
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.tuning.settings import DropRate, Guide, Settings
 
 
 def fit(
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     net: nn.Module | None = None,
+    layers: Layers | None = None,
     hidden: tuple[int, ...] | None = None,
     activation: str | None = None,
     gate: float | None = None,
@@ -33,11 +39,14 @@ def fit(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     kl_warmup: float | None = None,
-    standardise: bool = True,
+    standardise: bool | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
     compile: bool | Literal["auto"] = "auto",
     precision: Literal["full", "bf16"] = "full",
+    distributed: bool = False,
+    checkpoint: PathLike | None = None,
+    checkpoint_seconds: float = 60.0,
     progress: bool | None = None,
 ) -> Posterior:
     """Fit a Bayesian neural network to the rows of `x` and `y` by minibatch SVI.
@@ -49,10 +58,14 @@ def fit(
     `posterior.settings` and `posterior.tuning` show the result.
 
     Args:
-        x: inputs, one row each: an array, a tensor or a pandas object.
+        x: inputs, one row each: an array, a tensor or a DataFrame; with `net`, also a tuple or
+            dict of arrays. Or a `DataLoader` of inputs and targets.
         y: targets. Floats regress; strings, booleans and categoricals classify. Integers classify
-            if there are two values, or they number up to 20 classes from 0 or 1.
+            if there are two values, or they number up to 20 classes from 0 or 1. For a loader
+            of dicts, the key of the targets; "labels" by default.
         net: your own network, which is copied. Without it, an MLP is built.
+        layers: which layers are random: "all", "last", or a list of names, patterns and types.
+            The others get point estimates, unless you have frozen them.
         hidden: the widths of that MLP's hidden layers.
         activation: its "relu", "silu" or "tanh"; "relu" if `hidden` is given.
         gate: if set, that MLP learns a gain for each input, with this prior length-scale. Larger
@@ -70,15 +83,21 @@ def fit(
         learning_rate: Adam's starting rate, which decays to zero.
         kl_warmup: the share of the steps over which the KL's weight rises to 1.
         standardise: whether the network sees inputs and real targets with mean 0 and spread 1.
+            By default it does, except for the inputs of a network that has embeddings, frozen
+            weights or running statistics.
         seed: fixes every random choice. Global random states are left as they were.
         device: "auto" takes CUDA if there is one.
         compile: whether to compile the step; "auto" does when it pays.
         precision: "bf16" runs the network's matrix products in bfloat16.
+        distributed: whether to share each batch among the processes of `torchrun`.
+        checkpoint: a file in which to keep the progress. If it exists, the fit resumes from it.
+        checkpoint_seconds: the least time between two writes of that file.
         progress: whether to show a bar; by default, in terminals and notebooks.
     """
     settings = Settings(
         guide=guide,
         net=net,
+        layers=layers,
         hidden=hidden,
         activation=activation,
         gate=gate,
@@ -92,8 +111,14 @@ def fit(
         learning_rate=learning_rate,
         kl_warmup=kl_warmup,
     )
-    fitter = Fitter(settings, standardise, device, compile, precision, progress)
-    (result,) = fitter.fit_each([Task(Dataset.of(x, y, likelihood), check_count("seed", seed, 0))])
+    shard = Shard.join(resolve_device(device, distributed=True)) if distributed else None
+    data = Dataset.of(x, y, settings.kind, net, shard=shard)
+    if shard is not None:
+        shard = replace(shard, dealt=data.stream is not None and data.stream.is_dealt)
+        progress = progress if shard.rank == 0 else False
+    running = standardise, device, compile, precision, progress
+    fitter = Fitter(settings, *running, shard, checkpoint, checkpoint_seconds)
+    (result,) = fitter.fit_each([Task(data, check_count("seed", seed, minimum=0))])
     if isinstance(result, DivergenceError):
         raise result
     if result.interrupted:

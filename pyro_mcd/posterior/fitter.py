@@ -8,14 +8,20 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
-from pyro_mcd.checks import check_choice
+from pyro_mcd.checks import check_choice, check_positive
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.files import PathLike, digest
 from pyro_mcd.guides.learned import COLLAPSED_RATE, AutoConcreteDropout
+from pyro_mcd.inference.checkpoint import Checkpoint
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import spawn_seed
+from pyro_mcd.inference.shard import Shard
 from pyro_mcd.inference.trainer import Engine
-from pyro_mcd.models.likelihoods import Likelihood, LocationScale, as_likelihood
+from pyro_mcd.models.batch import parts
+from pyro_mcd.models.likelihoods import Likelihood, as_likelihood
 from pyro_mcd.notices import DivergenceError, notify
+from pyro_mcd.posterior import plain_data
+from pyro_mcd.posterior.placement import as_problem, resolve_device, scalings
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.tuning.problem import Problem
@@ -34,24 +40,32 @@ class Fitter:
     """Fits one set of settings to any number of data sets, as replicas where it can."""
 
     settings: Settings
-    standardise: bool = True
+    standardise: bool | None = None
     device: str | torch.device = "auto"
     compile: bool | Literal["auto"] = "auto"
     precision: Literal["full", "bf16"] = "full"
     progress: bool | None = None
+    shard: Shard | None = None
+    checkpoint: PathLike | None = None
+    checkpoint_seconds: float = 60.0
 
     def __post_init__(self) -> None:
         check_choice("compile", self.compile, (True, False, "auto"))
         check_choice("precision", self.precision, ("full", "bf16"))
+        check_choice("standardise", self.standardise, (True, False, None))
+        check_positive("checkpoint_seconds", self.checkpoint_seconds)
 
     @torch.inference_mode(False)
     def fit_each(self, tasks: Sequence[Task]) -> list[Posterior | DivergenceError]:
         """One result per task or, after an interrupt, for those that had begun."""
-        engine = Engine(self.compile, bf16=self.precision == "bf16")
         problems = [self._problem(task.data) for task in tasks]
+        survey = problems[0].survey
+        cost = survey.multiplications if survey else None
+        engine = Engine(self.compile, bf16=self.precision == "bf16", multiplications=cost)
+        checkpoint = self._checkpoint(tasks)
         choices = []
         for problem, task in zip(problems, tasks, strict=True):
-            choice = choose(self.settings, problem, spawn_seed(task.seed), engine, self.progress)
+            choice = self._choose(problem, spawn_seed(task.seed), engine, checkpoint)
             if choice.salvaged:
                 return [_assemble(choice.salvaged, problem, choice, task.data)]
             choices.append(choice)
@@ -65,7 +79,10 @@ class Fitter:
         for group in groups.values():
             indices, replicas = zip(*group, strict=True)
             schedules = [choices[index].settings.schedule for index in indices]
-            records = train(replicas, schedules, choices[0].engine, progress=self.progress)
+            engine = replace(choices[0].engine, shard=self.shard)
+            records = train(
+                replicas, schedules, engine, progress=self.progress, checkpoint=checkpoint
+            )
             for index, replica, record in zip(indices, replicas, records, strict=False):
                 trained[index].append((replica, record))
             if records[-1].interrupted:
@@ -76,38 +93,50 @@ class Fitter:
         ]
 
     def _problem(self, data: Dataset) -> Problem:
-        net, likelihood = self.settings.net, self.settings.likelihood
-        types = (
-            [p.dtype for p in net.parameters() if p.is_floating_point()] if net is not None else []
-        )
-        dtype = types[0] if types else torch.float32
-        if dtype not in (torch.float32, torch.float64):
-            raise ValueError(f"the network is in {dtype}: pass net.float() and precision='bf16'")
-        rescalable = likelihood is None or isinstance(as_likelihood(likelihood), LocationScale)
-        learns_noise = (
-            data.targets.kind == "real" and as_likelihood(likelihood or "gaussian").learns_noise
-        )
-        if self.settings.noise_scale is not None and not learns_noise:
+        settings = self.settings
+        noisy = data.targets.kind == "real" and as_likelihood(settings.likelihood or "gaussian")
+        if settings.noise_scale is not None and not (noisy and noisy.learns_noise):
             raise ValueError("noise_scale needs a likelihood whose noise is learned")
-        return Problem.of(
-            data.x,
-            data.y,
-            data.targets.kind,
-            data.targets.columns,
-            scale_x=self.standardise,
-            scale_y=self.standardise and rescalable and data.targets.kind == "real",
-            like=torch.empty(0, dtype=dtype, device=resolve_device(self.device)),
-        )
+        if data.stream is not None and settings.batch_size is not None:
+            raise ValueError("a DataLoader makes its own batches, so leave batch_size out")
+        device = resolve_device(self.device, distributed=self.shard is not None)
+        return as_problem(data, settings.net, scalings(data, settings, self.standardise), device)
 
+    def _checkpoint(self, tasks: Sequence[Task]) -> Checkpoint | None:
+        """Also makes sure that several processes have been asked for the same fit."""
+        if self.checkpoint is None and self.shard is None:
+            return None
+        ((data, seed),) = tasks
+        asked = plain_data.of_settings(self.settings), self.standardise, self.precision, seed
+        # A loader's first batch need not be the same twice, nor in every process.
+        rows = [*parts(data.x), data.y] if data.stream is None else [data.y.sort(0).values]
+        identity = digest(repr((asked, self.settings.net)), rows)
+        if self.shard is not None and len(set(self.shard.gather(identity))) > 1:
+            raise ValueError(
+                "every process must pass the same rows, settings and seed: fit shares out each "
+                "batch itself. Only a DataLoader with a DistributedSampler may differ."
+            )
+        if self.checkpoint is None:
+            return None
+        writes = self.shard is None or self.shard.rank == 0
+        return Checkpoint(self.checkpoint, identity, self.checkpoint_seconds, writes=writes)
 
-def resolve_device(device: str | torch.device) -> torch.device:
-    if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    kind = str(device).partition(":")[0]
-    check_choice("device", kind, ("auto", "cpu", "cuda"))
-    if kind == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device is {str(device)!r}, but this torch finds no CUDA device")
-    return torch.device(device)
+    def _choose(
+        self, problem: Problem, seed: int, engine: Engine, checkpoint: Checkpoint | None
+    ) -> Choice:
+        """Search, unless a checkpoint has the result. Of several processes, the first decides."""
+        if checkpoint is not None and checkpoint.notes:
+            return plain_data.to_choice(checkpoint.notes, self.settings, engine)
+        choice = choose(self.settings, problem, seed, engine, self.progress)
+        if choice.salvaged or (self.shard is None and checkpoint is None):
+            return choice
+        notes = plain_data.of_choice(choice)
+        if self.shard is not None:
+            notes = self.shard.gather(notes)[0]
+        if checkpoint is not None:
+            checkpoint.notes = notes
+            checkpoint.write()
+        return plain_data.to_choice(notes, self.settings, engine)
 
 
 def _assemble(
@@ -119,7 +148,7 @@ def _assemble(
     if failures:
         notify(f"{len(failures)} of {len(trained)} fits diverged and are left out: {failures[0]}.")
     members, records = [], []
-    shift = np.array([problem.log_jacobian * len(problem.x), 0.0])
+    shift = np.array([problem.log_jacobian * problem.size, 0.0])
     for replica, record in trained:
         if record.failure is None:
             problem.restore_units(replica.model)

@@ -6,20 +6,30 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
 
-from pyro_mcd.checks import check_count
+from pyro_mcd.checks import check_choice, check_count
 from pyro_mcd.data.arrays import check_same_rows, index_of
-from pyro_mcd.data.inputs import Inputs
+from pyro_mcd.data.dataset import Inputs
+from pyro_mcd.data.stream import Stream
 from pyro_mcd.data.targets import Targets
+from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.foreign import ForeignGuide
 from pyro_mcd.inference.replica import Record
+from pyro_mcd.models.batch import count_rows
 from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.likelihoods import Gaussian
 from pyro_mcd.posterior.conformal import Conformal
 from pyro_mcd.posterior.export import to_arviz
+from pyro_mcd.posterior.plain_network import plain_network
 from pyro_mcd.predictive.draws import Draws, Member
 from pyro_mcd.predictive.prediction import Array, Prediction
 from pyro_mcd.tuning.search import Tuning
 from pyro_mcd.tuning.settings import Settings
+
+MEAN_DRAWS = 500
 
 
 class Posterior:
@@ -75,7 +85,24 @@ class Posterior:
             )
             for member, record in enumerate(self.records)
         ]
-        return pd.concat(tables, ignore_index=True)[["member", "step", "log_likelihood", "kl"]]
+        columns = ["member", "step", "log_likelihood", "kl"]
+        return (
+            pd.concat(tables, ignore_index=True)[columns]
+            if tables
+            else pd.DataFrame(columns=columns)
+        )
+
+    @property
+    def tau(self) -> float | Array:
+        """The first member's noise precision in the targets' units, for a Gaussian likelihood."""
+        likelihood = self.model.likelihood
+        if type(likelihood) is not Gaussian:
+            raise AttributeError(f"tau is for a Gaussian likelihood, not {likelihood}")
+        if likelihood.fixed_tau is not None:
+            return likelihood.fixed_tau
+        output = self.model.starts()[0].new_zeros(self.targets.columns, dtype=torch.float64)
+        precision = likelihood(output).scale.detach().cpu().numpy() ** -2
+        return precision.item() if precision.size == 1 else precision
 
     @property
     def parameter_count(self) -> int:
@@ -86,6 +113,33 @@ class Posterior:
             leaves = guide.leaves() if isinstance(guide, ForeignGuide) else guide.parameters()
             total += sum(t.numel() for t in (*model.parameters(), *leaves) if t.requires_grad)
         return total
+
+    def summary(self) -> pd.DataFrame:
+        """What each of the network's parameters got, and why."""
+        table = self.model.summary()
+        sites = self.guide.distributions() if isinstance(self.guide, RowGuide) else {}
+        rates = {site: q.drop_rate.item() for site, q in sites.items() if q.drops}
+        table.insert(4, "drop_rate", [rates.get(f"net.{name}", 0.0) for name in table.index])
+        if self.records and len(self.records[0].terms):
+            noise = dict.fromkeys(self.model.sites, "shared")
+            noise |= dict.fromkeys(self.records[0].per_example, "per example")
+            table.insert(5, "noise", [noise.get(f"net.{name}", "") for name in table.index])
+        return table
+
+    def mean_network(self, member: int = 0) -> nn.Module:
+        """One member's network with its mean weights, as a torch module that needs no Pyro.
+
+        It takes and gives your units: means, logits or log rates. That approximates the
+        predictive mean, which averages over networks and not over weights.
+        """
+        check_choice("member", member, range(len(self.members)))
+        model, guide = self.members[member]
+        if isinstance(guide, RowGuide):
+            means = {site: q.mean.detach() for site, q in guide.distributions().items()}
+        else:
+            draws = Draws([self.members[member]], MEAN_DRAWS, 0).weights()
+            means = {site: values.mean(0) for site, values in draws.items()}
+        return plain_network(model, means, self.targets.columns)
 
     def predict(self, x: Any, draws: int = 500, seed: int = 0) -> Prediction:
         """The predictive distribution of new rows, from `draws` sets of weights."""
@@ -113,6 +167,11 @@ class Posterior:
 
     def _predict(self, members: Sequence[Member], x: Any, draws: int, seed: int) -> Prediction:
         draws, seed = check_count("draws", draws), check_count("seed", seed, minimum=0)
-        rows = self.inputs.encode(x)
-        check_rows = partial(check_same_rows, rows=len(rows), index=index_of(x))
-        return Prediction(Draws(members, draws, seed), rows, self.targets, seed, check_rows)
+        if isinstance(x, DataLoader):
+            chunks: Any = partial(Stream(x).inputs, self.inputs)
+        else:
+            chunks = partial(list, [self.inputs.encode(x)])
+        if not (rows := sum(map(count_rows, chunks()))):
+            raise ValueError("the loader is empty")
+        check_rows = partial(check_same_rows, rows=rows, index=index_of(x))
+        return Prediction(Draws(members, draws, seed), chunks, rows, self.targets, seed, check_rows)

@@ -1,8 +1,8 @@
 """Posterior draws as functions, evaluated a block of rows at a time."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import pyro
@@ -15,9 +15,11 @@ from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.foreign import ForeignGuide
 from pyro_mcd.inference.replica import seeded, spawn_seed, threads
+from pyro_mcd.models.batch import Batch, count_rows, take, to_device
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import evaluating
 from pyro_mcd.models.mlp import MLP
+from pyro_mcd.models.probes import Survey
 from pyro_mcd.models.slots import Slots
 from pyro_mcd.predictive.mixture import Mixture
 
@@ -57,20 +59,22 @@ class Draws:
     def weights(self) -> dict[str, Tensor]:
         """Every draw of every site, along a leading axis."""
         groups = [group for source in self._sources for group in source.weight_groups()]
-        names = self._sources[0].model.row_dims
+        names = self._sources[0].model.sites
         return {name: torch.cat([group[i] for group in groups]) for i, name in enumerate(names)}
 
-    def mixtures(self, x: Tensor, width: int) -> Iterator[tuple[slice, Mixture]]:
+    def mixtures(self, chunks: Iterable[Batch], width: int) -> Iterator[tuple[slice, Mixture]]:
         """The predictive distribution of consecutive blocks of rows; `width` outputs per row."""
-        rows = max(1, OUTPUT_BUDGET // (self.count * width))
-        for start in range(0, len(x), rows):
-            block = slice(start, start + rows)
-            yield block, Mixture([source.predict(x[block]) for source in self._sources])
+        rows, done = max(1, OUTPUT_BUDGET // (self.count * width)), 0
+        for chunk in chunks:
+            for x in _split(chunk, rows):
+                block = slice(done, done := done + count_rows(x))
+                yield block, Mixture([source.predict(x) for source in self._sources])
 
     @contextmanager
     def running(self, rows: int) -> Iterator[None]:
         """The settings under which to work through `mixtures` for this many rows."""
         small = rows * self.count * self._weights_per_draw < MULTIPLICATIONS_FOR_THREADS
+        small = small and type(self._sources[0].model.net) is MLP
         with threads(1 if small else None), pyro.validation_enabled(False):
             yield
 
@@ -86,7 +90,6 @@ class _Source:
         starts = self.model.starts()
         self._device = starts[0].device
         self._group_size = max(1, WEIGHT_BUDGET // sum(start.numel() for start in starts))
-        self._widest = max(max(start.shape) for start in starts)
         self._sites: dict[str, Any] | None = None
         with torch.no_grad(), poutine.block():
             if self._guide is None:
@@ -115,9 +118,9 @@ class _Source:
         return iter(self._kept)
 
     def _draw(self, count: int, seed: int) -> list[Tensor]:
-        names = self.model.row_dims
+        names = self.model.sites
         if self._sites is not None:
-            noise = TorchNoise(torch.Generator(self._device).manual_seed(seed))
+            noise = TorchNoise(torch.Generator().manual_seed(seed))
             return [self._sites[name].draw(noise, (count,)) for name in names]
         assert isinstance(self._guide, ForeignGuide)
         guide, traces = self._guide, []
@@ -127,13 +130,16 @@ class _Source:
                 traces.append([nodes[name]["value"].detach() for name in names])
         return [torch.stack(values) for values in zip(*traces, strict=True)]
 
-    def predict(self, x: Tensor) -> Any:
+    def predict(self, x: Batch) -> Any:
         """The likelihood under each draw, in float64 on the CPU, with a leading axis of draws."""
-        x = x.to(self._device)
+        x = to_device(x, self._device)
         # A user's network may draw random numbers of its own.
-        own_noise = nullcontext() if type(self.model.net) is MLP else seeded(self._seed, x.device)
+        own_noise = (
+            nullcontext() if type(self.model.net) is MLP else seeded(self._seed, self._device)
+        )
         with torch.no_grad(), self._slots.holding(self._state), evaluating(self.model), own_noise:
-            output = torch.cat([self._outputs(group, x) for group in self.weight_groups()])
+            widths = self._widths(x)
+            output = torch.cat([self._outputs(group, x, widths) for group in self.weight_groups()])
             output = output.cpu().double()
             if not output.sum().isfinite():
                 raise NonFiniteOutputError(
@@ -143,8 +149,24 @@ class _Source:
         with torch.no_grad(), self._slots.holding([tensor.cpu() for tensor in self._state]):
             return self.model.likelihood(output)
 
-    def _outputs(self, weights: list[Tensor], x: Tensor) -> Tensor:
-        per_row = len(weights[0]) * self._widest * math.prod(x.shape[1:-1])
-        rows = max(1, ACTIVATION_BUDGET.get(x.device.type, 2**20) // per_row)
-        parts = [self.model.outputs(weights, part) for part in x.split(rows)]
+    def _widths(self, x: Batch) -> tuple[int, int]:
+        """The most numbers that one row has in a layer: in any, and in those that draws change."""
+        model = self.model
+        if type(model.net) is MLP:
+            return 1, max(max(start.shape) for start in model.starts())
+        widths = Survey.of(model.net, model.network_input(take(x, slice(2)))).widths
+        after = dropwhile(lambda name: f"net.{name}" not in model.sites, widths)
+        drawn = max((widths[name] for name in after), default=1) if model.vectorises else 0
+        return max(widths.values(), default=1), drawn
+
+    def _outputs(self, weights: list[Tensor], x: Batch, widths: tuple[int, int]) -> Tensor:
+        per_row = max(widths[0], len(weights[0]) * widths[1])
+        budget = ACTIVATION_BUDGET.get(self._device.type, 2**20)
+        # Each call of a user's network costs more, so its blocks are larger.
+        budget *= 1 if type(self.model.net) is MLP else 4
+        parts = [self.model.outputs(weights, part) for part in _split(x, max(1, budget // per_row))]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def _split(x: Batch, rows: int) -> Iterator[Batch]:
+    return (take(x, slice(start, start + rows)) for start in range(0, count_rows(x), rows))

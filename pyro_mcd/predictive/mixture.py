@@ -47,6 +47,14 @@ class Mixture:
         noise = means * (1 - means) if self.is_categorical else self._each(lambda p: p.variance)
         return mean, (means - mean).square_().mean(0), noise.mean(0)
 
+    def entropies(self) -> tuple[Tensor, Tensor]:
+        """For labels: the entropy of the mean prediction, and the mean entropy of a draw."""
+        probs = self.means()
+        if not self.is_categorical:
+            probs = torch.stack([1 - probs, probs], -1)
+        entr = torch.special.entr
+        return entr(probs.mean(0)).sum(-1), entr(probs).sum(-1).mean(0)
+
     def log_likelihoods(self, y: Tensor) -> Tensor:
         """log p(y | draw), of shape (draws, rows): joint over the target's columns."""
         terms = self._each(lambda part: part.log_prob(y))

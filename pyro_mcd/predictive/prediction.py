@@ -1,17 +1,19 @@
 """What `Posterior.predict` returns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyro_mcd.checks import check_fraction
+from pyro_mcd.checks import check_choice, check_count, check_fraction
 from pyro_mcd.inference.replica import seeded, spawn_seed
+from pyro_mcd.models.batch import Batch
 from pyro_mcd.models.likelihoods import Kind
 from pyro_mcd.predictive.draws import Draws
 from pyro_mcd.predictive.mixture import Mixture
@@ -19,6 +21,8 @@ from pyro_mcd.predictive.mixture import Mixture
 Array = NDArray[Any]
 
 CRPS_SAMPLES = 1000
+# Up to this many outputs are kept, so that a second result does not run the network again.
+KEPT_OUTPUTS = 2**24
 
 
 class TargetFormat(Protocol):
@@ -39,23 +43,25 @@ class Prediction:
     """The posterior predictive distribution of some rows, in the user's units.
 
     Results are NumPy arrays shaped like the targets. Each is computed when first asked for, from
-    the same draws, a block of rows at a time; the draws' outputs are not stored.
+    the same draws, a block of rows at a time; the draws' outputs are kept only if they are few.
     """
 
     def __init__(
         self,
         draws: Draws,
-        x: Tensor,
+        chunks: Callable[[], Iterable[Batch]],
+        rows: int,
         targets: TargetFormat,
         seed: int,
         check_rows: Callable[[Any], None],
     ) -> None:
         self._check_rows = check_rows
-        self._draws, self._x, self._targets, self._seed = draws, x, targets, seed
-        self._only_block: list[tuple[slice, Mixture]] = []
+        self._draws, self._targets, self._seed = draws, targets, seed
+        self._chunks, self._rows = chunks, rows
+        self._blocks: list[tuple[slice, Mixture]] = []
 
     def __len__(self) -> int:
-        return len(self._x)
+        return self._rows
 
     def __repr__(self) -> str:
         return f"Prediction(rows={len(self)}, draws={self._draws.count})"
@@ -137,6 +143,41 @@ class Prediction:
         codes = (mean > 0.5).long() if self._targets.kind == "binary" else mean.argmax(1, True)
         return self._targets.classes[self._shaped(codes)]
 
+    @property
+    def entropy(self) -> Array:
+        """The entropy of `probs` in nats: all the doubt about each label."""
+        return self._shaped(self._entropies[0]).copy()
+
+    @property
+    def expected_entropy(self) -> Array:
+        """The mean entropy of a draw: the part of `entropy` that more data would not reduce."""
+        return self._shaped(self._entropies[1]).copy()
+
+    @property
+    def mutual_information(self) -> Array:
+        """The rest of `entropy`: what a label would tell about the weights."""
+        return self._shaped((self._entropies[0] - self._entropies[1]).clamp_min(0))
+
+    def most_informative(self, count: int | None = None) -> Array:
+        """The rows' positions, ordered by what labelling each would teach (BALD), most first.
+
+        Each row is judged alone, so near-duplicates rank together.
+        """
+        information = self.mutual_information.reshape(len(self), -1).sum(1)
+        order = np.argsort(-information, kind="stable")
+        return order if count is None else order[: check_count("count", count)]
+
+    def abstention(self, y: Any, by: str = "entropy") -> pd.DataFrame:
+        """The `accuracy` on the rest as a share of rows is `abstained` on, the most doubtful first.
+
+        `by` is "entropy" or "mutual_information", and `threshold` is its largest value answered.
+        """
+        check_choice("by", by, ("entropy", "mutual_information"))
+        doubt, observed = getattr(self, by), self._encode(y).numpy()
+        assert self._targets.classes is not None
+        correct = self.labels.ravel() == self._targets.classes[observed.astype(int)].ravel()
+        return abstention_curve(doubt.ravel(), correct)
+
     def mean_draws(self) -> Array:
         """Each draw's `mean`, along a leading axis. A draw is one function of all the rows."""
         return self._by_draw(lambda mixture, _: mixture.means())
@@ -155,19 +196,28 @@ class Prediction:
     def _moments(self) -> tuple[Tensor, ...]:
         return self._gather(lambda mixture, _: torch.stack(mixture.moments(), 1)).unbind(1)
 
+    @cached_property
+    def _entropies(self) -> tuple[Tensor, ...]:
+        if self._targets.classes is None:
+            raise ValueError("entropies are for classifiers; a regression has epistemic_std")
+        return self._gather(lambda mixture, _: torch.stack(mixture.entropies(), 1)).unbind(1)
+
     def _gather(self, compute: Callable[[Mixture, slice], Tensor]) -> Tensor:
-        result = None
+        result, columns, done = None, self._targets.columns, 0
+        keeps = self._draws.count * len(self) * columns <= KEPT_OUTPUTS
+        kept = []
         with self._draws.running(len(self)):
-            blocks = self._only_block or self._draws.mixtures(self._x, self._targets.columns)
-            for rows, mixture in blocks:
+            for rows, mixture in self._blocks or self._draws.mixtures(self._chunks(), columns):
+                if (done := rows.stop) > len(self):
+                    break
                 part = compute(mixture, rows)
-                if len(part) == len(self):
-                    self._only_block = [(rows, mixture)]
-                    return part
                 if result is None:
                     result = part.new_empty(len(self), *part.shape[1:])
                 result[rows] = part
-        assert result is not None
+                kept += [(rows, mixture)] * keeps
+        if result is None or done != len(self):
+            raise ValueError(f"the loader gave {len(self)} rows at first, and another number later")
+        self._blocks = kept
         return result
 
     def _by_draw(self, compute: Callable[[Mixture, slice], Tensor]) -> Array:
@@ -190,6 +240,19 @@ class Prediction:
     def _require_classes(self, name: str) -> None:
         if self._targets.classes is None:
             raise AttributeError(f"{name} is for classifiers; a regression has mean and interval")
+
+
+def abstention_curve(doubt: Array, correct: Array) -> pd.DataFrame:
+    order = np.argsort(doubt, kind="stable")
+    answered = np.arange(1, len(order) + 1)
+    curve = {
+        "abstained": 1 - answered / len(order),
+        "accuracy": correct[order].cumsum() / answered,
+        "threshold": doubt[order],
+    }
+    # No threshold can part rows that are equally in doubt.
+    table = pd.DataFrame(curve).drop_duplicates("threshold", keep="last")
+    return table[::-1].reset_index(drop=True)
 
 
 def _mean_gap(first: Tensor, ordered: Tensor) -> Tensor:

@@ -36,6 +36,7 @@ def score_rows(
         "accuracy": probs.argmax(-1) == observed,
         "brier": ((probs - one_hot) ** 2).sum(-1),
         "confidence": probs.max(-1),
+        "entropy": prediction.entropy,
     }
 
 

@@ -35,6 +35,13 @@ _SCALE_LADDER: list[Changes] = [
     *({"lengthscale": "learned", "kl_warmup": share} for share in (0.25, 0.5, 0.75, 1.0)),
     *({"lengthscale": scale, "kl_warmup": share} for scale in (1.0, 4.0) for share in (0.5, 1.0)),
 ]
+# A dear network gets three rungs.
+_DEAR_RATE_LADDER: list[Changes] = [{"drop_rate": (0.0, rate)} for rate in (0.02, 0.05, 0.2)]
+_DEAR_SCALE_LADDER: list[Changes] = [
+    {"lengthscale": "learned", "kl_warmup": 0.5},
+    {"lengthscale": "learned", "kl_warmup": 1.0},
+    {"lengthscale": 4.0, "kl_warmup": 1.0},
+]
 # Other guides train one at a time.
 _SHORT_LADDER: list[Changes] = [{"lengthscale": lengthscale} for lengthscale in (1.0, 3.0, 8.0)]
 
@@ -65,9 +72,13 @@ def changed(settings: Settings, changes: Changes, free: set[str]) -> Settings:
     return replace(settings, **{name: value for name, value in changes.items() if name in free})
 
 
-def ladder(start: Settings, free: set[str]) -> list[Settings]:
+def ladder(start: Settings, free: set[str], dear: bool = False) -> list[Settings]:
     rungs = _SCALE_LADDER if start.learns_scales else _RATE_LADDER
-    if callable(start.guide):
+    if dear and start.learns_scales:
+        rungs = _DEAR_SCALE_LADDER
+    elif dear and "drop_rate" in free:
+        rungs = _DEAR_RATE_LADDER
+    elif dear or callable(start.guide):
         rungs = _SHORT_LADDER
     return [changed(start, rung, free) for rung in rungs]
 

@@ -1,13 +1,15 @@
 """How much validation a problem gets, and the starting value of every unset setting."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
+from pyro_mcd.inference.loop import DEAR_MULTIPLICATIONS
+from pyro_mcd.models.batch import count_rows, parts
 from pyro_mcd.tuning.folds import deal_folds
 from pyro_mcd.tuning.problem import Problem
 from pyro_mcd.tuning.settings import Settings
@@ -19,6 +21,14 @@ MAX_VALIDATION_ROWS = 3000
 MAX_SEARCH_ROWS = 100_000
 CHEAP_WEIGHTS = 20_000
 ENSEMBLE = 4
+# For a dear network: the forward multiplications of one fit, some minutes' work on a CPU; the
+# epochs that it gets, if they are within that; and the share of them that a candidate gets.
+FIT_MULTIPLICATIONS = 2e12
+FEWEST_EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 30, 100
+CANDIDATE_SHARE = 0.25
+HEAVY_ROW_MULTIPLICATIONS = 1e8
+# Beyond this size a network is usually being fine-tuned, and its learning rate falls in proportion.
+FINE_TUNED_WEIGHTS, LOWEST_RATE = 1e6, 5e-5
 
 LIKELIHOOD_OF_KIND = {
     "real": "gaussian",
@@ -40,6 +50,7 @@ class Plan:
         pack: how many replicas train in one step. A fixed number needs one compiled step.
         short, long: the two amounts of training that are tried.
         thorough: whether replicas are cheap enough to go beyond the first round.
+        dear: whether even that round is cut down, to a few short runs one after another.
     """
 
     folds: list[tuple[Tensor, Tensor]]
@@ -48,21 +59,26 @@ class Plan:
     long: int
     large: bool
     thorough: bool
+    dear: bool = False
 
     @classmethod
     def of(cls, given: Settings, problem: Problem, seed: int) -> Self:
-        rows = len(problem.x)
+        rows = problem.size
         large = rows >= LARGE_ROWS
         built_in = given.net is None and isinstance(given.guide, str)
         thorough = built_in and _weights(given, problem) <= CHEAP_WEIGHTS
         count = 1 if large or not thorough else 4 if rows <= FOUR_FOLD_ROWS else 2
-        parts = deal_folds(problem.y, problem.kind, max(5, rows // MAX_VALIDATION_ROWS), seed)
+        dealt = deal_folds(problem.y, problem.kind, max(5, rows // MAX_VALIDATION_ROWS), seed)
         generator = torch.Generator().manual_seed(seed)
         folds = []
-        for part in parts[:count]:
+        for part in dealt[:count]:
             held_out = torch.from_numpy(part)
             order = torch.randperm(rows, generator=generator)
             folds.append((order[~torch.isin(order, held_out)][:MAX_SEARCH_ROWS], held_out))
+        start = with_defaults(given, problem)
+        if step_multiplications(start, problem) >= DEAR_MULTIPLICATIONS:
+            steps = math.ceil(CANDIDATE_SHARE * start.schedule.steps)
+            return cls(folds, 1, steps, steps, large, thorough=False, dear=True)
         short, long = (2000, 10_000) if large else (1000, 4000)
         if not thorough:
             long = 3 * short
@@ -77,12 +93,13 @@ class Plan:
 
 def with_defaults(given: Settings, problem: Problem) -> Settings:
     """Where a search starts, and what is used if there is none."""
+    batch_size = _default_batch_size(problem)
     defaults: dict[str, Any] = {
         "likelihood": LIKELIHOOD_OF_KIND[problem.kind],
         "lengthscale": "learned" if given.learns_scales else 1.0,
         "ensemble": 1,
-        "steps": 3000,
-        "batch_size": 128 if len(problem.x) >= LARGE_ROWS else 64,
+        "steps": _default_steps(given.batch_size or batch_size, problem),
+        "batch_size": batch_size,
         "learning_rate": default_learning_rate(given, problem),
         "kl_warmup": 0.5,
     }
@@ -93,18 +110,43 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
     return replace(given, **{k: v for k, v in defaults.items() if getattr(given, k) is None})
 
 
+def step_multiplications(settings: Settings, problem: Problem) -> float:
+    """Those of one batch's forward pass through a user's network; 0 for the built-in one."""
+    rows = min(settings.schedule.batch_size, problem.size)
+    return rows * problem.survey.multiplications if problem.survey else 0.0
+
+
+def _default_batch_size(problem: Problem) -> int:
+    if problem.epochs is not None:
+        return count_rows(problem.x)
+    if problem.survey and problem.survey.multiplications >= HEAVY_ROW_MULTIPLICATIONS:
+        return 32
+    return 128 if problem.size >= LARGE_ROWS else 64
+
+
+def _default_steps(batch_size: int, problem: Problem) -> int:
+    epoch = math.ceil(problem.size / batch_size)
+    cost = min(batch_size, problem.size) * problem.survey.multiplications if problem.survey else 0
+    if cost < DEAR_MULTIPLICATIONS:
+        return 3000 if problem.epochs is None else max(3000, FEWEST_EPOCHS * epoch)
+    wanted = min(max(MOST_EPOCHS * epoch, 1000), int(FIT_MULTIPLICATIONS / cost))
+    return max(wanted, FEWEST_EPOCHS * epoch, FEWEST_STEPS)
+
+
 def default_learning_rate(given: Settings, problem: Problem) -> float:
     """Adam moves every weight by about its rate, so the output moves with depth and width."""
     if given.net is None:
         fan_ins = _widths(given, problem)
     else:
-        matrices = (p for p in given.net.parameters() if not is_lazy(p) and p.dim() > 1)
-        fan_ins = [matrix[0].numel() for matrix in matrices] or [1]
+        trained = [parameter for parameter in given.net.parameters() if parameter.requires_grad]
+        if (weights := sum(parameter.numel() for parameter in trained)) > FINE_TUNED_WEIGHTS:
+            return max(LOWEST_RATE, 1e-3 * FINE_TUNED_WEIGHTS / weights)
+        fan_ins = [parameter[0].numel() for parameter in trained if parameter.dim() > 1] or [1]
     return max(1e-3, 0.04 / max(1, len(fan_ins) - 1) * min(1, 64 / max(fan_ins)))
 
 
 def _widths(given: Settings, problem: Problem) -> list[int]:
-    return [problem.x.shape[-1], *((64, 64) if given.hidden is None else given.hidden)]
+    return [parts(problem.x)[0].shape[-1], *((64, 64) if given.hidden is None else given.hidden)]
 
 
 def _weights(given: Settings, problem: Problem) -> int:

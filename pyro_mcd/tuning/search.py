@@ -12,9 +12,11 @@ from pyro_mcd.notices import notify
 from pyro_mcd.tuning import candidates
 from pyro_mcd.tuning.plan import (
     ENSEMBLE,
+    FIT_MULTIPLICATIONS,
     MIN_ROWS_TO_TUNE,
     Plan,
     default_learning_rate,
+    step_multiplications,
     with_defaults,
 )
 from pyro_mcd.tuning.problem import Problem
@@ -64,8 +66,10 @@ def choose(
     free = candidates.free_settings(given, problem.kind == "real")
     if not free:
         return Choice(start, engine)
-    if len(problem.x) < MIN_ROWS_TO_TUNE:
-        notify(f"{len(problem.x)} rows are too few to tune on, so unset settings get defaults.")
+    if reason := _reason_not_to_tune(start, problem):
+        used = {name: value for name, value in start.shown().items() if name in free}
+        used.pop("noise_scale", None)
+        notify(f"{reason}, so unset settings get defaults: {used}.")
         return Choice(start, engine)
     assert start.likelihood is not None
     if not as_likelihood(start.likelihood).learns_noise:
@@ -73,6 +77,14 @@ def choose(
     plan = Plan.of(given, problem, seed)
     if not plan.thorough:
         free -= {"likelihood", "ensemble"}
+    rungs = candidates.ladder(start, free, plan.dear)
+    if plan.dear:
+        if len(set(map(repr, rungs))) == 1:
+            return Choice(start, engine)
+        notify(
+            f"This network is dear to train, so the search is cut to {len(rungs)} candidates of "
+            f"{plan.short} steps on one fold. The fit then takes {start.steps} steps."
+        )
     searching = replace(engine, share_noise=True, reuse=SEARCH_REUSE if plan.thorough else 1)
     validator = Validator(problem, plan, free, seed, searching, progress)
     clock = time.perf_counter()
@@ -83,14 +95,15 @@ def choose(
             best = _ranked(validator.results)[0]
             fits, settings = best.fits, best.settings
         elif validator.latest:
-            fits, settings = validator.latest[:1], candidates.ladder(start, free)[0]
+            fits, settings = validator.latest[:1], rungs[0]
         else:
             raise
         return Choice(settings, engine, None, [(r, replace(o, interrupted=True)) for r, o in fits])
 
     members = ENSEMBLE if "ensemble" in free and _mixing_helps(best) else start.ensemble
     score = best.mixed if best.mixed and members != 1 else best.single
-    settings = replace(best.settings, ensemble=members, steps=given.steps or best.settings.steps)
+    steps = start.steps if plan.dear else given.steps or best.settings.steps
+    settings = replace(best.settings, ensemble=members, steps=steps)
     seconds = time.perf_counter() - clock - validator.compile_seconds
     table = _table(validator.results, best, free)
     return Choice(
@@ -98,6 +111,16 @@ def choose(
         replace(engine, reuse=FINAL_REUSE),
         Tuning(table, len(plan.folds), validator.replica_steps, seconds, validator.compile_seconds),
     )
+
+
+def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:
+    if problem.size < MIN_ROWS_TO_TUNE:
+        return f"{problem.size} rows are too few to tune on"
+    if problem.epochs is not None:
+        return "A DataLoader's rows cannot be held out for tuning"
+    cost = step_multiplications(start, problem) * start.schedule.steps
+    # A fit that has been cut to the budget leaves none for a search.
+    return "This network is too dear to tune" if cost > 0.9 * FIT_MULTIPLICATIONS else None
 
 
 def _search(start: Settings, validator: Validator) -> Result:
@@ -112,7 +135,7 @@ def _search(start: Settings, validator: Validator) -> Result:
         return [result.settings for result in _ranked(validator.results)[:count]]
 
     start = candidates.changed(start, {"likelihood": candidates.NOISE_MODELS[0]}, free)
-    try_new("ladder", candidates.ladder(start, free))
+    try_new("ladder", candidates.ladder(start, free, plan.dear))
     per_pack = max(1, plan.pack // len(plan.folds))
     if plan.thorough:
         (best,) = leaders(1)

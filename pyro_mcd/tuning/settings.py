@@ -8,17 +8,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from pyro_mcd.checks import check_choice, check_count, check_positive, check_rate
-from pyro_mcd.guides.auto import AutoDropout, AutoMeanField
+from pyro_mcd.guides.auto import AutoDropout, AutoMeanField, AutoPoint
 from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.foreign import ForeignGuide
 from pyro_mcd.guides.learned import AutoConcreteDropout, AutoMixture
 from pyro_mcd.inference.replica import Replica, seeded
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.models.bnn import BNN, Lengthscale
-from pyro_mcd.models.layers import reinitialise
-from pyro_mcd.models.likelihoods import Likelihood, as_likelihood
+from pyro_mcd.models.layers import reinitialised
+from pyro_mcd.models.likelihoods import Kind, Likelihood, as_likelihood
 from pyro_mcd.models.mlp import ACTIVATIONS, MLP
-from pyro_mcd.models.probes import check_likelihood, check_network, input_site
+from pyro_mcd.models.probes import Survey, check_likelihood, check_network
+from pyro_mcd.models.treatments import Layers, last_layer
+from pyro_mcd.notices import notify
 from pyro_mcd.tuning.problem import Problem
 
 Guide = str | Callable[[BNN], Any]
@@ -29,6 +31,7 @@ GUIDES: dict[str, Callable[..., RowGuide]] = {
     "mean-field": AutoMeanField,
     "concrete-dropout": AutoConcreteDropout,
     "mixture": AutoMixture,
+    "map": AutoPoint,
 }
 
 
@@ -38,6 +41,7 @@ class Settings:
 
     guide: Guide = "dropout"
     net: nn.Module | None = None
+    layers: Layers | None = None
     hidden: tuple[int, ...] | None = None
     activation: str | None = None
     gate: float | None = None
@@ -61,6 +65,8 @@ class Settings:
         for name in ("hidden", "activation", "gate"):
             if self.net is not None and getattr(self, name) is not None:
                 raise ValueError(f"pass net or {name}, not both: {name} describes a new network")
+        if isinstance(self.layers, Mapping):
+            raise TypeError("layers takes 'all', 'last', or a list of names and types")
         if self.activation is not None:
             check_choice("activation", self.activation, ACTIVATIONS)
         if self.hidden is not None:
@@ -108,11 +114,18 @@ class Settings:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         if isinstance(self.likelihood, Likelihood):
             values["likelihood"] = repr(self.likelihood)
+        if isinstance(self.layers, type | list | tuple):
+            chosen = [self.layers] if isinstance(self.layers, type) else self.layers
+            values["layers"] = [getattr(choice, "__name__", choice) for choice in chosen]
         return values | {"net": None if self.net is None else type(self.net).__name__}
 
     def __repr__(self) -> str:
         shown = (f"{name}={value!r}" for name, value in self.shown().items() if value is not None)
         return f"Settings({', '.join(shown)})"
+
+    @property
+    def kind(self) -> Kind | None:
+        return None if self.likelihood is None else as_likelihood(self.likelihood).kind
 
     @property
     def has_rates(self) -> bool:
@@ -139,29 +152,36 @@ class Settings:
     ) -> Replica:
         """An untrained fit. With `reset`, the user's network gets new starting weights."""
         assert self.likelihood is not None
-        x, y = problem.x, problem.y
+        x, y, device = problem.x, problem.y, problem.like.device
         likelihood = copy.deepcopy(as_likelihood(self.likelihood))
         likelihood.adapt(y, problem.y_scaling.unit)
         width = likelihood.width(problem.columns)
-        with seeded(seed, x.device):
+        with seeded(seed, device):
             net = self._network(x, width, reset)
-            size = len(x if rows is None else rows)
-            model = BNN(net, self._lengthscales(net), likelihood, data_size=size).to(x.device)
+            layers = self.layers or "all"
+            if layers == "last" and problem.survey is not None:
+                layers = last_layer(net, problem.survey.widths)
+            size = len(y if rows is None else rows)
+            model = BNN(net, 1.0, likelihood, data_size=size, layers=layers).to(device)
+            model.set_prior(self._lengthscales(model))
             if self.net is not None:
                 check_network(model, x, width)
-            check_likelihood(model, x, width)
-            return Replica(model, self._guide(model, x), x, y, seed, rows)
+            check_likelihood(model, width)
+            return Replica(model, self._guide(model, problem), x, y, seed, rows, problem.epochs)
 
-    def _lengthscales(self, net: nn.Module) -> Lengthscale:
+    def _lengthscales(self, model: BNN) -> Lengthscale:
         assert self.lengthscale is not None
-        if self.gate is None or isinstance(self.lengthscale, str):
+        if (
+            "net.0.gain" not in model.sites
+            or self.gate is None
+            or isinstance(self.lengthscale, str)
+        ):
             return self.lengthscale
         if isinstance(self.lengthscale, Mapping):
             return {"net.0.gain": self.gate, **self.lengthscale}
-        sites = [name for name, _ in net.named_parameters("net")]
-        return dict.fromkeys(sites, self.lengthscale) | {"net.0.gain": self.gate}
+        return dict.fromkeys(model.sites, self.lengthscale) | {"net.0.gain": self.gate}
 
-    def _network(self, x: Tensor, width: int, reset: bool) -> nn.Module:
+    def _network(self, x: Any, width: int, reset: bool) -> nn.Module:
         if self.net is None:
             if x.dim() != 2:
                 raise ValueError(f"x has shape {tuple(x.shape)}: flatten its rows, or pass net=")
@@ -169,11 +189,12 @@ class Settings:
             return MLP(widths, self.activation or "relu", self.gate is not None).to(x.dtype)
         if not reset:
             return self.net
-        net = copy.deepcopy(self.net).cpu()
-        reinitialise(net)
+        net, kept = reinitialised(self.net)
+        if kept:
+            notify("Layers that look trained start from their own weights in every member.")
         return net
 
-    def _guide(self, model: BNN, x: Tensor) -> RowGuide | ForeignGuide:
+    def _guide(self, model: BNN, problem: Problem) -> RowGuide | ForeignGuide:
         if callable(self.guide):
             guide = self.guide(model)
             if not callable(guide):
@@ -181,11 +202,18 @@ class Settings:
             return guide if isinstance(guide, RowGuide) and guide.is_set_up else ForeignGuide(guide)
         if not self.has_rates:
             return GUIDES[self.guide](model)
-        rates = self.drop_rate
-        if isinstance(rates, tuple):
-            first, matrices = (
-                input_site(model, x),
-                (s for s, rows in model.row_dims.items() if rows),
-            )
-            rates = {site: rates[site != first] for site in matrices}
-        return GUIDES[self.guide](model, rates)
+        guide = GUIDES[self.guide](model, self._rates(model, problem.survey))
+        if self.net is not None and isinstance(guide, AutoDropout):
+            guide.rescale()  # It may be trained, and should not start by shrinking.
+        return guide
+
+    def _rates(self, model: BNN, survey: Survey | None) -> Any:
+        rates: Any = self.drop_rate
+        if isinstance(rates, Mapping):
+            return rates
+        if not isinstance(rates, tuple):
+            # A row of such a layer is a whole colour channel, or all of a grey image.
+            rates = (0.0 if survey and survey.starts_with_convolution else rates, rates)
+        matrices = (name for name, p in model.net.named_parameters() if p.dim() > 1)
+        first = f"net.{next(iter(survey.widths) if survey else matrices, '')}"
+        return {site: rates[site != first] for site, rows in model.sites.items() if rows.dims}

@@ -13,6 +13,7 @@ from torch import Tensor
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Record, Replica, spawn_seed
 from pyro_mcd.inference.trainer import Engine
+from pyro_mcd.models.batch import take
 from pyro_mcd.models.likelihoods import (
     HEAVY_TAIL_DF,
     Heteroscedastic,
@@ -130,11 +131,11 @@ class Validator:
             if any(record.failure for _, record in fits):
                 return Score()
             rows = self.plan.folds[fold][1]
-            x, y = problem.x[rows], problem.y[rows].cpu()
+            x, y = take(problem.x, rows), problem.y[rows].cpu()
             draws = Draws([Member(r.model, r.guide) for r, _ in fits], VALIDATION_DRAWS, self.seed)
             try:
-                with draws.running(len(x)):
-                    for block, mixture in draws.mixtures(x, problem.columns):
+                with draws.running(len(y)):
+                    for block, mixture in draws.mixtures([x], problem.columns):
                         variants = [mixture.with_noise_scale(scale) for scale in scales]
                         densities.append(torch.stack([m.log_prob(y[block]) for m in variants]))
                         if problem.kind == "real":

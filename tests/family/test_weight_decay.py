@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import pyro_mcd as mcd
 from pyro_mcd.inference.elbo import elbo_terms
+from pyro_mcd.inference.readings import per_example_readings
 
 ROWS, OUTPUTS, TAU, LENGTHSCALE, RATES = 11, 3, 4.0, 0.7, (0.2, 0.35)
 
@@ -79,7 +80,14 @@ def test_the_elbo_has_the_gradient_of_an_nn_dropout_loop(loss, applied_by):
     objective.backward()
     torch.optim.SGD(groups, lr=1.0).step()
 
-    terms = elbo_terms(model, guide, x, y, noise=GivenMasks(masks), per_example=model.row_dims)
+    terms = elbo_terms(
+        model,
+        guide,
+        x,
+        y,
+        noise=GivenMasks(masks),
+        per_example=per_example_readings(model, guide, x),
+    )
     gradients = torch.autograd.grad(terms.kl - terms.log_likelihood, list(guide.parameters()))
     for gradient, old, new, rate in zip(gradients, before, parameters, rates, strict=True):
         torch.testing.assert_close(gradient / (1 - rate) / (ROWS * MULTIPLES[loss]), old - new)

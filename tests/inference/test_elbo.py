@@ -9,7 +9,7 @@ from torch import nn
 
 import pyro_mcd as mcd
 from pyro_mcd.inference.elbo import elbo_terms
-from pyro_mcd.inference.per_example import per_example_sites
+from pyro_mcd.inference.readings import per_example_readings
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -68,8 +68,8 @@ def repeated(model, guide, x, y, per_example, count):
 def test_per_example_noise_has_stock_pyros_expectation(name):
     model = mcd.BNN(network(), likelihood=mcd.Gaussian(1.0), data_size=4)
     guide, x, y = GUIDES[name](model), torch.randn(4, 3), torch.randn(4, 2)
-    sites = per_example_sites(model, guide, x)
-    assert sites == set(model.row_dims)
+    sites = per_example_readings(model, guide, x)
+    assert set(sites) == set(model.sites)
     ours = repeated(model, guide, x.repeat(50, 1), y.repeat(50, 1), sites, 200)
     stock = TraceMeanField_ELBO(40_000, 1, vectorize_particles=True)
     loss = stock.loss_and_grads(model, guide, x, y)
@@ -81,14 +81,18 @@ def test_per_example_noise_has_stock_pyros_expectation(name):
 def test_per_example_noise_lowers_the_gradients_variance():
     model = mcd.BNN(network())
     guide, x = mcd.AutoDropout(model, 0.3), torch.randn(128, 3)
-    shared, own = (repeated(model, guide, x, x[:, :2], s, 60) for s in ((), model.row_dims))
+    shared, own = (
+        repeated(model, guide, x, x[:, :2], s, 60)
+        for s in ({}, per_example_readings(model, guide, x))
+    )
     assert own[:, 1:].var(0).sum() < shared[:, 1:].var(0).sum() / 3
 
 
 def test_a_zero_input_has_finite_gradients_and_no_added_noise():
     model = mcd.BNN(nn.Linear(3, 2, bias=False), likelihood=mcd.Gaussian(1e18)).float()
     x = torch.zeros(5, 3, dtype=torch.float32)
-    values = repeated(model, mcd.AutoMeanField(model), x, x[:, :2], model.row_dims, 2)
+    guide = mcd.AutoMeanField(model)
+    values = repeated(model, guide, x, x[:, :2], per_example_readings(model, guide, x), 2)
     assert values.isfinite().all()
     assert values[0, 0] == values[1, 0]
 
@@ -105,9 +109,15 @@ class Irregular(nn.Module):
         return self.plain(self.by_position(x[:, None].expand(-1, 2, -1)).mean(1))
 
 
-def test_only_weights_used_once_per_example_get_per_example_noise():
+def test_only_weights_that_a_layer_applies_to_the_examples_get_per_example_noise():
     model, x = mcd.BNN(Irregular()), torch.randn(3, 3)
-    sites = per_example_sites(model, mcd.AutoDropout(model), x)
-    assert sites == {"net.plain.weight", "net.plain.bias"}
+    sites = per_example_readings(model, mcd.AutoDropout(model), x)
+    assert {site: reading.once for site, reading in sites.items()} == {
+        "net.twice.weight": False,
+        "net.by_position.weight": False,
+        "net.plain.weight": True,
+        "net.plain.bias": True,
+    }
+    wrong = {"net.twice.weight": sites["net.plain.weight"]}
     with pytest.raises(RuntimeError, match="uses its weights differently"):
-        elbo_terms(model, mcd.AutoDropout(model), x, x[:, 0], per_example={"net.twice.weight"})
+        elbo_terms(model, mcd.AutoDropout(model), x, x[:, 0], per_example=wrong)

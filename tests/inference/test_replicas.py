@@ -12,6 +12,7 @@ from pyro_mcd.inference import compiler
 from pyro_mcd.inference.batches import Batches
 from pyro_mcd.inference.elbo import elbo_terms
 from pyro_mcd.inference.loop import train
+from pyro_mcd.inference.readings import per_example_readings
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import ADAM_BETAS, Schedule
 from pyro_mcd.inference.step import ReplicaStep
@@ -71,7 +72,12 @@ def test_a_replicated_step_has_each_replicas_own_elbo_and_gradient(share_noise):
     for i, fit in enumerate(fits):
         tape = Tape(*(part if share_noise else part[i] for part in noise))
         own = elbo_terms(
-            fit.model, fit.guide, x[i], y[i], noise=tape, per_example=fit.model.row_dims
+            fit.model,
+            fit.guide,
+            x[i],
+            y[i],
+            noise=tape,
+            per_example=per_example_readings(fit.model, fit.guide, x[i]),
         )
         leaves = [fit.model.likelihood.log_noise, *fit.guide.parameters()]
         expected = torch.autograd.grad(own.kl - own.log_likelihood, leaves)

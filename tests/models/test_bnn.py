@@ -131,12 +131,6 @@ def test_existing_dropout_is_skipped_and_reported(net):
     torch.testing.assert_close(output, functional.linear(x, *net.parameters()))
 
 
-@pytest.mark.parametrize("layer", [nn.GRU(3, 3), nn.Conv1d(1, 1, 1), nn.LazyLinear(3)])
-def test_other_layers_are_refused_by_name(layer):
-    with pytest.raises(ValueError, match=rf"'0' \({type(layer).__name__}\)"):
-        mcd.BNN(nn.Sequential(layer, nn.Linear(3, 1)))
-
-
 def test_lengthscales_by_site():
     priors = mcd.BNN(network(), {"net.0.weight": 4.0}).priors()
     assert priors["net.0.weight"].stddev.unique().item() == 0.25

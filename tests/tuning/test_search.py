@@ -9,7 +9,7 @@ from pyro_mcd.inference.trainer import Trainer
 from pyro_mcd.models.likelihoods import as_likelihood
 from pyro_mcd.tuning import candidates, search
 from pyro_mcd.tuning.plan import Plan
-from pyro_mcd.tuning.problem import Problem
+from pyro_mcd.tuning.problem import Problem, Scaling
 from pyro_mcd.tuning.settings import Settings
 from pyro_mcd.tuning.validation import AnyNoise, Result, Score
 
@@ -97,7 +97,7 @@ def test_the_searchs_stand_in_has_each_noise_models_density(model):
 @pytest.mark.parametrize(("rows", "folds"), [(50, 4), (1000, 2), (200_000, 1)])
 def test_validation_rows_are_never_trained_on(rows, folds):
     x = torch.randn(rows, 1)
-    problem = Problem.of(x, x, "real", 1, scale_x=True, scale_y=True, like=x)
+    problem = Problem(x, x, "real", 1, None, Scaling.unchanged(), like=x)
     plan = Plan.of(Settings(), problem, seed=0)
     assert len(plan.folds) == folds
     for train, held_out in plan.folds:

@@ -1,0 +1,79 @@
+"""Data-parallel training: each process scores its part of every batch."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from pyro_mcd.family.noise import Noise
+from pyro_mcd.models.batch import Batch, take
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This process among `count`. If `dealt`, its batches are already its own part."""
+
+    rank: int
+    count: int
+    dealt: bool = False
+
+    @classmethod
+    def join(cls, device: torch.device) -> Self:
+        """Use the default process group, and start it from `torchrun`'s variables if need be."""
+        if not distributed.is_initialized():
+            if "RANK" not in os.environ:
+                raise ValueError("distributed=True needs a script that was started by torchrun")
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        return cls(distributed.get_rank(), distributed.get_world_size())
+
+    def cut(self, x: Batch, y: Tensor, noise: Noise) -> tuple[Batch, Tensor, Noise, float]:
+        """This process's rows, the noise that they would get in one process, and their share."""
+        rows = y.shape[0]
+        if self.dealt:
+            return x, y, _RowsOf(noise, self.rank * rows, self.count * rows), 1 / self.count
+        start, stop = (rank * rows // self.count for rank in (self.rank, self.rank + 1))
+        own = slice(start, max(stop, start + 1))  # With no row of its own, one counts for nothing.
+        return take(x, own), y[own], _RowsOf(noise, start, rows), (stop - start) / rows
+
+    def add_up(self, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            distributed.all_reduce(tensor)
+
+    def start_alike(self, state: Sequence[Tensor]) -> None:
+        """Each process may have built its network with other random weights."""
+        for tensor in state:
+            distributed.broadcast(tensor, 0)
+
+    def end_alike(self, buffers: Sequence[Tensor]) -> None:
+        """Take the first process's running statistics, as `DistributedDataParallel` does."""
+        self.start_alike(buffers)
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.count
+        distributed.all_gather_object(values, value)
+        return values
+
+
+@dataclass(frozen=True)
+class _RowsOf:
+    """Noise for some examples, cut from that of a whole batch of `total`."""
+
+    noise: Noise
+    start: int
+    total: int
+
+    def uniform(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return self.noise.uniform(self._whole(shape), like).narrow(0, self.start, shape[0])
+
+    def normal(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return self.noise.normal(self._whole(shape), like).narrow(0, self.start, shape[0])
+
+    def _whole(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return max(self.total, self.start + shape[0]), *shape[1:]

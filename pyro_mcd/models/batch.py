@@ -1,0 +1,51 @@
+"""A network's input: one tensor, or a tuple or dict of tensors with the same rows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Batch = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
+
+
+def parts(x: Batch) -> list[Tensor]:
+    if isinstance(x, Tensor):
+        return [x]
+    return list(x.values() if isinstance(x, Mapping) else x)
+
+
+def rebuilt(like: Batch, tensors: Sequence[Tensor]) -> Batch:
+    """The inverse of `parts`."""
+    if isinstance(like, Tensor):
+        return tensors[0]
+    return dict(zip(like, tensors, strict=True)) if isinstance(like, Mapping) else tuple(tensors)
+
+
+def each(function: Callable[[Tensor], Tensor], x: Batch) -> Batch:
+    return function(x) if isinstance(x, Tensor) else rebuilt(x, [*map(function, parts(x))])
+
+
+def count_rows(x: Batch) -> int:
+    return parts(x)[0].shape[0]
+
+
+def take(x: Batch, rows: Any) -> Batch:
+    return each(lambda part: part[rows], x)
+
+
+def to_device(x: Batch, device: torch.device) -> Batch:
+    return each(lambda part: part.to(device), x)
+
+
+def floats_as(x: Batch, dtype: torch.dtype) -> Batch:
+    """Change the precision of real numbers, and leave tokens and masks as they are."""
+    return each(lambda t: t.to(dtype) if t.dtype != dtype and t.is_floating_point() else t, x)
+
+
+def describe(x: Batch) -> str:
+    return " and ".join(
+        f"{'floats' if part.is_floating_point() else 'integers'} "
+        f"with rows of shape {tuple(part.shape[1:])}"
+        for part in parts(x)
+    )

@@ -1,0 +1,96 @@
+"""What a row is, for each type of layer."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from pyro_mcd.guides.uses import Rows
+from pyro_mcd.models.mlp import InputGate
+
+# From a layer and the name of one of its parameters, to its rows and what each stands for.
+Rule = Callable[[Any, str], tuple[Rows, str] | None]
+
+_BIAS = Rows(), ""
+
+
+def _linear(layer: nn.Linear, name: str) -> tuple[Rows, str] | None:
+    return {"weight": (Rows((-2,)), "input unit"), "bias": _BIAS}.get(name)
+
+
+def _convolution(layer: Any, name: str) -> tuple[Rows, str] | None:
+    ndim = len(layer.kernel_size) + 2
+    rows = Rows.of_convolution(ndim, layer.groups, transposed=layer.transposed)
+    return {"weight": (rows, "input channel"), "bias": _BIAS}.get(name)
+
+
+def _embedding(layer: Any, name: str) -> tuple[Rows, str] | None:
+    return {"weight": (Rows((-1,)), "token")}.get(name)
+
+
+def _recurrent(layer: Any, name: str) -> tuple[Rows, str] | None:
+    if name.startswith("weight_"):
+        unit = "input" if name.startswith("weight_ih") else "hidden"
+        return Rows((-2,)), f"{unit} unit, for all gates and steps"
+    return _BIAS if name.startswith("bias_") else None
+
+
+def _attention(layer: nn.MultiheadAttention, name: str) -> tuple[Rows, str] | None:
+    if name == "in_proj_weight":
+        return Rows((-2,), groups=3), "input unit of the query, key or value"
+    if name.endswith("_proj_weight"):
+        return Rows((-2,)), "input unit"
+    return _BIAS if name in ("in_proj_bias", "bias_k", "bias_v") else None
+
+
+def _registered(axes: dict[str, tuple[int, ...]], layer: Any, name: str) -> tuple[Rows, str] | None:
+    if name not in axes:
+        return None
+    ndim = layer.get_parameter(name).dim()
+    if not all(-ndim <= axis < ndim for axis in axes[name]):
+        raise ValueError(
+            f"{type(layer).__name__}.{name} is registered with the axes {axes[name]}, "
+            f"but has {ndim}"
+        )
+    dims = tuple(sorted({axis % ndim - ndim for axis in axes[name]}))
+    return Rows(dims), "registered row"
+
+
+_BUILT_IN: dict[type, Rule] = {
+    nn.Linear: _linear,
+    nn.modules.conv._ConvNd: _convolution,
+    nn.Embedding: _embedding,
+    nn.EmbeddingBag: _embedding,
+    nn.RNNBase: _recurrent,
+    nn.RNNCellBase: _recurrent,
+    nn.MultiheadAttention: _attention,
+    InputGate: lambda layer, name: _BIAS,
+}
+REGISTERED: dict[type, Rule] = {}
+
+
+def register_layer(layer_type: type[nn.Module], **row_axes: int | tuple[int, ...]) -> None:
+    """Make a type of layer random, by naming the axes along which each parameter's rows extend.
+
+        register_layer(Affine, weight=-1, bias=())       # for x @ weight + bias
+
+    A row is all the weights that leave one input. A parameter with no axes is never dropped, and
+    one that is not named gets a point estimate. Subclasses inherit the rule.
+    """
+    if not (isinstance(layer_type, type) and issubclass(layer_type, nn.Module)):
+        raise TypeError(f"layer_type must be a subclass of torch.nn.Module, got {layer_type!r}")
+    axes = {
+        name: (dims,) if isinstance(dims, int) else tuple(dims) for name, dims in row_axes.items()
+    }
+    if not axes:
+        raise ValueError("name at least one parameter, as in register_layer(Affine, weight=-1)")
+    REGISTERED[layer_type] = partial(_registered, axes)
+
+
+def rows_of(layer: nn.Module, name: str) -> tuple[Rows, str] | None:
+    """By the rule of the layer's nearest class that has one."""
+    for kind in type(layer).__mro__:
+        if rule := REGISTERED.get(kind) or _BUILT_IN.get(kind):
+            return rule(layer, name)
+    return None

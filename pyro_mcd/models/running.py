@@ -1,0 +1,103 @@
+"""Calling a user's network: its arguments, its output, and the dropout that it has of its own."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from pyro_mcd.models.batch import Batch, count_rows, each
+
+CHANNEL_DROPOUTS = {"dropout1d", "dropout2d", "dropout3d", "feature_dropout"}
+_DROPOUTS = {"dropout", "alpha_dropout", "feature_alpha_dropout", *CHANNEL_DROPOUTS}
+# Their dropout rate is their first argument that is a float, or the keyword `dropout_p`.
+_WITH_DROPOUT = {"scaled_dot_product_attention", "multi_head_attention_forward"}
+_WITH_DROPOUT |= {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+
+
+def run_network(net: nn.Module, x: Batch) -> Tensor:
+    """Outputs of shape (rows, width). A tuple or dict is spread if `forward` can take it so."""
+    x = each(torch.clone, x)  # An in-place first layer must not change the data.
+    if isinstance(x, dict) and _accepts(type(net), 0, tuple(x)):
+        output = net(**x)
+    elif isinstance(x, tuple) and _accepts(type(net), len(x), ()):
+        output = net(*x)
+    else:
+        output = net(x)
+    rows = count_rows(x)
+    output = as_rows(output, rows)
+    if output.dim() != 2 or output.shape[0] != rows:
+        raise ValueError(
+            f"the network must return shape (rows, outputs), but gave {tuple(output.shape)} for "
+            f"{rows} rows. Rows lie along the first axis of x, also for a time-first layer."
+        )
+    return output
+
+
+def as_rows(output: Any, rows: int | None = None) -> Tensor:
+    if isinstance(output, Mapping) and "logits" in output:
+        output = output["logits"]
+    if not isinstance(output, Tensor):
+        raise TypeError(
+            f"the network must return one tensor, or a mapping with 'logits', but gave a "
+            f"{type(output).__name__}. Wrap it in a module that picks the output."
+        )
+    if output.dim() >= 2:
+        return output
+    # A final `.squeeze()` also removes the row axis of a single row.
+    return output.reshape(1, -1) if rows == 1 else output.reshape(-1, 1)
+
+
+@functools.lru_cache(maxsize=64)
+def _accepts(kind: type[nn.Module], positions: int, names: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(kind.forward).bind(None, *range(positions), **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
+
+
+class DropoutOff(TorchFunctionMode):
+    """Skips a network's own dropout, in modules and functions alike. The guide replaces it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found = False
+
+    def instead(self, function: str, rate: float, input: Tensor | None) -> Tensor | None:
+        """What a dropout call returns. One inside a fused layer has no `input` of its own."""
+        self.found = True
+        return input
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").removesuffix("_")
+        if name in _DROPOUTS:
+            input = args[0] if args else kwargs["input"]
+            rate = args[1] if len(args) > 1 else kwargs.get("p", 0.5)
+            return self.instead(name, rate, input) if rate else input
+        if name in _WITH_DROPOUT:
+            place = next((i for i, value in enumerate(args) if isinstance(value, float)), None)
+            if rate := kwargs.get("dropout_p"):
+                kwargs = {**kwargs, "dropout_p": 0.0}
+            elif place is not None and (rate := args[place]):
+                args = [*args[:place], 0.0, *args[place + 1 :]]
+            if rate:
+                self.instead(name, rate, None)
+        try:
+            return func(*args, **kwargs)
+        except IndexError as error:
+            if name != "embedding":
+                raise
+            raise ValueError(
+                f"x has a token or position outside an embedding's 0 to {args[1].shape[0] - 1}"
+            ) from error

@@ -1,0 +1,93 @@
+"""From an ordinary network to a posterior, and back."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import pyro_mcd as mcd
+from pyro_mcd.inference.elbo import elbo_terms
+
+
+def regressor():
+    return nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.2), nn.ReLU(), nn.Linear(8, 2))
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(1, 6, 2), nn.Conv2d(6, 4, 2, groups=2)
+        self.norm, self.drop, self.out = nn.BatchNorm2d(4), nn.Dropout2d(0.3), nn.Linear(16, 3)
+
+    def forward(self, x):
+        x = self.norm(self.second(functional.max_pool2d(self.drop(self.first(x)), 2)))
+        return self.out(functional.dropout(x, 0.4, self.training).flatten(1))
+
+
+def by_hand(net, x, draws=4000):
+    net.train()
+    for layer in net.modules():
+        layer.training &= not isinstance(layer, nn.BatchNorm2d)
+    with torch.no_grad():
+        return net(x.repeat(draws, *[1] * (x.dim() - 1))).unflatten(0, (draws, len(x)))
+
+
+def test_an_adopted_regressor_predicts_as_mc_dropout_does():
+    net, x, y = regressor().eval(), torch.randn(5, 3) * 100, torch.randn(5, 2)
+    posterior = mcd.adopt(net, x, y, weight_decay=1e-3, tau=4.0)
+    torch.testing.assert_close(posterior.mean_network()(x), net(x))
+    prediction, outputs = posterior.predict(x, draws=4000), by_hand(net, x)
+    assert (np.abs(prediction.mean - outputs.mean(0).numpy()) < 0.1 * prediction.std).all()
+    np.testing.assert_allclose(prediction.epistemic_std, outputs.std(0), rtol=0.08)
+    np.testing.assert_allclose(prediction.aleatoric_std, 0.5, rtol=1e-6)
+    assert posterior.to_arviz(x, y, draws=3).log_likelihood["y"].shape == (1, 3, 5)
+
+
+def test_an_adopted_classifier_does_too():
+    net, x = Classifier().eval(), torch.randn(4, 1, 7, 7)
+    posterior = mcd.adopt(net, x, [0, 0, 2, 2], weight_decay=1e-3, loss="cross-entropy")
+    assert not net.training
+    assert posterior.classes.tolist() == [0, 1, 2]
+    expected = {"net.first.weight": 0, "net.second.weight": 0.3, "net.out.weight": 0.4}
+    assert posterior.guide.drop_rates() == pytest.approx(expected)
+    prediction, probs = posterior.predict(x, draws=2000), by_hand(net, x).softmax(-1)
+    np.testing.assert_allclose(prediction.probs, probs.mean(0), atol=0.015)
+    np.testing.assert_allclose(prediction.epistemic_std, probs.std(0), rtol=0.1)
+
+
+def test_the_implied_prior_pulls_as_the_weight_decay_did(float64):
+    net, x, y = regressor(), torch.randn(7, 3), torch.randn(7, 2)
+    posterior = mcd.adopt(net, x, y, weight_decay=0.01, lengthscale=0.5, data_size=300)
+    assert posterior.settings.lengthscale["net.3.weight"] == pytest.approx(0.5)
+    kl = elbo_terms(posterior.model, posterior.guide, x, y).kl
+    gradients = torch.autograd.grad(kl, list(posterior.guide.parameters()))
+    # MSELoss is the log-likelihood times −2 / (N τ D), and a kept row is W / (1 − p).
+    for gradient, weight, keep in zip(gradients, net.parameters(), (1, 1, 0.8, 1), strict=True):
+        torch.testing.assert_close(gradient / keep / (300 * posterior.tau), 0.01 * weight.detach())
+
+
+def test_tau_is_fitted_if_nothing_fixes_it():
+    net, x = regressor(), torch.randn(1500, 3)
+    y = net(x).detach() + 0.5 * torch.randn(1500, 2)
+    with pytest.warns(mcd.Notice, match="τ was fitted"):
+        assert mcd.adopt(net, x, y, weight_decay=1e-4).tau == pytest.approx(4, rel=0.08)
+
+
+def test_dropout_that_drops_no_rows_is_reported_or_refused():
+    x, y = torch.randn(4, 2, 5), torch.randn(4)
+    layers = [nn.Dropout(0.5), nn.Conv1d(2, 2, 1), nn.Flatten(), nn.Dropout(0.1), nn.Linear(10, 1)]
+    with pytest.warns(mcd.Notice, match="left off: dropout in '0'"):
+        mcd.adopt(nn.Sequential(*layers), x, y, weight_decay=0.1, tau=1.0)
+    with pytest.raises(ValueError, match="no posterior to adopt"):
+        mcd.adopt(nn.Sequential(*layers[:3], layers[4]), x, y, weight_decay=0.1, tau=1.0)
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "heteroscedastic", "poisson"])
+def test_the_mean_network_answers_in_the_users_units(quick_fit, line, likelihood):
+    x, y = line()
+    x, y = 50 * x + 1000, np.abs(20 * y).round()
+    fitted = quick_fit(x, y, guide="map", likelihood=likelihood)
+    output = fitted.mean_network()(torch.tensor(x))[:, 0].detach()
+    output = output.exp() if likelihood == "poisson" else output
+    np.testing.assert_allclose(output, fitted.predict(x).mean, rtol=1e-4)
