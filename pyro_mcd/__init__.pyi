@@ -1,5 +1,6 @@
 from .diagnostics.compare import compare as compare
 from .diagnostics.comparison import Comparison as Comparison
+from .diagnostics.distance import distance as distance
 from .diagnostics.loo import loo as loo
 from .diagnostics.plots import plot_abstention as plot_abstention
 from .diagnostics.plots import plot_bands as plot_bands
@@ -9,6 +10,10 @@ from .diagnostics.plots import plot_pit as plot_pit
 from .diagnostics.plots import plot_ppc as plot_ppc
 from .diagnostics.plots import plot_training as plot_training
 from .diagnostics.plots import plot_tuning as plot_tuning
+from .diagnostics.splits import GapSplit as GapSplit
+from .diagnostics.weaknesses import check_uncertainty as check_uncertainty
+from .estimators import MCDClassifier as MCDClassifier
+from .estimators import MCDRegressor as MCDRegressor
 from .family.proposition import mixture_entropy as mixture_entropy
 from .family.proposition import mixture_kl as mixture_kl
 from .family.proposition import mixture_kl_as_printed as mixture_kl_as_printed
@@ -28,6 +33,8 @@ from .notices import Notice as Notice
 from .posterior.adopt import adopt as adopt
 from .posterior.fit import fit as fit
 from .posterior.posterior import Posterior as Posterior
+from .posterior.saved import load as load
 from .predictive.prediction import Prediction as Prediction
+from .reference.kernel import network_kernel as network_kernel
 
 __version__: str

@@ -1,6 +1,7 @@
 """The `pyro-mcd` command. Slow imports wait until a command runs."""
 
 import os
+import shlex
 import sys
 import warnings
 from pathlib import Path
@@ -9,68 +10,220 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from pyro_mcd.files import check_writable
 from pyro_mcd.notices import DivergenceError, Notice
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    help="MC dropout as variational inference, and whether to trust it.",
+)
 
 
-@app.callback()
-def _commands() -> None:
-    """MC dropout as variational inference, and whether to trust it."""
+def _columns(help: str) -> Any:
+    return Option(metavar="COLUMN", help=f"{help} May be repeated.")
+
+
+TUNED = "Tuned if not given."
+DATA = "A CSV, TSV or Parquet file."
+Encoding = Annotated[str, Option(help="The file's text encoding, such as cp1252 or utf-16.")]
+Separator = Annotated[str | None, Option(help="What parts the columns, if in doubt; or tab.")]
+Decimal = Annotated[str | None, Option(help="The decimal mark, . or , if in doubt.")]
+DateOrder = Annotated[str | None, Option(help="dmy or mdy, if dates leave it in doubt.")]
+Drop = Annotated[list[str] | None, _columns("Leave it out.")]
+Categorical = Annotated[list[str] | None, _columns("Use it as labels, exactly as spelled.")]
+Numeric = Annotated[list[str] | None, _columns("Use it as a quantity, whatever it looks like.")]
+Likelihood = Annotated[
+    str | None,
+    Option(
+        help="gaussian, student-t, heteroscedastic, heteroscedastic-t, categorical, bernoulli "
+        "or poisson."
+    ),
+]
+Hidden = Annotated[str, Option(help="Layer widths, such as 64,64, or auto.")]
+Activation = Annotated[str | None, Option(help="relu, silu, tanh or erf.")]
+DropRate = Annotated[float | None, Option(help=TUNED)]
+Lengthscale = Annotated[float | None, Option(help=TUNED)]
+Steps = Annotated[int | None, Option(help=TUNED)]
+Samples = Annotated[int | None, Option(help="Draws that each chain of NUTS keeps.")]
+TreeDepth = Annotated[int | None, Option(help="log2 of the most gradients per draw of NUTS.")]
+Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 
 
 @app.command()
 def compare(
-    out: Annotated[Path, Option(help="Folder for the table, plots and ArviZ files.")],
-    data: Annotated[
-        Path | None, Argument(help="A numeric CSV. Without it, scikit-learn's diabetes data.")
-    ] = None,
+    out: Annotated[Path, Option(help="Folder for the report, table, plots and ArviZ files.")],
+    data: Annotated[Path | None, Argument(help=f"{DATA} Without it, the diabetes data.")] = None,
     target: Annotated[str | None, Option(help="The column to predict.")] = None,
-    guides: Annotated[str, Option(help="Names, parted by commas.")] = "dropout,mean-field",
-    likelihood: Annotated[
-        str | None,
-        Option(help="gaussian, heteroscedastic, student-t, categorical, bernoulli or poisson."),
-    ] = None,
-    hidden: Annotated[str, Option(help="Layer widths, such as 64,64, or auto.")] = "50",
-    ensemble: Annotated[int, Option(help="Independent fits to mix on each split.")] = 1,
-    drop_rate: Annotated[float | None, Option(help="Tuned if not given.")] = None,
-    lengthscale: Annotated[float | None, Option(help="Tuned if not given.")] = None,
-    steps: Annotated[int | None, Option(help="Tuned if not given.")] = None,
+    guides: Annotated[
+        str, Option(help="Any of dropout,mean-field,concrete-dropout,mixture,map,gp,nuts.")
+    ] = "dropout,mean-field",
     splits: Annotated[int, Option(help="Cross-validation folds.")] = 5,
+    groups: Annotated[
+        str | None, Option(metavar="COLUMN", help="Keep rows that agree in it in one fold.")
+    ] = None,
+    time_ordered: Annotated[
+        bool, Option("--time-ordered", help="Test only on rows below the training rows.")
+    ] = False,
+    gap: Annotated[list[str] | None, _columns("Hold out its middle third, not folds.")] = None,
+    likelihood: Likelihood = None,
+    hidden: Hidden = "50",
+    activation: Activation = None,
+    ensemble: Annotated[int, Option(help="Independent fits to mix on each split.")] = 1,
+    drop_rate: DropRate = None,
+    lengthscale: Lengthscale = None,
+    steps: Steps = None,
+    samples: Samples = None,
+    tree_depth: TreeDepth = None,
     seed: int = 0,
-    device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
+    device: Device = "auto",
     jobs: Annotated[int, Option(help="Worker processes; -1 for one per core.")] = 2,
-    encoding: Annotated[str, Option(help="The CSV's text encoding.")] = "utf-8-sig",
-    decimal: Annotated[str | None, Option(help="The CSV's decimal mark, if in doubt.")] = None,
+    drop: Drop = None,
+    categorical: Categorical = None,
+    numeric: Numeric = None,
+    encoding: Encoding = "utf-8-sig",
+    separator: Separator = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
 ) -> None:
-    """Cross-validate guides on a table, and say which predicts best."""
+    """Cross-validate guides on a table, and report which predicts best."""
     if (data is None) != (target is None):
         raise ValueError("DATA and --target go together: give both, or neither for the example")
-    widths = _widths(hidden)
+    if bool(groups) + time_ordered + bool(gap) > 1:
+        raise ValueError("give at most one of --groups, --time-ordered and --gap")
+    usual = {"hidden": _widths(hidden), "ensemble": ensemble}
     os.environ["MPLBACKEND"] = "agg"
-    from pyro_mcd.diagnostics.compare import compare as compare_guides
-    from pyro_mcd.diagnostics.output import write_comparison
+    from sklearn.datasets import load_diabetes
+    from sklearn.model_selection import TimeSeriesSplit
 
-    x, y = _example() if data is None else _read(data, str(target), encoding, decimal, likelihood)
-    out.mkdir(parents=True, exist_ok=True)  # Fail before the training, not after it.
-    print(f"Predicting {y.name} from {x.shape[1]} columns; {len(x)} rows, {splits} splits.\n")
-    comparison = compare_guides(
+    import pyro_mcd as mcd
+    from pyro_mcd.data.file_roles import TableFile
+    from pyro_mcd.data.table_inputs import match_columns
+    from pyro_mcd.diagnostics.output import write_comparison
+    from pyro_mcd.tuning.settings import takes
+
+    if data is None:
+        x, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
+        y = y.rename("diabetes progression")
+    else:
+        file = TableFile(data, encoding, separator, decimal, date_order)
+        x, y = file.for_fitting(str(target), drop or (), categorical or (), numeric or ())
+    check_writable(out / "report.html")
+    splitter: Any = TimeSeriesSplit(splits) if time_ordered else splits
+    if gap:
+        splitter = mcd.GapSplit([x.columns[place] for place in match_columns(x, gap)])
+    names = [name.strip() for name in guides.split(",")]
+    print(f"Predicting {y.name} from {x.shape[1]} columns and {len(x)} rows.\n")
+    labels = x.pop(x.columns[match_columns(x, [groups])[0]]) if groups else None
+    comparison = mcd.compare(
         x,
         y,
-        [name.strip() for name in guides.split(",")],
-        splits=splits,
+        names,
+        splits=splitter,
+        groups=labels,
         seed=seed,
         n_jobs=jobs,
-        hidden=widths,
-        ensemble=ensemble,
         likelihood=likelihood,
+        activation=activation,
         drop_rate=drop_rate,
         lengthscale=lengthscale,
         steps=steps,
+        samples=samples,
+        tree_depth=tree_depth,
         device=device,
+        **{key: value for key, value in usual.items() if any(takes(name, key) for name in names)},
     )
     print(comparison, flush=True)
-    print(f"\nWrote {len(write_comparison(comparison, out))} files to {out}")
+    written = write_comparison(comparison, out, shlex.join(["pyro-mcd", *sys.argv[1:]]))
+    print(f"\nWrote {out / 'report.html'} and {len(written) - 1} more files")
+
+
+@app.command()
+def fit(
+    data: Annotated[Path, Argument(help=DATA)],
+    target: Annotated[str, Option(help="The column to predict.")],
+    out: Annotated[Path, Option(help="The model file to write.")],
+    guide: Annotated[
+        str, Option(help="dropout, mean-field, concrete-dropout, mixture, map, gp or nuts.")
+    ] = "dropout",
+    likelihood: Likelihood = None,
+    hidden: Hidden = "auto",
+    activation: Activation = None,
+    ensemble: Annotated[int | None, Option(help=f"Independent fits to mix. {TUNED}")] = None,
+    drop_rate: DropRate = None,
+    lengthscale: Lengthscale = None,
+    steps: Steps = None,
+    samples: Samples = None,
+    tree_depth: TreeDepth = None,
+    seed: int = 0,
+    device: Device = "auto",
+    checkpoint: Annotated[Path | None, Option(help="A file to resume from if stopped.")] = None,
+    drop: Drop = None,
+    categorical: Categorical = None,
+    numeric: Numeric = None,
+    encoding: Encoding = "utf-8-sig",
+    separator: Separator = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+) -> None:
+    """Fit a model to a table, and save it."""
+    widths = _widths(hidden)
+    _check_output(out, data, checkpoint)
+    import pyro_mcd as mcd
+    from pyro_mcd.data.file_roles import TableFile
+
+    file = TableFile(data, encoding, separator, decimal, date_order)
+    posterior = mcd.fit(
+        *file.for_fitting(target, drop or (), categorical or (), numeric or ()),
+        guide=guide,
+        likelihood=likelihood,
+        hidden=widths,
+        activation=activation,
+        ensemble=ensemble,
+        drop_rate=drop_rate,
+        lengthscale=lengthscale,
+        steps=steps,
+        samples=samples,
+        tree_depth=tree_depth,
+        seed=seed,
+        device=device,
+        checkpoint=checkpoint,
+    )
+    if posterior.interrupted:
+        raise ValueError(f"the fit was interrupted, so {out} is not written")
+    posterior.save(out)
+    print(f"{posterior}\nInputs: {', '.join(posterior.inputs.names or ())}\nWrote {out}")
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, Argument(help="A file that fit wrote.")],
+    data: Annotated[Path, Argument(help=DATA)],
+    out: Annotated[Path, Option(help="The CSV to write, with a row for each row of DATA.")],
+    level: Annotated[float, Option(help="The interval's probability.")] = 0.9,
+    copy: Annotated[list[str] | None, _columns("Copy it to the output, as for an ID.")] = None,
+    draws: Annotated[int, Option(help="Posterior draws.")] = 500,
+    seed: int = 0,
+    device: Device = "auto",
+    encoding: Encoding = "utf-8-sig",
+    separator: Separator = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+) -> None:
+    """Predict a table's rows with a saved model."""
+    _check_output(out, data, model)
+    import pyro_mcd as mcd
+    from pyro_mcd.data.file_roles import TableFile
+    from pyro_mcd.data.table_files import write_table
+
+    posterior = mcd.load(model, device=device)
+    file = TableFile(data, encoding, separator, decimal, date_order)
+    x, copied = file.for_predicting(posterior.inputs, copy or ())
+    results = posterior.predict(x, draws, seed).to_frame(level).reset_index(drop=True)
+    write_table(copied.join(results, lsuffix="_input"), out)
+    print(f"Wrote {len(results)} rows to {out}")
 
 
 def _widths(text: str) -> tuple[int, ...] | None:
@@ -81,23 +234,10 @@ def _widths(text: str) -> tuple[int, ...] | None:
     return tuple(map(int, text.split(",")))
 
 
-def _example() -> tuple[Any, Any]:
-    from sklearn.datasets import load_diabetes
-
-    x, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
-    return x, y.rename("diabetes progression")
-
-
-def _read(
-    path: Path, target: str, encoding: str, decimal: str | None, likelihood: str | None
-) -> tuple[Any, Any]:
-    from pyro_mcd.data.table import find_column, read_table
-
-    x = read_table(path, encoding=encoding, decimal=decimal)
-    y = x.pop(find_column(x, target))
-    # A file cannot tell 1 from 1.0, so whole numbers follow the rule for integer targets.
-    whole = likelihood is None and ((y % 1 == 0) & (y.abs() < 2**53)).all()
-    return x, y.astype(int) if whole else y
+def _check_output(out: Path, *others: Path | None) -> None:
+    if any(other is not None and other.resolve() == out.resolve() for other in others):
+        raise ValueError(f"--out would overwrite {out}, which this command reads")
+    check_writable(out)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any) -> None:
@@ -110,4 +250,4 @@ def main() -> None:
         try:
             app()
         except (ValueError, OSError, DivergenceError) as error:
-            sys.exit(f"error: {error}")
+            sys.exit("error: " + " ".join(str(error).splitlines()))

@@ -83,13 +83,15 @@ def index_of(values: Any) -> pd.Index | None:
     return values.index if isinstance(values, pd.DataFrame | pd.Series) else None
 
 
-def check_same_rows(y: Any, rows: int, index: pd.Index | None) -> None:
+def check_same_rows(y: Any, rows: int, index: pd.Index | None, name: str = "y") -> None:
     """`y` must pair up with an x that has this many rows and, if it had one, this index."""
-    if (count := len(as_array("y", y))) != rows:
-        raise ValueError(f"x and y differ in length: x has {rows} rows and y has {count} rows")
+    if (count := len(as_array(name, y))) != rows:
+        raise ValueError(
+            f"x and {name} differ in length: x has {rows} rows and {name} has {count} rows"
+        )
     own = index_of(y)
     if own is not None and index is not None and not own.equals(index) and set(own) == set(index):
         raise ValueError(
-            "x and y have the same index in different orders, and rows are paired by "
-            "position. Pass y.loc[x.index] to pair them by index, or y.to_numpy()."
+            f"x and {name} have the same index in different orders, and rows are paired by "
+            f"position. Pass {name}.loc[x.index] to pair them by index, or {name}.to_numpy()."
         )

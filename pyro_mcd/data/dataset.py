@@ -6,28 +6,31 @@ from functools import cached_property, reduce
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from pyro_mcd.data.arrays import as_array, check_same_rows, index_of
+from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of
 from pyro_mcd.data.inputs import ArrayInputs
 from pyro_mcd.data.stream import DEFAULT_KEY, Stream
+from pyro_mcd.data.table_inputs import TableInputs, checked_table, match_columns
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.inference.replica import seeded
 from pyro_mcd.inference.shard import Shard
 from pyro_mcd.models.batch import Batch, count_rows, take
 from pyro_mcd.models.likelihoods import Kind
-from pyro_mcd.notices import notify
+from pyro_mcd.notices import collected_notices, notify
 from pyro_mcd.tuning.problem import Moments
 
-Inputs = ArrayInputs
+Inputs = ArrayInputs | TableInputs
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
     """Checked rows in the user's units.
 
-    With a `stream`, `rows` is only its first batch, and `moments` describe all its inputs.
+    `rows` is a DataFrame, or tensors. With a `stream` it is only the first batch, and `moments`
+    describe all the inputs. `kept` has the rows' positions, if some had no target.
     """
 
     rows: Any
@@ -36,6 +39,7 @@ class Dataset:
     targets: Targets
     stream: Stream | None = None
     moments: Moments | None = None
+    kept: Array | None = None
 
     @classmethod
     def of(
@@ -55,11 +59,30 @@ class Dataset:
             return cls._of_stream(Stream(x, y or DEFAULT_KEY), kind, net, form, shard)
         if y is None:
             raise ValueError("y is missing; it may be left out only if x is a DataLoader")
+        if isinstance(x, pd.DataFrame) and isinstance(y, str):
+            (place,) = match_columns(x, [y])
+            x, y = x.drop(columns=x.columns[place]), x.iloc[:, place]
+        if isinstance(form[0], TableInputs) if form else _is_table(x, net):
+            return cls._of_table(x, y, kind, form)
         inputs = form[0] if form else ArrayInputs.of(x, net)
         rows = inputs.encode(x)
         check_same_rows(y, count_rows(rows), index_of(x))
         targets = form[1] if form else Targets.of(y, kind)
         return cls(rows, targets.encode(y), inputs, targets)
+
+    @classmethod
+    def _of_table(cls, x: Any, y: Any, kind: Kind | None, form: tuple[Any, Targets] | None) -> Self:
+        table = form[0].read(x) if form else checked_table(x)
+        check_same_rows(y, len(table), index_of(x))
+        values, kept = as_array("y", y), None
+        if (missing := pd.isna(values).reshape(len(values), -1).any(1)).any():
+            if missing.all():
+                raise ValueError("y is missing in every row")
+            notify(f"{missing.sum()} of {len(table)} rows have no target, and are set aside.")
+            kept = np.flatnonzero(~missing)
+            table, y = table.iloc[kept], y.iloc[kept] if hasattr(y, "iloc") else values[kept]
+        inputs, targets = form or (TableInputs.of(table), Targets.of(y, kind))
+        return cls(table, targets.encode(y), inputs, targets, kept=kept)
 
     @classmethod
     def _of_stream(
@@ -71,6 +94,8 @@ class Dataset:
         shard: Shard | None,
     ) -> Self:
         """One pass counts the rows, and finds the classes and the units. Only targets are kept."""
+        if form and isinstance(form[0], TableInputs):
+            raise ValueError("the model was fitted on a DataFrame, so it cannot take a DataLoader")
         if stream.is_ordered:
             notify("The loader does not shuffle. If its rows are in some order, set shuffle=True.")
         inputs, first, moments, labels = form and form[0], None, None, []
@@ -99,7 +124,18 @@ class Dataset:
 
     @cached_property
     def x(self) -> Batch:
-        return self.rows
+        return self.inputs.encode(self.rows) if isinstance(self.rows, pd.DataFrame) else self.rows
+
+    @property
+    def positions(self) -> Array:
+        """Where each row was among those that the user gave."""
+        return np.arange(len(self)) if self.kept is None else self.kept
+
+    @property
+    def table(self) -> Any:
+        """The rows as a DataFrame, if they are a table."""
+        plain = self.inputs.is_table and not isinstance(self.rows, pd.DataFrame)
+        return self.inputs.read(self.rows) if plain else self.rows
 
     @property
     def labels(self) -> Any:
@@ -112,5 +148,28 @@ class Dataset:
         for x, y in self.stream.epoch(number):
             yield self.inputs.encode(x), self.targets.encode(y)
 
-    def take(self, rows: Any) -> Self:
-        return replace(self, rows=take(self.rows, rows), y=self.y[rows])
+    def take(self, rows: Array) -> Self:
+        taken = (
+            self.rows.iloc[rows] if isinstance(self.rows, pd.DataFrame) else take(self.rows, rows)
+        )
+        return replace(self, rows=taken, y=self.y[rows], kept=self.positions[rows])
+
+    def training(self, rows: Array) -> Self:
+        """Some of the rows, with a table's preprocessing learned from them alone."""
+        data = self.take(rows)
+        if not isinstance(self.inputs, TableInputs):
+            return data
+        with collected_notices():
+            inputs = TableInputs.of(data.rows)
+        if changed := sorted(set(inputs.names) ^ set(self.inputs.names)):
+            notify(f"The columns {changed} are used in some training splits and not in others.")
+        return replace(data, inputs=inputs)
+
+
+def _is_table(x: Any, net: nn.Module | None) -> bool:
+    """A user's network gets a complete, numeric DataFrame as it is, with every column."""
+    if not isinstance(x, pd.DataFrame):
+        return False
+    return (
+        net is None or any(t.kind not in "biuf" for t in x.dtypes) or bool(x.isna().any(axis=None))
+    )

@@ -97,6 +97,12 @@ class ArrayInputs:
             )
         return _encode("x", array.reshape(-1, *shape) if self.is_table else array, part, self.names)
 
+    def read(self, x: Any) -> pd.DataFrame:
+        """The columns of inputs that are a table."""
+        values = self._encode_one(x).double().numpy()
+        names = self.names or [f"x{place}" for place in range(values.shape[1])]
+        return pd.DataFrame(values, columns=list(names))
+
     def example(self) -> Batch:
         """Two rows of this form that hold no one's data."""
         arrays = [

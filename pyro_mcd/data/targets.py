@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_mcd.data.arrays import Array, as_array, as_numbers, column_names, in_fitted_order
+from pyro_mcd.limits import MAX_CLASSES, check_limit
 from pyro_mcd.models.likelihoods import Kind
 from pyro_mcd.notices import notify
 
@@ -44,6 +45,7 @@ class Targets:
         classes = _classes(y, table)
         if len(classes) < 2:
             raise ValueError(f"y has only one class, {classes.tolist()[0]!r}")
+        check_limit("classes", len(classes), MAX_CLASSES, "is y a quantity, or an identifier?")
         if kind == "binary" and len(classes) > 2:
             raise ValueError(f"a Bernoulli likelihood needs two classes, but y has {len(classes)}")
         return cls(kind, len(classes) if kind == "class" else table.shape[1], flat, names, classes)

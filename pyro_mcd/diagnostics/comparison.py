@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -10,11 +10,18 @@ import pandas as pd
 from pyro_mcd.checks import check_choice
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.diagnostics.distance import row_distances, summarise_distances
+from pyro_mcd.diagnostics.splits import Split
 from pyro_mcd.diagnostics.verdict import Estimate, across_splits, describe
-from pyro_mcd.notices import DivergenceError
+from pyro_mcd.notices import DivergenceError, collected_notices
 from pyro_mcd.posterior import arviz_versions
+from pyro_mcd.posterior.export import input_dataset
+from pyro_mcd.posterior.gp_posterior import GPPosterior
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.scores import summarise
+
+if TYPE_CHECKING:
+    from pyro_mcd.diagnostics.report import Report
 
 # The ELBO's terms are noisy from step to step, so they are averaged over the last steps.
 FINAL_SHARE = 0.05
@@ -37,15 +44,21 @@ class Comparison:
         verdict: in words, which differences from it are more than noise.
         posteriors: for each guide, its fit on each split.
         test_rows: for each split, the positions of the rows that it held out.
+        notices: what was decided or went wrong on the way.
+        options: what was asked for.
     """
 
     def __init__(
         self,
         results: Mapping[str, Sequence[Trial | DivergenceError]],
         data: Dataset,
-        test_rows: Sequence[Array],
+        splits: Sequence[Split],
+        notices: list[str],
+        options: dict[str, Any],
     ) -> None:
-        self.data, self.test_rows = data, list(test_rows)
+        self.data, self.test_rows = data, [data.positions[split.test] for split in splits]
+        self._tests = [split.test for split in splits]
+        self.notices, self.options = notices, options
         self._trials: dict[str, list[Trial]] = {}
         failures = []
         for name, outcomes in results.items():
@@ -58,15 +71,15 @@ class Comparison:
             raise DivergenceError(" ".join(failures))
         self.posteriors = {n: [t.posterior for t in trials] for n, trials in self._trials.items()}
 
-        sizes = np.array([len(rows) for rows in test_rows])
+        sizes = np.array([(len(split.test), len(split.train)) for split in splits]).T
         by_split = {
             name: np.array([trial.scores["log_density"].mean() for trial in trials])
             for name, trials in self._trials.items()
         }
-        levels = {name: across_splits(values, sizes) for name, values in by_split.items()}
+        levels = {name: across_splits(values, *sizes) for name, values in by_split.items()}
         self.best = max(levels, key=lambda name: levels[name].mean)
         self.differences = {
-            name: across_splits(values - by_split[self.best], sizes)
+            name: across_splits(values - by_split[self.best], *sizes)
             for name, values in by_split.items()
         }
         rows = {name: self._row(name, levels[name]) for name in self._trials}
@@ -76,37 +89,72 @@ class Comparison:
         self.verdict = "\n".join(others + failures) or f"{self.best} is the only guide."
 
     def scores(self, guide: str) -> dict[str, Array]:
-        """The held-out scores of every row, in the data's order."""
+        """The held-out scores in the data's order. A row appears as often as it was held out."""
         check_choice("guide", guide, self._trials)
-        trials, order = self._trials[guide], np.concatenate(self.test_rows).argsort()
+        trials, order = self._trials[guide], np.concatenate(self.test_rows).argsort(kind="stable")
         return {k: np.concatenate([t.scores[k] for t in trials])[order] for k in trials[0].scores}
 
+    def held_out(self, split: int) -> Dataset:
+        return self.data.take(self._tests[split])
+
+    @property
+    def reference(self) -> str | None:
+        """The row that others are measured from by default: NUTS or, failing that, the GP."""
+        kinds = [(fits[0].settings.guide, name) for name, fits in self.posteriors.items()]
+        return next((name for want in ("nuts", "gp") for kind, name in kinds if kind == want), None)
+
+    def distances(self, reference: str | None = None) -> pd.DataFrame:
+        """Each guide's `distance` from `reference`, over all the held-out rows."""
+        if (reference := reference or self.reference) is None:
+            raise ValueError("no row is 'nuts' or 'gp', so name the reference")
+        check_choice("reference", reference, self._trials)
+        draws, seed = self.options["draws"], self.options["seed"]
+        parts: dict[str, list[dict[str, Array]]] = {n: [] for n in self._trials if n != reference}
+        with collected_notices():
+            for index in range(len(self._tests)):
+                x = self.held_out(index).rows
+                truth = self.posteriors[reference][index].predict(x, draws, seed)
+                for name, found in parts.items():
+                    found.append(
+                        row_distances(self.posteriors[name][index].predict(x, draws, seed), truth)
+                    )
+        table = {
+            name: summarise_distances(
+                {key: np.concatenate([p[key] for p in found]) for key in found[0]}
+            )
+            for name, found in parts.items()
+        }
+        return pd.DataFrame.from_dict(table, orient="index").rename_axis("guide")
+
+    def report(self) -> "Report":
+        """One HTML page on all of this. It shows itself in a notebook, and has `save(path)`."""
+        from pyro_mcd.diagnostics.report import Report
+
+        return Report(self)
+
     def to_arviz(self, guide: str, *, draws: int = 500, seed: int = 0) -> Any:
-        """ArviZ data for every row, each predicted by the fit that held it out."""
+        """ArviZ data for every held-out row, predicted by the first fit that held it out."""
         import xarray
 
         check_choice("guide", guide, self._trials)
         parts = []
-        for index, posterior in enumerate(self.posteriors[guide]):
-            test = self.data.take(self.test_rows[index])
-            data = posterior.to_arviz(test.x, test.labels, draws=draws, seed=seed + index)
-            parts.append(arviz_versions.datasets(data))
-        rows = np.concatenate(self.test_rows)
-        return arviz_versions.build(
-            {
-                group: xarray.concat([part[group] for part in parts], "row")
-                .assign_coords(row=rows)
-                .sortby("row")
-                for group in parts[0]
-            }
-        )
+        with collected_notices():
+            for index, posterior in enumerate(self.posteriors[guide]):
+                test = self.held_out(index)
+                data = posterior.to_arviz(test.rows, test.labels, draws=draws, seed=seed + index)
+                parts.append(arviz_versions.datasets(data))
+            rows, first = np.unique(np.concatenate(self._tests), return_index=True)
+            # Each split may have left out other columns, so the inputs come from the whole table.
+            groups = {"constant_data": input_dataset(self.data.take(rows).rows, self.data.inputs)}
+        for group in sorted(parts[0].keys() - groups.keys()):
+            groups[group] = xarray.concat([part[group] for part in parts], "row").isel(row=first)
+        labels = self.data.positions[rows]
+        return arviz_versions.build({n: g.assign_coords(row=labels) for n, g in groups.items()})
 
     def _row(self, name: str, level: Estimate) -> dict[str, Any]:
         posteriors, difference = self.posteriors[name], self.differences[name]
         records = [record for posterior in posteriors for record in posterior.records]
-        final = [r.terms[int(len(r.terms) * (1 - FINAL_SHARE)) :].mean(0) for r in records]
         tunings = [posterior.tuning for posterior in posteriors if posterior.tuning]
-        log_likelihood, kl = np.mean(final, 0)
         return {
             "log_density": level.mean,
             "log_density_se": level.error,
@@ -114,8 +162,7 @@ class Comparison:
             "difference_se": difference.error,
             "within_noise": -difference.mean <= difference.margin,
             **summarise(self.scores(name)),
-            "elbo_log_likelihood": log_likelihood,
-            "elbo_kl": kl,
+            **_objective(posteriors),
             "parameters": round(np.mean([posterior.parameter_count for posterior in posteriors])),
             "candidates": round(sum(len(tuning.table) for tuning in tunings) / len(posteriors)),
             "tuning_steps": sum(tuning.replica_steps for tuning in tunings) // len(posteriors),
@@ -123,14 +170,31 @@ class Comparison:
         }
 
     def __repr__(self) -> str:
-        def number(value: float) -> str:
-            return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
-
         # Guides go across, since there are few of them and many columns.
-        cells = self.table.map(lambda v: number(v) if isinstance(v, float) else str(v))
+        cells = self.table.map(as_text)
         return f"{cells.T.to_string()}\n\n{self.verdict}"
 
     def _repr_html_(self) -> str:
         from html import escape
 
         return f"{self.table.to_html(float_format='{:.4g}'.format)}<p>{escape(self.verdict)}</p>"
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, float) and not np.isnan(value):
+        return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+    return "" if value is None or isinstance(value, float) else str(value)
+
+
+def _objective(posteriors: Sequence[Posterior]) -> dict[str, float]:
+    """What the method itself has to say of its fits."""
+    if processes := [p for p in posteriors if isinstance(p, GPPosterior)]:
+        evidence = np.mean([process.log_marginal_likelihood for process in processes])
+        return {"log_marginal_likelihood": float(evidence)}
+    if runs := [p.convergence for p in posteriors if p.convergence is not None]:
+        return {"r_hat": max(run.r_hat for run in runs)}
+    terms = [record.terms for posterior in posteriors for record in posterior.records]
+    log_likelihood, kl = np.mean([t[int(len(t) * (1 - FINAL_SHARE)) :].mean(0) for t in terms], 0)
+    # A point has no finite KL.
+    kl = np.nan if posteriors[0].settings.guide == "map" else kl
+    return {"elbo_log_likelihood": log_likelihood, "elbo_kl": kl}

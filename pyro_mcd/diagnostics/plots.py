@@ -12,8 +12,10 @@ from matplotlib.text import Text
 
 from pyro_mcd.checks import check_choice
 from pyro_mcd.data.arrays import Array, check_same_rows, index_of
+from pyro_mcd.data.table_inputs import TableInputs
 from pyro_mcd.diagnostics.comparison import Comparison
 from pyro_mcd.diagnostics.verdict import CONFIDENCE
+from pyro_mcd.notices import collected_notices
 from pyro_mcd.posterior import arviz_versions
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.prediction import abstention_curve
@@ -84,12 +86,15 @@ def plot_training(source: Comparison | Posterior) -> Figure:
     fits: Mapping[str, list[Posterior]] = (
         source.posteriors if isinstance(source, Comparison) else {"posterior": [source]}
     )
+    if not any(len(posteriors[0].history) for posteriors in fits.values()):
+        raise ValueError("nothing here was trained by SVI, so there are no curves to draw")
     figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
     for column, (axes, label) in enumerate(zip(panels, ("log-likelihood", "KL"), strict=True)):
         settled = []
         for colour, (name, posteriors) in enumerate(fits.items()):
             for index, record in enumerate(r for p in posteriors for r in p.records):
-                steps = len(record.terms)
+                if not (steps := len(record.terms)):
+                    continue
                 curve = pd.Series(record.terms[:, column]).rolling(1 + steps // 50, 1).mean()
                 (line,) = axes.plot(curve.index + 1, curve, color=f"C{colour}", linewidth=0.8)
                 if index == 0:
@@ -110,36 +115,56 @@ def plot_bands(
     x: Any,
     y: Any = None,
     *,
-    feature: int | str = 0,
+    feature: int | str | None = None,
     output: int = 0,
     level: float = 0.9,
     ax: Axes | None = None,
 ) -> Figure:
     """The prediction along one feature and a little beyond, with both kinds of uncertainty.
 
-    The other features are held at their medians in `x`. Given `y`, each row is drawn at its
-    residual from the curve, which for a single feature is the row itself.
+    The other features are held at their medians or commonest values in `x`. Given `y`, each row
+    is drawn at its residual from the curve, which for a single feature is the row itself. By
+    default `feature` is the numeric one most correlated with the predictions.
     """
     inputs, targets = posterior.inputs, posterior.targets
-    if targets.classes is not None or not inputs.is_table:
-        raise ValueError("bands are for numeric targets and a table of inputs")
-    names = list(inputs.names or [f"x{column}" for column in range(inputs.parts[0].shape[0])])
-    check_choice("feature", feature, names if isinstance(feature, str) else range(len(names)))
+    if targets.classes is not None or not (numeric := numeric_features(posterior)):
+        raise ValueError("bands are for numeric targets and a table with a numeric column")
     check_choice("output", output, range(targets.columns))
-    column = names.index(feature) if isinstance(feature, str) else feature
-    rows = inputs.encode(x).double().numpy()
+    table = inputs.read(x)
+    names = list(map(str, table.columns))
     if y is not None:
-        check_same_rows(y, len(rows), index_of(x))
-
-    def predict_along(values: Array) -> Any:
-        grid = np.tile(np.median(rows, 0), (len(values), 1))
-        grid[:, column] = values
-        return posterior.predict(grid)
+        check_same_rows(y, len(table), index_of(x))
 
     def pick(values: Array) -> Array:
         return values.reshape(*values.shape[:1], -1)[:, output]
 
-    along = rows[:, column]
+    with collected_notices():
+        fitted = pick(posterior.predict(table).mean)
+    if feature is None:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            related = (
+                table.iloc[:, numeric]
+                .astype(float)
+                .reset_index(drop=True)
+                .corrwith(pd.Series(fitted))
+            )
+        feature = numeric[int(related.abs().fillna(0).argmax())]
+    choices: list[Any] = (
+        [names[place] for place in numeric] if isinstance(feature, str) else numeric
+    )
+    check_choice("feature", feature, choices)
+    column = names.index(feature) if isinstance(feature, str) else feature
+    typical = pd.DataFrame({place: [_typical(table.iloc[:, place])] for place in range(len(names))})
+
+    def predict_along(values: Array) -> Any:
+        grid = typical.iloc[[0] * len(values)].copy()
+        grid[column] = values
+        with collected_notices():
+            return posterior.predict(grid.set_axis(table.columns, axis=1))
+
+    along = table.iloc[:, column].to_numpy(np.float64, na_value=np.nan)
+    known = ~np.isnan(along)
+    along = along[known] if known.any() else np.zeros(1)
     margin = 0.25 * (np.ptp(along) or 1.0)
     grid = np.linspace(along.min() - margin, along.max() + margin, 200)
     prediction = predict_along(grid)
@@ -153,8 +178,8 @@ def plot_bands(
             grid, low, high, color="C0", alpha=alpha, lw=0, label=f"{level:.0%}, {kind}"
         )
     axes.plot(grid, pick(prediction.mean), color="C0", label="mean")
-    if y is not None:
-        residual = pick(targets.encode(y).numpy()) - pick(posterior.predict(rows).mean)
+    if y is not None and known.any():
+        residual = (pick(targets.encode(y).numpy()) - fitted)[known]
         label = "data" if len(names) == 1 else "data, adjusted for other features"
         axes.scatter(along, pick(predict_along(along).mean) + residual, 6, "0.2", label=label)
     axes.set_xlabel(names[column], parse_math=False)
@@ -171,7 +196,13 @@ def plot_comparison(comparison: Comparison) -> Figure:
     figure, axes = pyplot.subplots(figsize=(6, 1.6 + 0.45 * len(names)), layout="constrained")
     means, places = [d.mean for d in differences], np.arange(len(names))
     axes.axvline(0, color="0.6", linestyle="--")
-    axes.errorbar(means, places, xerr=[d.margin for d in differences], fmt="o", capsize=4)
+    axes.errorbar(
+        means,
+        places,
+        xerr=[d.margin if d.margin < np.inf else 0 for d in differences],
+        fmt="o",
+        capsize=4,
+    )
     axes.set_yticks(places, [name.replace("$", r"\$") for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.set_xlabel(f"nats per row, with a {CONFIDENCE:.0%} confidence interval")
@@ -203,6 +234,20 @@ def plot_tuning(posterior: Posterior) -> Figure:
     axes.set_xlabel(f"held-out log density per row, shown to {TUNING_RANGE:g} below the best")
     _legend(axes)
     return _titled(figure, "Tuning")
+
+
+def numeric_features(posterior: Posterior) -> list[int]:
+    """The places of the columns that `plot_bands` can move along."""
+    inputs = posterior.inputs
+    if isinstance(inputs, TableInputs):
+        return [place for place, column in enumerate(inputs.columns) if column.kind == "number"]
+    return list(range(inputs.parts[0].shape[0])) if inputs.is_table else []
+
+
+def _typical(column: "pd.Series[Any]") -> Any:
+    if column.dtype.kind in "iufM" and column.nunique() > 2:
+        return column.median()
+    return next(iter(column.mode(dropna=False)))
 
 
 def _held_out_scores(source: Comparison | Posterior, x: Any, y: Any) -> dict[str, dict[str, Array]]:

@@ -17,7 +17,9 @@ class Estimate:
     margin: float
 
 
-def across_splits(values: NDArray[np.float64], test_sizes: NDArray[np.int64]) -> Estimate:
+def across_splits(
+    values: NDArray[np.float64], test_sizes: NDArray[np.int64], train_sizes: NDArray[np.int64]
+) -> Estimate:
     """Combine one mean score, or paired difference, from each split.
 
     Every split has its own fit, so the spread between splits holds the noise of training as well
@@ -26,13 +28,19 @@ def across_splits(values: NDArray[np.float64], test_sizes: NDArray[np.int64]) ->
     """
     from scipy.special import stdtrit
 
-    count, rows = len(values), test_sizes.mean()
-    error = float(np.sqrt(values.var(ddof=1) * (1 / count + rows / (test_sizes.sum() - rows))))
+    count = len(values)
+    if count == 1:
+        return Estimate(float(values[0]), np.nan, np.inf)
+    overlap = test_sizes.mean() / train_sizes.mean()
+    error = float(np.sqrt(values.var(ddof=1) * (1 / count + overlap)))
     margin = error * float(stdtrit(count - 1, (1 + CONFIDENCE) / 2))
     return Estimate(float(np.average(values, weights=test_sizes)), error, margin)
 
 
 def describe(best: str, other: str, difference: Estimate) -> str:
+    if np.isnan(difference.error):
+        lead = f"{best} leads {other} by {-difference.mean:.3f} nats per row"
+        return f"{lead}, but one split cannot tell that from noise."
     size = f"{-difference.mean:.3f} ± {difference.error:.3f} nats per row"
     if -difference.mean <= difference.margin:
         return f"{best} leads {other} by {size}, which is within noise."

@@ -34,6 +34,11 @@ class ForeignGuide(nn.Module):
             vars(leaf).pop("unconstrained", None)
         return super().__getstate__()
 
+    def tensors(self) -> dict[str, Tensor]:
+        """All that its draws depend on, by name."""
+        buffers = self.inner.named_buffers() if isinstance(self.inner, nn.Module) else ()
+        return {**self._store["params"], **dict(buffers)}
+
     def leaves(self) -> list[Tensor]:
         """The unconstrained tensors that calls so far have created."""
         return [leaf for leaf in self._store["params"].values() if leaf.requires_grad]

@@ -1,5 +1,6 @@
 """One independent fit, and the record of its training."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.foreign import ForeignGuide
 from pyro_mcd.models.batch import Batch
 from pyro_mcd.models.bnn import BNN
+
+# Pyro's handler stack belongs to the process, so workers that are threads have to take turns.
+PYRO_LOCK = threading.RLock()
 
 # Given its number, one pass over data that is not held in memory.
 Epochs = Callable[[int], Iterator[tuple[Batch, Tensor]]]

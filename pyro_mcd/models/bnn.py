@@ -182,7 +182,7 @@ class BNN(nn.Module):
         starts, x = self.starts(), self.network_input(x)
         shapes = [w.shape[: len(w.shape) - s.dim()] for w, s in zip(weights, starts, strict=True)]
         if not any(shapes):
-            return self._run(weights, x)
+            return self.run(weights, x)
         # Vectorised particles leave an axis of one for the data plate; `Predictive` does not.
         shapes = [shape[:-1] if shape[-1:] == (1,) and shape[1:] else shape for shape in shapes]
         leading = torch.broadcast_shapes(*shapes)
@@ -203,12 +203,13 @@ class BNN(nn.Module):
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", SLOW_VMAP_WARNING)
-                    return torch.vmap(self._run, in_dims=(0, None))(stacked, x)
+                    return torch.vmap(self.run, in_dims=(0, None))(stacked, x)
             except RuntimeError:
                 pass  # Some networks cannot be vectorised. A real fault raises again in the loop.
-        return torch.stack([self._run([w[i] for w in stacked], x) for i in range(count)])
+        return torch.stack([self.run([w[i] for w in stacked], x) for i in range(count)])
 
-    def _run(self, weights: Sequence[Any], x: Batch) -> Tensor:
+    def run(self, weights: Sequence[Any], x: Batch) -> Tensor:
+        """The network alone, with one set of weights."""
         with self._weights.holding(weights):
             output = self.net(x) if type(self.net) is MLP else self._run_user_network(x)
         return output.float() if output.dtype == torch.bfloat16 else output

@@ -215,6 +215,11 @@ LIKELIHOODS: dict[str, type[Likelihood]] = {
 }
 
 
+def scale_noise(likelihood: Likelihood, factor: float) -> None:
+    if factor != 1:
+        likelihood.get_parameter("log_noise").data += math.log(factor)
+
+
 def as_likelihood(likelihood: str | Likelihood) -> Likelihood:
     if isinstance(likelihood, Likelihood):
         return likelihood

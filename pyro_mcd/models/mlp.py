@@ -6,7 +6,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+
+class Erf(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.erf()
+
+
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "erf": Erf,
     "relu": nn.ReLU,
     "silu": nn.SiLU,
     "tanh": nn.Tanh,
@@ -58,6 +65,7 @@ class MLP(nn.Sequential):
 
 
 _IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
+    "erf": torch.erf_,
     "relu": torch.relu_,
     "silu": lambda units: nn.functional.silu(units, inplace=True),
     "tanh": torch.tanh_,

@@ -39,6 +39,9 @@ def fit(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     kl_warmup: float | None = None,
+    chains: int | None = None,
+    samples: int | None = None,
+    tree_depth: int | None = None,
     standardise: bool | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
@@ -61,17 +64,18 @@ def fit(
         x: inputs, one row each: an array, a tensor or a DataFrame; with `net`, also a tuple or
             dict of arrays. Or a `DataLoader` of inputs and targets.
         y: targets. Floats regress; strings, booleans and categoricals classify. Integers classify
-            if there are two values, or they number up to 20 classes from 0 or 1. For a loader
-            of dicts, the key of the targets; "labels" by default.
+            if there are two values, or they number up to 20 classes from 0 or 1. Or the name of the
+            target's column in `x`, or of its key in a loader's dicts ("labels" by default).
         net: your own network, which is copied. Without it, an MLP is built.
         layers: which layers are random: "all", "last", or a list of names, patterns and types.
             The others get point estimates, unless you have frozen them.
         hidden: the widths of that MLP's hidden layers.
-        activation: its "relu", "silu" or "tanh"; "relu" if `hidden` is given.
+        activation: its "relu", "silu", "tanh" or "erf"; "relu" if `hidden` is given.
         gate: if set, that MLP learns a gain for each input, with this prior length-scale. Larger
             values switch off more inputs.
-        guide: "dropout", "mean-field", "concrete-dropout", "mixture", or a function from a model
-            to a guide, such as Pyro's `AutoNormal`.
+        guide: "dropout", "mean-field", "concrete-dropout", "mixture", the point estimate "map",
+            the exact references "gp" and "nuts", or a function from a model to a guide, such as
+            Pyro's `AutoNormal`.
         drop_rate: one rate, a pair (input layer, later layers), or rates by site name.
         lengthscale: l of the prior N(0, I / l²), or "learned"; see `BNN`.
         likelihood: "gaussian", "heteroscedastic", "student-t", "heteroscedastic-t",
@@ -82,6 +86,8 @@ def fit(
         batch_size: rows per step.
         learning_rate: Adam's starting rate, which decays to zero.
         kl_warmup: the share of the steps over which the KL's weight rises to 1.
+        chains, samples, tree_depth: for NUTS, its chains, the draws that each keeps after as many
+            of warm-up, and the log₂ of the most gradients that one draw may take.
         standardise: whether the network sees inputs and real targets with mean 0 and spread 1.
             By default it does, except for the inputs of a network that has embeddings, frozen
             weights or running statistics.
@@ -110,6 +116,9 @@ def fit(
         batch_size=batch_size,
         learning_rate=learning_rate,
         kl_warmup=kl_warmup,
+        chains=chains,
+        samples=samples,
+        tree_depth=tree_depth,
     )
     shard = Shard.join(resolve_device(device, distributed=True)) if distributed else None
     data = Dataset.of(x, y, settings.kind, net, shard=shard)

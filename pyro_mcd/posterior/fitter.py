@@ -1,5 +1,6 @@
 """From checked data to posteriors: settings, replicas, training, and back to the user's units."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,19 +15,22 @@ from pyro_mcd.files import PathLike, digest
 from pyro_mcd.guides.learned import COLLAPSED_RATE, AutoConcreteDropout
 from pyro_mcd.inference.checkpoint import Checkpoint
 from pyro_mcd.inference.loop import train
-from pyro_mcd.inference.replica import spawn_seed
+from pyro_mcd.inference.replica import Record, spawn_seed
 from pyro_mcd.inference.shard import Shard
 from pyro_mcd.inference.trainer import Engine
 from pyro_mcd.models.batch import parts
-from pyro_mcd.models.likelihoods import Likelihood, as_likelihood
+from pyro_mcd.models.likelihoods import as_likelihood, scale_noise
 from pyro_mcd.notices import DivergenceError, notify
 from pyro_mcd.posterior import plain_data
+from pyro_mcd.posterior.gp_posterior import GPPosterior
 from pyro_mcd.posterior.placement import as_problem, resolve_device, scalings
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.draws import Member
+from pyro_mcd.reference import nuts
+from pyro_mcd.reference.gp import GaussianProcess, check_gp
 from pyro_mcd.tuning.problem import Problem
 from pyro_mcd.tuning.search import Choice, choose
-from pyro_mcd.tuning.settings import Settings
+from pyro_mcd.tuning.settings import REFERENCES, Settings
 from pyro_mcd.tuning.validation import Fit
 
 
@@ -55,6 +59,17 @@ class Fitter:
         check_choice("standardise", self.standardise, (True, False, None))
         check_positive("checkpoint_seconds", self.checkpoint_seconds)
 
+        if self.is_reference and (self.shard or self.checkpoint):
+            raise ValueError(f"{self.settings.guide!r} has no checkpoints, and runs in one process")
+
+    @property
+    def is_reference(self) -> bool:
+        return isinstance(self.settings.guide, str) and self.settings.guide in REFERENCES
+
+    def check(self, data: Dataset) -> None:
+        """Refuse at once what could not be fitted."""
+        self._problem(data)
+
     @torch.inference_mode(False)
     def fit_each(self, tasks: Sequence[Task]) -> list[Posterior | DivergenceError]:
         """One result per task or, after an interrupt, for those that had begun."""
@@ -62,6 +77,9 @@ class Fitter:
         survey = problems[0].survey
         cost = survey.multiplications if survey else None
         engine = Engine(self.compile, bf16=self.precision == "bf16", multiplications=cost)
+        if self.is_reference:
+            pairs = zip(problems, tasks, strict=True)
+            return [self._reference(problem, task, engine) for problem, task in pairs]
         checkpoint = self._checkpoint(tasks)
         choices = []
         for problem, task in zip(problems, tasks, strict=True):
@@ -100,7 +118,24 @@ class Fitter:
         if data.stream is not None and settings.batch_size is not None:
             raise ValueError("a DataLoader makes its own batches, so leave batch_size out")
         device = resolve_device(self.device, distributed=self.shard is not None)
-        return as_problem(data, settings.net, scalings(data, settings, self.standardise), device)
+        problem = as_problem(data, settings.net, scalings(data, settings, self.standardise), device)
+        if self.is_reference:
+            (check_gp if settings.guide == "gp" else nuts.check_nuts)(settings, problem)
+        return problem
+
+    def _reference(self, problem: Problem, task: Task, engine: Engine) -> Posterior:
+        form, clock = (task.data.inputs, task.data.targets), time.perf_counter()
+        if self.settings.guide == "gp":
+            gp = GaussianProcess.fitted(self.settings, problem)
+            record = Record(np.empty((0, 2)), "exact", time.perf_counter() - clock, 0.0)
+            settings = replace(self.settings, activation=self.settings.activation or "relu")
+            return GPPosterior(gp, [record], settings, *form)
+        settings = nuts.with_defaults(self.settings, problem)
+        member, record, convergence = nuts.sample(
+            settings, problem, task.seed, engine, self.progress
+        )
+        problem.restore_units(member.model)
+        return Posterior([member], [record], settings, None, *form, convergence)
 
     def _checkpoint(self, tasks: Sequence[Task]) -> Checkpoint | None:
         """Also makes sure that several processes have been asked for the same fit."""
@@ -148,13 +183,12 @@ def _assemble(
     if failures:
         notify(f"{len(failures)} of {len(trained)} fits diverged and are left out: {failures[0]}.")
     members, records = [], []
-    shift = np.array([problem.log_jacobian * problem.size, 0.0])
     for replica, record in trained:
         if record.failure is None:
             problem.restore_units(replica.model)
-            _scale_noise(replica.model.likelihood, choice.settings.noise_scale)
+            scale_noise(replica.model.likelihood, choice.settings.noise_scale or 1)
             members.append(Member(replica.model, replica.guide))
-            records.append(replace(record, terms=record.terms + shift))
+            records.append(problem.in_users_units(record))
     guide = members[0].guide
     if isinstance(guide, AutoConcreteDropout) and guide.collapsed_rates():
         notify(
@@ -162,8 +196,3 @@ def _assemble(
             "guide='dropout' chooses its rates on held-out rows instead."
         )
     return Posterior(members, records, choice.settings, choice.tuning, data.inputs, data.targets)
-
-
-def _scale_noise(likelihood: Likelihood, factor: float | None) -> None:
-    if factor is not None:
-        likelihood.get_parameter("log_noise").data += np.log(factor)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pyro_mcd.checks import check_choice
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.table_inputs import TableInputs
 from pyro_mcd.models.batch import take
 from pyro_mcd.models.layers import expects_own_scale
 from pyro_mcd.models.likelihoods import LocationScale, as_likelihood
@@ -41,6 +42,10 @@ def scalings(
     if data.inputs.are_real and not spared:
         assert isinstance(data.x, Tensor)
         x_scaling = Scaling.of("x", data.moments or Moments.of_inputs(data.x))
+    if x_scaling is not None and isinstance(data.inputs, TableInputs):
+        # Dividing a rare category's indicator by its spread would make it the largest input.
+        spare = torch.tensor(data.inputs.bounded) & x_scaling.unit.isfinite()
+        x_scaling = Scaling(x_scaling.centre, x_scaling.unit.masked_fill(spare, 1.0))
     likelihood = as_likelihood(settings.likelihood or "gaussian")
     if data.targets.kind == "real" and isinstance(likelihood, LocationScale):
         y_scaling = Scaling.of("y", Moments.of(data.y))

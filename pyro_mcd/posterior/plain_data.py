@@ -11,7 +11,7 @@ import pandas as pd
 from pyro_mcd.inference.trainer import Engine
 from pyro_mcd.models.likelihoods import LIKELIHOODS, Gaussian, Likelihood, StudentT
 from pyro_mcd.tuning.search import Choice, Tuning
-from pyro_mcd.tuning.settings import Settings
+from pyro_mcd.tuning.settings import Settings, name_of
 
 Plain = dict[str, Any]
 
@@ -27,12 +27,6 @@ def _as_builtin(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     raise TypeError(f"a {type(value).__name__} cannot be saved: {value!r}")
-
-
-def name_of(code: Any) -> str:
-    """That of a function or class, or of an object's class."""
-    code = getattr(code, "func", code)
-    return str(getattr(code, "__name__", type(code).__name__))
 
 
 def of_likelihood(likelihood: str | Likelihood | None) -> Any:

@@ -1,6 +1,7 @@
 """A fitted model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,20 +13,26 @@ from torch.utils.data import DataLoader
 
 from pyro_mcd.checks import check_choice, check_count
 from pyro_mcd.data.arrays import check_same_rows, index_of
-from pyro_mcd.data.dataset import Inputs
+from pyro_mcd.data.dataset import Dataset, Inputs
+from pyro_mcd.data.inputs import ArrayInputs
 from pyro_mcd.data.stream import Stream
 from pyro_mcd.data.targets import Targets
+from pyro_mcd.files import PathLike
 from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.foreign import ForeignGuide
+from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.inference.replica import Record
+from pyro_mcd.limits import check_numbers, check_work
 from pyro_mcd.models.batch import count_rows
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.likelihoods import Gaussian
 from pyro_mcd.posterior.conformal import Conformal
 from pyro_mcd.posterior.export import to_arviz
+from pyro_mcd.posterior.further import train_further
 from pyro_mcd.posterior.plain_network import plain_network
 from pyro_mcd.predictive.draws import Draws, Member
-from pyro_mcd.predictive.prediction import Array, Prediction
+from pyro_mcd.predictive.prediction import Array, DrawSource, Prediction
+from pyro_mcd.reference.nuts import Convergence
 from pyro_mcd.tuning.search import Tuning
 from pyro_mcd.tuning.settings import Settings
 
@@ -40,6 +47,7 @@ class Posterior:
         settings: every setting that was used, whether given or chosen.
         tuning: what was tried in choosing them, or None if nothing was left to choose.
         records: how each member was trained: its `mode`, `seconds` and `compile_seconds`.
+        convergence: for NUTS, its `r_hat`, `effective_draws` and `divergences`; otherwise None.
     """
 
     def __init__(
@@ -50,7 +58,9 @@ class Posterior:
         tuning: Tuning | None,
         inputs: Inputs,
         targets: Targets,
+        convergence: Convergence | None = None,
     ) -> None:
+        self.convergence = convergence
         self.members, self.records, self.settings = list(members), list(records), settings
         self.tuning, self.inputs, self.targets = tuning, inputs, targets
 
@@ -60,12 +70,12 @@ class Posterior:
     @property
     def model(self) -> BNN:
         """The first member's Pyro model. It takes tensors in the user's units."""
-        return self.members[0].model
+        return self._member().model
 
     @property
     def guide(self) -> Any:
         """The first member's Pyro guide."""
-        return self.members[0].guide
+        return self._member().guide
 
     @property
     def classes(self) -> Array | None:
@@ -110,6 +120,8 @@ class Posterior:
         total = 0
         for model, guide in self.members:
             assert guide is not None
+            if isinstance(guide, SampleGuide):
+                return guide.values.shape[-1]
             leaves = guide.leaves() if isinstance(guide, ForeignGuide) else guide.parameters()
             total += sum(t.numel() for t in (*model.parameters(), *leaves) if t.requires_grad)
         return total
@@ -132,10 +144,13 @@ class Posterior:
         It takes and gives your units: means, logits or log rates. That approximates the
         predictive mean, which averages over networks and not over weights.
         """
-        check_choice("member", member, range(len(self.members)))
-        model, guide = self.members[member]
+        model, guide = self._member(member)
         if isinstance(guide, RowGuide):
             means = {site: q.mean.detach() for site, q in guide.distributions().items()}
+        elif isinstance(guide, SampleGuide):
+            raise ValueError(
+                "NUTS's chains have their units in different orders, so no mean network"
+            )
         else:
             draws = Draws([self.members[member]], MEAN_DRAWS, 0).weights()
             means = {site: values.mean(0) for site, values in draws.items()}
@@ -143,11 +158,11 @@ class Posterior:
 
     def predict(self, x: Any, draws: int = 500, seed: int = 0) -> Prediction:
         """The predictive distribution of new rows, from `draws` sets of weights."""
-        return self._predict(self.members, x, draws, seed)
+        return self._predict(x, draws, seed, prior=False)
 
     def predict_prior(self, x: Any, draws: int = 500, seed: int = 0) -> Prediction:
         """The same with weights from the prior, and the fitted observation noise."""
-        return self._predict([Member(model, None) for model, _ in self.members], x, draws, seed)
+        return self._predict(x, draws, seed, prior=True)
 
     def conformal(self, x: Any, y: Any, draws: int = 500, seed: int = 0) -> Conformal:
         """Calibrate intervals or class sets on rows that `fit` has not seen."""
@@ -161,17 +176,81 @@ class Posterior:
         It has the posterior and prior predictive and the inputs; with `y`, the observed data and
         pointwise log-likelihood; and with `weights`, every site's draws.
         """
+        chains = 1
+        if self.convergence is not None:
+            # Repeated draws would flatter the effective sample size.
+            chains, samples = self.guide.values.shape[:2]
+            draws = chains * min(samples, max(1, check_count("draws", draws) // chains))
         posterior, prior = self.predict(x, draws, seed), self.predict_prior(x, draws, seed)
-        sites = Draws(self.members, draws, seed).weights() if weights else {}
-        return to_arviz(posterior, prior, sites, x, y, self.inputs, self.targets)
+        sites = {}
+        if weights:
+            check_numbers("the weights", draws, sum(start.numel() for start in self.model.starts()))
+            sites = Draws(self.members, draws, seed).weights()
+        return to_arviz(posterior, prior, sites, x, y, self.inputs, self.targets, chains)
 
-    def _predict(self, members: Sequence[Member], x: Any, draws: int, seed: int) -> Prediction:
+    def train(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        steps: int | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        seed: int = 0,
+        progress: bool | None = None,
+    ) -> "Posterior":
+        """A new posterior that starts from this one and is trained on these rows.
+
+        They are taken for the whole data set, so include the old rows with the new. Columns,
+        classes and units stay as fitted. By default it takes as many steps as before, from 0.3
+        of the learning rate.
+        """
+        self._member()
+        given = Settings(steps=steps, batch_size=batch_size, learning_rate=learning_rate)
+        data = Dataset.of(x, y, form=(self.inputs, self.targets))
+        seed = check_count("seed", seed, minimum=0)
+        members, records = train_further(self.members, data, self.settings, given, seed, progress)
+        for index, earlier in enumerate(self.records[: len(records)]):
+            terms = np.concatenate([earlier.terms, records[index].terms])
+            records[index] = replace(records[index], terms=terms)
+        records += self.records[len(records) :]
+        return Posterior(members, records, self.settings, self.tuning, self.inputs, self.targets)
+
+    def save(self, path: PathLike) -> None:
+        """Write all that prediction needs to one safetensors file, which `load` reads."""
+        from pyro_mcd.posterior.saved import save
+
+        save(self, path)
+
+    def _member(self, index: int = 0) -> Member:
+        check_choice("member", index, range(len(self.members)))
+        return self.members[index]
+
+    def _draws(self, count: int, seed: int, prior: bool = False) -> DrawSource:
+        members = [Member(model, None) for model, _ in self.members] if prior else self.members
+        return Draws(members, count, seed)
+
+    def _predict(self, x: Any, draws: int, seed: int, *, prior: bool) -> Prediction:
         draws, seed = check_count("draws", draws), check_count("seed", seed, minimum=0)
+        check_work(draws, len(x) if hasattr(x, "shape") and len(x.shape) else 1)
         if isinstance(x, DataLoader):
+            if not isinstance(self.inputs, ArrayInputs):
+                raise ValueError(
+                    "the model was fitted on a DataFrame, so it cannot take a DataLoader"
+                )
             chunks: Any = partial(Stream(x).inputs, self.inputs)
         else:
             chunks = partial(list, [self.inputs.encode(x)])
         if not (rows := sum(map(count_rows, chunks()))):
             raise ValueError("the loader is empty")
+        check_work(draws, rows)
         check_rows = partial(check_same_rows, rows=rows, index=index_of(x))
-        return Prediction(Draws(members, draws, seed), chunks, rows, self.targets, seed, check_rows)
+        return Prediction(
+            self._draws(draws, seed, prior),
+            chunks,
+            rows,
+            self.targets,
+            seed,
+            index_of(x),
+            check_rows,
+        )

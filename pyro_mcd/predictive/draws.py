@@ -14,6 +14,7 @@ from pyro_mcd.family.noise import TorchNoise
 from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.foreign import ForeignGuide
+from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.inference.replica import seeded, spawn_seed, threads
 from pyro_mcd.models.batch import Batch, count_rows, take, to_device
 from pyro_mcd.models.bnn import BNN
@@ -38,7 +39,7 @@ class Member(NamedTuple):
     """One fit: its Pyro model and guide. Without a guide it stands for the prior."""
 
     model: BNN
-    guide: RowGuide | ForeignGuide | None
+    guide: RowGuide | ForeignGuide | SampleGuide | None
 
 
 class Draws:
@@ -104,6 +105,17 @@ class _Source:
                 t.detach().clone() for t in (q.loc, q.scale, q.drop_rate)
             )
         self._kept: list[list[Tensor]] | None = None
+        self._likelihood_state = [tensor.cpu() for tensor in self._state]
+        if isinstance(self._guide, SampleGuide):
+            self._keep_samples(self._guide.at(self._guide.spread(count, seed)), state)
+
+    def _keep_samples(self, drawn: dict[str, Tensor], state: list[Tensor]) -> None:
+        """A sampler has drawn the likelihood's parameters too, and each goes with its weights."""
+        self._kept = [[drawn.pop(site) for site in self.model.sites]]
+        places = {id(tensor): place for place, tensor in enumerate(state)}
+        for name, values in drawn.items():
+            place = places[id(self.model.get_parameter(name))]
+            self._likelihood_state[place] = values.reshape(len(values), 1, -1).cpu()
 
     def weight_groups(self) -> Iterator[list[Tensor]]:
         if self._kept is not None:
@@ -146,7 +158,7 @@ class _Source:
                     "the network's output is not finite for some rows; "
                     "their inputs are probably far outside the training data's range"
                 )
-        with torch.no_grad(), self._slots.holding([tensor.cpu() for tensor in self._state]):
+        with torch.no_grad(), self._slots.holding(self._likelihood_state):
             return self.model.likelihood(output)
 
     def _widths(self, x: Batch) -> tuple[int, int]:

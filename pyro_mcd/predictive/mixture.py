@@ -68,6 +68,10 @@ class Mixture:
         """One new observation for each draw and row."""
         return self._each(lambda part: part.sample())
 
+    def sample_each_row(self) -> Tensor:
+        """The same, where the rows need not come from one function."""
+        return self.sample()
+
     def cdf(self, y: Tensor) -> Tensor:
         cdf = self._each(lambda part: _cdf(part, y)).mean(0)
         if cdf.isnan().any():

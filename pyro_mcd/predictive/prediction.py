@@ -1,7 +1,8 @@
 """What `Posterior.predict` returns."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from pyro_mcd.checks import check_choice, check_count, check_fraction
 from pyro_mcd.inference.replica import seeded, spawn_seed
+from pyro_mcd.limits import check_numbers
 from pyro_mcd.models.batch import Batch
 from pyro_mcd.models.likelihoods import Kind
-from pyro_mcd.predictive.draws import Draws
 from pyro_mcd.predictive.mixture import Mixture
 
 Array = NDArray[Any]
@@ -36,7 +37,18 @@ class TargetFormat(Protocol):
     def columns(self) -> int: ...
     @property
     def flat(self) -> bool: ...
+    @property
+    def names(self) -> tuple[str, ...] | None: ...
     def encode(self, y: Any) -> Tensor: ...
+
+
+class DrawSource(Protocol):
+    """What it needs of a posterior; see `Draws`."""
+
+    @property
+    def count(self) -> int: ...
+    def mixtures(self, chunks: Iterable[Batch], width: int) -> Iterator[tuple[slice, Mixture]]: ...
+    def running(self, rows: int) -> AbstractContextManager[None]: ...
 
 
 class Prediction:
@@ -48,14 +60,15 @@ class Prediction:
 
     def __init__(
         self,
-        draws: Draws,
+        draws: DrawSource,
         chunks: Callable[[], Iterable[Batch]],
         rows: int,
         targets: TargetFormat,
         seed: int,
+        index: pd.Index | None,
         check_rows: Callable[[Any], None],
     ) -> None:
-        self._check_rows = check_rows
+        self._index, self._check_rows = index, check_rows
         self._draws, self._targets, self._seed = draws, targets, seed
         self._chunks, self._rows = chunks, rows
         self._blocks: list[tuple[slice, Mixture]] = []
@@ -118,7 +131,7 @@ class Prediction:
         def score(mixture: Mixture, rows: slice) -> Tensor:
             total = torch.zeros_like(observed[rows])
             for _ in range(repeats):
-                first, second = mixture.sample(), mixture.sample().sort(0).values
+                first, second = mixture.sample_each_row(), mixture.sample_each_row().sort(0).values
                 total += (first - observed[rows]).abs().mean(0) - _mean_gap(first, second) / 2
             return total / repeats
 
@@ -178,6 +191,31 @@ class Prediction:
         correct = self.labels.ravel() == self._targets.classes[observed.astype(int)].ravel()
         return abstention_curve(doubt.ravel(), correct)
 
+    def to_frame(self, level: float = 0.9) -> pd.DataFrame:
+        """The main results, with the index of `x`. Several targets each put their name in front."""
+        targets = self._targets
+        if targets.classes is None:
+            names = "mean", "std", "epistemic_std", "aleatoric_std"
+            results = {name: getattr(self, name) for name in names}
+            results["lower"], results["upper"] = self.interval(level)
+        else:
+            several = targets.kind == "binary" and targets.columns > 1
+            probs = [self.probs] if several else self.probs.T
+            results = {"class": self.labels}
+            results |= zip(
+                (f"probability_{c}" for c in targets.classes[several:]), probs, strict=True
+            )
+            results |= {"entropy": self.entropy, "mutual_information": self.mutual_information}
+        results = {name: values.reshape(len(self), -1) for name, values in results.items()}
+        count = next(iter(results.values())).shape[1]
+        prefixes = [f"{name}_" for name in targets.names or range(count)] if count > 1 else [""]
+        columns = {
+            prefix + name: values[:, place]
+            for place, prefix in enumerate(prefixes)
+            for name, values in results.items()
+        }
+        return pd.DataFrame(columns, index=self._index)
+
     def mean_draws(self) -> Array:
         """Each draw's `mean`, along a leading axis. A draw is one function of all the rows."""
         return self._by_draw(lambda mixture, _: mixture.means())
@@ -221,6 +259,9 @@ class Prediction:
         return result
 
     def _by_draw(self, compute: Callable[[Mixture, slice], Tensor]) -> Array:
+        check_numbers(
+            "a result for each draw", self._draws.count, len(self) * self._targets.columns
+        )
         values = self._gather(lambda mixture, rows: compute(mixture, rows).transpose(0, 1))
         return self._shaped(values.transpose(0, 1), columns_axis=2).copy()
 

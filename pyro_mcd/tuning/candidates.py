@@ -62,8 +62,10 @@ def free_settings(given: Settings, real_targets: bool) -> set[str]:
     if given.net is None and given.likelihood is None and real_targets:
         free.add("likelihood")
     if free:
+        # An ensemble of point estimates would no longer be the baseline that "map" stands for.
+        mixes = given.net is None and given.guide != "map"
         minor = ["learning_rate", "noise_scale"]
-        minor += ["kl_warmup"] * given.learns_scales + ["ensemble"] * (given.net is None)
+        minor += ["kl_warmup"] * given.learns_scales + ["ensemble"] * mixes
         free |= {name for name in minor if getattr(given, name) is None}
     return free
 

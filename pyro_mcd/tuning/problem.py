@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_mcd.inference.replica import Epochs
+from pyro_mcd.inference.replica import Epochs, Record
 from pyro_mcd.models.batch import Batch, floats_as, to_device
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.likelihoods import Kind, LocationScale
@@ -111,6 +112,9 @@ class Problem:
     def log_jacobian(self) -> float:
         """What to add to a standardised row's log density to have it in the user's units."""
         return -float(self.y_scaling.unit.log().sum())
+
+    def in_users_units(self, record: Record) -> Record:
+        return replace(record, terms=record.terms + np.array([self.log_jacobian * self.size, 0.0]))
 
     def network_x(self, x: Batch) -> Batch:
         if self.x_scaling is not None and isinstance(x, Tensor):

@@ -33,6 +33,36 @@ GUIDES: dict[str, Callable[..., RowGuide]] = {
     "mixture": AutoMixture,
     "map": AutoPoint,
 }
+_SAMPLER = {"chains", "samples", "tree_depth"}
+# The exact references, and the settings that each takes.
+REFERENCES = {
+    "gp": {"activation", "lengthscale", "likelihood"},
+    "nuts": {
+        "net",
+        "layers",
+        "hidden",
+        "activation",
+        "gate",
+        "lengthscale",
+        "likelihood",
+        *_SAMPLER,
+    },
+}
+
+
+def name_of(code: Any) -> str:
+    """That of a function or class, or of an object's class."""
+    code = getattr(code, "func", code)
+    return str(getattr(code, "__name__", type(code).__name__))
+
+
+def takes(guide: Guide, setting: str) -> bool:
+    """Whether a setting means anything to a guide."""
+    if isinstance(guide, str) and guide in REFERENCES:
+        return setting in REFERENCES[guide] or setting == "guide"
+    if setting == "drop_rate":
+        return guide in ("dropout", "concrete-dropout", "mixture")
+    return setting not in _SAMPLER
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -54,12 +84,21 @@ class Settings:
     batch_size: int | None = None
     learning_rate: float | None = None
     kl_warmup: float | None = None
+    chains: int | None = None
+    samples: int | None = None
+    tree_depth: int | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.guide, nn.Module):
             raise TypeError("guide must be a name, or a function from a model to a new guide")
         if not callable(self.guide):
-            check_choice("guide", self.guide, GUIDES)
+            check_choice("guide", self.guide, [*GUIDES, *REFERENCES])
+        for name, value in vars(self).items():
+            if value is not None and not takes(self.guide, name):
+                takers = [guide for guide in (*GUIDES, *REFERENCES) if takes(guide, name)]
+                raise ValueError(
+                    f"{name} has no meaning for the guide {self.guide!r}; it goes with {takers}"
+                )
         if self.net is not None and not isinstance(self.net, nn.Module):
             raise TypeError(f"net must be a torch.nn.Module, got {type(self.net).__name__}")
         for name in ("hidden", "activation", "gate"):
@@ -79,12 +118,14 @@ class Settings:
             check_choice("a lengthscale that is not a number", self.lengthscale, ["learned"])
         elif not isinstance(self.lengthscale, Mapping | None):
             check_positive("lengthscale", self.lengthscale)
-        for name in ("ensemble", "steps", "batch_size"):
+        for name in ("ensemble", "steps", "batch_size", *_SAMPLER):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
+                check_count(name, getattr(self, name), {"chains": 2, "samples": 4}.get(name, 1))
         for name in ("learning_rate", "gate", "noise_scale"):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
+        if self.guide == "map" and self.lengthscale == "learned":
+            raise ValueError("a point estimate cannot learn its prior: both would shrink to zero")
         if self.kl_warmup is not None and not 0 <= self.kl_warmup <= 1:
             raise ValueError(f"kl_warmup is a share of the steps, in [0, 1], got {self.kl_warmup}")
 
@@ -95,11 +136,6 @@ class Settings:
             raise ValueError("settings by site name need a known network: pass net or hidden")
         if rates is None:
             return
-        if not self.has_rates:
-            raise ValueError(
-                f"drop_rate has no meaning for the guide {self.guide!r}; it goes with the names "
-                "'dropout', 'concrete-dropout' and 'mixture'"
-            )
         if isinstance(rates, tuple | list):
             if len(rates) != 2:
                 raise ValueError(f"drop_rate as a pair is (input, hidden), got {rates!r}")
@@ -117,6 +153,8 @@ class Settings:
         if isinstance(self.layers, type | list | tuple):
             chosen = [self.layers] if isinstance(self.layers, type) else self.layers
             values["layers"] = [getattr(choice, "__name__", choice) for choice in chosen]
+        if callable(self.guide):
+            values["guide"] = name_of(self.guide)
         return values | {"net": None if self.net is None else type(self.net).__name__}
 
     def __repr__(self) -> str:
@@ -129,7 +167,7 @@ class Settings:
 
     @property
     def has_rates(self) -> bool:
-        return self.guide in ("dropout", "concrete-dropout", "mixture")
+        return takes(self.guide, "drop_rate")
 
     @property
     def learns_scales(self) -> bool:

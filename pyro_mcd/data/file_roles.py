@@ -1,0 +1,73 @@
+"""A file's columns as inputs and a target, in the ways that the command line's flags allow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from pyro_mcd.data import cells
+from pyro_mcd.data.columns import same_spelling
+from pyro_mcd.data.dataset import Inputs
+from pyro_mcd.data.table_files import read_table
+from pyro_mcd.data.table_inputs import TableInputs, match_columns
+
+
+@dataclass(frozen=True)
+class TableFile:
+    path: Path
+    encoding: str = "utf-8-sig"
+    separator: str | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+
+    def for_fitting(
+        self,
+        target: str,
+        drop: Sequence[str] = (),
+        categorical: Sequence[str] = (),
+        numeric: Sequence[str] = (),
+    ) -> tuple[pd.DataFrame, "pd.Series[Any]"]:
+        table, spelling = self._read()
+        ((target,), drop, categorical, numeric) = (
+            [table.columns[place] for place in match_columns(table, names)]
+            for names in ([target], drop, categorical, numeric)
+        )
+        if target in drop:
+            raise ValueError(f"the target {target!r} cannot be dropped")
+        table = table.drop(columns=list(drop))
+        kinds: dict[str, cells.ColumnKind] = dict.fromkeys(numeric, "number")
+        typed = cells.typed_table(table, spelling, kinds | dict.fromkeys(categorical, "category"))
+        for name in set(numeric) & set(typed):
+            typed[name] = typed[name].astype(float)
+        for name in set(categorical) & set(typed):
+            typed[name] = _labels(typed[name]).astype("category")
+        y = typed.pop(target)
+        if cells.kind_of(y) == "date":
+            raise ValueError(f"the target {target!r} holds dates; it must hold numbers or labels")
+        if cells.kind_of(y) != "number" and target not in categorical:
+            y = same_spelling(_labels(table[target]))  # Yes and no keep their own words.
+        return typed, y
+
+    def for_predicting(
+        self, inputs: Inputs, copied: Sequence[str] = ()
+    ) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The model's inputs, and the columns that are to be `copied`, as they stand."""
+        table, spelling = self._read()
+        kept = table.iloc[:, match_columns(table, copied)].reset_index(drop=True)
+        if isinstance(inputs, TableInputs):
+            return inputs.read(table, spelling), kept
+        # A model that was fitted on an array has no names, and takes the other columns in order.
+        table = table.drop(columns=kept.columns)
+        return cells.typed_table(table, spelling, dict.fromkeys(table, "number")), kept
+
+    def _read(self) -> tuple[pd.DataFrame, cells.Spelling]:
+        separator = "\t" if self.separator in ("tab", r"\t") else self.separator
+        table, separator = read_table(self.path, encoding=self.encoding, separator=separator)
+        return table, cells.Spelling(self.decimal, self.date_order, semicolons=separator == ";")
+
+
+def _labels(column: cells.Cells) -> cells.Cells:
+    text = cells.as_text(column)
+    return text.mask(cells.is_missing(text, cells.MISSING))

@@ -1,0 +1,48 @@
+"""A guide that holds a sampler's draws."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+
+class SampleGuide(nn.Module):
+    """Gives each site its value in one stored draw, picked at random.
+
+    `values` has the shape (chains, samples, numbers): a draw's sites, flattened and joined in the
+    order of `shapes`. Those whose names begin with "likelihood." are the likelihood's parameters.
+    """
+
+    values: Tensor
+
+    def __init__(self, values: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        super().__init__()
+        self.register_buffer("values", values)
+        self.shapes = dict(shapes)
+
+    def at(self, places: Tensor) -> dict[str, Tensor]:
+        """The draws at these places, counted chain by chain."""
+        return unflatten(self.values.flatten(0, 1)[places], self.shapes)
+
+    def spread(self, count: int, seed: int) -> Tensor:
+        """The places of `count` draws, in order and evenly apart. Too many will repeat."""
+        start = torch.rand((), generator=torch.Generator().manual_seed(seed)).item()
+        total = self.values.shape[:2].numel()
+        return (torch.arange(count) * total + int(start * total)) // count
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        draw = self.at(torch.randint(self.values.shape[:2].numel(), ()))
+        return {
+            name: pyro.sample(name, dist.Delta(value, event_dim=value.dim()))
+            for name, value in draw.items()
+            if not name.startswith("likelihood.")
+        }
+
+
+def unflatten(flat: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    pieces = flat.split_with_sizes([torch.Size(shape).numel() for shape in shapes.values()], -1)
+    pairs = zip(shapes.items(), pieces, strict=True)
+    return {name: piece.reshape((*flat.shape[:-1], *shape)) for (name, shape), piece in pairs}

@@ -1,0 +1,1 @@
+"""Exact answers to hold guides against: the Gaussian process and NUTS."""
