@@ -54,6 +54,7 @@ def run(settings: dict[str, Any], args: argparse.Namespace, checkpoint: Path) ->
     clothes = posterior.predict(x_test, draws)
     scores = score_rows(clothes, y_test, posterior.targets)
     result = summarise(scores) | {"nll": -scores["log_density"].mean()}
+    result["confidence"] = scores["confidence"].mean()
     if not args.validate:
         digits = posterior.predict(mnist_data()[0].reshape(-1, 1, 28, 28) / 255, draws)
         is_digit = np.repeat([False, True], [len(clothes), len(digits)])

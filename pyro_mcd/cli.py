@@ -93,7 +93,7 @@ def compare(
         raise ValueError("DATA and --target go together: give both, or neither for the example")
     if bool(groups) + time_ordered + bool(gap) > 1:
         raise ValueError("give at most one of --groups, --time-ordered and --gap")
-    usual = {"hidden": _widths(hidden), "ensemble": ensemble}
+    usual: dict[str, Any] = {"hidden": _widths(hidden), "ensemble": ensemble}
     os.environ["MPLBACKEND"] = "agg"
     from sklearn.datasets import load_diabetes
     from sklearn.model_selection import TimeSeriesSplit

@@ -48,7 +48,8 @@ def digest(text: str, tensors: Iterable["Tensor"]) -> str:
 
     result = hashlib.sha256(text.encode())
     for tensor in tensors:
-        result.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+        flat = tensor.detach().cpu().contiguous().reshape(-1)
+        result.update(flat.view(torch.uint8).numpy().data)
     return result.hexdigest()
 
 

@@ -116,7 +116,7 @@ def _plainly_typed(cells: Cells, kind: ColumnKind | None) -> Cells:
     elif cells.dtype.kind == "m":
         cells = cells.dt.total_seconds()
     elif cells.dtype.kind == "M":
-        cells = pd.to_datetime(cells, utc=True).dt.tz_localize(None)
+        cells = pd.Series(pd.to_datetime(cells, utc=True)).dt.tz_localize(None)
     elif cells.dtype.kind == "c":
         raise ValueError(f"the column {cells.name!r} holds complex numbers")
     own = kind_of(cells)

@@ -129,7 +129,7 @@ def _under_header(path: Path, rows: Iterator[Row]) -> pd.DataFrame:
     if not chunks:
         raise ValueError(f"{path} has a header but no rows")
     table = pd.concat(chunks).rename_axis("line")
-    if re.fullmatch(_TOTALS, table.iloc[-1, 0].strip()):  # type: ignore[union-attr]
+    if re.fullmatch(_TOTALS, str(table.iloc[-1, 0]).strip()):
         raise ValueError(
             f"{path}, line {table.index[-1]}: this looks like a row of totals; remove it"
         )
@@ -145,19 +145,17 @@ def _as_columns(path: Path, rows: list[Row], width: int) -> pd.DataFrame:
             )
     lines, cells = zip(*rows, strict=True)
     columns = islice(zip(*cells, strict=False), width)
-    return pd.DataFrame(
-        {i: pd.array(column, dtype=TEXT) for i, column in enumerate(columns)}, lines
-    )
+    return pd.DataFrame(dict(enumerate(columns)), list(lines), dtype=TEXT)
 
 
 def _named(path: Path, table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     for place in (place for place, name in enumerate(names) if not name):
-        used = as_text(table.pop(place)) != ""
+        used = as_text(table[place]) != ""
         if place == 0 and used.any():
             notify(f"The first column of {path} has no name: it is left out, as row labels.")
         elif used.any():
             raise ValueError(f"{path}, line {used.idxmax()}: a value has no name in the header")
-    table = table.set_axis([name for name in names if name], axis=1)
+    table = table.set_axis(names, axis=1).drop(columns="", errors="ignore")
     if table.columns.has_duplicates:
         raise ValueError(
             f"{path} repeats the column names {list(table.columns[table.columns.duplicated()])}"

@@ -106,7 +106,8 @@ def checked_table(x: pd.DataFrame) -> pd.DataFrame:
 
 def match_columns(table: pd.DataFrame, names: Sequence[str]) -> list[int]:
     """Where each name is among the table's, in any case and spacing if that leaves no doubt."""
-    exact, loose = defaultdict(list), defaultdict(list)
+    exact: dict[str, list[int]] = defaultdict(list)
+    loose: dict[str, list[int]] = defaultdict(list)
     wanted = set(names)
     for place, name in enumerate(map(str, table.columns)):
         exact[name].append(place)

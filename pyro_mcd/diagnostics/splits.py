@@ -123,6 +123,6 @@ def _checked(train: Any, test: Any, rows: int) -> Split:
         raise ValueError("each split must be a pair of row positions, and neither may be empty")
     if not all(0 <= side.min() <= side.max() < rows for side in sides):
         raise ValueError(f"a split has a position outside the {rows} rows")
-    if np.isin(*sides).any():
+    if np.isin(sides[0], sides[1]).any():
         raise ValueError("a split tests on rows that it also trains on")
     return Split(*sides)

@@ -21,9 +21,10 @@ _WITH_DROPOUT |= {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 def run_network(net: nn.Module, x: Batch) -> Tensor:
     """Outputs of shape (rows, width). A tuple or dict is spread if `forward` can take it so."""
     x = each(torch.clone, x)  # An in-place first layer must not change the data.
-    if isinstance(x, dict) and _accepts(type(net), 0, tuple(x)):
+    kind: Any = type(net)
+    if isinstance(x, dict) and _accepts(kind, 0, tuple(x)):
         output = net(**x)
-    elif isinstance(x, tuple) and _accepts(type(net), len(x), ()):
+    elif isinstance(x, tuple) and _accepts(kind, len(x), ()):
         output = net(*x)
     else:
         output = net(x)

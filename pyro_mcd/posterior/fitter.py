@@ -92,7 +92,9 @@ class Fitter:
             for member in range(choice.settings.ensemble or 1):
                 seed = spawn_seed(task.seed, member)
                 replica = choice.settings.replica(problems[index], seed, reset=member > 0)
-                groups[choice.settings.shape].append((index, replica))
+                # A table's splits may differ in their categories, and so in their inputs.
+                inputs = tuple(part.shape[1:] for part in parts(problems[index].x))
+                groups[choice.settings.shape, inputs].append((index, replica))
         trained = defaultdict(list)
         for group in groups.values():
             indices, replicas = zip(*group, strict=True)

@@ -72,7 +72,7 @@ def to_tuning(values: Plain | None) -> Tuning | None:
     if values is None:
         return None
     table = pd.DataFrame(values["table"]).map(lambda v: tuple(v) if isinstance(v, list) else v)
-    return Tuning(**values | {"table": table})
+    return replace(Tuning(**values), table=table)
 
 
 def of_choice(choice: Choice) -> Plain:

@@ -31,7 +31,8 @@ from pyro_mcd.tuning.settings import GUIDES, Settings
 
 
 def save(posterior: Posterior, path: PathLike) -> None:
-    members, tensors = [], {}
+    members: list[Plain] = []
+    tensors: Tensors = {}
     for index, member in enumerate(posterior.members):
         described, own = of_member(member, posterior.inputs.example())
         members.append(described)
@@ -79,7 +80,7 @@ def load(
     settings = _settings(content, own)
     inputs, targets = _inputs(content["inputs"]), _targets(content)
     records = [
-        Record(**_tuples(values) | {"terms": tensors[f"history/{index}"].numpy()})
+        replace(Record(**_tuples(values)), terms=tensors[f"history/{index}"].numpy())
         for index, values in enumerate(content["records"])
     ]
     if content["gp"] is not None:
@@ -141,7 +142,7 @@ def _inputs(content: Plain) -> Inputs:
 def _targets(content: Plain) -> Targets:
     classes = content["targets"]["classes"]
     classes = classes and np.array(classes, dtype=content["class_type"])
-    return Targets(**_tuples(content["targets"]) | {"classes": classes})
+    return replace(Targets(**_tuples(content["targets"])), classes=classes)
 
 
 def _gp_tensors(gp: GaussianProcess) -> Tensors:

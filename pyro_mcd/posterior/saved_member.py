@@ -95,7 +95,7 @@ def _fingerprint(model: BNN, weights: list[Tensor], example: Batch) -> Tensors:
                 outputs.append(model.run(weights, x).cpu())
         except (RuntimeError, ValueError, IndexError):
             return {}
-    if not torch.allclose(*outputs, rtol=1e-4):
+    if not torch.allclose(outputs[0], outputs[1], rtol=1e-4):
         return {}
     return {f"example/{i}": part for i, part in enumerate(parts(x))} | {
         "example/output": outputs[0]
@@ -146,7 +146,8 @@ def _of_guide(guide: Any) -> tuple[Plain, Tensors]:
         return {"kind": "samples", "shapes": guide.shapes}, {"guide/values": guide.values}
     if isinstance(guide, ForeignGuide):
         return {"kind": "own"}, {f"guide/{name}": t for name, t in guide.tensors().items()}
-    factors, tensors = {}, {}
+    factors: Plain = {}
+    tensors: Tensors = {}
     for factor in guide.factors.values():
         site = factor.site
         factors[site.name] = {

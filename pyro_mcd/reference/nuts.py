@@ -77,8 +77,8 @@ def check_nuts(given: Settings, problem: Problem) -> None:
     if weights > MAX_WEIGHTS or cost > MAX_MULTIPLICATIONS:
         raise ValueError(
             f"NUTS would not finish: it takes at most {MAX_WEIGHTS:,} weights, and "
-            f"{MAX_MULTIPLICATIONS:,.0f} for weights × rows; these are {weights:,} and {cost:,.0f}. "
-            "Use a smaller network, or a sample of the rows."
+            f"{MAX_MULTIPLICATIONS:,.0f} for weights × rows; these are {weights:,} and "
+            f"{cost:,.0f}. Use a smaller network, or a sample of the rows."
         )
     built_in = type(model.likelihood) in LIKELIHOODS.values()
     if points := [n for n in _learned(model) if not (built_in and n.startswith("likelihood."))]:
@@ -148,7 +148,7 @@ class _Potential:
         self._model, self._slots = model, Slots(model, learned.values())
         self._centres = {name: value.detach().clone() for name, value in learned.items()}
         self._x: Any = floats_as(problem.x, torch.float64)
-        self._y = floats_as(problem.y, torch.float64)
+        self._y: Any = floats_as(problem.y, torch.float64)
         self._run: Callable[[Tensor], Tensor] = lambda flat: self._with_gradient(
             flat, self._x, self._y
         )

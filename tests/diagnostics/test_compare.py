@@ -38,7 +38,7 @@ def test_the_verdict_tells_a_real_difference_from_noise(line, fixed):
 
 def test_the_error_holds_the_variation_between_fits():
     rng, sizes = np.random.default_rng(0), np.full(5, 1000)
-    estimates = [across_splits(rng.normal(size=5), sizes) for _ in range(2000)]
+    estimates = [across_splits(rng.normal(size=5), sizes, 4 * sizes) for _ in range(2000)]
     assert np.mean([e.error**2 for e in estimates]) == pytest.approx(1 / 5 + 1 / 4, rel=0.05)
     assert np.mean([abs(e.mean) > e.margin for e in estimates]) < 0.05
 

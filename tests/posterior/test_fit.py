@@ -84,7 +84,7 @@ def test_columns_are_matched_by_name(quick_fit, line):
     reordered = table[["c", "a", "b"]].assign(note="unused")
     np.testing.assert_array_equal(fitted.predict(reordered).mean, fitted.predict(x).mean)
     with pytest.raises(ValueError, match=r"lacks the columns \['b'\]"):
-        fitted.predict(table.rename(columns={"b": "B"}))
+        fitted.predict(table.rename(columns={"b": "d"}))
 
 
 @pytest.mark.parametrize("likelihood", ["categorical", "bernoulli"])
