@@ -1,5 +1,6 @@
 import matplotlib
 import numpy as np
+import pandas as pd
 import pyro
 import pytest
 import torch
@@ -47,7 +48,7 @@ def quick_fit():
             del defaults["hidden"]
         if options.get("guide", "dropout") == "dropout":
             defaults["drop_rate"] = 0.05
-        if np.asarray(y).dtype.kind == "f":
+        if np.asarray(x[y] if isinstance(y, str) else y).dtype.kind == "f":
             defaults["likelihood"] = "gaussian"
         return mcd.fit(x, y, **(defaults | options))
 
@@ -62,5 +63,27 @@ def line():
         rng = np.random.default_rng(seed)
         x = rng.normal(size=(rows, 3))
         return x, x @ [1.0, -2.0, 0.5] + 0.5 * rng.normal(size=rows)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def orchard():
+    """A table whose `crop` depends on a number, its absence, a label, a flag and a date."""
+
+    def make(rows=80, seed=0):
+        rng = np.random.default_rng(seed)
+        height = np.where(rng.random(rows) < 0.1, np.nan, rng.normal(size=rows).round(3))
+        kind, watered, day = rng.integers(3, size=rows), rng.random(rows) < 0.5, rng.random(rows)
+        crop = np.nan_to_num(height, nan=4) + np.array([0, 4, -2])[kind] + 3 * watered + 4 * day
+        return pd.DataFrame(
+            {
+                "height": height,
+                "kind": np.array(["apple", "pear", "plum"])[kind],
+                "watered": watered,
+                "picked": pd.Timestamp("2020-01-01") + pd.to_timedelta((300 * day).round(), "D"),
+                "crop": crop + 0.1 * rng.normal(size=rows),
+            }
+        )
 
     return make

@@ -30,7 +30,7 @@ def test_compare_writes_the_librarys_table_and_its_files(
     table = pd.read_csv(out / "comparison.csv", index_col="guide")
     pd.testing.assert_series_equal(table.log_density, expected.table.log_density)
     names = {path.name for path in out.iterdir()}
-    assert {"dropout.nc", "mean-field.nc", "comparison.png", "dropout-pit.png"} <= names
+    assert {"dropout.nc", "mean-field.nc", "report.html", "dropout-pit.png"} <= names
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,46 @@ def test_a_users_error_is_one_line(monkeypatch, tmp_path, arguments, cause):
     message = run(monkeypatch, "compare", "--out", tmp_path, *arguments)
     assert cause in message
     assert "\n" not in message
+
+
+FIT = ["--hidden=8", "--steps=20", "--drop-rate=0.05", "--lengthscale=1"]
+
+
+@pytest.mark.filterwarnings("default::pyro_mcd.Notice")
+def test_fit_and_predict_keep_the_rows_and_match_the_library(monkeypatch, tmp_path, orchard):
+    monkeypatch.chdir(tmp_path)
+    table, new = orchard(), orchard(30, seed=1).drop(columns="crop")
+    new = new.assign(tag=[f"00{i}" for i in range(30)])
+    table.to_csv("old.csv", index=False)
+    new.iloc[:, ::-1].to_csv("new.csv", sep=";", decimal=",", date_format="%d.%m.%Y", index=False)
+    fit = ["fit", "old.csv", "--target=Crop", "--out=model", "--likelihood=gaussian", *FIT]
+    assert run(monkeypatch, *fit) == 0
+    for out, seed in (("a.csv", 0), ("b.csv", 0), ("c.csv", 1)):
+        options = [f"--out={out}", f"--seed={seed}", "--copy=tag"]
+        assert run(monkeypatch, "predict", "model", "new.csv", *options) == 0
+    first, again, other = ((tmp_path / f"{name}.csv").read_text() for name in "abc")
+    assert first == again != other
+
+    settings = vars(mcd.load("model").settings)
+    expected = mcd.fit(table, "crop", **settings).predict(new).to_frame()
+    found = pd.read_csv("a.csv", dtype={"tag": str})
+    assert list(found.pop("tag")) == list(new.tag)
+    assert list(found) == ["mean", "std", "epistemic_std", "aleatoric_std", "lower", "upper"]
+    pd.testing.assert_frame_equal(found, expected)
+    assert "would overwrite" in run(monkeypatch, "predict", "model", "new.csv", "--out=new.csv")
+    assert "not a pyro_mcd model" in run(monkeypatch, "predict", "old.csv", "new.csv", "--out=x")
+
+
+def test_predicted_classes_stay_text(monkeypatch, tmp_path, line):
+    monkeypatch.chdir(tmp_path)
+    x, y = line()
+    table = pd.DataFrame(x).assign(y=["=1+1" if value > 0 else "None" for value in y])
+    table.to_csv("d.tsv", sep="\t", index=False)
+    assert run(monkeypatch, "fit", "d.tsv", "--target=y", "--out=model", *FIT) == 0
+    assert run(monkeypatch, "predict", "model", "d.tsv", "--out=p.csv") == 0
+    found = pd.read_csv("p.csv", keep_default_na=False)
+    assert set(found["class"]) == {"'=1+1", "None"}
+    assert ((found["probability_=1+1"] > 0.5) == (y > 0)).mean() > 0.8
 
 
 def test_help_does_not_import_torch():

@@ -11,6 +11,7 @@ from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.diagnostics.compare import Guides, Rivals
 from pyro_mcd.diagnostics.splits import Split, as_table, feature_values, gap_features, middle_third
+from pyro_mcd.notices import collected_notices
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.tuning.folds import deal_folds
 
@@ -18,6 +19,8 @@ FOLDS, FEWER_ROWS, FEWEST_ROWS = 5, 4, 40
 STDS_AWAY = 3.0
 # A check passes if the spread grows by this factor, and in every repeat grows at all.
 GROWTH = 1.2
+# Below this share of the whole spread there is only rounding, whose ratios mean nothing.
+NO_SPREAD = 1e-4
 CHECKS = "less data", "gap", "far away"
 
 
@@ -38,8 +41,9 @@ def check_uncertainty(
 
     Each check has a `ratio`: the spread on held-out rows under a harder condition, over that of a
     fit to all the other rows. It `passed` if that is at least 1.2, and above 1 in every repeat.
+    A guide with no epistemic spread has no ratio.
 
-    - "less data": a fit to a quarter of the rows. An exact posterior gives about 2.
+    - "less data": a fit to a quarter of the rows. An exact posterior gives up to about 2.
     - "gap": a fit without the middle third of `feature`, on the held-out rows in that third.
     - "far away": the same fit, with `feature` three standard deviations beyond its range.
 
@@ -68,14 +72,19 @@ def check_uncertainty(
     comparison = rivals.run(data, splits, draws, 0.9, seed, n_jobs, progress)
 
     def spread(posterior: Posterior, rows: pd.DataFrame) -> float:
-        return float(np.sqrt(np.mean(posterior.predict(rows, draws, seed).epistemic_std ** 2)))
+        prediction = posterior.predict(rows, draws, seed)
+        share = np.mean(prediction.epistemic_std**2) / np.mean(prediction.std**2)
+        return float(np.sqrt(np.mean(prediction.epistemic_std**2))) * bool(share > NO_SPREAD**2)
 
     def ratios(fits: Sequence[Posterior], test: Array) -> list[float]:
         (whole, fewer, gapped), rows = fits, table.iloc[test]
         within, moved = rows[inside[test]], rows.copy()
         moved.isetitem(list(map(str, rows.columns)).index(str(name)), _beyond(values)[test])
         pairs = [(fewer, rows, rows), (gapped, within, within), (whole, moved, rows)]
-        return [spread(fit, hard) / (spread(whole, easy) or np.nan) for fit, hard, easy in pairs]
+        with collected_notices():
+            return [
+                spread(fit, hard) / (spread(whole, easy) or np.nan) for fit, hard, easy in pairs
+            ]
 
     by_guide = {
         guide: np.array([ratios(fits[i : i + 3], splits[i].test) for i in range(0, len(fits), 3)])

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,23 @@ def _as_builtin(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     raise TypeError(f"a {type(value).__name__} cannot be saved: {value!r}")
+
+
+def of_label(label: Any) -> Any:
+    """Beyond text, numbers and booleans, a class may be a time or one of `pandas.cut`'s bins."""
+    if isinstance(label, pd.Interval):
+        return {"interval": [of_label(label.left), of_label(label.right), label.closed]}
+    if isinstance(label, datetime | np.datetime64):
+        return {"time": pd.Timestamp(label).isoformat()}
+    return label
+
+
+def to_label(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if "time" in value:
+        return pd.Timestamp(value["time"])
+    return pd.Interval(*map(to_label, value["interval"]))
 
 
 def of_likelihood(likelihood: str | Likelihood | None) -> Any:

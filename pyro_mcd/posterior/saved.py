@@ -40,12 +40,13 @@ def save(posterior: Posterior, path: PathLike) -> None:
     for index, record in enumerate(posterior.records):
         tensors[f"history/{index}"] = torch.tensor(record.terms)
     targets, inputs = posterior.targets, posterior.inputs
+    labels = None if targets.classes is None else list(map(plain_data.of_label, targets.classes))
     content = {
         "written_by": __version__,
         "settings": plain_data.of_settings(posterior.settings),
         "tuning": plain_data.of_tuning(posterior.tuning),
         "inputs": {"table" if isinstance(inputs, TableInputs) else "arrays": asdict(inputs)},
-        "targets": vars(targets),
+        "targets": vars(targets) | {"classes": labels},
         "class_type": None if targets.classes is None else targets.classes.dtype.str,
         "members": members,
         "records": [vars(record) | {"terms": None} for record in posterior.records],
@@ -141,7 +142,9 @@ def _inputs(content: Plain) -> Inputs:
 
 def _targets(content: Plain) -> Targets:
     classes = content["targets"]["classes"]
-    classes = classes and np.array(classes, dtype=content["class_type"])
+    classes = classes and np.array(
+        list(map(plain_data.to_label, classes)), dtype=content["class_type"]
+    )
     return replace(Targets(**_tuples(content["targets"])), classes=classes)
 
 

@@ -1,0 +1,59 @@
+from html.parser import HTMLParser
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import pyro_mcd as mcd
+
+MARKUP = '<script>alert("x")</script> $\\nonsense{$'
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize("classes", [False, True])
+def test_the_report_stands_alone_and_names_stay_text(line, fixed, tmp_path, classes):
+    x, y = line(40)
+    table = pd.DataFrame(x, columns=[f"{MARKUP} {i}" for i in range(3)]).assign(**{MARKUP: 1})
+    y = pd.Series(np.where(y > 0, MARKUP, "_other") if classes else y, name=f"y {MARKUP}")
+    guides = {MARKUP: "dropout", "exact": "map" if classes else "gp"}
+    with pytest.warns(mcd.Notice, match="constant"):
+        comparison = mcd.compare(
+            table,
+            y,
+            guides,
+            splits=2,
+            draws=20,
+            **fixed | {"likelihood": None if classes else "gaussian"},
+        )
+    report = comparison.report()
+    report.save(tmp_path / "report.html")
+    page = Page((tmp_path / "report.html").read_text(encoding="utf-8"))
+
+    assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
+    sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
+    assert len(sources) == (6 if classes else 9)
+    assert all(source.startswith("data:image/png") for source in sources)
+    for expected in (
+        y.name,
+        comparison.verdict,
+        *comparison.notices,
+        torch.__version__,
+        "seed = 0",
+    ):
+        assert expected in page.text
+    assert ("Distance from exact" in page.text) != classes
+    ((tag, frame),) = Page(report._repr_html_()).tags
+    assert (tag, frame["srcdoc"]) == ("iframe", report.html)

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import pyro_mcd as mcd
+
+QUICK = {"hidden": (8,), "steps": 30, "draws": 20, "learning_rate": 0.1}
+
+
+@pytest.mark.slow
+@parametrize_with_checks([mcd.MCDRegressor(**QUICK), mcd.MCDClassifier(**QUICK)])
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+def test_a_pipeline_gives_the_posteriors_spread(line):
+    x, y = line()
+    pipeline = make_pipeline(StandardScaler(), mcd.MCDRegressor(**QUICK)).fit(x, y)
+    mean, std = pipeline.predict(x, return_std=True)
+    np.testing.assert_array_equal(mean, pipeline.predict(x))
+    expected = pipeline[-1].posterior_.predict(pipeline[0].transform(x), draws=2000)
+    assert std.mean() == pytest.approx(expected.std.mean(), rel=0.1)
+    assert pipeline.score(x, y) > 0.9
+
+
+@pytest.mark.parametrize("n_jobs", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_grid_search_finds_the_better_setting(line, n_jobs):
+    x, y = line()
+    labels = np.where(y > 0, "up", "down")
+    grid = {"lengthscale": [1000.0, 1.0], "guide": ["dropout", "mean-field"]}
+    search = GridSearchCV(mcd.MCDClassifier(**QUICK), grid, cv=2, n_jobs=n_jobs).fit(x, labels)
+    assert search.best_params_["lengthscale"] == 1
+    assert search.best_score_ > 0.8
+    np.testing.assert_array_equal(
+        search.classes_[search.predict_proba(x).argmax(1)], search.predict(x)
+    )
