@@ -20,9 +20,10 @@ MISSING_OR_LABEL = {"none", "nil", "missing", "?", "-", "--", "–", "—"}
 _YES_OR_NO = {"true": True, "yes": True, "false": False, "no": False}
 _SHORT_YES_OR_NO = {"y": True, "t": True, "1": True, "n": False, "f": False, "0": False}
 
-_PLAIN = r"[+-]?(?:\d+[{mark}]?\d*|[{mark}]\d+)(?:[eE][+-]?\d+)?"
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:[{groups}]\d{{3}})+(?:[{mark}]\d*)?"
+_PLAIN = r"[+-]?(?:[0-9]+[{mark}]?[0-9]*|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?"
+_GROUPED = r"[+-]?[1-9][0-9]{{0,2}}(?:[{groups}][0-9]{{3}})+(?:[{mark}][0-9]*)?"
 _GROUP_MARKS = {".": ", '’", ",": ". '’"}
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－", "0123456789.,-")
 _SIGNS = r" ?[$€£¥%] ?"
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -90,8 +91,8 @@ def is_missing(text: Cells, words: set[str] = MISSING | MISSING_OR_LABEL) -> Cel
 
 
 def folded(text: str) -> str:
-    """A name or label without what people vary by accident: case, spacing and accents' coding."""
-    return " ".join(normalize("NFKC", text).casefold().split())
+    """A name or label without what people vary by accident, such as case or a last full stop."""
+    return " ".join(normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
 def where(cells: Cells, faulty: Any) -> str:
@@ -147,8 +148,9 @@ def _matches(text: Cells, pattern: str) -> Cells:
 
 def _bare(text: Cells) -> Cells:
     """Without a currency or per cent sign, and with one spelling of a minus."""
-    if not text.str.contains(r"[$€£¥%−(]", na=False).any():
+    if not text.str.contains(r"[$€£¥%−(０-９]", na=False).any():
         return text
+    text = text.str.translate(_FULL_WIDTH)
     text = text.str.replace(_SIGNS, "", regex=True).str.replace("−", "-")
     return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
 

@@ -109,7 +109,8 @@ def why_useless(cells: Cells) -> str | None:
     kind = spelled.kind_of(cells)
     declared = isinstance(cells.dtype, pd.CategoricalDtype)
     if kind == "category" and not declared:
-        cells = cells.str.lower().mask(spelled.is_missing(cells, spelled.MISSING))
+        cells = cells.mask(spelled.is_missing(cells, spelled.MISSING))
+        cells = cells.map({label: folded(label) for label in cells.dropna().unique()})
     if cells.nunique(dropna=False) < 2:
         return "constant"
     known = cells.dropna()
@@ -137,8 +138,8 @@ def same_spelling(cells: Cells) -> Cells:
         return cells
     label, usual = next(iter(merged.items()))
     notify(
-        f"In {cells.name!r}, labels that differ only in case or spacing count as one, such as "
-        f"{label!r} and {usual!r}. Make the column categorical to keep them apart."
+        f"In {cells.name!r}, labels that differ only in how they were typed count as one, such "
+        f"as {label!r} and {usual!r}. Make the column categorical to keep them apart."
     )
     return cells.map(spelling).astype(cells.dtype)
 

@@ -54,6 +54,7 @@ def read(tmp_path):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , "),
+        CLEAN.replace("0.25", "０．２５"),
         SEMICOLONS,
         SEMICOLONS.replace("1234", "1.234"),
         CLEAN.replace("1234.5", '"$1,234.5"').replace("-2,", "−2,"),

@@ -30,11 +30,12 @@ def test_text_in_a_dataframe_is_read_as_in_a_file(quick_fit, orchard):
 def test_useless_columns_and_rows_are_left_out_with_notices(quick_fit, orchard):
     table = orchard()
     messy = table.assign(row=range(80), tag=[f"T{i}" for i in range(80)], farm="North")
+    messy.loc[:2, "farm"] = ["north", "Ｎorth", "North."]
     messy = pd.concat([messy, messy[:3].assign(crop=np.nan, kind="fig")], ignore_index=True)
     with pytest.warns(mcd.Notice) as caught:
         posterior = quick_fit(messy, "crop")
     said = " ".join(str(notice.message) for notice in caught)
-    for expected in ("3 of 83 rows", "identifier-like columns ['row', 'tag']", "constant columns"):
+    for expected in ("3 of 83 rows", "identifier-like columns ['row', 'tag']", "['farm']"):
         assert expected in said
     np.testing.assert_array_equal(
         posterior.predict(table).mean, quick_fit(table, "crop").predict(table).mean
