@@ -20,11 +20,12 @@ from torch import nn
 import pyro_mcd as mcd
 
 TRAINING_ROWS, DRAWS, LEAST_ACCURACY = 400, 10, 0.65
-SETTINGS = {"likelihood": "categorical", "lengthscale": 1.0, "steps": 100, "batch_size": 16}
+SETTINGS = {"likelihood": "categorical", "lengthscale": 1.0, "batch_size": 16}
+STEPS = {"resnet18": 200, "distilbert": 60}
 FITS: dict[str, dict[str, Any]] = {
-    "dropout": {"drop_rate": 0.05},
+    "dropout": {},
     "mean-field": {"guide": "mean-field"},
-    "last layer": {"drop_rate": 0.05, "layers": "last"},
+    "last layer": {"layers": "last"},
 }
 # The test sentences use the last five words of each list, which training never sees.
 PRAISE = "good great superb lovely excellent fine brilliant charming delightful splendid wonderful"
@@ -81,14 +82,12 @@ def run(name: str, fits: list[str]) -> None:
     net, training, (x, y) = NETWORKS[name]()
     original = {key: value.clone() for key, value in net.state_dict().items()}
     for fit in fits:
-        posterior = mcd.fit(*training, net=net, **SETTINGS, **FITS[fit])
+        posterior = mcd.fit(*training, net=net, steps=STEPS[name], **SETTINGS, **FITS[fit])
         prediction = posterior.predict(x, DRAWS)
         accuracy = np.mean(prediction.labels == y)
-        print(
-            f"| {name} | {fit} | {accuracy:.3f} | {-prediction.log_prob(y).mean():.3f} "
-            f"| {prediction.mutual_information.mean():.4f} |",
-            flush=True,
-        )
+        scores = accuracy, -prediction.log_prob(y).mean(), prediction.mutual_information.mean()
+        cells = name, fit, posterior.settings.drop_rate or "", *(f"{s:.3f}" for s in scores)
+        print("", *cells, "", sep=" | ", flush=True)
         if accuracy < LEAST_ACCURACY:
             raise SystemExit(f"{name} did not learn its task")
     torch.testing.assert_close(net.state_dict(), original, rtol=0, atol=0)
@@ -103,7 +102,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--fits", nargs="+", choices=FITS, default=list(FITS))
     args = parser.parse_args()
-    print("| network | fit | accuracy | NLL | mutual information |")
+    print("| network | fit | chosen rates | accuracy | NLL | mutual information |")
     for name in args.only:
         run(name, args.fits)
 

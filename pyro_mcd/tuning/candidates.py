@@ -36,7 +36,7 @@ _SCALE_LADDER: list[Changes] = [
     *({"lengthscale": scale, "kl_warmup": share} for scale in (1.0, 4.0) for share in (0.5, 1.0)),
 ]
 # A dear network gets three rungs.
-_DEAR_RATE_LADDER: list[Changes] = [{"drop_rate": (0.0, rate)} for rate in (0.02, 0.05, 0.2)]
+_DEAR_RATE_LADDER: list[Changes] = [{"drop_rate": (0.0, rate)} for rate in (0.005, 0.05, 0.2)]
 _DEAR_SCALE_LADDER: list[Changes] = [
     {"lengthscale": "learned", "kl_warmup": 0.5},
     {"lengthscale": "learned", "kl_warmup": 1.0},

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_mcd.inference.loop import DEAR_MULTIPLICATIONS
 from pyro_mcd.models.batch import count_rows, parts
@@ -29,6 +29,8 @@ CANDIDATE_SHARE = 0.25
 HEAVY_ROW_MULTIPLICATIONS = 1e8
 # Beyond this size a network is usually being fine-tuned, and its learning rate falls in proportion.
 FINE_TUNED_WEIGHTS, LOWEST_RATE = 1e6, 5e-5
+# Unless it has batch normalisation, which tolerates the usual learning rate but little dropout.
+DROP_RATE, NORMALISED_DROP_RATE = 0.05, 0.005
 
 LIKELIHOOD_OF_KIND = {
     "real": "gaussian",
@@ -106,7 +108,8 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
     if given.net is None:
         defaults |= SMOOTH if given.hidden is None else {"activation": "relu"}
     if given.has_rates:
-        defaults["drop_rate"] = 0.05
+        normalised = given.layers != "last" and _is_large_and_normalised(given.net)
+        defaults["drop_rate"] = NORMALISED_DROP_RATE if normalised else DROP_RATE
     return replace(given, **{k: v for k, v in defaults.items() if getattr(given, k) is None})
 
 
@@ -137,12 +140,26 @@ def default_learning_rate(given: Settings, problem: Problem) -> float:
     """Adam moves every weight by about its rate, so the output moves with depth and width."""
     if given.net is None:
         fan_ins = _widths(given, problem)
+    elif _is_large_and_normalised(given.net):
+        return 1e-3
     else:
-        trained = [parameter for parameter in given.net.parameters() if parameter.requires_grad]
+        trained = _trained(given.net)
         if (weights := sum(parameter.numel() for parameter in trained)) > FINE_TUNED_WEIGHTS:
             return max(LOWEST_RATE, 1e-3 * FINE_TUNED_WEIGHTS / weights)
         fan_ins = [parameter[0].numel() for parameter in trained if parameter.dim() > 1] or [1]
     return max(1e-3, 0.04 / max(1, len(fan_ins) - 1) * min(1, 64 / max(fan_ins)))
+
+
+def _trained(net: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in net.parameters() if parameter.requires_grad]
+
+
+def _is_large_and_normalised(net: nn.Module | None) -> bool:
+    return (
+        net is not None
+        and sum(parameter.numel() for parameter in _trained(net)) > FINE_TUNED_WEIGHTS
+        and any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in net.modules())
+    )
 
 
 def _widths(given: Settings, problem: Problem) -> list[int]:

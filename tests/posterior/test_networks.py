@@ -197,3 +197,19 @@ def test_entropies_ranking_and_abstention(quick_fit, line):
         assert accuracy == pytest.approx((prediction.labels == y)[answered].mean())
     binary = quick_fit(x, y == "a", likelihood="bernoulli").predict(x)
     np.testing.assert_allclose(binary.entropy, stats.entropy(binary.probs, axis=1))
+
+
+@pytest.mark.parametrize(
+    ("between", "learning_rate", "drop_rate"),
+    [(nn.BatchNorm1d, 1e-3, 0.005), (nn.LayerNorm, 2.5e-4, 0.05)],
+)
+def test_a_large_networks_defaults_depend_on_batch_normalisation(
+    line, between, learning_rate, drop_rate
+):
+    net = nn.Sequential(
+        nn.Linear(3, 2000), between(2000), nn.Linear(2000, 2000), nn.Linear(2000, 1)
+    )
+    with pytest.warns(mcd.Notice, match="too few to tune"):
+        settings = mcd.fit(*line(8), net=net, steps=1).settings
+    assert settings.learning_rate == pytest.approx(learning_rate, rel=0.01)
+    assert settings.drop_rate == drop_rate
