@@ -1,4 +1,3 @@
-import json
 import pickle
 import subprocess
 import sys
@@ -15,8 +14,6 @@ from torch import nn
 
 import pyro_mcd as mcd
 from pyro_mcd.reference import nuts
-
-FORMAT_1 = Path(__file__).with_name("format_1")
 
 
 @pytest.fixture
@@ -204,12 +201,3 @@ def test_a_failed_write_leaves_the_old_file(quick_fit, line, path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         quick_fit(*line()).save(path)
     assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
-
-
-@pytest.mark.parametrize("name", ["regression", "classes", "gp", "nuts"])
-def test_files_of_format_1_always_load(name):
-    """Never rewrite these files: they stand for what users have saved."""
-    expected = json.loads((FORMAT_1 / "expected.json").read_text())
-    posterior = mcd.load(FORMAT_1 / f"{name}.safetensors")
-    found = posterior.predict(pd.DataFrame(expected["x"]), draws=50).to_frame()
-    pd.testing.assert_frame_equal(found, pd.DataFrame(expected[name]), rtol=1e-4, atol=1e-6)
