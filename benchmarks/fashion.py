@@ -27,7 +27,12 @@ SHARED = {"likelihood": "categorical", "steps": 5000, "batch_size": 128, "learni
 # Chosen with --validate, which never reads the test images.
 METHODS: dict[str, dict[str, Any]] = {
     "dropout": {"drop_rate": 0.1, "lengthscale": 1.0},
-    "mean-field": {"guide": "mean-field", "lengthscale": "learned", "kl_warmup": 1.0},
+    "mean-field": {
+        "guide": "mean-field",
+        "lengthscale": "learned",
+        "kl_warmup": 1.0,
+        "learning_rate": 0.007,
+    },
     "deterministic": {"guide": "map", "lengthscale": 1.0},
 }
 
