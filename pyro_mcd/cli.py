@@ -116,13 +116,12 @@ def compare(
         splitter = mcd.GapSplit([x.columns[place] for place in match_columns(x, gap)])
     names = [name.strip() for name in guides.split(",")]
     print(f"Predicting {y.name} from {x.shape[1]} columns and {len(x)} rows.\n")
-    labels = x.pop(x.columns[match_columns(x, [groups])[0]]) if groups else None
     comparison = mcd.compare(
         x,
         y,
         names,
         splits=splitter,
-        groups=labels,
+        groups=groups,
         seed=seed,
         n_jobs=jobs,
         likelihood=likelihood,
@@ -194,7 +193,8 @@ def fit(
     if posterior.interrupted:
         raise ValueError(f"the fit was interrupted, so {out} is not written")
     posterior.save(out)
-    print(f"{posterior}\nInputs: {', '.join(posterior.inputs.names or ())}\nWrote {out}")
+    inputs = ", ".join(f"{name} ({kind})" for name, kind in posterior.columns.items())
+    print(f"{posterior}\nInputs: {inputs}\nWrote {out}")
 
 
 @app.command()
@@ -223,7 +223,7 @@ def predict(
     x, copied = file.for_predicting(posterior.inputs, copy or ())
     results = posterior.predict(x, draws, seed).to_frame(level).reset_index(drop=True)
     write_table(copied.join(results, lsuffix="_input"), out)
-    print(f"Wrote {len(results)} rows to {out}")
+    print(f"Wrote {len(results)} row(s) to {out}")
 
 
 def _widths(text: str) -> tuple[int, ...] | None:

@@ -1,6 +1,7 @@
 """Arrays, tensors and pandas objects to checked NumPy arrays."""
 
 from collections.abc import Sequence
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,10 @@ def as_array(name: str, values: Any) -> Array:
     except ValueError as error:
         raise ValueError(f"{name} is not rectangular: its rows differ in length") from error
     if array.ndim == 0:
-        raise ValueError(f"{name} must have one entry per row, got {type(values).__name__}")
+        hint = "; for a file or a dict, make a DataFrame" * isinstance(
+            values, str | dict | PathLike
+        )
+        raise ValueError(f"{name} must have one entry per row, got {type(values).__name__}{hint}")
     if array.size == 0:
         raise ValueError(f"{name} is empty: its shape is {array.shape}")
     return array

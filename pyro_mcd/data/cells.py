@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_mcd.checks import check_choice
+from pyro_mcd.notices import notify
 
 ColumnKind = Literal["number", "boolean", "date", "category"]
 Cells = Any  # A Series. Its stubs cannot follow the nullable types.
@@ -65,6 +66,8 @@ def typed_table(
     spelling = replace(spelling, decimal=spelling.decimal or _decimal_mark(numbers, spelling))
     parsers = {"number": _numbers, "boolean": _booleans, "date": _dates}
     for name, kind in found.items():
+        if kind == "number" and name not in kinds:
+            _note_leading_zeros(present[name])
         parse = parsers.get(kind)
         columns[name] = parse(present[name], spelling) if parse else texts[name]
     return pd.DataFrame(columns, index=table.index)
@@ -151,6 +154,7 @@ def _bare(text: Cells) -> Cells:
     if not text.str.contains(r"[$€£¥%−(０-９]", na=False).any():
         return text
     text = text.str.translate(_FULL_WIDTH)
+    text = text.str.replace(r"^[$€£¥] *-$|^- *[$€£¥]$", "0", regex=True)  # An accountant's zero.
     text = text.str.replace(_SIGNS, "", regex=True).str.replace("−", "-")
     return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
 
@@ -169,7 +173,8 @@ def _decimal_mark(columns: list[Cells], spelling: Spelling) -> str:
         if doubtful.any():
             raise ValueError(
                 f"{where(text, doubtful)}, which could have a decimal or a thousands mark; "
-                "say which is the decimal mark, with --decimal . or --decimal ,"
+                "say which is the decimal mark, with --decimal . or --decimal , "
+                "(in Python, convert the column to numbers)"
             )
     return "."
 
@@ -179,17 +184,36 @@ def _numbers(text: Cells, spelling: Spelling) -> Cells:
     if (stray := text.notna() & ~_is_number(bare, mark)).any():
         raise ValueError(
             f"{where(text, stray)}, which is not a number with {mark!r} as its decimal mark. "
-            "Correct it or, if the column holds labels, make it categorical (--categorical)."
+            "Correct or clear it. If the column holds labels, make it categorical (--categorical)."
         )
     plain = bare.str.replace(f"[{_GROUP_MARKS[mark]}]", "", regex=True).str.replace(mark, ".")
     numbers = (
         plain.str.removeprefix("+").astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
     )
-    numbers = np.where(text.str.contains("%", na=False), numbers / 100, numbers)
+    per_cent = text.str.contains("%", na=False).to_numpy(bool)
+    _check_one_unit(text, per_cent, numbers)
+    numbers = np.where(per_cent, numbers / 100, numbers)
     known = numbers[~np.isnan(numbers)]
     # A file cannot tell 1 from 1.0.
     whole = np.isfinite(known).all() and ((known % 1 == 0) & (np.abs(known) < 2**53)).all()
     return pd.Series(numbers, text.index, name=text.name).astype("Int64" if whole else float)
+
+
+def _check_one_unit(text: Cells, per_cent: Any, numbers: Any) -> None:
+    # Beside 37%, a plain 0.37 is what a spreadsheet holds, but a plain 37 is in doubt.
+    if per_cent.any() and (plain := ~per_cent & (np.abs(numbers) > 1)).any():
+        raise ValueError(f"{where(text, plain)}, among values with a % sign; write them all alike")
+    currencies = [text.str.contains(sign, regex=False, na=False) for sign in "$€£¥"]
+    if len(used := sorted(filter(np.any, currencies), key=np.sum)) > 1:
+        raise ValueError(f"{where(text, used[0])}, among amounts in another currency")
+
+
+def _note_leading_zeros(text: Cells) -> None:
+    if (padded := _matches(text, r"0[0-9]{2,}")).any():
+        notify(
+            f"{where(text, padded)}, which is read as a quantity. If it is a code, make the "
+            "column categorical (--categorical)."
+        )
 
 
 def _booleans(text: Cells, spelling: Spelling) -> Cells:
@@ -240,6 +264,7 @@ def _is_day_first(text: Cells, spelling: Spelling) -> bool:
     if (doubtful := (first != second) & ~_matches(text, r"\d+\..*")).any():
         raise ValueError(
             f"{where(text, doubtful)}, which could have the day or the month first; "
-            "say which, with --date-order dmy or --date-order mdy"
+            "say which, with --date-order dmy or --date-order mdy "
+            "(in Python, convert the column with pandas.to_datetime)"
         )
     return True

@@ -11,6 +11,7 @@ import pandas as pd
 from pyro_mcd.data import cells as spelled
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.cells import Cells, ColumnKind, folded
+from pyro_mcd.data.suspicions import check_labels, check_range
 from pyro_mcd.limits import MAX_CATEGORIES, check_limit
 from pyro_mcd.notices import notify
 
@@ -27,6 +28,7 @@ class Column:
 
     Attributes:
         fill: what replaces a missing number or date: the median.
+        span: the lowest and highest training value of a number.
         flags_missing: whether one more input says that it was replaced.
         cycles: those whose sine and cosine are inputs, for a date.
         levels, shares: a category's labels, "" for none, and the share of the rows that each had.
@@ -35,6 +37,7 @@ class Column:
     name: str
     kind: ColumnKind
     fill: float = 0.0
+    span: tuple[float, ...] = ()
     flags_missing: bool = False
     cycles: tuple[str, ...] = ()
     levels: tuple[str, ...] = ()
@@ -54,7 +57,8 @@ class Column:
         values = _as_floats(cells)
         (fill,) = SimpleImputer(strategy="median").fit(values[:, None]).statistics_
         cycles = _cycles(values) if kind == "date" else ()
-        return cls(name, kind, float(fill), bool(np.isnan(values).any()), cycles)
+        span = (float(np.nanmin(values)), float(np.nanmax(values))) if kind == "number" else ()
+        return cls(name, kind, float(fill), span, bool(np.isnan(values).any()), cycles)
 
     @property
     def bounded(self) -> list[bool]:
@@ -73,6 +77,8 @@ class Column:
                 f"{self.name!r} is missing in {missing.sum()} row(s), which it never was in "
                 "training. Its median stands in, and the uncertainty does not allow for that."
             )
+        if self.span:
+            check_range(self.name, values, *self.span)
         values = np.where(missing, self.fill, values)
         angles = [2 * np.pi * values / CYCLES[cycle] for cycle in self.cycles]
         waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
@@ -110,7 +116,10 @@ def why_useless(cells: Cells) -> str | None:
     declared = isinstance(cells.dtype, pd.CategoricalDtype)
     if kind == "category" and not declared:
         cells = cells.mask(spelled.is_missing(cells, spelled.MISSING))
-        cells = cells.map({label: folded(label) for label in cells.dropna().unique()})
+        alike = cells.map({label: folded(label) for label in cells.dropna().unique()})
+        if alike.nunique(dropna=False) < 2:
+            same_spelling(cells)  # Its notice says why labels such as AA and aa are constant.
+        cells = alike
     if cells.nunique(dropna=False) < 2:
         return "constant"
     known = cells.dropna()
@@ -148,6 +157,7 @@ def _level_counts(cells: Cells) -> dict[str, int]:
     """In an order that does not depend on how the labels are spelled."""
     text = spelled.as_text(cells)
     if not isinstance(cells.dtype, pd.CategoricalDtype):
+        check_labels(text)
         missing = spelled.is_missing(text, spelled.MISSING)
         text = same_spelling(text.mask(missing if missing.any() else spelled.is_missing(text)))
     counts = text.fillna(_NO_LABEL).value_counts()

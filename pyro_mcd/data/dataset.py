@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of
-from pyro_mcd.data.inputs import ArrayInputs
+from pyro_mcd.data.inputs import ArrayInputs, output_width
+from pyro_mcd.data.pairing import split_off, with_targets, without_target
 from pyro_mcd.data.stream import DEFAULT_KEY, Stream
-from pyro_mcd.data.table_inputs import TableInputs, checked_table, match_columns
+from pyro_mcd.data.suspicions import check_totals
+from pyro_mcd.data.table_inputs import TableInputs, checked_table
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.inference.replica import seeded
 from pyro_mcd.inference.shard import Shard
@@ -59,29 +61,27 @@ class Dataset:
             return cls._of_stream(Stream(x, y or DEFAULT_KEY), kind, net, form, shard)
         if y is None:
             raise ValueError("y is missing; it may be left out only if x is a DataLoader")
-        if isinstance(x, pd.DataFrame) and isinstance(y, str):
-            (place,) = match_columns(x, [y])
-            x, y = x.drop(columns=x.columns[place]), x.iloc[:, place]
+        x, y = split_off(x, y)
+        x = x if form else without_target(x, y)
         if isinstance(form[0], TableInputs) if form else _is_table(x, net):
             return cls._of_table(x, y, kind, form)
         inputs = form[0] if form else ArrayInputs.of(x, net)
         rows = inputs.encode(x)
         check_same_rows(y, count_rows(rows), index_of(x))
-        targets = form[1] if form else Targets.of(y, kind)
+        targets = form[1] if form else _targets(y, kind, net, rows)
         return cls(rows, targets.encode(y), inputs, targets)
 
     @classmethod
     def _of_table(cls, x: Any, y: Any, kind: Kind | None, form: tuple[Any, Targets] | None) -> Self:
         table = form[0].read(x) if form else checked_table(x)
-        check_same_rows(y, len(table), index_of(x))
-        values, kept = as_array("y", y), None
-        if (missing := pd.isna(values).reshape(len(values), -1).any(1)).any():
-            if missing.all():
-                raise ValueError("y is missing in every row")
-            notify(f"{missing.sum()} of {len(table)} rows have no target, and are set aside.")
-            kept = np.flatnonzero(~missing)
-            table, y = table.iloc[kept], y.iloc[kept] if hasattr(y, "iloc") else values[kept]
+        table, y, kept = with_targets(table, y)
         inputs, targets = form or (TableInputs.of(table), Targets.of(y, kind))
+        for name in inputs.names:
+            check_totals(table[name], is_target=False)
+        if targets.classes is None:
+            columns = pd.DataFrame(targets.encode(y).numpy(), table.index, targets.names)
+            for _, column in columns.rename(columns={0: "y"}).items():
+                check_totals(column, is_target=True)
         return cls(table, targets.encode(y), inputs, targets, kept=kept)
 
     @classmethod
@@ -116,7 +116,7 @@ class Dataset:
             # The sampler deals rows in turn, and repeats a few at the end to come out even.
             y = np.stack(ys, 1).reshape(-1, *y.shape[1:])[: len(stream.loader.dataset)]  # type: ignore[arg-type]
             moments = moments and reduce(Moments.joined, each_moments)
-        targets = form[1] if form else Targets.of(y, kind)
+        targets = form[1] if form else _targets(y, kind, net, first)
         return cls(first, targets.encode(y), inputs, targets, stream, moments)
 
     def __len__(self) -> int:
@@ -164,6 +164,14 @@ class Dataset:
         if changed := sorted(set(inputs.names) ^ set(self.inputs.names)):
             notify(f"The columns {changed} are used in some training splits and not in others.")
         return replace(data, inputs=inputs)
+
+
+def _targets(y: Any, kind: Kind | None, net: nn.Module | None, rows: Any) -> Targets:
+    """A network may have outputs for classes that these rows lack."""
+    targets = Targets.of(y, kind)
+    if net is None or targets.kind != "class":
+        return targets
+    return targets.widened(y, output_width(net, take(rows, slice(2))))
 
 
 def _is_table(x: Any, net: nn.Module | None) -> bool:

@@ -10,6 +10,7 @@ import pandas as pd
 from pyro_mcd.data import cells
 from pyro_mcd.data.columns import same_spelling
 from pyro_mcd.data.dataset import Inputs
+from pyro_mcd.data.suspicions import check_labels, has_na_as_code
 from pyro_mcd.data.table_files import read_table
 from pyro_mcd.data.table_inputs import TableInputs, match_columns
 
@@ -42,11 +43,12 @@ class TableFile:
         for name in set(numeric) & set(typed):
             typed[name] = typed[name].astype(float)
         for name in set(categorical) & set(typed):
-            typed[name] = _labels(typed[name]).astype("category")
+            typed[name] = _labels(typed[name], declared=True).astype("category")
         y = typed.pop(target)
         if cells.kind_of(y) == "date":
             raise ValueError(f"the target {target!r} holds dates; it must hold numbers or labels")
         if cells.kind_of(y) != "number" and target not in categorical:
+            check_labels(cells.as_text(y))
             y = same_spelling(_labels(table[target]))  # Yes and no keep their own words.
         return typed, y
 
@@ -68,6 +70,7 @@ class TableFile:
         return table, cells.Spelling(self.decimal, self.date_order, semicolons=separator == ";")
 
 
-def _labels(column: cells.Cells) -> cells.Cells:
+def _labels(column: cells.Cells, *, declared: bool = False) -> cells.Cells:
     text = cells.as_text(column)
-    return text.mask(cells.is_missing(text, cells.MISSING))
+    words = {""} if declared and has_na_as_code(text) else cells.MISSING
+    return text.mask(cells.is_missing(text, words))

@@ -136,16 +136,28 @@ def _readings(array: Array) -> list[Part]:
     return [Part(array.shape[1:], kind) for kind in (*own, None)]
 
 
+def output_width(net: nn.Module, x: Batch) -> int:
+    """0 if the network refuses `x`, which fitting goes on to explain."""
+    try:
+        return _try_out(net, x).shape[-1]
+    except (RuntimeError, ValueError, TypeError, AssertionError):
+        return 0
+
+
+def _try_out(net: nn.Module, x: Batch) -> Tensor:
+    net = copy.deepcopy(net).eval()
+    like = next((p for p in net.parameters() if p.is_floating_point()), torch.empty(0))
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), DropoutOff():
+        return run_network(net, to_device(floats_as(x, like.dtype), like.device))
+
+
 def _first_that_runs(forms: list[Any], sample: Any, net: nn.Module) -> Any:
     if len(forms) == 1:
         return forms[0]
-    net = copy.deepcopy(net).eval()
-    like = next((p for p in net.parameters() if p.is_floating_point()), torch.empty(0))
     for form in forms:
-        x = to_device(floats_as(form.encode(sample), like.dtype), like.device)
+        x = form.encode(sample)
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]), DropoutOff():
-                run_network(net, x)
+            _try_out(net, x)
         except (RuntimeError, ValueError, TypeError, AssertionError) as error:
             if isinstance(error.__cause__, IndexError):
                 raise  # It does take tokens, but not these.

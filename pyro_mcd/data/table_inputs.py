@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from pyro_mcd.data.arrays import as_array
-from pyro_mcd.data.cells import Spelling, folded, typed_table
+from pyro_mcd.data.cells import Spelling, as_text, folded, typed_table
 from pyro_mcd.data.columns import Column, why_useless
+from pyro_mcd.data.suspicions import check_per_cent
 from pyro_mcd.limits import MAX_COLUMNS, MAX_NUMBERS, check_limit
 from pyro_mcd.notices import notify
 
@@ -43,7 +44,9 @@ class TableInputs:
         if all(reasons.values()):
             raise ValueError(f"x has no column to learn from: {dict(left_out)}")
         for reason, names in left_out.items():
-            remedy = " To use one, make it categorical or a float." * (reason != "constant")
+            remedy = " To use one, make it categorical or a float (--categorical, --numeric)." * (
+                reason != "constant"
+            )
             notify(f"The {reason} columns {names} are left out.{remedy}")
         columns = tuple(Column.of(table[name]) for name, reason in reasons.items() if not reason)
         inputs = cls(columns, tuple(table.columns))
@@ -68,7 +71,11 @@ class TableInputs:
         if not len(x):
             raise ValueError("x is empty: it has no rows")
         table = x.iloc[:, match_columns(x, self.names)].set_axis(list(self.names), axis=1)
-        return typed_table(table, spelling, {column.name: column.kind for column in self.columns})
+        typed = typed_table(table, spelling, {column.name: column.kind for column in self.columns})
+        for name, usual in ((c.name, c.fill) for c in self.columns if c.kind == "number"):
+            if table[name].dtype.kind not in "biuf":
+                check_per_cent(as_text(table[name]), typed[name], usual)
+        return typed
 
     def encode(self, x: Any) -> Tensor:
         table, width = self.read(x), len(self.bounded)

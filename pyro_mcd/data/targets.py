@@ -1,6 +1,6 @@
 """The form of the user's targets: numbers, counts or classes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -49,6 +49,24 @@ class Targets:
         if kind == "binary" and len(classes) > 2:
             raise ValueError(f"a Bernoulli likelihood needs two classes, but y has {len(classes)}")
         return cls(kind, len(classes) if kind == "class" else table.shape[1], flat, names, classes)
+
+    def widened(self, y: Any, outputs: int) -> Self:
+        """With a class for each output, if `y` has that many categories or holds their indices."""
+        assert self.classes is not None
+        classes = _categories(y)
+        if classes is None and self.classes.dtype.kind in "iu":
+            classes = np.arange(outputs)
+        if (
+            outputs <= self.columns
+            or classes is None
+            or len(classes) != outputs
+            or not pd.Index(self.classes).isin(classes).all()
+        ):
+            return self
+        notify(
+            f"The network has {outputs} outputs, but y shows only {self.columns} of the classes."
+        )
+        return replace(self, columns=outputs, classes=classes)
 
     def encode(self, y: Any) -> Tensor:
         """Class indices of shape (rows,), or float64 in the user's units, (rows, columns)."""

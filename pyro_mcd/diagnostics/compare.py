@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from pyro_mcd.checks import check_count, check_fraction
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.pairing import split_off
 from pyro_mcd.diagnostics.comparison import Comparison, Trial
 from pyro_mcd.diagnostics.splits import Split, make_splits
 from pyro_mcd.guides.auto import AutoDropout
@@ -56,7 +57,8 @@ def compare(
             one of those, or to that row's own keywords of `fit`.
         splits: how many folds, which are stratified by class; or a splitter, such as `GapSplit()`
             or scikit-learn's `TimeSeriesSplit()`; or pairs of training and test positions.
-        groups: a label for each row. Rows with one label stay on one side of every split.
+        groups: a label for each row, or the name of a column of them, which is then no input.
+            Rows with one label stay on one side of every split.
         draws: posterior draws per prediction.
         level: the probability of the intervals whose coverage and width are reported.
         seed: fixes the splits and every fit.
@@ -66,6 +68,7 @@ def compare(
     """
     check_fraction("level", level)
     rivals = Rivals.of(guides, options)
+    x, groups = split_off(x, groups)
     with collected_notices() as notices:
         data = rivals.dataset(x, y)
     for message in notices:

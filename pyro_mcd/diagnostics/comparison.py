@@ -86,7 +86,11 @@ class Comparison:
         self.table = pd.DataFrame.from_dict(rows, orient="index").reindex(list(results))
         self.table.index.name = "guide"
         others = [describe(self.best, n, d) for n, d in self.differences.items() if n != self.best]
-        self.verdict = "\n".join(others + failures) or f"{self.best} is the only guide."
+        others = others + failures or [f"{self.best} is the only guide."]
+        for name, fits in self.posteriors.items():
+            if count := sum(not fit.convergence.converged for fit in fits if fit.convergence):
+                others.append(f"{name} did not converge on {count} split(s), so it is not exact.")
+        self.verdict = "\n".join(others)
 
     def scores(self, guide: str) -> dict[str, Array]:
         """The held-out scores in the data's order. A row appears as often as it was held out."""

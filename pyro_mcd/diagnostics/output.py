@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pyro_mcd.diagnostics.comparison import Comparison
 from pyro_mcd.diagnostics.report import Report, export_draws
+from pyro_mcd.notices import notify
 
 
 def write_comparison(comparison: Comparison, folder: Path, command: str) -> list[Path]:
@@ -25,4 +26,6 @@ def write_comparison(comparison: Comparison, folder: Path, command: str) -> list
     for picture in report.pictures:
         name = picture.kind if picture.guide is None else f"{picture.guide}-{picture.kind}"
         path(f"{name}.png").write_bytes(picture.png)
+    if stale := sorted(file.stem for file in set(folder.glob("*.nc")) - set(written)):
+        notify(f"{folder} also holds files for {stale}, which are not from this comparison.")
     return written

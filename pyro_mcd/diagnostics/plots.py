@@ -12,6 +12,7 @@ from matplotlib.text import Text
 
 from pyro_mcd.checks import check_choice
 from pyro_mcd.data.arrays import Array, check_same_rows, index_of
+from pyro_mcd.data.pairing import labelled
 from pyro_mcd.data.table_inputs import TableInputs
 from pyro_mcd.diagnostics.comparison import Comparison
 from pyro_mcd.diagnostics.verdict import CONFIDENCE
@@ -93,13 +94,16 @@ def plot_training(source: Comparison | Posterior) -> Figure:
         settled = []
         for colour, (name, posteriors) in enumerate(fits.items()):
             for index, record in enumerate(r for p in posteriors for r in p.records):
-                if not (steps := len(record.terms)):
+                is_point = posteriors[0].settings.guide == "map"  # Which has no finite KL.
+                if not (steps := len(record.terms)) or (column and is_point and len(fits) > 1):
                     continue
                 curve = pd.Series(record.terms[:, column]).rolling(1 + steps // 50, 1).mean()
                 (line,) = axes.plot(curve.index + 1, curve, color=f"C{colour}", linewidth=0.8)
                 if index == 0:
                     line.set_label(name)
                 settled.append(curve.to_numpy()[steps // 20 :])
+        if not settled:
+            continue
         # The first steps are far worse than the rest, and would flatten the curves.
         low, high = np.concatenate(settled).min(), np.concatenate(settled).max()
         if high > low:
@@ -130,6 +134,7 @@ def plot_bands(
     if targets.classes is not None or not (numeric := numeric_features(posterior)):
         raise ValueError("bands are for numeric targets and a table with a numeric column")
     check_choice("output", output, range(targets.columns))
+    x, y = labelled(x, y)
     table = inputs.read(x)
     names = list(map(str, table.columns))
     if y is not None:
@@ -255,6 +260,7 @@ def _held_out_scores(source: Comparison | Posterior, x: Any, y: Any) -> dict[str
         return {name: source.scores(name) for name in source.posteriors}
     if x is None or y is None:
         raise ValueError("this plot of a posterior needs held-out rows: pass x and y")
+    x, y = labelled(x, y)
     return {"posterior": score_rows(source.predict(x), y, source.targets)}
 
 

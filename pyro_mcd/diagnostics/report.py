@@ -71,7 +71,7 @@ class Report:
             confidence=f"{CONFIDENCE:.0%}",
             table=_cells(table.T),
             remarks=list(_remarks(comparison)),
-            distances=_cells(comparison.distances()) if compared else None,
+            distances=_cells(comparison.distances().round(10)) if compared else None,
             pictures=self.pictures,
             command=command,
             settings=_cells(_settings(comparison)),

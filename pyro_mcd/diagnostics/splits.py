@@ -48,8 +48,12 @@ def feature_values(x: Any, feature: int | str) -> Array:
     if feature not in (by_name if isinstance(feature, str) else range(len(by_name))):
         raise ValueError(f"x has no feature {feature!r}; its columns are {by_name}")
     column = table.iloc[:, by_name.index(feature) if isinstance(feature, str) else feature]
+    if column.dtype.kind == "M":
+        column = (column - column.min()).dt.total_seconds()
     if column.dtype.kind not in "iuf":
-        raise ValueError(f"the feature {feature!r} must be numeric, but holds {column.dtype}")
+        raise ValueError(
+            f"the feature {feature!r} must be numeric or a date, but holds {column.dtype}"
+        )
     return column.to_numpy(np.float64, na_value=np.nan)
 
 
@@ -109,6 +113,8 @@ def _folds(count: int, data: Dataset, groups: Any, seed: int) -> Iterable[tuple[
     if groups is not None:
         from sklearn.model_selection import GroupKFold
 
+        if (distinct := len(np.unique(groups))) < count:
+            raise ValueError(f"{distinct} groups are too few for {count} splits; ask for fewer")
         return GroupKFold(count).split(everything, groups=groups)
     if len(data) < 2 * count:
         raise ValueError(f"{len(data)} rows are too few for {count} splits: each needs two to test")

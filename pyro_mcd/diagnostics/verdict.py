@@ -43,5 +43,6 @@ def describe(best: str, other: str, difference: Estimate) -> str:
         return f"{lead}, but one split cannot tell that from noise."
     size = f"{-difference.mean:.3f} ± {difference.error:.3f} nats per row"
     if -difference.mean <= difference.margin:
-        return f"{best} leads {other} by {size}, which is within noise."
+        few = -difference.mean > 2 * difference.error
+        return f"{best} leads {other} by {size}, which is within noise{' for so few splits' * few}."
     return f"{best} predicts better than {other}, by {size}."

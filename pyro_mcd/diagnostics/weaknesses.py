@@ -49,7 +49,7 @@ def check_uncertainty(
 
     Args:
         x, y, guides, draws, seed, n_jobs, progress, options: as for `compare`.
-        feature: a numeric column. By default, the one most correlated with a target.
+        feature: a numeric or date column. By default, the number most correlated with a target.
         repeats: how many different fifths of the rows to hold out. Each costs three fits.
     """
     if check_count("repeats", repeats) > FOLDS:
@@ -62,6 +62,9 @@ def check_uncertainty(
     feature = _most_related(table, data) if feature is None else feature
     name: Any = table.columns[feature] if isinstance(feature, int) else feature
     values = feature_values(table, str(name))
+    place, far = list(map(str, table.columns)).index(str(name)), _beyond(values)
+    if (column := table.iloc[:, place]).dtype.kind == "M":
+        far = (column.min() + pd.to_timedelta(far.round(), "s")).to_numpy()
     inside, splits = middle_third(values), []
     for test in deal_folds(data.y, data.targets.kind, FOLDS, seed)[:repeats]:
         train = np.delete(np.arange(len(data)), test)
@@ -79,7 +82,7 @@ def check_uncertainty(
     def ratios(fits: Sequence[Posterior], test: Array) -> list[float]:
         (whole, fewer, gapped), rows = fits, table.iloc[test]
         within, moved = rows[inside[test]], rows.copy()
-        moved.isetitem(list(map(str, rows.columns)).index(str(name)), _beyond(values)[test])
+        moved.isetitem(place, far[test])
         pairs = [(fewer, rows, rows), (gapped, within, within), (whole, moved, rows)]
         with collected_notices():
             return [

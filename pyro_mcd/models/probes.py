@@ -83,7 +83,8 @@ def check_network(model: BNN, x: Batch, width: int) -> None:
         output = model.outputs(weights, take(x, slice(2)))
     kind, name = model.likelihood.kind, type(model.likelihood).__name__
     if output.shape[-1] != width:
-        hint = " For one logit, pass likelihood='bernoulli'." * (kind == "class")
+        one_logit = kind == "class" and output.shape[-1] == 1
+        hint = " For one logit, pass likelihood='bernoulli'." * one_logit
         raise ValueError(
             f"the network has {output.shape[-1]} output(s), but a {name} likelihood needs "
             f"{width} for this y.{hint}"

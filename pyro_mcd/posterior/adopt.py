@@ -86,6 +86,11 @@ def adopt(
     treatments = treat(_unfrozen(net))
     rates, width = _rates(net, treatments, problem)
     likelihood: Likelihood = Gaussian(1.0)
+    if kind == "real" and width > 1 == data.targets.columns:
+        raise ValueError(
+            f"the network has {width} outputs, but y has one column; "
+            "for a classifier, pass loss='cross-entropy'"
+        )
     if kind != "real":
         data = _as_classes(data, width)
         likelihood = as_likelihood("categorical" if data.targets.kind == "class" else "bernoulli")

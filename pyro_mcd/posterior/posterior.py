@@ -15,6 +15,7 @@ from pyro_mcd.checks import check_choice, check_count
 from pyro_mcd.data.arrays import check_same_rows, index_of
 from pyro_mcd.data.dataset import Dataset, Inputs
 from pyro_mcd.data.inputs import ArrayInputs
+from pyro_mcd.data.pairing import labelled
 from pyro_mcd.data.stream import Stream
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.files import PathLike
@@ -23,9 +24,10 @@ from pyro_mcd.guides.foreign import ForeignGuide
 from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.limits import check_numbers, check_work
-from pyro_mcd.models.batch import count_rows
+from pyro_mcd.models.batch import count_rows, floats_as
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.likelihoods import Gaussian
+from pyro_mcd.notices import collected_notices
 from pyro_mcd.posterior.conformal import Conformal
 from pyro_mcd.posterior.export import to_arviz
 from pyro_mcd.posterior.further import train_further
@@ -81,6 +83,13 @@ class Posterior:
     def classes(self) -> Array | None:
         """The class labels, in the order of `Prediction.probs`; None for numeric targets."""
         return self.targets.classes
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The named columns that are used, each as "number", "boolean", "date" or "category"."""
+        if isinstance(self.inputs, ArrayInputs):
+            return dict.fromkeys(self.inputs.names or (), "number")
+        return {column.name: column.kind for column in self.inputs.columns}
 
     @property
     def interrupted(self) -> bool:
@@ -156,6 +165,10 @@ class Posterior:
             means = {site: values.mean(0) for site, values in draws.items()}
         return plain_network(model, means, self.targets.columns)
 
+    def encode(self, x: Any) -> Any:
+        """`x` as the tensors that `model` and `mean_network()` take, on the CPU."""
+        return floats_as(self.inputs.encode(x), self.model.starts()[0].dtype)
+
     def predict(self, x: Any, draws: int = 500, seed: int = 0) -> Prediction:
         """The predictive distribution of new rows, from `draws` sets of weights."""
         return self._predict(x, draws, seed, prior=False)
@@ -166,6 +179,7 @@ class Posterior:
 
     def conformal(self, x: Any, y: Any, draws: int = 500, seed: int = 0) -> Conformal:
         """Calibrate intervals or class sets on rows that `fit` has not seen."""
+        x, y = labelled(x, y)
         return Conformal(partial(self.predict, draws=draws, seed=seed), self.targets, x, y)
 
     def to_arviz(
@@ -176,19 +190,22 @@ class Posterior:
         It has the posterior and prior predictive and the inputs; with `y`, the observed data and
         pointwise log-likelihood; and with `weights`, every site's draws.
         """
-        chains = 1
+        (x, y), chains = labelled(x, y), 1
         if self.convergence is not None:
             # Repeated draws would flatter the effective sample size.
             chains, samples = self.guide.values.shape[:2]
             draws = chains * min(samples, max(1, check_count("draws", draws) // chains))
-        posterior, prior = self.predict(x, draws, seed), self.predict_prior(x, draws, seed)
+        posterior = self.predict(x, draws, seed)
+        with collected_notices():  # They would be the same again.
+            prior = self.predict_prior(x, draws, seed)
         sites = {}
         if weights:
             check_numbers("the weights", draws, sum(start.numel() for start in self.model.starts()))
             sites = Draws(self.members, draws, seed).weights()
-        return to_arviz(posterior, prior, sites, x, y, self.inputs, self.targets, chains)
+        with collected_notices():
+            return to_arviz(posterior, prior, sites, x, y, self.inputs, self.targets, chains)
 
-    def train(
+    def train_further(
         self,
         x: Any,
         y: Any = None,
@@ -205,7 +222,8 @@ class Posterior:
         classes and units stay as fitted. By default it takes as many steps as before, from 0.3
         of the learning rate.
         """
-        self._member()
+        if not self.members:
+            raise ValueError("the GP is exact, so it cannot be trained further: fit it again")
         given = Settings(steps=steps, batch_size=batch_size, learning_rate=learning_rate)
         data = Dataset.of(x, y, form=(self.inputs, self.targets))
         seed = check_count("seed", seed, minimum=0)

@@ -22,8 +22,8 @@ def test_text_in_a_dataframe_is_read_as_in_a_file(quick_fit, orchard):
     retyped["KIND"] = " " + retyped.KIND.str.title()
     np.testing.assert_allclose(posterior.predict(retyped).mean, posterior.predict(table).mean)
     np.testing.assert_allclose(
-        quick_fit(table.astype(str), table.crop).predict(table).mean,
-        quick_fit(table, table.crop).predict(table).mean,
+        quick_fit(table.drop(columns="crop").astype(str), table.crop).predict(table).mean,
+        posterior.predict(table).mean,
     )
 
 
@@ -99,3 +99,42 @@ def test_sizes_past_the_limits_are_refused(quick_fit, orchard):
         posterior.predict(table, draws=limits.MAX_DRAWS)
     with pytest.raises(ValueError, match="a result for each draw"):
         posterior.predict(table, draws=10_000).sample()
+
+
+def test_the_target_is_never_an_input(quick_fit, orchard):
+    table = orchard()
+    with pytest.warns(mcd.Notice, match="x holds the target"):
+        assert "crop" not in quick_fit(table, table.crop).columns
+
+
+def test_targets_and_groups_can_be_named_everywhere(quick_fit, orchard, fixed):
+    table = orchard().assign(double=lambda t: 2 * t.crop)
+    assert mcd.fit(table, ["crop", "double"], **fixed).predict(table).mean.shape == (80, 2)
+    posterior, holed = quick_fit(table, "crop"), table.assign(crop=table.crop[3:])
+    with pytest.warns(mcd.Notice, match="3 of 80 rows have no target"):
+        data = posterior.to_arviz(holed, "crop", draws=2)
+    np.testing.assert_array_equal(arviz_versions.datasets(data)["observed_data"].y, table.crop[3:])
+    np.testing.assert_array_equal(
+        *(posterior.conformal(table, y).interval(table) for y in ("crop", table.crop))
+    )
+    for plot in (mcd.plot_bands, mcd.plot_calibration):
+        assert plot(posterior, table, "crop").axes
+    comparison = mcd.compare(table, "crop", ["dropout"], splits=3, groups="kind", **fixed)
+    assert [table.kind[rows].nunique() for rows in comparison.test_rows] == [1, 1, 1]
+    with pytest.raises(ValueError, match="3 groups are too few for 5 splits"):
+        mcd.compare(table, "crop", groups="kind", **fixed)
+
+
+def test_a_date_can_have_a_gap(orchard):
+    table = orchard()
+    ((train, test),) = mcd.GapSplit("picked").split(table)
+    assert not table.picked[train].between(table.picked[test].min(), table.picked[test].max()).any()
+    checks = mcd.check_uncertainty(table, "crop", ["gp"], feature="picked", repeats=1)
+    assert checks.passed["gp", "far away"]
+
+
+def test_the_mean_network_takes_an_encoded_table(quick_fit, orchard):
+    table = orchard()
+    posterior = quick_fit(table, "crop", guide="map")
+    outputs = posterior.mean_network()(posterior.encode(table)).detach()
+    np.testing.assert_allclose(outputs[:, 0], posterior.predict(table).mean, atol=1e-4)

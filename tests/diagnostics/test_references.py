@@ -49,3 +49,10 @@ def test_an_exact_posterior_passes_the_checks_and_a_point_estimate_does_not():
     assert checks.passed["gp"].all()
     assert not checks.passed["map"].any()
     assert checks.ratio["map"].isna().all()
+
+
+def test_the_verdict_says_when_nuts_has_not_converged(line):
+    short = {"hidden": (8,), "chains": 2, "samples": 5, "tree_depth": 1}
+    with pytest.warns(mcd.Notice, match="not converged"):
+        comparison = mcd.compare(*line(30), ["nuts"], splits=[(range(20), range(20, 30))], **short)
+    assert "nuts did not converge on 1 split" in comparison.verdict

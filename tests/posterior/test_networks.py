@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -213,3 +214,14 @@ def test_a_large_networks_defaults_depend_on_batch_normalisation(
         settings = mcd.fit(*line(8), net=net, steps=1).settings
     assert settings.learning_rate == pytest.approx(learning_rate, rel=0.01)
     assert settings.drop_rate == drop_rate
+
+
+@pytest.mark.parametrize("names", [None, ["a", "b", "c"]])
+def test_a_network_may_have_outputs_for_classes_that_the_rows_lack(quick_fit, line, names):
+    x, y = line()
+    codes = 2 * (y > 0)
+    labels = codes if names is None else pd.Categorical.from_codes(codes, names)
+    with pytest.warns(mcd.Notice, match="only 2 of the classes"):
+        posterior = quick_fit(x, labels, net=nn.Linear(3, 3), likelihood="categorical", steps=100)
+    assert posterior.classes.tolist() == (names or [0, 1, 2])
+    assert np.mean(posterior.predict(x).probs.argmax(1) == codes) > 0.85

@@ -121,9 +121,9 @@ def test_a_saved_posterior_trains_further_from_where_it_was(quick_fit, orchard, 
     posterior = mcd.load(tmp_path / "m", guide=guide if callable(guide) else None)
     before = posterior.predict(new, 50).log_prob(new.crop)
 
-    still = posterior.train(table, "crop", steps=1, learning_rate=1e-9)
+    still = posterior.train_further(table, "crop", steps=1, learning_rate=1e-9)
     np.testing.assert_allclose(still.predict(new, 50).log_prob(new.crop), before, atol=1e-4)
-    longer = posterior.train(table, "crop", steps=100)
+    longer = posterior.train_further(table, "crop", steps=100)
     assert longer.predict(new, 50).log_prob(new.crop).mean() > before.mean() + 0.1
     assert len(longer.history) == 110
     np.testing.assert_array_equal(posterior.predict(new, 50).log_prob(new.crop), before)
