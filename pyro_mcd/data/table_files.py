@@ -18,6 +18,7 @@ from pyro_mcd.notices import notify
 SEPARATORS = "\t;|,"  # The comma comes last, since it may be a decimal mark.
 _SNIFFED_LINES, _HEAD_ROWS, _CELLS_AT_ONCE = 20, 200, 500_000
 _END = "\0end"
+_RULE = "-–—= \t\n\u00a0"  # A row of only these is a ruled line, or as good as empty.
 _TOTALS = r"(?i)(grand )?(total|totals|sum):?"
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
@@ -105,7 +106,7 @@ def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
             if row and row[-1].endswith(_END):
                 if row != [_END]:
                     raise csv.Error("a quotation mark is never closed")
-            elif "".join(row).strip():
+            elif "".join(row).strip(_RULE if len(row) > 1 else None):
                 yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
