@@ -11,7 +11,7 @@ import pandas as pd
 from pyro_mcd.data import cells as spelled
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.cells import Cells, ColumnKind, folded
-from pyro_mcd.data.suspicions import check_labels, check_range
+from pyro_mcd.data.suspicions import check_labels, check_range, check_serial_dates
 from pyro_mcd.limits import MAX_CATEGORIES, check_limit
 from pyro_mcd.notices import notify
 
@@ -55,6 +55,8 @@ class Column:
             shares = tuple(count / len(cells) for count in counts.values())
             return cls(name, kind, levels=tuple(counts), shares=shares)
         values = _as_floats(cells)
+        if kind == "number":
+            check_serial_dates(name, values)
         (fill,) = SimpleImputer(strategy="median").fit(values[:, None]).statistics_
         cycles = _cycles(values) if kind == "date" else ()
         span = (float(np.nanmin(values)), float(np.nanmax(values))) if kind == "number" else ()

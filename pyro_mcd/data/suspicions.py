@@ -1,5 +1,7 @@
 """Signs that a table can be read, but does not mean what it seems to."""
 
+import re
+
 import numpy as np
 
 from pyro_mcd.data.arrays import Array
@@ -12,6 +14,8 @@ TOTAL_OVER_TERM, FEWEST_TERMS = 3, 6
 TOTAL_TOLERANCE = 1e-4
 FEWEST_QUANTITIES = 10
 RANGES_AWAY = 5
+# A spreadsheet's numbers for the years 1954 to 2091.
+SERIAL_DATES = 20_000, 70_000
 
 
 def find_total(values: Array) -> int | None:
@@ -69,6 +73,17 @@ def check_labels(text: Cells) -> None:
         notify(
             f"{text.name!r} is read as labels, though many look like quantities, such as "
             f"{numeric.index[0]!r}. To use it as a number, remove the units and words."
+        )
+
+
+def check_serial_dates(name: str, values: Array) -> None:
+    """They are not converted, since programs count their days from different years."""
+    low, high = SERIAL_DATES
+    named = re.search(r"(?<![a-z])date|Date|DATE", name)
+    if named and low <= np.nanmin(values) and np.nanmax(values) <= high:
+        notify(
+            f"{name!r} is read as a quantity, though it may hold a spreadsheet's serial dates. "
+            "To have seasons and weekdays count, save it formatted as dates."
         )
 
 
