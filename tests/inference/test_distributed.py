@@ -36,6 +36,7 @@ def fits(rank=0, **options):
     }
 
 
+@pytest.mark.slow
 def test_two_processes_match_one(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     subprocess.run([*launch, "--local-addr=127.0.0.1", __file__, tmp_path], check=True, timeout=300)

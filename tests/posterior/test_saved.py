@@ -140,6 +140,7 @@ def test_a_users_likelihood(quick_fit, line, path):
         mcd.load(path)
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_the_same(quick_fit, line, path):
     posterior = quick_fit(*line())
     posterior.save(path)

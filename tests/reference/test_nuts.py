@@ -18,6 +18,7 @@ def _short_start(monkeypatch):
     monkeypatch.setitem(nuts.START, "steps", 30)
 
 
+@pytest.mark.slow
 def test_it_finds_the_conjugate_posterior(line):
     x, y = line(12)
     options = {"lengthscale": 2.0, "likelihood": mcd.Gaussian(tau=1.0), "samples": 400}
