@@ -30,7 +30,8 @@ def test_compare_writes_the_librarys_table_and_its_files(
     table = pd.read_csv(out / "comparison.csv", index_col="guide")
     pd.testing.assert_series_equal(table.log_density, expected.table.log_density)
     names = {path.name for path in out.iterdir()}
-    assert {"dropout.nc", "mean-field.nc", "report.html", "dropout-pit.png"} <= names
+    assert {"dropout.nc", "mean-field.nc", "comparison.png", "dropout-pit.png"} <= names
+    assert "report.html" in names
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ class Column:
     Attributes:
         fill: what replaces a missing number or date: the median.
         span: the lowest and highest training value of a number.
-        flags_missing: whether one more input says that it was replaced.
+        flags_missing: whether one more input says that a value was missing.
         cycles: those whose sine and cosine are inputs, for a date.
         levels, shares: a category's labels, "" for none, and the share of the rows that each had.
     """

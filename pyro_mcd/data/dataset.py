@@ -78,11 +78,12 @@ class Dataset:
         inputs, targets = form or (TableInputs.of(table), Targets.of(y, kind))
         for name in inputs.names:
             check_totals(table[name], is_target=False)
+        encoded = targets.encode(y)
         if targets.classes is None:
-            columns = pd.DataFrame(targets.encode(y).numpy(), table.index, targets.names)
+            columns = pd.DataFrame(encoded.numpy(), table.index, targets.names)
             for _, column in columns.rename(columns={0: "y"}).items():
                 check_totals(column, is_target=True)
-        return cls(table, targets.encode(y), inputs, targets, kept=kept)
+        return cls(table, encoded, inputs, targets, kept=kept)
 
     @classmethod
     def _of_stream(

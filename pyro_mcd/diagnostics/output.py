@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from pyro_mcd.diagnostics.comparison import Comparison
-from pyro_mcd.diagnostics.report import Report, export_draws
+from pyro_mcd.diagnostics.report import Report
 from pyro_mcd.notices import notify
 
 
@@ -18,10 +18,7 @@ def write_comparison(comparison: Comparison, folder: Path, command: str) -> list
 
     comparison.table.to_csv(path("comparison.csv"))
     path("verdict.txt").write_text(comparison.verdict + "\n", encoding="utf-8")
-    for guide in comparison.posteriors:
-        data = comparison.to_arviz(guide, draws=export_draws(comparison))
-        data.to_netcdf(str(path(f"{guide}.nc")))
-    report = Report(comparison, command)
+    report = Report(comparison, command, lambda name, data: data.to_netcdf(str(path(f"{name}.nc"))))
     report.save(path("report.html"))
     for picture in report.pictures:
         name = picture.kind if picture.guide is None else f"{picture.guide}-{picture.kind}"

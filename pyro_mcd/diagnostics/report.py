@@ -3,7 +3,7 @@
 import base64
 import io
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from html import escape
 from importlib import metadata, resources
@@ -32,6 +32,8 @@ _CAPTIONS = {
     "bands": "Along one feature, by the fit of the first split.",
 }
 
+Keep = Callable[[str, Any], None]
+
 
 @dataclass(frozen=True)
 class Picture:
@@ -54,12 +56,15 @@ class Report:
     """The verdict, the table, the plots, the warnings, and what it takes to repeat a comparison.
 
     It shows itself in a notebook. `html` is the whole page, which needs no other file.
+    `keep` is given each guide's name and ArviZ data, which are dear to make and too large to hold.
     """
 
-    def __init__(self, comparison: Comparison, command: str | None = None) -> None:
+    def __init__(
+        self, comparison: Comparison, command: str | None = None, keep: Keep | None = None
+    ) -> None:
         import jinja2
 
-        self.pictures = list(_pictures(comparison))
+        self.pictures = list(_pictures(comparison, keep))
         source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
         template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
         reference, table = comparison.reference, comparison.table
@@ -91,12 +96,12 @@ class Report:
         )
 
 
-def export_draws(comparison: Comparison) -> int:
+def _export_draws(comparison: Comparison) -> int:
     numbers = sum(map(len, comparison.test_rows)) * comparison.data.targets.columns
     return max(MIN_DRAWS, min(MAX_DRAWS, NUMBERS_PER_VARIABLE // numbers))
 
 
-def _pictures(comparison: Comparison) -> Iterator[Picture]:
+def _pictures(comparison: Comparison, keep: Keep | None) -> Iterator[Picture]:
     def picture(kind: str, figure: Figure, guide: str | None = None) -> Picture:
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=100, bbox_inches="tight")
@@ -112,7 +117,9 @@ def _pictures(comparison: Comparison) -> Iterator[Picture]:
         yield picture("training", plots.plot_training(comparison))
     test = comparison.held_out(0)
     for guide, (posterior, *_) in comparison.posteriors.items():
-        data = comparison.to_arviz(guide, draws=export_draws(comparison))
+        data = comparison.to_arviz(guide, draws=_export_draws(comparison))
+        if keep is not None:
+            keep(guide, data)
         yield picture("ppc", plots.plot_ppc(data), guide)
         if numeric:
             yield picture("pit", plots.plot_pit(data), guide)

@@ -42,12 +42,16 @@ class GapSplit:
         return len(list(self.split(x)))
 
 
-def feature_values(x: Any, feature: int | str) -> Array:
-    table = as_table(x)
+def feature_place(table: pd.DataFrame, feature: int | str) -> int:
     by_name = [str(name) for name in table.columns]
     if feature not in (by_name if isinstance(feature, str) else range(len(by_name))):
         raise ValueError(f"x has no feature {feature!r}; its columns are {by_name}")
-    column = table.iloc[:, by_name.index(feature) if isinstance(feature, str) else feature]
+    return by_name.index(feature) if isinstance(feature, str) else feature
+
+
+def feature_values(x: Any, feature: int | str) -> Array:
+    table = as_table(x)
+    column = table.iloc[:, feature_place(table, feature)]
     if column.dtype.kind == "M":
         column = (column - column.min()).dt.total_seconds()
     if column.dtype.kind not in "iuf":

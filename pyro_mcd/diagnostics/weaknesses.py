@@ -10,7 +10,14 @@ from pyro_mcd.checks import check_count
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.diagnostics.compare import Guides, Rivals
-from pyro_mcd.diagnostics.splits import Split, as_table, feature_values, gap_features, middle_third
+from pyro_mcd.diagnostics.splits import (
+    Split,
+    as_table,
+    feature_place,
+    feature_values,
+    gap_features,
+    middle_third,
+)
 from pyro_mcd.notices import collected_notices
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.tuning.folds import deal_folds
@@ -62,7 +69,7 @@ def check_uncertainty(
     feature = _most_related(table, data) if feature is None else feature
     name: Any = table.columns[feature] if isinstance(feature, int) else feature
     values = feature_values(table, str(name))
-    place, far = list(map(str, table.columns)).index(str(name)), _beyond(values)
+    place, far = feature_place(table, str(name)), _beyond(values)
     if (column := table.iloc[:, place]).dtype.kind == "M":
         far = (column.min() + pd.to_timedelta(far.round(), "s")).to_numpy()
     inside, splits = middle_third(values), []

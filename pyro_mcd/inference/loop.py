@@ -141,7 +141,8 @@ def _train_together(
             if not trainer.steps_taken:
                 raise
     if engine.shard is not None and not interrupted:
-        engine.shard.end_alike(trainer.step.state[3:])
+        # The running statistics, as under `DistributedDataParallel`.
+        engine.shard.copy_from_first(trainer.step.state[3:])
     trainer.step.write_back()
     for replica in replicas:
         replica.model.eval()

@@ -46,14 +46,9 @@ class Shard:
         for tensor in tensors:
             distributed.all_reduce(tensor)
 
-    def start_alike(self, state: Sequence[Tensor]) -> None:
-        """Each process may have built its network with other random weights."""
-        for tensor in state:
+    def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
             distributed.broadcast(tensor, 0)
-
-    def end_alike(self, buffers: Sequence[Tensor]) -> None:
-        """Take the first process's running statistics, as `DistributedDataParallel` does."""
-        self.start_alike(buffers)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.count

@@ -65,7 +65,8 @@ class Trainer:
                 replicas, share_noise=engine.share_noise, bf16=engine.bf16, shard=engine.shard
             )
         if engine.shard is not None:
-            engine.shard.start_alike(self.step.state)
+            # Each process may have built its network with other random weights.
+            engine.shard.copy_from_first(self.step.state)
             self.step.write_back()
         flat = self.step.state[0]
         self._single = len(replicas) == 1

@@ -63,7 +63,7 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
     defaults: dict[str, Any] = DEFAULTS | {"likelihood": LIKELIHOOD_OF_KIND[problem.kind]}
     if given.net is None:
         defaults |= {"hidden": (50,), "activation": "relu"}
-    return replace(given, **{k: v for k, v in defaults.items() if getattr(given, k) is None})
+    return given.filled(defaults)
 
 
 def check_nuts(given: Settings, problem: Problem) -> None:

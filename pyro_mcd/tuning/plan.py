@@ -1,13 +1,14 @@
 """How much validation a problem gets, and the starting value of every unset setting."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from pyro_mcd.guides.auto import DEFAULT_RATE
 from pyro_mcd.inference.loop import DEAR_MULTIPLICATIONS
 from pyro_mcd.models.batch import count_rows, parts
 from pyro_mcd.tuning.folds import deal_folds
@@ -30,7 +31,7 @@ HEAVY_ROW_MULTIPLICATIONS = 1e8
 # Beyond this size a network is usually being fine-tuned, and its learning rate falls in proportion.
 FINE_TUNED_WEIGHTS, LOWEST_RATE = 1e6, 5e-5
 # Unless it has batch normalisation, which tolerates the usual learning rate but little dropout.
-DROP_RATE, NORMALISED_DROP_RATE = 0.05, 0.005
+NORMALISED_DROP_RATE = 0.005
 
 LIKELIHOOD_OF_KIND = {
     "real": "gaussian",
@@ -78,7 +79,7 @@ class Plan:
             order = torch.randperm(rows, generator=generator)
             folds.append((order[~torch.isin(order, held_out)][:MAX_SEARCH_ROWS], held_out))
         start = with_defaults(given, problem)
-        if step_multiplications(start, problem) >= DEAR_MULTIPLICATIONS:
+        if step_multiplications(start.schedule.batch_size, problem) >= DEAR_MULTIPLICATIONS:
             steps = math.ceil(CANDIDATE_SHARE * start.schedule.steps)
             return cls(folds, 1, steps, steps, large, thorough=False, dear=True)
         short, long = (2000, 10_000) if large else (1000, 4000)
@@ -109,13 +110,13 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
         defaults |= SMOOTH if given.hidden is None else {"activation": "relu"}
     if given.has_rates:
         normalised = given.layers != "last" and _is_large_and_normalised(given.net)
-        defaults["drop_rate"] = NORMALISED_DROP_RATE if normalised else DROP_RATE
-    return replace(given, **{k: v for k, v in defaults.items() if getattr(given, k) is None})
+        defaults["drop_rate"] = NORMALISED_DROP_RATE if normalised else DEFAULT_RATE
+    return given.filled(defaults)
 
 
-def step_multiplications(settings: Settings, problem: Problem) -> float:
+def step_multiplications(batch_size: int, problem: Problem) -> float:
     """Those of one batch's forward pass through a user's network; 0 for the built-in one."""
-    rows = min(settings.schedule.batch_size, problem.size)
+    rows = min(batch_size, problem.size)
     return rows * problem.survey.multiplications if problem.survey else 0.0
 
 
@@ -129,7 +130,7 @@ def _default_batch_size(problem: Problem) -> int:
 
 def _default_steps(batch_size: int, problem: Problem) -> int:
     epoch = math.ceil(problem.size / batch_size)
-    cost = min(batch_size, problem.size) * problem.survey.multiplications if problem.survey else 0
+    cost = step_multiplications(batch_size, problem)
     if cost < DEAR_MULTIPLICATIONS:
         return 3000 if problem.epochs is None else max(3000, FEWEST_EPOCHS * epoch)
     wanted = min(max(MOST_EPOCHS * epoch, 1000), int(FIT_MULTIPLICATIONS / cost))

@@ -118,7 +118,7 @@ def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:
         return f"{problem.size} rows are too few to tune on"
     if problem.epochs is not None:
         return "A DataLoader's rows cannot be held out for tuning"
-    cost = step_multiplications(start, problem) * start.schedule.steps
+    cost = step_multiplications(start.schedule.batch_size, problem) * start.schedule.steps
     # A fit that has been cut to the budget leaves none for a search.
     return "This network is too dear to tune" if cost > 0.9 * FIT_MULTIPLICATIONS else None
 

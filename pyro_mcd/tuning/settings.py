@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 from torch import Tensor, nn
 
@@ -144,6 +144,10 @@ class Settings:
             rates = rates.values() if isinstance(rates, Mapping) else [rates]
         for rate in rates:
             check_rate("drop_rate", rate)
+
+    def filled(self, defaults: Mapping[str, Any]) -> Self:
+        """With `defaults` in place of what is unset."""
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
 
     def shown(self) -> dict[str, Any]:
         """The settings by name, with modules as short text."""
