@@ -64,7 +64,7 @@ class Dataset:
         x, y = split_off(x, y)
         x = x if form else without_target(x, y)
         if isinstance(form[0], TableInputs) if form else _is_table(x, net):
-            return cls._of_table(x, y, kind, form)
+            return cls._of_table(x, y, kind, net, form)
         inputs = form[0] if form else ArrayInputs.of(x, net)
         rows = inputs.encode(x)
         check_same_rows(y, count_rows(rows), index_of(x))
@@ -72,10 +72,18 @@ class Dataset:
         return cls(rows, targets.encode(y), inputs, targets)
 
     @classmethod
-    def _of_table(cls, x: Any, y: Any, kind: Kind | None, form: tuple[Any, Targets] | None) -> Self:
+    def _of_table(
+        cls,
+        x: Any,
+        y: Any,
+        kind: Kind | None,
+        net: nn.Module | None,
+        form: tuple[Any, Targets] | None,
+    ) -> Self:
         table = form[0].read(x) if form else checked_table(x)
         table, y, kept = with_targets(table, y)
-        inputs, targets = form or (TableInputs.of(table), Targets.of(y, kind))
+        inputs = form[0] if form else TableInputs.of(table)
+        targets = form[1] if form else _targets(y, kind, net, inputs.example())
         for name in inputs.names:
             check_totals(table[name], is_target=False)
         encoded = targets.encode(y)

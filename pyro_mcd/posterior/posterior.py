@@ -24,7 +24,7 @@ from pyro_mcd.guides.foreign import ForeignGuide
 from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.limits import check_numbers, check_work
-from pyro_mcd.models.batch import count_rows, floats_as
+from pyro_mcd.models.batch import count_rows
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.likelihoods import Gaussian
 from pyro_mcd.notices import collected_notices
@@ -167,7 +167,9 @@ class Posterior:
 
     def encode(self, x: Any) -> Any:
         """`x` as the tensors that `model` and `mean_network()` take, on the CPU."""
-        return floats_as(self.inputs.encode(x), self.model.starts()[0].dtype)
+        rows, model = self.inputs.encode(x), self.model
+        # Inputs that are still to be standardised need all their digits until then.
+        return model.network_input(rows) if model.input_centre is None else rows
 
     def predict(self, x: Any, draws: int = 500, seed: int = 0) -> Prediction:
         """The predictive distribution of new rows, from `draws` sets of weights."""

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from torch import nn
 
 import pyro_mcd as mcd
 from pyro_mcd import limits
@@ -138,3 +139,20 @@ def test_the_mean_network_takes_an_encoded_table(quick_fit, orchard):
     posterior = quick_fit(table, "crop", guide="map")
     outputs = posterior.mean_network()(posterior.encode(table)).detach()
     np.testing.assert_allclose(outputs[:, 0], posterior.predict(table).mean, atol=1e-4)
+
+
+def test_encoding_keeps_the_digits_of_a_column_with_a_large_offset(quick_fit, line):
+    x, y = line()
+    table = pd.DataFrame(x).assign(stamp=1.7e9 + 10 * y)
+    posterior = quick_fit(table, y, guide="map")
+    outputs = posterior.mean_network()(posterior.encode(table)).detach()
+    np.testing.assert_allclose(outputs[:, 0], posterior.predict(table).mean, atol=1e-4)
+
+
+def test_a_table_may_lack_some_of_a_networks_classes(quick_fit, orchard):
+    table = orchard()
+    with pytest.warns(mcd.Notice, match="only 2 of the classes"):
+        posterior = quick_fit(
+            table[["kind"]], 2 * table.watered, net=nn.Linear(3, 4), likelihood="categorical"
+        )
+    assert posterior.classes.tolist() == [0, 1, 2, 3]
