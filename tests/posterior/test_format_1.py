@@ -33,7 +33,7 @@ def network():
 
 def check(posterior, x, name):
     found = posterior.predict(x, draws=50).to_frame()
-    pd.testing.assert_frame_equal(found, pd.DataFrame(EXPECTED[name]), rtol=1e-3, atol=1e-5)
+    pd.testing.assert_frame_equal(found, pd.DataFrame(EXPECTED[name]), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["regression", "classes", "gp", "nuts"])
