@@ -15,6 +15,9 @@ from pyro_mcd.data.arrays import Array, as_array, as_numbers, column_names, in_f
 from pyro_mcd.models.batch import Batch, floats_as, parts, to_device
 from pyro_mcd.models.running import DropoutOff, run_network
 
+# What a network raises on inputs that it does not take.
+_REFUSALS = RuntimeError, ValueError, TypeError, AssertionError
+
 
 class Part(NamedTuple):
     """The shape of one row of an array, and the integer type that it is kept in, if any."""
@@ -139,26 +142,26 @@ def _readings(array: Array) -> list[Part]:
 def output_width(net: nn.Module, x: Batch) -> int:
     """0 if the network refuses `x`, which fitting goes on to explain."""
     try:
-        return _try_out(net, x).shape[-1]
-    except (RuntimeError, ValueError, TypeError, AssertionError):
+        return _try_out(copy.deepcopy(net), x).shape[-1]
+    except _REFUSALS:
         return 0
 
 
-def _try_out(net: nn.Module, x: Batch) -> Tensor:
-    net = copy.deepcopy(net).eval()
-    like = next((p for p in net.parameters() if p.is_floating_point()), torch.empty(0))
+def _try_out(spare: nn.Module, x: Batch) -> Tensor:
+    like = next((p for p in spare.parameters() if p.is_floating_point()), torch.empty(0))
     with torch.no_grad(), torch.random.fork_rng(devices=[]), DropoutOff():
-        return run_network(net, to_device(floats_as(x, like.dtype), like.device))
+        return run_network(spare.eval(), to_device(floats_as(x, like.dtype), like.device))
 
 
 def _first_that_runs(forms: list[Any], sample: Any, net: nn.Module) -> Any:
     if len(forms) == 1:
         return forms[0]
+    spare = copy.deepcopy(net)
     for form in forms:
         x = form.encode(sample)
         try:
-            _try_out(net, x)
-        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+            _try_out(spare, x)
+        except _REFUSALS as error:
             if isinstance(error.__cause__, IndexError):
                 raise  # It does take tokens, but not these.
         else:
