@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import pyro_mcd as mcd
+from pyro_mcd.inference.engine.trainer import Engine, Trainer
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import Schedule
-from pyro_mcd.inference.trainer import Engine, Trainer
 from pyro_mcd.models.mlp import MLP
 
 Steps = Callable[[int], object]

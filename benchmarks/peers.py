@@ -110,17 +110,15 @@ def laplace_torch(x: Tensor, y: Tensor, x_new: Tensor, seed: int) -> Moments:
     _train([*net.parameters()], lambda batch: functional.mse_loss(net(x[batch]), y[batch]), len(x))
     laplace = Laplace(net, "regression", subset_of_weights="all", hessian_structure="full")
     laplace.fit(DataLoader(TensorDataset(x, y), 512))
-    logs = torch.tensor([0.0, -1.0], dtype=x.dtype, requires_grad=True)
-    search = torch.optim.LBFGS([logs], max_iter=25, line_search_fn="strong_wolfe")
 
-    def loss() -> Tensor:
-        search.zero_grad()
-        value = -laplace.log_marginal_likelihood(*logs.clamp(-8, 8).exp().split(1)) / len(x)
-        value.backward()
-        return value
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = torch.tensor(values, requires_grad=True)
+        value = -laplace.log_marginal_likelihood(*logs.exp().split(1)) / len(x)
+        return value.item(), torch.autograd.grad(value, logs)[0].numpy()
 
-    search.step(loss)
-    laplace.prior_precision, laplace.sigma_noise = logs.detach().clamp(-8, 8).exp().split(1)
+    bounds = np.log([(1e-2, 1e3), (1e-3, 2.0)])
+    best = minimize(loss, [0.0, -1.0], jac=True, method="L-BFGS-B", bounds=bounds)
+    laplace.prior_precision, laplace.sigma_noise = torch.tensor(best.x).exp().split(1)
     moments = [laplace(block, pred_type="glm") for block in x_new.split(512)]
     mean, variance = (torch.cat(parts).detach().flatten() for parts in zip(*moments, strict=True))
     return mean, variance + laplace.sigma_noise**2

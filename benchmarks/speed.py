@@ -22,7 +22,7 @@ from contenders import Case, Steps, timed
 from sklearn.datasets import make_friedman1
 
 import pyro_mcd as mcd
-from pyro_mcd.inference.trainer import Engine
+from pyro_mcd.inference.engine.trainer import Engine
 
 TURNS = 21
 GUIDES = {"dropout": mcd.AutoDropout, "mean-field": mcd.AutoMeanField}

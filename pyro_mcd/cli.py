@@ -10,8 +10,10 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from pyro_mcd.files import check_writable
-from pyro_mcd.notices import DivergenceError, Notice
+from pyro_mcd._utils.notices import DivergenceError, Notice
+from pyro_mcd._utils.writing import check_writable
+from pyro_mcd.guides.named import GUIDES
+from pyro_mcd.likelihoods.named import LIKELIHOODS
 
 app = typer.Typer(
     add_completion=False,
@@ -35,17 +37,10 @@ DateOrder = Annotated[str | None, Option(help="dmy or mdy, if dates leave it in 
 Drop = Annotated[list[str] | None, _columns("Leave it out.")]
 Categorical = Annotated[list[str] | None, _columns("Use it as labels, exactly as spelled.")]
 Numeric = Annotated[list[str] | None, _columns("Use it as a quantity, whatever it looks like.")]
-Likelihood = Annotated[
-    str | None,
-    Option(
-        help="gaussian, student-t, heteroscedastic, heteroscedastic-t, categorical, bernoulli "
-        "or poisson."
-    ),
-]
+LikelihoodName = Annotated[str | None, Option(help=f"One of {', '.join(LIKELIHOODS)}.")]
 Hidden = Annotated[str, Option(help="Layer widths, such as 64,64, or auto.")]
 Activation = Annotated[str | None, Option(help="relu, silu, tanh or erf.")]
-DropRate = Annotated[float | None, Option(help=TUNED)]
-Lengthscale = Annotated[float | None, Option(help=TUNED)]
+TunedNumber = Annotated[float | None, Option(help=TUNED)]
 Steps = Annotated[int | None, Option(help=TUNED)]
 Samples = Annotated[int | None, Option(help="Draws that each chain of NUTS keeps.")]
 TreeDepth = Annotated[int | None, Option(help="log2 of the most gradients per draw of NUTS.")]
@@ -58,7 +53,7 @@ def compare(
     data: Annotated[Path | None, Argument(help=f"{DATA} Without it, the diabetes data.")] = None,
     target: Annotated[str | None, Option(help="The column to predict.")] = None,
     guides: Annotated[
-        str, Option(help="Any of dropout,mean-field,concrete-dropout,mixture,map,gp,nuts.")
+        str, Option(help=f"Any of {', '.join(GUIDES)}, joined by commas.")
     ] = "dropout,mean-field",
     splits: Annotated[int, Option(help="Cross-validation folds.")] = 5,
     groups: Annotated[
@@ -68,12 +63,12 @@ def compare(
         bool, Option("--time-ordered", help="Test only on rows below the training rows.")
     ] = False,
     gap: Annotated[list[str] | None, _columns("Hold out its middle third, not folds.")] = None,
-    likelihood: Likelihood = None,
+    likelihood: LikelihoodName = None,
     hidden: Hidden = "50",
     activation: Activation = None,
     ensemble: Annotated[int, Option(help="Independent fits to mix on each split.")] = 1,
-    drop_rate: DropRate = None,
-    lengthscale: Lengthscale = None,
+    drop_rate: TunedNumber = None,
+    lengthscale: TunedNumber = None,
     steps: Steps = None,
     samples: Samples = None,
     tree_depth: TreeDepth = None,
@@ -99,10 +94,10 @@ def compare(
     from sklearn.model_selection import TimeSeriesSplit
 
     import pyro_mcd as mcd
+    from pyro_mcd.comparison.output import write_comparison
     from pyro_mcd.data.file_roles import TableFile
-    from pyro_mcd.data.table_inputs import match_columns
-    from pyro_mcd.diagnostics.output import write_comparison
-    from pyro_mcd.tuning.settings import takes
+    from pyro_mcd.data.tables.table_inputs import match_columns
+    from pyro_mcd.settings.settings import takes
 
     if data is None:
         x, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
@@ -144,15 +139,13 @@ def fit(
     data: Annotated[Path, Argument(help=DATA)],
     target: Annotated[str, Option(help="The column to predict.")],
     out: Annotated[Path, Option(help="The model file to write.")],
-    guide: Annotated[
-        str, Option(help="dropout, mean-field, concrete-dropout, mixture, map, gp or nuts.")
-    ] = "dropout",
-    likelihood: Likelihood = None,
+    guide: Annotated[str, Option(help=f"One of {', '.join(GUIDES)}.")] = "dropout",
+    likelihood: LikelihoodName = None,
     hidden: Hidden = "auto",
     activation: Activation = None,
     ensemble: Annotated[int | None, Option(help=f"Independent fits to mix. {TUNED}")] = None,
-    drop_rate: DropRate = None,
-    lengthscale: Lengthscale = None,
+    drop_rate: TunedNumber = None,
+    lengthscale: TunedNumber = None,
     steps: Steps = None,
     samples: Samples = None,
     tree_depth: TreeDepth = None,
@@ -216,7 +209,7 @@ def predict(
     _check_output(out, data, model)
     import pyro_mcd as mcd
     from pyro_mcd.data.file_roles import TableFile
-    from pyro_mcd.data.table_files import write_table
+    from pyro_mcd.data.tables.table_files import write_table
 
     posterior = mcd.load(model, device=device)
     file = TableFile(data, encoding, separator, decimal, date_order)

@@ -1,1 +1,1 @@
-"""Users' arrays and tables to tensors and back."""
+"""Users' arrays, tables and loaders as checked, standardised tensors."""

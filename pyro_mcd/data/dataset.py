@@ -1,6 +1,6 @@
 """The user's rows, checked, with their form."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, Self
@@ -10,21 +10,22 @@ import pandas as pd
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of
 from pyro_mcd.data.inputs import ArrayInputs, output_width
 from pyro_mcd.data.pairing import split_off, with_targets, without_target
+from pyro_mcd.data.scaling import Moments
 from pyro_mcd.data.stream import DEFAULT_KEY, Stream
-from pyro_mcd.data.suspicions import check_totals
-from pyro_mcd.data.table_inputs import TableInputs, checked_table
+from pyro_mcd.data.tables.sanity_checks import check_totals
+from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.inference.replica import seeded
-from pyro_mcd.inference.shard import Shard
-from pyro_mcd.models.batch import Batch, count_rows, take
-from pyro_mcd.models.likelihoods import Kind
-from pyro_mcd.notices import collected_notices, notify
-from pyro_mcd.tuning.problem import Moments
+from pyro_mcd.likelihoods.base import Kind
+from pyro_mcd.models.batch import Batch, count_examples, take
 
 Inputs = ArrayInputs | TableInputs
+# From one process's value to those of all the processes.
+Gather = Callable[[Any], list[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +53,13 @@ class Dataset:
         net: nn.Module | None = None,
         *,
         form: tuple[Inputs, Targets] | None = None,
-        shard: Shard | None = None,
+        gather: Gather | None = None,
     ) -> Self:
         """Rows for a likelihood of this `kind` and for `net`, or in an earlier fit's `form`."""
         if isinstance(x, DataLoader):
             if not isinstance(y, str | None):
                 raise ValueError("a DataLoader holds its own targets: leave y out, or give its key")
-            return cls._of_stream(Stream(x, y or DEFAULT_KEY), kind, net, form, shard)
+            return cls._of_stream(Stream(x, y or DEFAULT_KEY), kind, net, form, gather)
         if y is None:
             raise ValueError("y is missing; it may be left out only if x is a DataLoader")
         x, y = split_off(x, y)
@@ -67,7 +68,7 @@ class Dataset:
             return cls._of_table(x, y, kind, net, form)
         inputs = form[0] if form else ArrayInputs.of(x, net)
         rows = inputs.encode(x)
-        check_same_rows(y, count_rows(rows), index_of(x))
+        check_same_rows(y, count_examples(rows), index_of(x))
         targets = form[1] if form else _targets(y, kind, net, rows)
         return cls(rows, targets.encode(y), inputs, targets)
 
@@ -100,7 +101,7 @@ class Dataset:
         kind: Kind | None,
         net: nn.Module | None,
         form: tuple[Inputs, Targets] | None,
-        shard: Shard | None,
+        gather: Gather | None,
     ) -> Self:
         """One pass counts the rows, and finds the classes and the units. Only targets are kept."""
         if form and isinstance(form[0], TableInputs):
@@ -112,7 +113,7 @@ class Dataset:
             for x, y in stream.every_row():
                 inputs = inputs or ArrayInputs.of(x, net)
                 rows = inputs.encode(x)
-                check_same_rows(y, count_rows(rows), None)
+                check_same_rows(y, count_examples(rows), None)
                 first = rows if first is None else first
                 labels.append(as_array("y", y).copy())
                 if isinstance(rows, Tensor) and inputs.are_real:
@@ -120,9 +121,9 @@ class Dataset:
         if inputs is None:
             raise ValueError("the loader is empty")
         y = np.concatenate(labels)
-        if shard is not None and stream.is_dealt:
-            ys, each_moments = zip(*shard.gather((y, moments)), strict=True)
-            # The sampler deals rows in turn, and repeats a few at the end to come out even.
+        if gather is not None and stream.is_sharded:
+            ys, each_moments = zip(*gather((y, moments)), strict=True)
+            # The sampler hands out rows in turn, and repeats a few at the end to come out even.
             y = np.stack(ys, 1).reshape(-1, *y.shape[1:])[: len(stream.loader.dataset)]  # type: ignore[arg-type]
             moments = moments and reduce(Moments.joined, each_moments)
         targets = form[1] if form else _targets(y, kind, net, first)

@@ -7,12 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from pyro_mcd.data import cells
-from pyro_mcd.data.columns import same_spelling
 from pyro_mcd.data.dataset import Inputs
-from pyro_mcd.data.suspicions import check_labels, has_na_as_code
-from pyro_mcd.data.table_files import read_table
-from pyro_mcd.data.table_inputs import TableInputs, match_columns
+from pyro_mcd.data.tables import cells
+from pyro_mcd.data.tables.columns import same_spelling
+from pyro_mcd.data.tables.sanity_checks import check_labels, has_na_as_code
+from pyro_mcd.data.tables.table_files import read_table
+from pyro_mcd.data.tables.table_inputs import TableInputs, match_columns
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class ArrayInputs:
             floats = cls((Part(array.shape[1:] or (1,)),), column_names(x))
             if net is None or array.dtype.kind not in "biu":
                 return floats
-            forms = [cls((part,), floats.names) for part in _readings(array)[:-1]]
+            forms = [cls((part,), floats.names) for part in _candidate_types(array)[:-1]]
             return _first_that_runs([*forms, floats], array[:2], net)
         if net is None:
             raise ValueError(
@@ -55,7 +55,7 @@ class ArrayInputs:
             )
         keys = tuple(x) if isinstance(x, Mapping) else None
         arrays = {label: as_array(label, part) for label, part in _labelled(x, keys).items()}
-        choices = itertools.product(*map(_readings, arrays.values()))
+        choices = itertools.product(*map(_candidate_types, arrays.values()))
         first_rows = [array[:2] for array in arrays.values()]
         sample = tuple(first_rows) if keys is None else dict(zip(keys, first_rows, strict=True))
         return _first_that_runs([cls(choice, None, keys, True) for choice in choices], sample, net)
@@ -133,7 +133,7 @@ def _labelled(x: Any, keys: tuple[str, ...] | None) -> dict[str, Any]:
     return {f"x[{key!r}]": x[key] for key in keys}
 
 
-def _readings(array: Array) -> list[Part]:
+def _candidate_types(array: Array) -> list[Part]:
     """The types in which a network might want this array, with floats last."""
     own = {"b": ["bool"], "i": ["int64"], "u": ["int64"]}.get(array.dtype.kind, [])
     return [Part(array.shape[1:], kind) for kind in (*own, None)]

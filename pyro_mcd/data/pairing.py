@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of
-from pyro_mcd.data.table_inputs import match_columns
-from pyro_mcd.notices import notify
+from pyro_mcd.data.tables.table_inputs import match_columns
 
 
 def split_off(x: Any, named: Any) -> tuple[Any, Any]:

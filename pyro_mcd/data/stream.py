@@ -14,8 +14,8 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.data.inputs import ArrayInputs
-from pyro_mcd.inference.replica import seeded
 from pyro_mcd.models.batch import Batch
 
 DEFAULT_KEY = "labels"
@@ -30,7 +30,7 @@ class Stream:
     key: str = DEFAULT_KEY
 
     @property
-    def is_dealt(self) -> bool:
+    def is_sharded(self) -> bool:
         """Whether each process is given its own rows."""
         return isinstance(self.loader.sampler, DistributedSampler)
 
@@ -64,7 +64,7 @@ class Stream:
 
     def inputs(self, form: ArrayInputs) -> Iterator[Batch]:
         """The inputs alone, the same on every call, whether or not the batches have targets."""
-        if isinstance(self._sampler, _SHUFFLERS) or self.is_dealt:
+        if isinstance(self._sampler, _SHUFFLERS) or self.is_sharded:
             raise ValueError(
                 "the loader shuffles or shares out its rows, so predictions could not be matched "
                 "with them; make it with shuffle=False and no sampler"

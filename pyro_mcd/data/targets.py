@@ -8,10 +8,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_mcd._utils.limits import MAX_CLASSES, check_limit
+from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array, as_array, as_numbers, column_names, in_fitted_order
-from pyro_mcd.limits import MAX_CLASSES, check_limit
-from pyro_mcd.models.likelihoods import Kind
-from pyro_mcd.notices import notify
+from pyro_mcd.likelihoods.base import Kind
 
 MAX_INTEGER_CLASSES = 20
 

@@ -7,10 +7,10 @@ from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal, register_kl
 
+from pyro_mcd._utils.notices import notify
 from pyro_mcd.family.entropy import bernoulli_entropy, overlap_entropy, twice_scale_kl
 from pyro_mcd.family.prior import CentredNormal
 from pyro_mcd.family.row_mixture import RowMixture
-from pyro_mcd.notices import notify
 
 
 @register_kl(RowMixture, Distribution)

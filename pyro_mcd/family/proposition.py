@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from pyro_mcd.checks import check_positive
+from pyro_mcd._utils.checks import check_positive
 from pyro_mcd.family.entropy import twice_scale_kl
 
 LOG_2PI = math.log(2 * math.pi)

@@ -9,7 +9,7 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from pyro_mcd.checks import check_choice, check_count, check_positive, check_rate
+from pyro_mcd._utils.checks import check_choice, check_count, check_positive, check_rate
 from pyro_mcd.family.noise import Noise, TorchNoise
 
 KLForm = Literal["analytic", "exact"]

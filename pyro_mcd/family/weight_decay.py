@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from pyro_mcd.checks import check_choice, check_count, check_positive, check_rate
+from pyro_mcd._utils.checks import check_choice, check_count, check_positive, check_rate
 
 Loss = Literal["mse", "squared-error", "half-squared-error", "cross-entropy"]
 

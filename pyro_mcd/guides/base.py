@@ -1,6 +1,6 @@
 """What every guide of the row-mixture family shares: setup, plates and state."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self, cast
 
@@ -10,20 +10,28 @@ from pyro import poutine
 from pyro.poutine.runtime import _inspect
 from torch import Tensor, nn
 
+from pyro_mcd._utils.global_state import spawn_seed
+from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.plain import Plain, Tensors, named_tensors, prefixed
+from pyro_mcd.family.noise import TorchNoise
+from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.guides.factor import Factor
+from pyro_mcd.guides.fitted import FittedGuide, Sampler
+from pyro_mcd.guides.named import registered_name
 from pyro_mcd.guides.sites import Site, find_sites
-from pyro_mcd.notices import notify
 
 DEFAULT_SCALE = 1e-3
 
 
-class RowGuide(nn.Module):
+class RowGuide(FittedGuide):
     """An independent `Factor` for each latent site of a model. Subclasses choose the factors.
 
     The parameters live on this module, never in Pyro's global store. A model with a
     `latent_sites` method, such as a `BNN`, gets them at once; any other gets them on the first
     call, or from `setup`.
     """
+
+    is_pure = True
 
     def __init__(
         self, model: Callable[..., Any], create_plates: Callable[..., Any] | None = None
@@ -112,6 +120,27 @@ class RowGuide(nn.Module):
         with poutine.block():
             return {factor.site.name: factor.forward() for factor in self._factors()}
 
+    def drop_rates(self) -> dict[str, float]:
+        """The current rate of each site that has one."""
+        self._require_setup()
+        return {f.site.name: f.snapshot().drop_rate.item() for f in self._factors() if f.drops}
+
+    def sampler(self, sites: Sequence[str], count: int, seed: int) -> Sampler:
+        snapshots = {factor.site.name: factor.snapshot() for factor in self._factors()}
+        return independent_sampler([snapshots[site] for site in sites], seed)
+
+    def mean_weights(self, sites: Sequence[str]) -> list[Tensor]:
+        means = {factor.site.name: factor.snapshot().mean for factor in self._factors()}
+        return [means[site] for site in sites]
+
+    def saved_form(self) -> tuple[Plain, Tensors]:
+        factors: Plain = {}
+        tensors: Tensors = {}
+        for factor in self._factors():
+            factors[factor.site.name] = factor.config()
+            tensors |= prefixed(named_tensors(factor), f"{factor.site.name}/")
+        return {"kind": "rows", "name": registered_name(self), "factors": factors}, tensors
+
     def _factors(self) -> Iterator[Factor]:
         return cast(Iterator[Factor], iter(self.factors.values()))
 
@@ -138,3 +167,13 @@ class RowGuide(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + k: v for k, v in (self._waiting_state or {}).items()})
+
+
+def independent_sampler(sites: Sequence[RowMixture], seed: int) -> Sampler:
+    """It uses neither Pyro's handlers nor torch's global generator."""
+
+    def draw(draws: range) -> list[Tensor]:
+        noise = TorchNoise(torch.Generator().manual_seed(spawn_seed(seed, draws.start)))
+        return [q.draw(noise, (len(draws),)) for q in sites]
+
+    return draw

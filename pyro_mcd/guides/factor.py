@@ -1,17 +1,21 @@
 """One site's share of a guide: its parameters, and the distribution that they define."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, Self
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
+from pyro_mcd._utils.plain import Plain
 from pyro_mcd.family.constrained import ConstrainedNormal
 from pyro_mcd.family.relaxed import RelaxedRowMixture
 from pyro_mcd.family.row_mixture import KLForm, RowMixture
 from pyro_mcd.guides.params import local_param
 from pyro_mcd.guides.sites import Site
+from pyro_mcd.guides.uses import Rows
 
 # Keeps a learned rate strictly inside (0, 1) in float32.
 MAX_LOGIT = 14.0
@@ -34,25 +38,53 @@ class Factor(nn.Module):
         kl: KLForm = "analytic",
     ) -> None:
         super().__init__()
-        start = site.start
+        initial = site.initial
         # The starting values would be a second copy of the weights.
-        self.site = replace(site, start=torch.empty(0))
+        self.site = replace(site, initial=torch.empty(0))
         self.learn_scale, self.learn_rate, self.kl = learn_scale, learn_rate, kl
         self.drops = drop_rate is not None
-        self.loc = nn.Parameter(start.detach().clone())
+        self.loc = nn.Parameter(initial.detach().clone())
         if learn_scale:
-            self.log_scale = nn.Parameter(torch.full_like(start, math.log(scale)))
+            self.log_scale = nn.Parameter(torch.full_like(initial, math.log(scale)))
         else:
-            self.register_buffer("scale", start.new_full((), scale))
+            self.register_buffer("scale", initial.new_full((), scale))
         if drop_rate is not None and learn_rate:
-            self.rate_logit = nn.Parameter(start.new_full((), drop_rate).logit())
+            self.rate_logit = nn.Parameter(initial.new_full((), drop_rate).logit())
         elif drop_rate is not None:
-            self.register_buffer("drop_rate", start.new_full((), drop_rate))
+            self.register_buffer("drop_rate", initial.new_full((), drop_rate))
+
+    @classmethod
+    def of_config(cls, site: Site, config: Plain) -> Self:
+        """The inverse of `config`, with placeholders for the values of its tensors."""
+        return cls(
+            replace(site, rows=Rows.of_plain(config["rows"])),
+            1.0,
+            learn_scale=config["learn_scale"],
+            drop_rate=0.5 if config["drops"] else None,
+            learn_rate=config["learn_rate"],
+            kl=config["kl"],
+        )
+
+    def config(self) -> Plain:
+        """All that defines it beside its tensors. Model files and traced steps depend on this."""
+        return {
+            "rows": self.site.rows,
+            "drops": self.drops,
+            "learn_scale": self.learn_scale,
+            "learn_rate": self.learn_rate,
+            "kl": self.kl,
+        }
 
     def forward(self) -> dist.TorchDistribution:
-        site = self.site
-        loc = self._param("loc")
-        scale = self._param("log_scale").exp() if self.learn_scale else self.scale
+        return self._distribution(self._param)
+
+    def snapshot(self) -> Any:
+        """The distribution as it is now, which Pyro does not see and training does not change."""
+        return self._distribution(lambda name: getattr(self, name).detach().clone())
+
+    def _distribution(self, value: Callable[[str], Tensor]) -> dist.TorchDistribution:
+        site, loc = self.site, value("loc")
+        scale = value("log_scale").exp() if self.learn_scale else value("scale")
         if site.transform is not None:
             normal = dist.Normal(loc, scale).to_event(site.event_dims)
             return ConstrainedNormal(normal, [site.transform.with_cache()])
@@ -60,7 +92,7 @@ class Factor(nn.Module):
         return family(
             loc,
             scale,
-            self._rate(),
+            self._rate(value),
             self.kl,
             row_dims=site.rows.dims,
             groups=site.rows.groups,
@@ -68,19 +100,21 @@ class Factor(nn.Module):
             validate_args=False,
         )
 
-    def _rate(self) -> Tensor | float:
+    def _rate(self, value: Callable[[str], Tensor]) -> Tensor | float:
         if not self.learn_rate:
-            return self.drop_rate if self.drops else 0.0
-        logit = local_param(f"guide.{self.site.name}.rate_logit", self.rate_logit)
-        return logit.clamp(-MAX_LOGIT, MAX_LOGIT).sigmoid()
+            return value("drop_rate") if self.drops else 0.0
+        return value("rate_logit").clamp(-MAX_LOGIT, MAX_LOGIT).sigmoid()
 
     def _param(self, name: str) -> Tensor:
         site = self.site
-        event_dim = site.event_dims if site.plates else None
+        event_dim = site.event_dims if site.plates and name != "rate_logit" else None
         return local_param(f"guide.{site.name}.{name}", getattr(self, name), event_dim)
 
     def extra_repr(self) -> str:
         parts = [f"shape={tuple(self.loc.shape)}"]
         if self.drops and not self.loc.is_meta:
-            parts += [f"drop_rate={self._rate():.3g}", f"row_dims={self.site.rows.dims}"]
+            parts += [
+                f"drop_rate={self.snapshot().drop_rate:.3g}",
+                f"row_dims={self.site.rows.dims}",
+            ]
         return ", ".join([*parts, "learned scale" if self.learn_scale else "fixed scale"])

@@ -1,15 +1,18 @@
 """A guide that holds a sampler's draws."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyro
 import pyro.distributions as dist
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from pyro_mcd._utils.plain import Plain, Tensors, prefixed, within
+from pyro_mcd.guides.fitted import FittedGuide, Sampler
 
 
-class SampleGuide(nn.Module):
+class SampleGuide(FittedGuide):
     """Gives each site its value in one stored draw, picked at random.
 
     `values` has the shape (chains, samples, numbers): a draw's sites, flattened and joined in the
@@ -32,6 +35,19 @@ class SampleGuide(nn.Module):
         start = torch.rand((), generator=torch.Generator().manual_seed(seed)).item()
         total = self.values.shape[:2].numel()
         return (torch.arange(count) * total + int(start * total)) // count
+
+    def sampler(self, sites: Sequence[str], count: int, seed: int) -> Sampler:
+        drawn = self.at(self.spread(count, seed))
+        return lambda draws: [drawn[site][draws.start : draws.stop] for site in sites]
+
+    def likelihood_draws(self, count: int, seed: int) -> Tensors:
+        return prefixed(within(self.at(self.spread(count, seed)), "likelihood."), "likelihood.")
+
+    def mean_weights(self, sites: Sequence[str]) -> list[Tensor]:
+        raise ValueError("NUTS's chains have their units in different orders, so no mean network")
+
+    def saved_form(self) -> tuple[Plain, Tensors]:
+        return {"kind": "samples", "shapes": self.shapes}, {"values": self.values}
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         draw = self.at(torch.randint(self.values.shape[:2].numel(), ()))

@@ -13,8 +13,8 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.distributions import Transform, biject_to, constraints, identity_transform
 
+from pyro_mcd._utils.notices import notify
 from pyro_mcd.guides.uses import Rows, UseRecorder, layer_rows
-from pyro_mcd.notices import notify
 
 Message = dict[str, Any]
 
@@ -30,10 +30,10 @@ class Plate:
 
 @dataclass(frozen=True)
 class Site:
-    """A latent site. `start` and `event_dims` describe it on the unconstrained scale."""
+    """A latent site. `initial` and `event_dims` describe it on the unconstrained scale."""
 
     name: str
-    start: Tensor
+    initial: Tensor
     event_dims: int
     rows: Rows = Rows()  # noqa: RUF009  (it is immutable)
     transform: Transform | None = None
@@ -130,8 +130,8 @@ def _describe(message: Message, nodes: Mapping[str, Message], as_layer: Rows | N
     transform = _transform(prior.support)
     rows = Rows()
     if transform is not None:
-        start = transform.inv(value)
-        if start.requires_grad:
+        initial = transform.inv(value)
+        if initial.requires_grad:
             raise ValueError(
                 f"the support of site {name!r} depends on another site or parameter; "
                 "sample it on a fixed interval and rescale it"
@@ -139,13 +139,13 @@ def _describe(message: Message, nodes: Mapping[str, Message], as_layer: Rows | N
     else:
         if value.dim() > 1:
             rows = as_layer or Rows((-1,))
-        start = _random_start(prior, value, rows.dims)
-    event_dims = prior.event_dim + start.dim() - value.dim()
+        initial = _random_initial(prior, value, rows.dims)
+    event_dims = prior.event_dim + initial.dim() - value.dim()
     for plate in plates:
-        start = periodic_repeat(start, plate.size, plate.dim - event_dims)
+        initial = periodic_repeat(initial, plate.size, plate.dim - event_dims)
     plate_scale = math.prod(plate.size / plate.batch_size for plate in plates)
     scaled = not torch.as_tensor(message["scale"] / plate_scale).sub(1).abs().lt(1e-6).all()
-    return Site(name, start.contiguous(), event_dims, rows, transform, plates, scaled)
+    return Site(name, initial.contiguous(), event_dims, rows, transform, plates, scaled)
 
 
 def _plates(message: Message, nodes: Mapping[str, Message]) -> tuple[Plate, ...]:
@@ -164,7 +164,7 @@ def _plates(message: Message, nodes: Mapping[str, Message]) -> tuple[Plate, ...]
     return tuple(plates)
 
 
-def _random_start(prior: Any, median: Tensor, row_dims: tuple[int, ...]) -> Tensor:
+def _random_initial(prior: Any, median: Tensor, row_dims: tuple[int, ...]) -> Tensor:
     """The prior's centre, spread like a fresh torch layer but no wider than the prior."""
     rows = median.numel() / math.prod(median.shape[dim] for dim in row_dims)
     bound = rows**-0.5 if row_dims else 0.1

@@ -21,6 +21,10 @@ class Rows(NamedTuple):
     groups: int = 1
 
     @classmethod
+    def of_plain(cls, values: Sequence[Any]) -> "Rows":
+        return cls(tuple(values[0]), values[1])
+
+    @classmethod
     def of_convolution(cls, ndim: int, groups: int, *, transposed: bool) -> "Rows":
         """All that leaves one input channel."""
         axes = tuple(range(-ndim, 0))

@@ -1,1 +1,1 @@
-"""The ELBO, per-example noise, replicas, the SVI loop and its compilation."""
+"""The ELBO, per-example noise, replicas and the SVI loop."""

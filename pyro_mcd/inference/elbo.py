@@ -15,7 +15,7 @@ from torch.distributions import kl_divergence
 
 from pyro_mcd.family.noise import Noise, TorchNoise
 from pyro_mcd.family.row_mixture import RowMixture
-from pyro_mcd.inference.per_example import Reading, UndrawnWeight
+from pyro_mcd.inference.per_example import LayerUse, UndrawnWeight
 
 Message = dict[str, Any]
 
@@ -32,7 +32,7 @@ def elbo_terms(
     guide: Callable[..., Any],
     *args: Any,
     noise: Noise = TorchNoise(),  # noqa: B008  (it is immutable)
-    per_example: Mapping[str, Reading] | None = None,
+    per_example: Mapping[str, LayerUse] | None = None,
     example_noise: Noise | None = None,
 ) -> ElboTerms:
     """Run the guide, then the model. The sites in `per_example` are drawn for each example."""
@@ -50,7 +50,7 @@ def elbo_terms(
 
 class _GuideRun(Messenger):
     def __init__(
-        self, noise: Noise, example_noise: Noise, per_example: Mapping[str, Reading]
+        self, noise: Noise, example_noise: Noise, per_example: Mapping[str, LayerUse]
     ) -> None:
         super().__init__()
         self.noise, self.example_noise, self.per_example = noise, example_noise, per_example
@@ -62,8 +62,8 @@ class _GuideRun(Messenger):
         name, q = message["name"], message["fn"]
         self.sites[name] = message
         if name in self.per_example:
-            reading = self.per_example[name]
-            message["value"] = UndrawnWeight(q, reading, self.noise, self.example_noise)
+            use = self.per_example[name]
+            message["value"] = UndrawnWeight(q, use, self.noise, self.example_noise)
         elif isinstance(q, RowMixture):
             message["value"] = q.draw(self.noise)
         elif not (site_is_subsample(message) or q.has_rsample):

@@ -1,41 +1,38 @@
 """The SVI loop: progress, interrupts and divergence, around a `Trainer`."""
 
-import sys
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyro
 import torch
 from numpy.typing import NDArray
 
-from pyro_mcd.guides.foreign import ForeignGuide
-from pyro_mcd.inference.checkpoint import Checkpoint
-from pyro_mcd.inference.replica import Record, Replica, seeded, spawn_seed, threads
+from pyro_mcd._utils.global_state import seeded, spawn_seed, threads
+from pyro_mcd._utils.progress import progress_bar
+from pyro_mcd._utils.turns import give_way
+from pyro_mcd.inference.engine.trainer import Engine, NotBatchableError, Trainer
+from pyro_mcd.inference.replica import Record, Replica
 from pyro_mcd.inference.schedule import Schedule
-from pyro_mcd.inference.trainer import Engine, NotBatchableError, Trainer
 from pyro_mcd.models.bnn import SLOW_VMAP_WARNING
 
 # The host reads the losses this often, and waits for a GPU at no other time.
-STEPS_PER_CHECK, DEAR_STEPS_PER_CHECK = 100, 10
+STEPS_PER_CHECK, EXPENSIVE_STEPS_PER_CHECK = 100, 10
 # From this many multiplications in a forward pass, a step is arithmetic and no longer overhead:
 # threads pay, and replicas do not.
-DEAR_MULTIPLICATIONS = 2e7
+EXPENSIVE_MULTIPLICATIONS = 2e7
 
 
-def progress_bar(total: int | None, label: str, show: bool | None, unit: str = "step") -> Any:
-    """A bar that, if `show` is None, appears in terminals and notebooks but not in logs."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Without ipywidgets, tqdm warns and draws a text bar.
-        from tqdm.auto import tqdm
-    if show is None:
-        show = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return tqdm(total=total, desc=label, unit=unit, disable=not show, leave=False)
+class Snapshots(Protocol):
+    """Where trainers keep their progress, each under its seed."""
+
+    def restore(self, seed: int, trainer: Trainer) -> None: ...
+    def record(self, seed: int, trainer: Trainer, *, finished: bool) -> None: ...
 
 
 def train(
@@ -45,7 +42,7 @@ def train(
     *,
     progress: bool | None = False,
     label: str = "fit",
-    checkpoint: Checkpoint | None = None,
+    checkpoint: Snapshots | None = None,
 ) -> list[Record]:
     """Train replicas of one shape in place: together if they can be, else one after another.
 
@@ -54,23 +51,22 @@ def train(
     if isinstance(schedules, Schedule):
         schedules = [schedules] * len(replicas)
     first, schedule = replicas[0], schedules[0]
-    weights = sum(start.numel() for start in first.model.starts())
+    weights = first.model.weight_count
     cost = (engine.multiplications or weights) * min(schedule.batch_size, first.size)
-    small = cost < DEAR_MULTIPLICATIONS
-    dear = not small and engine.multiplications is not None
-    with (
-        threads(1 if small else None),
-        _denormals_flushed(),
-        pyro.validation_enabled(False),
-        pyro.poutine.block(),
-        torch.enable_grad(),
-        progress_bar(schedule.steps, label, progress) as bar,
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", SLOW_VMAP_WARNING)
-        every = DEAR_STEPS_PER_CHECK if dear else STEPS_PER_CHECK
-        run = partial(_train_together, engine=engine, bar=bar, every=every, checkpoint=checkpoint)
-        if not (dear or first.epochs or isinstance(first.guide, ForeignGuide)):
+    small = cost < EXPENSIVE_MULTIPLICATIONS
+    expensive = not small and engine.multiplications is not None
+    conditions = partial(_training_conditions, 1 if small else None)
+    with progress_bar(schedule.steps, label, progress) as bar:
+        every = EXPENSIVE_STEPS_PER_CHECK if expensive else STEPS_PER_CHECK
+        run = partial(
+            _train_together,
+            engine=engine,
+            conditions=conditions,
+            bar=bar,
+            every=every,
+            checkpoint=checkpoint,
+        )
+        if first.guide.is_pure and not (expensive or first.epochs):
             try:
                 return run(replicas, schedules)
             except NotBatchableError:
@@ -91,6 +87,24 @@ def train(
 
 
 @contextmanager
+def _training_conditions(
+    thread_count: int | None, seed: int, device: torch.device
+) -> Iterator[None]:
+    """All the global state that steps need. It is put back before other threads get a turn."""
+    with (
+        threads(thread_count),
+        _denormals_flushed(),
+        seeded(seed, device),
+        pyro.validation_enabled(False),
+        pyro.poutine.block(),
+        torch.enable_grad(),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", SLOW_VMAP_WARNING)
+        yield
+
+
+@contextmanager
 def _denormals_flushed() -> Iterator[None]:
     """The prior shrinks unused weights without end, and CPUs are slow on such tiny numbers."""
     was_flushing = bool(torch.tensor(1e-30, dtype=torch.float32) * 1e-10 == 0)
@@ -106,40 +120,42 @@ def _train_together(
     schedules: Sequence[Schedule],
     *,
     engine: Engine,
+    conditions: Callable[[int, torch.device], AbstractContextManager[None]],
     bar: Any,
     every: int,
-    checkpoint: Checkpoint | None,
+    checkpoint: Snapshots | None,
 ) -> list[Record]:
     start, interrupted, total = time.perf_counter(), False, schedules[0].steps
     for replica in replicas:
         replica.model.train()
     seed, device = replicas[0].seed, replicas[0].y.device
-    with seeded(seed, device):
+    with conditions(seed, device):
         bar.set_postfix_str("preparing the step, which may compile it")
         trainer = Trainer(replicas, schedules, engine)
         if checkpoint is not None:
             checkpoint.restore(seed, trainer)
             bar.update(trainer.steps_taken)
-        alive = np.isfinite(trainer.terms()).all((0, 2))
-        try:
-            for done in range(trainer.steps_taken, total, every):
-                steps = min(every, total - done)
-                # A seed for each stretch lets a resumed run draw what an unbroken one would.
-                with seeded(spawn_seed(seed, done, 0), device):
-                    trainer.advance(steps)
-                recent = trainer.terms(done)
-                alive &= np.isfinite(recent).all((0, 2))
-                if not alive.any():
-                    break
-                log_likelihood, kl = recent[:, alive].mean((0, 1))
-                bar.set_postfix_str(f"log-likelihood {log_likelihood:.4g}, KL {kl:.4g}", False)
-                bar.update(steps)
-                if checkpoint is not None:
-                    checkpoint.record(seed, trainer, finished=done + steps == total)
-        except KeyboardInterrupt:
-            interrupted = True
-            if not trainer.steps_taken:
-                raise
+    alive = np.isfinite(trainer.terms()).all((0, 2))
+    try:
+        for done in range(trainer.steps_taken, total, every):
+            steps = min(every, total - done)
+            # A seed for each stretch lets a resumed run draw what an unbroken one would.
+            with conditions(spawn_seed(seed, done, 0), device):
+                trainer.advance(steps)
+            recent = trainer.terms(done)
+            alive &= np.isfinite(recent).all((0, 2))
+            if not alive.any():
+                break
+            log_likelihood, kl = recent[:, alive].mean((0, 1))
+            bar.set_postfix_str(f"log-likelihood {log_likelihood:.4g}, KL {kl:.4g}", False)
+            bar.update(steps)
+            if checkpoint is not None:
+                checkpoint.record(seed, trainer, finished=done + steps == total)
+            give_way()
+    except KeyboardInterrupt:
+        interrupted = True
+        if not trainer.steps_taken:
+            raise
     if engine.shard is not None and not interrupted:
         # The running statistics, as under `DistributedDataParallel`.
         engine.shard.copy_from_first(trainer.step.state[3:])

@@ -1,4 +1,4 @@
-"""Per-example noise: each row of a minibatch sees its own draw of the weights.
+"""Per-example noise: each example of a minibatch sees its own draw of the weights.
 
 The expected log-likelihood is a sum over examples, so this leaves the ELBO as it is and makes
 its gradient less noisy. The network is not changed: it is handed weights that are not yet drawn.
@@ -16,7 +16,7 @@ from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.guides.uses import CONVOLUTIONS
 
 
-class Reading(NamedTuple):
+class LayerUse(NamedTuple):
     """How a network reads a weight.
 
     Attributes:
@@ -38,8 +38,8 @@ class UndrawnWeight:
     Every shape that is asked of `examples` has the examples along its first axis.
     """
 
-    def __init__(self, q: RowMixture, reading: Reading, shared: Noise, examples: Noise) -> None:
-        self.q, self.reading, self.shared, self.examples = q, reading, shared, examples
+    def __init__(self, q: RowMixture, use: LayerUse, shared: Noise, examples: Noise) -> None:
+        self.q, self.use, self.shared, self.examples = q, use, shared, examples
         self.shape, self.dtype, self.device = q.loc.shape, q.loc.dtype, q.loc.device
         self._used = False
         self._drawn: dict[str, Tensor] = {}
@@ -75,7 +75,7 @@ class UndrawnWeight:
 
     def by_unit(self, role: str, like: Tensor, channel: int, *, normal: bool = False) -> Tensor:
         """A variate for each example and channel of `like`, the same at every position and use."""
-        axis, shape = self.reading.axis, [1] * like.dim()
+        axis, shape = self.use.axis, [1] * like.dim()
         shape[axis], shape[channel] = like.shape[axis], like.shape[channel]
         if role not in self._drawn:
             draw = self.examples.normal if normal else self.examples.uniform
@@ -93,8 +93,8 @@ def _changed_use() -> RuntimeError:
 
 
 def _linear(input: Tensor, weight: Any, bias: Any = None) -> Tensor:
-    once = isinstance(weight, UndrawnWeight) and weight.reading.once
-    if once and (not isinstance(bias, UndrawnWeight) or bias.reading.once):
+    once = isinstance(weight, UndrawnWeight) and weight.use.once
+    if once and (not isinstance(bias, UndrawnWeight) or bias.use.once):
         return _linear_once(input, weight, bias)
     return _at_every_position(functional.linear, -1, input, weight, bias)
 
@@ -151,7 +151,7 @@ def _with_own_weights(
 ) -> Tensor:
     q = weight.q
     kept = input * q.keep(weight.by_unit("mask", input, channel)) if q.drops else input
-    if weight.reading.narrow:
+    if weight.use.narrow:
         # Kept rows carry the dropped rows' share of σ², which saves a second pass. The weights'
         # means and covariances are still exactly those of q.
         widened = torch.addcmul(q.loc, weight.gaussian(), (1 - q.drop_rate).rsqrt())
@@ -169,15 +169,15 @@ def _signs(uniform: Tensor, like: Tensor) -> Tensor:
 
 def _embedding(input: Tensor, weight: UndrawnWeight, *args: Any, **kwargs: Any) -> Tensor:
     """Draws only the rows that are looked up. A token that an example repeats is drawn once."""
-    q, axis = weight.take(), weight.reading.axis
+    q, axis = weight.take(), weight.use.axis
     by_example = input.movedim(axis, 0)
     tokens = by_example.reshape(len(by_example), -1).contiguous()
-    slots = torch.searchsorted(tokens.sort().values, tokens)  # Equal just where tokens are equal.
+    places = torch.searchsorted(tokens.sort().values, tokens)  # Equal just where tokens are equal.
     centre = functional.embedding(tokens, q.loc, *args, **kwargs)
     if q.drops:
         uniform = weight.examples.uniform(tokens.shape, q.loc)
-        centre = centre * q.keep(uniform.gather(1, slots)).unsqueeze(-1)
+        centre = centre * q.keep(uniform.gather(1, places)).unsqueeze(-1)
     scale = functional.embedding(tokens, q.scale) if q.scale.dim() else q.scale
     epsilon = weight.examples.normal(centre.shape, q.loc)
-    epsilon = epsilon.gather(1, slots.unsqueeze(-1).expand(centre.shape))
+    epsilon = epsilon.gather(1, places.unsqueeze(-1).expand(centre.shape))
     return torch.addcmul(centre, scale, epsilon).reshape(*by_example.shape, -1).movedim(0, axis)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 ADAM_BETAS = 0.9, 0.99
 ADAM_EPSILON = 1e-8
-# The shares of the steps between which the likelihood's warmth rises from 0 to 1.
+# The shares of the steps between which the noise's warm-up rises from 0 to 1.
 NOISE_WARMUP = 0.5, 0.75
 
 
@@ -34,22 +34,22 @@ class Schedule:
         size = rate * (1 - second**step).sqrt() / (1 - first**step)
         kl_weight = (step / (self.kl_warmup * self.steps)).clamp_max(1)
         cold, warm = NOISE_WARMUP
-        warmth = ((step / self.steps - cold) / (warm - cold)).clamp(float(self.warm), 1)
-        return torch.stack([size, warmth, -torch.ones_like(size), kl_weight], 1)
+        noise_warmup = ((step / self.steps - cold) / (warm - cold)).clamp(float(self.warm), 1)
+        return torch.stack([size, noise_warmup, -torch.ones_like(size), kl_weight], 1)
 
 
 class Rates(NamedTuple):
-    """Adam's bias-corrected step size, the likelihood's warmth, and the loss's two weights."""
+    """Adam's bias-corrected step size, the noise's warm-up, and the loss's two weights."""
 
     step_size: Tensor
-    warmth: Tensor
+    noise_warmup: Tensor
     weights: Tensor
 
     @classmethod
     def of(cls, row: Tensor) -> "Rates":
-        """From one replica's row of the table, or one row for each. All share the warmth."""
-        step_size, warmth, weights = row.split_with_sizes([1, 1, 2], -1)
-        return cls(step_size, warmth if row.dim() == 1 else warmth[0], weights)
+        """From one replica's row of the table, or one row for each. All share the noise_warmup."""
+        step_size, noise_warmup, weights = row.split_with_sizes([1, 1, 2], -1)
+        return cls(step_size, noise_warmup if row.dim() == 1 else noise_warmup[0], weights)
 
 
 def adam_update(

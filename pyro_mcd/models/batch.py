@@ -1,12 +1,14 @@
-"""A network's input: one tensor, or a tuple or dict of tensors with the same rows."""
+"""A network's input: one tensor, or a tuple or dict of tensors with the same examples."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Batch = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
+# Given its number, one pass over data that is not held in memory.
+Epochs = Callable[[int], Iterator[tuple[Batch, Tensor]]]
 
 
 def parts(x: Batch) -> list[Tensor]:
@@ -26,12 +28,12 @@ def each(function: Callable[[Tensor], Tensor], x: Batch) -> Batch:
     return function(x) if isinstance(x, Tensor) else rebuilt(x, [*map(function, parts(x))])
 
 
-def count_rows(x: Batch) -> int:
+def count_examples(x: Batch) -> int:
     return parts(x)[0].shape[0]
 
 
-def take(x: Batch, rows: Any) -> Batch:
-    return each(lambda part: part[rows], x)
+def take(x: Batch, examples: Any) -> Batch:
+    return each(lambda part: part[examples], x)
 
 
 def to_device(x: Batch, device: torch.device) -> Batch:

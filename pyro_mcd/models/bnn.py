@@ -13,18 +13,20 @@ import torch
 from pyro import poutine
 from torch import Tensor, nn
 
-from pyro_mcd.checks import check_count, check_known, check_positive
+from pyro_mcd._utils.checks import check_count, check_known, check_positive
+from pyro_mcd._utils.notices import notify
 from pyro_mcd.family.prior import CentredNormal
+from pyro_mcd.family.row_mixture import RowMixture
+from pyro_mcd.guides.base import independent_sampler
+from pyro_mcd.guides.fitted import Sampler
 from pyro_mcd.guides.params import local_param
 from pyro_mcd.guides.sites import Site
-from pyro_mcd.models.batch import Batch, count_rows, floats_as
+from pyro_mcd.likelihoods.base import Likelihood, as_likelihood
+from pyro_mcd.models.batch import Batch, count_examples, floats_as
+from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.layers import evaluating, fix_padding, frozen_normalisers
-from pyro_mcd.models.likelihoods import Likelihood, as_likelihood
-from pyro_mcd.models.mlp import MLP
-from pyro_mcd.models.running import DropoutOff, run_network
-from pyro_mcd.models.slots import Slots
-from pyro_mcd.models.treatments import Layers, summary_table, treat
-from pyro_mcd.notices import notify
+from pyro_mcd.models.roles import Layers, assign_roles, summary_table
+from pyro_mcd.models.runner import runner_for
 
 Lengthscale = float | Mapping[str, float] | Literal["learned"]
 
@@ -69,24 +71,25 @@ class BNN(nn.Module):
         super().__init__()
         if not isinstance(net, nn.Module):
             raise TypeError(f"net must be a torch.nn.Module, got {type(net).__name__}")
-        self.treatments = treat(net, layers)
+        self.roles = assign_roles(net, layers)
         self.net = copy.deepcopy(net)
-        self.sites = {f"net.{n}": t.rows for n, t in self.treatments.items() if t.rows is not None}
+        self.runner = runner_for(self.net)
+        self.sites = {f"net.{n}": t.rows for n, t in self.roles.items() if t.rows is not None}
         # What stays in the network are the guide's starting values, which nothing trains.
-        starts = [self.get_parameter(site).requires_grad_(False) for site in self.sites]
-        self._weights = Slots(self.net, starts)
-        self._prepare_embeddings(starts)
+        initial = [self.get_parameter(site).requires_grad_(False) for site in self.sites]
+        self._weights = Bindings(self.net, initial)
+        self._prepare_embeddings(initial)
         # `vmap` turns convolutions into grouped ones, which are slower than a loop over draws.
-        self.vectorises = all(start.dim() <= 2 for start in starts)
+        self.vectorises = all(weight.dim() <= 2 for weight in initial)
         self._frozen = frozen_normalisers(self.net)
         self.reports_dropout = True
 
-        like = starts[0]
+        like = initial[0]
         self.likelihood = copy.deepcopy(as_likelihood(likelihood)).to(like.device)
         if like.dtype == torch.float64:
             self.likelihood.double()
         points = {name: p for name, p in self.named_parameters() if p.requires_grad}
-        self._point_names, self._points = list(points), Slots(self, points.values())
+        self._point_names, self._points = list(points), Bindings(self, points.values())
         self.set_prior(lengthscale)
         size = None if data_size is None else like.new_tensor(check_count("data_size", data_size))
         self.register_buffer("data_size", size)
@@ -94,17 +97,17 @@ class BNN(nn.Module):
         self.register_buffer("input_unit", None)
         self.train()
 
-    def _prepare_embeddings(self, starts: Sequence[Tensor]) -> None:
+    def _prepare_embeddings(self, initial: Sequence[Tensor]) -> None:
         for layer in self.net.modules():
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
                 layer.sparse = False  # Adam here takes one dense gradient.
             pads = isinstance(layer, nn.Embedding) and layer.padding_idx is not None
-            if pads and any(layer.weight is start for start in starts):
+            if pads and any(layer.weight is weight for weight in initial):
                 fix_padding(layer)  # type: ignore[arg-type]
 
     def summary(self) -> pd.DataFrame:
         """What each of the network's parameters got, and why."""
-        return summary_table(self.net, self.treatments)
+        return summary_table(self.net, self.roles)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -113,7 +116,7 @@ class BNN(nn.Module):
         return self
 
     def set_prior(self, lengthscale: Lengthscale) -> None:
-        like = self.starts()[0]
+        like = self.initial_weights()[0]
         self._buffers.pop("fixed_prior_scales", None)
         self._parameters.pop("log_prior_scales", None)
         self.learns_prior = isinstance(lengthscale, str) and lengthscale == "learned"
@@ -135,22 +138,37 @@ class BNN(nn.Module):
         return self.fixed_prior_scales
 
     def priors(self) -> dict[str, CentredNormal]:
-        parts = zip(self.sites, self.prior_scales().unbind(), self.starts(), strict=True)
-        return {site: CentredNormal(scale, start.shape) for site, scale, start in parts}
+        parts = zip(self.sites, self.prior_scales().unbind(), self.initial_weights(), strict=True)
+        return {site: CentredNormal(scale, weight.shape) for site, scale, weight in parts}
 
-    def starts(self) -> list[Tensor]:
+    def prior_sampler(self, seed: int) -> Sampler:
+        scales = self.log_prior_scales.exp() if self.learns_prior else self.fixed_prior_scales
+        sites = [
+            RowMixture(torch.zeros_like(weight), scale, 0.0, row_dims=())
+            for weight, scale in zip(self.initial_weights(), scales.detach().clone(), strict=True)
+        ]
+        return independent_sampler(sites, seed)
+
+    def initial_weights(self) -> list[Tensor]:
         """The network's own value of each site, from which a guide starts."""
         return self._weights.values()
 
+    starts = initial_weights  # Its name in the first release.
+
+    @property
+    def weight_count(self) -> int:
+        """How many of the network's numbers are random."""
+        return sum(weight.numel() for weight in self.initial_weights())
+
     def latent_sites(self) -> list[Site]:
         return [
-            Site(name, start, start.dim(), rows)
-            for (name, rows), start in zip(self.sites.items(), self.starts(), strict=True)
+            Site(name, weight, weight.dim(), rows)
+            for (name, rows), weight in zip(self.sites.items(), self.initial_weights(), strict=True)
         ]
 
     def state(self) -> list[Tensor]:
         """Every parameter and buffer that the model's density depends on."""
-        unused = set(map(id, self.starts()))
+        unused = set(map(id, self.initial_weights()))
         return [t for t in (*self.parameters(), *self.buffers()) if id(t) not in unused]
 
     def forward(self, x: Batch, y: Tensor | None = None) -> Tensor:
@@ -158,7 +176,7 @@ class BNN(nn.Module):
         # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
         predicting = poutine.get_mask() is False
         mode = evaluating(self) if predicting else nullcontext()
-        with self._points.holding(self._point_values()), mode:
+        with self._points.bound_to(self._point_values()), mode:
             output = self.outputs(weights, x)
             observation = self.likelihood(output)
         if self.likelihood.kind != "class":
@@ -166,7 +184,7 @@ class BNN(nn.Module):
             y = y if y is None or y.is_floating_point() else y.to(output.dtype)
         y = None if y is None or predicting else self._shaped(y, observation)
         size = self.data_size
-        weighting = nullcontext() if size is None else poutine.scale(scale=size / count_rows(x))
+        weighting = nullcontext() if size is None else poutine.scale(scale=size / count_examples(x))
         with pyro.plate("data", dim=-1), weighting:
             pyro.sample("y", observation, obs=y)
         return output
@@ -175,12 +193,12 @@ class BNN(nn.Module):
         """`x` as the network sees it: standardised if `fit` did so, and in its precision."""
         if self.input_centre is not None and self.input_unit is not None:
             x = (x - self.input_centre) / self.input_unit  # type: ignore[operator]
-        return floats_as(x, self.starts()[0].dtype)
+        return floats_as(x, self.initial_weights()[0].dtype)
 
     def outputs(self, weights: Sequence[Any], x: Batch) -> Tensor:
         """Outputs of shape (..., rows, width), for weights with leading axes (...)."""
-        starts, x = self.starts(), self.network_input(x)
-        shapes = [w.shape[: len(w.shape) - s.dim()] for w, s in zip(weights, starts, strict=True)]
+        initial, x = self.initial_weights(), self.network_input(x)
+        shapes = [w.shape[: len(w.shape) - s.dim()] for w, s in zip(weights, initial, strict=True)]
         if not any(shapes):
             return self.run(weights, x)
         # Vectorised particles leave an axis of one for the data plate; `Predictive` does not.
@@ -188,7 +206,7 @@ class BNN(nn.Module):
         leading = torch.broadcast_shapes(*shapes)
         stacked = [
             w.reshape(shape + s.shape).expand(leading + s.shape).reshape(-1, *s.shape)
-            for w, shape, s in zip(weights, shapes, starts, strict=True)
+            for w, shape, s in zip(weights, shapes, initial, strict=True)
         ]
         return self._run_each(stacked, x, math.prod(leading)).unflatten(0, leading)
 
@@ -197,8 +215,8 @@ class BNN(nn.Module):
         return [local_param(name, value) for name, value in pairs]
 
     def _run_each(self, stacked: list[Tensor], x: Any, count: int) -> Tensor:
-        if type(self.net) is MLP and len(stacked) == len(list(self.net.parameters())):
-            return self.net.run_each(stacked, x)
+        if (outputs := self.runner.run_each(stacked, x)) is not None:
+            return outputs
         if self.vectorises and count > 1:
             try:
                 with warnings.catch_warnings():
@@ -210,17 +228,12 @@ class BNN(nn.Module):
 
     def run(self, weights: Sequence[Any], x: Batch) -> Tensor:
         """The network alone, with one set of weights."""
-        with self._weights.holding(weights):
-            output = self.net(x) if type(self.net) is MLP else self._run_user_network(x)
-        return output.float() if output.dtype == torch.bfloat16 else output
-
-    def _run_user_network(self, x: Batch) -> Tensor:
-        with DropoutOff() as dropout:
-            output = run_network(self.net, x)
-        if dropout.found and self.reports_dropout:
+        with self._weights.bound_to(weights):
+            output, skipped_dropout = self.runner.run(x)
+        if skipped_dropout and self.reports_dropout:
             self.reports_dropout = False
             notify("The network's own dropout is skipped: the guide's drop_rate replaces it.")
-        return output
+        return output.float() if output.dtype == torch.bfloat16 else output
 
     @staticmethod
     def _shaped(y: Tensor, observation: Any) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pyro_mcd.models.batch import Batch, count_rows, each
+from pyro_mcd.models.batch import Batch, count_examples, each
 
 CHANNEL_DROPOUTS = {"dropout1d", "dropout2d", "dropout3d", "feature_dropout"}
 _DROPOUTS = {"dropout", "alpha_dropout", "feature_alpha_dropout", *CHANNEL_DROPOUTS}
@@ -28,8 +28,8 @@ def run_network(net: nn.Module, x: Batch) -> Tensor:
         output = net(*x)
     else:
         output = net(x)
-    rows = count_rows(x)
-    output = as_rows(output, rows)
+    rows = count_examples(x)
+    output = as_matrix(output, rows)
     if output.dim() != 2 or output.shape[0] != rows:
         raise ValueError(
             f"the network must return shape (rows, outputs), but gave {tuple(output.shape)} for "
@@ -38,7 +38,7 @@ def run_network(net: nn.Module, x: Batch) -> Tensor:
     return output
 
 
-def as_rows(output: Any, rows: int | None = None) -> Tensor:
+def as_matrix(output: Any, rows: int | None = None) -> Tensor:
     if isinstance(output, Mapping) and "logits" in output:
         output = output["logits"]
     if not isinstance(output, Tensor):

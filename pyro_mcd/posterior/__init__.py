@@ -1,1 +1,1 @@
-"""Fitting, the fitted object and its export to ArviZ."""
+"""The fitted object."""

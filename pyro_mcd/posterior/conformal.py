@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pyro_mcd.checks import check_fraction
-from pyro_mcd.data.arrays import check_same_rows, index_of
+from pyro_mcd._utils.checks import check_fraction
+from pyro_mcd.data.arrays import Array, check_same_rows, index_of
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.predictive.prediction import Array, Prediction
+from pyro_mcd.predictive.prediction import Prediction
 
 
 class Conformal:

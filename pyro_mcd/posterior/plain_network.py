@@ -7,12 +7,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from pyro_mcd.data.scaling import Scaling, take_units
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import release_padding
-from pyro_mcd.models.likelihoods import Heteroscedastic, Poisson
-from pyro_mcd.models.mlp import MLP
-from pyro_mcd.models.running import as_rows
-from pyro_mcd.tuning.problem import Scaling, take_units
+from pyro_mcd.models.running import as_matrix
 
 
 class Standardise(nn.Module):
@@ -42,25 +40,26 @@ class InUsersUnits(nn.Module):
         self.register_buffer("unit", scaling.unit)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        output = as_rows(self.net(*args, **kwargs))[:, : self.columns]
+        output = as_matrix(self.net(*args, **kwargs))[:, : self.columns]
         return (output * self.unit + self.centre).to(output.dtype)
 
 
 def plain_network(model: BNN, weights: Mapping[str, Tensor], columns: int) -> nn.Module:
     """The network with these weights, wrapped only as far as its units make necessary."""
     model = copy.deepcopy(model)
-    like = model.starts()[0]
+    like = model.initial_weights()[0]
     x_scaling, y_scaling = take_units(model)
     for site, value in weights.items():
         model.get_parameter(site).requires_grad_().data.copy_(value)
     for layer in model.net.modules():
         release_padding(layer)
-    net = nn.Sequential(*model.net) if type(model.net) is MLP else model.net
+    net = model.runner.plain_module()
     if x_scaling is not None:
         net = nn.Sequential(OrderedDict(standardise=Standardise(x_scaling, like.dtype), net=net))
-    if isinstance(model.likelihood, Poisson):
-        y_scaling = Scaling(model.likelihood.offset, y_scaling.unit)
+    likelihood = model.likelihood
+    if (offset := likelihood.output_offset()) is not None:
+        y_scaling = Scaling(offset, y_scaling.unit)
     rescales = y_scaling.centre.any() or (y_scaling.unit != 1).any()
-    if rescales or isinstance(model.likelihood, Heteroscedastic):
+    if rescales or (likelihood.standardises_targets and likelihood.width(columns) > columns):
         net = InUsersUnits(net, y_scaling, columns)
     return net.to(like.device).eval()

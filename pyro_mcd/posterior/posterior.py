@@ -1,7 +1,6 @@
 """A fitted model."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,38 +10,35 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from pyro_mcd.checks import check_choice, check_count
-from pyro_mcd.data.arrays import check_same_rows, index_of
-from pyro_mcd.data.dataset import Dataset, Inputs
+from pyro_mcd._utils.checks import check_count
+from pyro_mcd._utils.devices import resolve_device
+from pyro_mcd._utils.limits import check_numbers, check_work
+from pyro_mcd._utils.notices import collected_notices
+from pyro_mcd._utils.turns import in_turn, takes_turns
+from pyro_mcd._utils.writing import PathLike
+from pyro_mcd.data.arrays import Array, check_same_rows, index_of
+from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.inputs import ArrayInputs
 from pyro_mcd.data.pairing import labelled
 from pyro_mcd.data.stream import Stream
-from pyro_mcd.data.targets import Targets
-from pyro_mcd.files import PathLike
-from pyro_mcd.guides.base import RowGuide
-from pyro_mcd.guides.foreign import ForeignGuide
-from pyro_mcd.guides.samples import SampleGuide
-from pyro_mcd.inference.replica import Record
-from pyro_mcd.limits import check_numbers, check_work
-from pyro_mcd.models.batch import count_rows
+from pyro_mcd.io.arviz_data import to_arviz
+from pyro_mcd.io.model_file import read_model, write_model
+from pyro_mcd.likelihoods.base import Likelihood
+from pyro_mcd.methods.base import Fit
+from pyro_mcd.models.batch import count_examples
 from pyro_mcd.models.bnn import BNN
-from pyro_mcd.models.likelihoods import Gaussian
-from pyro_mcd.notices import collected_notices
 from pyro_mcd.posterior.conformal import Conformal
-from pyro_mcd.posterior.export import to_arviz
-from pyro_mcd.posterior.further import train_further
 from pyro_mcd.posterior.plain_network import plain_network
-from pyro_mcd.predictive.draws import Draws, Member
-from pyro_mcd.predictive.prediction import Array, DrawSource, Prediction
-from pyro_mcd.reference.nuts import Convergence
-from pyro_mcd.tuning.search import Tuning
-from pyro_mcd.tuning.settings import Settings
-
-MEAN_DRAWS = 500
+from pyro_mcd.predictive.draws import Draws
+from pyro_mcd.predictive.prediction import Prediction
+from pyro_mcd.settings.settings import Settings
 
 
+@takes_turns
 class Posterior:
     """What `fit` returns: one or more trained Pyro models and guides, mixed at prediction.
+
+    Any number of threads may use it, and they take turns.
 
     Attributes:
         members: the (model, guide) pair of each fit in the ensemble.
@@ -52,19 +48,11 @@ class Posterior:
         convergence: for NUTS, its `r_hat`, `effective_draws` and `divergences`; otherwise None.
     """
 
-    def __init__(
-        self,
-        members: Sequence[Member],
-        records: Sequence[Record],
-        settings: Settings,
-        tuning: Tuning | None,
-        inputs: Inputs,
-        targets: Targets,
-        convergence: Convergence | None = None,
-    ) -> None:
-        self.convergence = convergence
-        self.members, self.records, self.settings = list(members), list(records), settings
-        self.tuning, self.inputs, self.targets = tuning, inputs, targets
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+        self.members, self.records, self.settings = fit.members, fit.records, fit.settings
+        self.tuning, self.convergence = fit.tuning, fit.convergence
+        self.inputs, self.targets = fit.inputs, fit.targets
 
     def __repr__(self) -> str:
         return repr(self.settings).replace("Settings", "Posterior", 1)
@@ -72,12 +60,12 @@ class Posterior:
     @property
     def model(self) -> BNN:
         """The first member's Pyro model. It takes tensors in the user's units."""
-        return self._member().model
+        return self._fit.member().model
 
     @property
     def guide(self) -> Any:
         """The first member's Pyro guide."""
-        return self._member().guide
+        return self._fit.member().guide
 
     @property
     def classes(self) -> Array | None:
@@ -114,38 +102,22 @@ class Posterior:
     @property
     def tau(self) -> float | Array:
         """The first member's noise precision in the targets' units, for a Gaussian likelihood."""
-        likelihood = self.model.likelihood
-        if type(likelihood) is not Gaussian:
-            raise AttributeError(f"tau is for a Gaussian likelihood, not {likelihood}")
-        if likelihood.fixed_tau is not None:
-            return likelihood.fixed_tau
-        output = self.model.starts()[0].new_zeros(self.targets.columns, dtype=torch.float64)
-        precision = likelihood(output).scale.detach().cpu().numpy() ** -2
+        precision = self._fit.noise_precision().numpy()
         return precision.item() if precision.size == 1 else precision
+
+    @property
+    def log_marginal_likelihood(self) -> float:
+        """For the GP: log p(y | x) of the training rows, in the targets' units."""
+        return self._fit.log_marginal_likelihood()
 
     @property
     def parameter_count(self) -> int:
         """How many numbers were trained, over all members."""
-        total = 0
-        for model, guide in self.members:
-            assert guide is not None
-            if isinstance(guide, SampleGuide):
-                return guide.values.shape[-1]
-            leaves = guide.leaves() if isinstance(guide, ForeignGuide) else guide.parameters()
-            total += sum(t.numel() for t in (*model.parameters(), *leaves) if t.requires_grad)
-        return total
+        return self._fit.parameter_count()
 
     def summary(self) -> pd.DataFrame:
-        """What each of the network's parameters got, and why."""
-        table = self.model.summary()
-        sites = self.guide.distributions() if isinstance(self.guide, RowGuide) else {}
-        rates = {site: q.drop_rate.item() for site, q in sites.items() if q.drops}
-        table.insert(4, "drop_rate", [rates.get(f"net.{name}", 0.0) for name in table.index])
-        if self.records and len(self.records[0].terms):
-            noise = dict.fromkeys(self.model.sites, "shared")
-            noise |= dict.fromkeys(self.records[0].per_example, "per example")
-            table.insert(5, "noise", [noise.get(f"net.{name}", "") for name in table.index])
-        return table
+        """What each of the network's parameters got, and why; or the GP's hyperparameters."""
+        return self._fit.summary()
 
     def mean_network(self, member: int = 0) -> nn.Module:
         """One member's network with its mean weights, as a torch module that needs no Pyro.
@@ -153,16 +125,8 @@ class Posterior:
         It takes and gives your units: means, logits or log rates. That approximates the
         predictive mean, which averages over networks and not over weights.
         """
-        model, guide = self._member(member)
-        if isinstance(guide, RowGuide):
-            means = {site: q.mean.detach() for site, q in guide.distributions().items()}
-        elif isinstance(guide, SampleGuide):
-            raise ValueError(
-                "NUTS's chains have their units in different orders, so no mean network"
-            )
-        else:
-            draws = Draws([self.members[member]], MEAN_DRAWS, 0).weights()
-            means = {site: values.mean(0) for site, values in draws.items()}
+        model, guide = self._fit.member(member)
+        means = dict(zip(model.sites, guide.mean_weights(list(model.sites)), strict=True))
         return plain_network(model, means, self.targets.columns)
 
     def encode(self, x: Any) -> Any:
@@ -192,17 +156,14 @@ class Posterior:
         It has the posterior and prior predictive and the inputs; with `y`, the observed data and
         pointwise log-likelihood; and with `weights`, every site's draws.
         """
-        (x, y), chains = labelled(x, y), 1
-        if self.convergence is not None:
-            # Repeated draws would flatter the effective sample size.
-            chains, samples = self.guide.values.shape[:2]
-            draws = chains * min(samples, max(1, check_count("draws", draws) // chains))
+        x, y = labelled(x, y)
+        chains, draws = self._fit.chain_layout(check_count("draws", draws))
         posterior = self.predict(x, draws, seed)
         with collected_notices():  # They would be the same again.
             prior = self.predict_prior(x, draws, seed)
         sites = {}
         if weights:
-            check_numbers("the weights", draws, sum(start.numel() for start in self.model.starts()))
+            check_numbers("the weights", draws, self.model.weight_count)
             sites = Draws(self.members, draws, seed).weights()
         with collected_notices():
             return to_arviz(posterior, prior, sites, x, y, self.inputs, self.targets, chains)
@@ -224,31 +185,14 @@ class Posterior:
         classes and units stay as fitted. By default it takes as many steps as before, from 0.3
         of the learning rate.
         """
-        if not self.members:
-            raise ValueError("the GP is exact, so it cannot be trained further: fit it again")
         given = Settings(steps=steps, batch_size=batch_size, learning_rate=learning_rate)
         data = Dataset.of(x, y, form=(self.inputs, self.targets))
         seed = check_count("seed", seed, minimum=0)
-        members, records = train_further(self.members, data, self.settings, given, seed, progress)
-        for index, earlier in enumerate(self.records[: len(records)]):
-            terms = np.concatenate([earlier.terms, records[index].terms])
-            records[index] = replace(records[index], terms=terms)
-        records += self.records[len(records) :]
-        return Posterior(members, records, self.settings, self.tuning, self.inputs, self.targets)
+        return Posterior(self._fit.trained_further(data, given, seed, progress))
 
     def save(self, path: PathLike) -> None:
         """Write all that prediction needs to one safetensors file, which `load` reads."""
-        from pyro_mcd.posterior.saved import save
-
-        save(self, path)
-
-    def _member(self, index: int = 0) -> Member:
-        check_choice("member", index, range(len(self.members)))
-        return self.members[index]
-
-    def _draws(self, count: int, seed: int, prior: bool = False) -> DrawSource:
-        members = [Member(model, None) for model, _ in self.members] if prior else self.members
-        return Draws(members, count, seed)
+        write_model(self._fit, path)
 
     def _predict(self, x: Any, draws: int, seed: int, *, prior: bool) -> Prediction:
         draws, seed = check_count("draws", draws), check_count("seed", seed, minimum=0)
@@ -261,12 +205,12 @@ class Posterior:
             chunks: Any = partial(Stream(x).inputs, self.inputs)
         else:
             chunks = partial(list, [self.inputs.encode(x)])
-        if not (rows := sum(map(count_rows, chunks()))):
+        if not (rows := sum(map(count_examples, chunks()))):
             raise ValueError("the loader is empty")
         check_work(draws, rows)
         check_rows = partial(check_same_rows, rows=rows, index=index_of(x))
         return Prediction(
-            self._draws(draws, seed, prior),
+            self._fit.draws(draws, seed, prior),
             chunks,
             rows,
             self.targets,
@@ -274,3 +218,31 @@ class Posterior:
             index_of(x),
             check_rows,
         )
+
+
+@in_turn()
+@torch.inference_mode(False)
+def load(
+    path: PathLike,
+    *,
+    net: nn.Module | None = None,
+    likelihood: Likelihood | None = None,
+    guide: Callable[..., Any] | None = None,
+    device: str | torch.device = "auto",
+) -> Posterior:
+    """The posterior that `Posterior.save` wrote. The file holds no code, so none runs.
+
+    Args:
+        path: the file.
+        net, likelihood, guide: whichever of these were your own code, such as a network of the
+            same class or Pyro's `AutoNormal`. Their weights come from the file.
+        device: where to put it; "auto" takes CUDA if there is one.
+    """
+    place = resolve_device(device)
+    return Posterior(read_model(path, place, net=net, likelihood=likelihood, guide=guide))
+
+
+def objective(posteriors: Sequence[Posterior]) -> dict[str, float]:
+    """What the one method that fitted all these has to say of them."""
+    fits = [posterior._fit for posterior in posteriors]
+    return type(fits[0]).objective(fits)

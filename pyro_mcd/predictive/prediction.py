@@ -9,37 +9,20 @@ from typing import Any, Protocol
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from pyro_mcd.checks import check_choice, check_count, check_fraction
-from pyro_mcd.inference.replica import seeded, spawn_seed
-from pyro_mcd.limits import check_numbers
+from pyro_mcd._utils.checks import check_choice, check_count, check_fraction
+from pyro_mcd._utils.global_state import seeded, spawn_seed
+from pyro_mcd._utils.limits import check_numbers
+from pyro_mcd._utils.turns import takes_turns
+from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.targets import Targets
 from pyro_mcd.models.batch import Batch
-from pyro_mcd.models.likelihoods import Kind
 from pyro_mcd.predictive.mixture import Mixture
-
-Array = NDArray[Any]
 
 CRPS_SAMPLES = 1000
 # Up to this many outputs are kept, so that a second result does not run the network again.
 KEPT_OUTPUTS = 2**24
-
-
-class TargetFormat(Protocol):
-    """What a prediction needs to know of the user's targets."""
-
-    @property
-    def kind(self) -> Kind: ...
-    @property
-    def classes(self) -> Array | None: ...
-    @property
-    def columns(self) -> int: ...
-    @property
-    def flat(self) -> bool: ...
-    @property
-    def names(self) -> tuple[str, ...] | None: ...
-    def encode(self, y: Any) -> Tensor: ...
 
 
 class DrawSource(Protocol):
@@ -51,6 +34,7 @@ class DrawSource(Protocol):
     def running(self, rows: int) -> AbstractContextManager[None]: ...
 
 
+@takes_turns
 class Prediction:
     """The posterior predictive distribution of some rows, in the user's units.
 
@@ -63,7 +47,7 @@ class Prediction:
         draws: DrawSource,
         chunks: Callable[[], Iterable[Batch]],
         rows: int,
-        targets: TargetFormat,
+        targets: Targets,
         seed: int,
         index: pd.Index | None,
         check_rows: Callable[[Any], None],

@@ -4,15 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from pyro_mcd.notices import notify
+from pyro_mcd._utils.notices import notify
+from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.targets import Targets
 from pyro_mcd.predictive.mixture import NoCdfError
-from pyro_mcd.predictive.prediction import Array, Prediction, TargetFormat
+from pyro_mcd.predictive.prediction import Prediction
 
 CALIBRATION_BINS = 10
 
 
 def score_rows(
-    prediction: Prediction, y: Any, targets: TargetFormat, level: float = 0.9
+    prediction: Prediction, y: Any, targets: Targets, level: float = 0.9
 ) -> dict[str, Array]:
     """Each row's scores. They pool over splits, and `summarise` reduces them."""
     rows = len(prediction)

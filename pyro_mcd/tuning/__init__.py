@@ -1,1 +1,1 @@
-"""The settings of a fit, and choosing them on validation rows."""
+"""Choosing unset settings on validation rows."""

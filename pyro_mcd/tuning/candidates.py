@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pyro_mcd.models.likelihoods import HEAVY_TAIL_DF, StudentT
-from pyro_mcd.tuning.settings import Settings
+from pyro_mcd.likelihoods.student_t import HEAVY_TAIL_DF, StudentT
+from pyro_mcd.settings.settings import Settings
 
 Changes = dict[str, Any]
 
@@ -17,7 +17,7 @@ NOISE_MODELS = (
 )
 
 # From weak to strong regularisation: (input rate, hidden rate), length-scale, the gate's.
-_RATE_LADDER: list[Changes] = [
+_RATE_GRID: list[Changes] = [
     {"drop_rate": rates, "lengthscale": lengthscale, "gate": gate}
     for rates, lengthscale, gate in [
         ((0.0, 0.0001), 1.0, 1.0),
@@ -31,19 +31,19 @@ _RATE_LADDER: list[Changes] = [
     ]
 ]
 # Guides that learn σ regularise themselves; a longer warm-up keeps them from over-pruning.
-_SCALE_LADDER: list[Changes] = [
+_SCALE_GRID: list[Changes] = [
     *({"lengthscale": "learned", "kl_warmup": share} for share in (0.25, 0.5, 0.75, 1.0)),
     *({"lengthscale": scale, "kl_warmup": share} for scale in (1.0, 4.0) for share in (0.5, 1.0)),
 ]
-# A dear network gets three rungs.
-_DEAR_RATE_LADDER: list[Changes] = [{"drop_rate": (0.0, rate)} for rate in (0.005, 0.05, 0.2)]
-_DEAR_SCALE_LADDER: list[Changes] = [
+# An expensive network gets three candidates.
+_EXPENSIVE_RATE_GRID: list[Changes] = [{"drop_rate": (0.0, rate)} for rate in (0.005, 0.05, 0.2)]
+_EXPENSIVE_SCALE_GRID: list[Changes] = [
     {"lengthscale": "learned", "kl_warmup": 0.5},
     {"lengthscale": "learned", "kl_warmup": 1.0},
     {"lengthscale": 4.0, "kl_warmup": 1.0},
 ]
 # Other guides train one at a time.
-_SHORT_LADDER: list[Changes] = [{"lengthscale": lengthscale} for lengthscale in (1.0, 3.0, 8.0)]
+_SHORT_GRID: list[Changes] = [{"lengthscale": lengthscale} for lengthscale in (1.0, 3.0, 8.0)]
 
 _HIDDEN_RATES = 0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35
 _INPUT_RATES = 0.0, 0.01, 0.05, 0.15
@@ -55,7 +55,7 @@ _WARMUPS = 0.25, 0.5, 0.75, 1.0
 def free_settings(given: Settings, real_targets: bool) -> set[str]:
     """The settings that a search may change. Empty if the user set all that call for one."""
     free = {name for name in ("lengthscale", "steps") if getattr(given, name) is None}
-    if given.guide == "dropout" and given.drop_rate is None:
+    if given.traits.rates == "tuned" and given.drop_rate is None:
         free.add("drop_rate")
     if given.net is None and given.hidden is None:
         free |= {"hidden"} | {n for n in ("activation", "gate") if getattr(given, n) is None}
@@ -63,9 +63,9 @@ def free_settings(given: Settings, real_targets: bool) -> set[str]:
         free.add("likelihood")
     if free:
         # An ensemble of point estimates would no longer be the baseline that "map" stands for.
-        mixes = given.net is None and given.guide != "map"
+        mixes = given.net is None and not given.traits.is_point
         minor = ["learning_rate", "noise_scale"]
-        minor += ["kl_warmup"] * given.learns_scales + ["ensemble"] * mixes
+        minor += ["kl_warmup"] * given.traits.learns_scales + ["ensemble"] * mixes
         free |= {name for name in minor if getattr(given, name) is None}
     return free
 
@@ -74,15 +74,15 @@ def changed(settings: Settings, changes: Changes, free: set[str]) -> Settings:
     return replace(settings, **{name: value for name, value in changes.items() if name in free})
 
 
-def ladder(start: Settings, free: set[str], dear: bool = False) -> list[Settings]:
-    rungs = _SCALE_LADDER if start.learns_scales else _RATE_LADDER
-    if dear and start.learns_scales:
-        rungs = _DEAR_SCALE_LADDER
-    elif dear and "drop_rate" in free:
-        rungs = _DEAR_RATE_LADDER
-    elif dear or callable(start.guide):
-        rungs = _SHORT_LADDER
-    return [changed(start, rung, free) for rung in rungs]
+def first_grid(start: Settings, free: set[str], expensive: bool = False) -> list[Settings]:
+    grid = _SCALE_GRID if start.traits.learns_scales else _RATE_GRID
+    if expensive and start.traits.learns_scales:
+        grid = _EXPENSIVE_SCALE_GRID
+    elif expensive and "drop_rate" in free:
+        grid = _EXPENSIVE_RATE_GRID
+    elif expensive or callable(start.guide):
+        grid = _SHORT_GRID
+    return [changed(start, point, free) for point in grid]
 
 
 def moves(best: Settings, free: set[str]) -> Iterator[Changes]:

@@ -8,12 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from pyro_mcd.guides.auto import DEFAULT_RATE
-from pyro_mcd.inference.loop import DEAR_MULTIPLICATIONS
-from pyro_mcd.models.batch import count_rows, parts
-from pyro_mcd.tuning.folds import deal_folds
-from pyro_mcd.tuning.problem import Problem
-from pyro_mcd.tuning.settings import Settings
+from pyro_mcd.data.folds import stratified_folds
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.guides.dropout import DEFAULT_RATE
+from pyro_mcd.inference.loop import EXPENSIVE_MULTIPLICATIONS
+from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND
+from pyro_mcd.models.batch import count_examples, parts
+from pyro_mcd.settings.settings import Settings
 
 MIN_ROWS_TO_TUNE = 20
 FOUR_FOLD_ROWS = 600
@@ -22,7 +23,7 @@ MAX_VALIDATION_ROWS = 3000
 MAX_SEARCH_ROWS = 100_000
 CHEAP_WEIGHTS = 20_000
 ENSEMBLE = 4
-# For a dear network: the forward multiplications of one fit, some minutes' work on a CPU; the
+# For an expensive network: the forward multiplications of one fit, some minutes' work on a CPU; the
 # epochs that it gets, if they are within that; and the share of them that a candidate gets.
 FIT_MULTIPLICATIONS = 2e12
 FEWEST_EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 30, 100
@@ -33,12 +34,6 @@ FINE_TUNED_WEIGHTS, LOWEST_RATE = 1e6, 5e-5
 # Unless it has batch normalisation, which tolerates the usual learning rate but little dropout.
 NORMALISED_DROP_RATE = 0.005
 
-LIKELIHOOD_OF_KIND = {
-    "real": "gaussian",
-    "count": "poisson",
-    "class": "categorical",
-    "binary": "bernoulli",
-}
 SMOOTH = {"hidden": (64, 64), "activation": "silu", "gate": 1.0}
 CLASSIC = {"hidden": (50,), "activation": "relu", "gate": None}
 DEEP = {"hidden": (64, 64, 64), "activation": "relu", "gate": None}
@@ -50,19 +45,19 @@ class Plan:
 
     Attributes:
         folds: the training and validation rows of each fold.
-        pack: how many replicas train in one step. A fixed number needs one compiled step.
+        replicas: how many replicas train in one step. A fixed number needs one compiled step.
         short, long: the two amounts of training that are tried.
         thorough: whether replicas are cheap enough to go beyond the first round.
-        dear: whether even that round is cut down, to a few short runs one after another.
+        expensive: whether even that round is cut down, to a few short runs one after another.
     """
 
     folds: list[tuple[Tensor, Tensor]]
-    pack: int
+    replicas: int
     short: int
     long: int
     large: bool
     thorough: bool
-    dear: bool = False
+    expensive: bool = False
 
     @classmethod
     def of(cls, given: Settings, problem: Problem, seed: int) -> Self:
@@ -71,17 +66,19 @@ class Plan:
         built_in = given.net is None and isinstance(given.guide, str)
         thorough = built_in and _weights(given, problem) <= CHEAP_WEIGHTS
         count = 1 if large or not thorough else 4 if rows <= FOUR_FOLD_ROWS else 2
-        dealt = deal_folds(problem.y, problem.kind, max(5, rows // MAX_VALIDATION_ROWS), seed)
+        fifths = stratified_folds(
+            problem.y, problem.kind, max(5, rows // MAX_VALIDATION_ROWS), seed
+        )
         generator = torch.Generator().manual_seed(seed)
         folds = []
-        for part in dealt[:count]:
+        for part in fifths[:count]:
             held_out = torch.from_numpy(part)
             order = torch.randperm(rows, generator=generator)
             folds.append((order[~torch.isin(order, held_out)][:MAX_SEARCH_ROWS], held_out))
         start = with_defaults(given, problem)
-        if step_multiplications(start.schedule.batch_size, problem) >= DEAR_MULTIPLICATIONS:
+        if step_multiplications(start.schedule.batch_size, problem) >= EXPENSIVE_MULTIPLICATIONS:
             steps = math.ceil(CANDIDATE_SHARE * start.schedule.steps)
-            return cls(folds, 1, steps, steps, large, thorough=False, dear=True)
+            return cls(folds, 1, steps, steps, large, thorough=False, expensive=True)
         short, long = (2000, 10_000) if large else (1000, 4000)
         if not thorough:
             long = 3 * short
@@ -99,7 +96,7 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
     batch_size = _default_batch_size(problem)
     defaults: dict[str, Any] = {
         "likelihood": LIKELIHOOD_OF_KIND[problem.kind],
-        "lengthscale": "learned" if given.learns_scales else 1.0,
+        "lengthscale": "learned" if given.traits.learns_scales else 1.0,
         "ensemble": 1,
         "steps": _default_steps(given.batch_size or batch_size, problem),
         "batch_size": batch_size,
@@ -108,7 +105,7 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
     }
     if given.net is None:
         defaults |= SMOOTH if given.hidden is None else {"activation": "relu"}
-    if given.has_rates:
+    if given.traits.rates:
         normalised = given.layers != "last" and _is_large_and_normalised(given.net)
         defaults["drop_rate"] = NORMALISED_DROP_RATE if normalised else DEFAULT_RATE
     return given.filled(defaults)
@@ -117,13 +114,13 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
 def step_multiplications(batch_size: int, problem: Problem) -> float:
     """Those of one batch's forward pass through a user's network; 0 for the built-in one."""
     rows = min(batch_size, problem.size)
-    return rows * problem.survey.multiplications if problem.survey else 0.0
+    return rows * problem.profile.multiplications if problem.profile else 0.0
 
 
 def _default_batch_size(problem: Problem) -> int:
     if problem.epochs is not None:
-        return count_rows(problem.x)
-    if problem.survey and problem.survey.multiplications >= HEAVY_ROW_MULTIPLICATIONS:
+        return count_examples(problem.x)
+    if problem.profile and problem.profile.multiplications >= HEAVY_ROW_MULTIPLICATIONS:
         return 32
     return 128 if problem.size >= LARGE_ROWS else 64
 
@@ -131,7 +128,7 @@ def _default_batch_size(problem: Problem) -> int:
 def _default_steps(batch_size: int, problem: Problem) -> int:
     epoch = math.ceil(problem.size / batch_size)
     cost = step_multiplications(batch_size, problem)
-    if cost < DEAR_MULTIPLICATIONS:
+    if cost < EXPENSIVE_MULTIPLICATIONS:
         return 3000 if problem.epochs is None else max(3000, FEWEST_EPOCHS * epoch)
     wanted = min(max(MOST_EPOCHS * epoch, 1000), int(FIT_MULTIPLICATIONS / cost))
     return max(wanted, FEWEST_EPOCHS * epoch, FEWEST_STEPS)

@@ -6,9 +6,12 @@ from itertools import islice
 
 import pandas as pd
 
-from pyro_mcd.inference.trainer import Engine
-from pyro_mcd.models.likelihoods import as_likelihood
-from pyro_mcd.notices import notify
+from pyro_mcd._utils.notices import notify
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.inference.engine.trainer import Engine
+from pyro_mcd.inference.replica import Trained
+from pyro_mcd.likelihoods.base import as_likelihood
+from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import candidates
 from pyro_mcd.tuning.plan import (
     ENSEMBLE,
@@ -19,9 +22,7 @@ from pyro_mcd.tuning.plan import (
     step_multiplications,
     with_defaults,
 )
-from pyro_mcd.tuning.problem import Problem
-from pyro_mcd.tuning.settings import Settings
-from pyro_mcd.tuning.validation import Fit, Result, Validator
+from pyro_mcd.tuning.validation import Result, Validator
 
 # A candidate may not buy its density with an RMSE this much above the best one's.
 RMSE_TOLERANCE = 1.1
@@ -51,12 +52,12 @@ class Tuning:
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """Complete settings. After an interrupt, `salvaged` holds the best fits trained so far."""
+    """Complete settings. After an interrupt, `best_so_far` holds the best fits trained so far."""
 
     settings: Settings
     engine: Engine
     tuning: Tuning | None = None
-    salvaged: list[Fit] = field(default_factory=list)
+    best_so_far: list[Trained] = field(default_factory=list)
 
 
 def choose(
@@ -77,13 +78,14 @@ def choose(
     plan = Plan.of(given, problem, seed)
     if not plan.thorough:
         free -= {"likelihood", "ensemble"}
-    rungs = candidates.ladder(start, free, plan.dear)
-    if plan.dear:
-        if len(set(map(repr, rungs))) == 1:
+    start = candidates.changed(start, {"likelihood": candidates.NOISE_MODELS[0]}, free)
+    grid = candidates.first_grid(start, free, plan.expensive)
+    if plan.expensive:
+        if len(set(map(repr, grid))) == 1:
             return Choice(start, engine)
         notify(
-            f"This network is dear to train, so the search is cut to {len(rungs)} candidates of "
-            f"{plan.short} steps on one fold. The fit then takes {start.steps} steps."
+            f"This network is expensive to train, so the search is cut to {len(grid)} candidates "
+            f"of {plan.short} steps on one fold. The fit then takes {start.steps} steps."
         )
     searching = replace(engine, share_noise=True, reuse=SEARCH_REUSE if plan.thorough else 1)
     validator = Validator(problem, plan, free, seed, searching, progress)
@@ -95,14 +97,14 @@ def choose(
             best = _ranked(validator.results)[0]
             fits, settings = best.fits, best.settings
         elif validator.latest:
-            fits, settings = validator.latest[:1], rungs[0]
+            fits, settings = validator.latest[:1], replace(grid[0], steps=plan.short)
         else:
             raise
         return Choice(settings, engine, None, [(r, replace(o, interrupted=True)) for r, o in fits])
 
     members = ENSEMBLE if "ensemble" in free and _mixing_helps(best) else start.ensemble
     score = best.mixed if best.mixed and members != 1 else best.single
-    steps = start.steps if plan.dear else given.steps or best.settings.steps
+    steps = start.steps if plan.expensive else given.steps or best.settings.steps
     settings = replace(best.settings, ensemble=members, steps=steps)
     seconds = time.perf_counter() - clock - validator.compile_seconds
     table = _table(validator.results, best, free)
@@ -120,7 +122,7 @@ def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:
         return "A DataLoader's rows cannot be held out for tuning"
     cost = step_multiplications(start.schedule.batch_size, problem) * start.schedule.steps
     # A fit that has been cut to the budget leaves none for a search.
-    return "This network is too dear to tune" if cost > 0.9 * FIT_MULTIPLICATIONS else None
+    return "This network is too expensive to tune" if cost > 0.9 * FIT_MULTIPLICATIONS else None
 
 
 def _search(start: Settings, validator: Validator) -> Result:
@@ -134,12 +136,11 @@ def _search(start: Settings, validator: Validator) -> Result:
     def leaders(count: int) -> list[Settings]:
         return [result.settings for result in _ranked(validator.results)[:count]]
 
-    start = candidates.changed(start, {"likelihood": candidates.NOISE_MODELS[0]}, free)
-    try_new("ladder", candidates.ladder(start, free, plan.dear))
-    per_pack = max(1, plan.pack // len(plan.folds))
+    try_new("ladder", candidates.first_grid(start, free, plan.expensive))
+    at_once = max(1, plan.replicas // len(plan.folds))
     if plan.thorough:
         (best,) = leaders(1)
-        moves = islice(candidates.moves(best, free), plan.pack)
+        moves = islice(candidates.moves(best, free), plan.replicas)
         try_new("refine", [replace(best, **move) for move in moves])
         (best,) = leaders(1)
         noises = [{"likelihood": model} for model in candidates.NOISE_MODELS]
@@ -149,16 +150,16 @@ def _search(start: Settings, validator: Validator) -> Result:
             rate = {"learning_rate": default_learning_rate(other, validator.problem)}
             changes = plan.other_architecture | rate
             try_new(
-                "architecture", [candidates.changed(s, changes, free) for s in leaders(per_pack)]
+                "architecture", [candidates.changed(s, changes, free) for s in leaders(at_once)]
             )
 
     mixes = plan.thorough and ("ensemble" in free or start.ensemble != 1)
     members = 2 if mixes else 1
     # Stopping early regularises, so the longer run also tries more dropout where there is room.
     (best,) = leaders(1)
-    room = max(1, per_pack // members) if plan.thorough else 1
-    rivals = [s for s in leaders(room) if s.hidden == best.hidden][1:]
-    finalists = [best, *candidates.more_dropout(best, free), *rivals][:room]
+    room = max(1, at_once // members) if plan.thorough else 1
+    runners_up = [s for s in leaders(room) if s.hidden == best.hidden][1:]
+    finalists = [best, *candidates.more_dropout(best, free), *runners_up][:room]
     final = []
     if "steps" in free or plan.long == plan.short:
         final += validator.run("length", finalists, members) if mixes else validator.results[:]

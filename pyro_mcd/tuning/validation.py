@@ -4,47 +4,26 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_mcd._utils.global_state import spawn_seed
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
-from pyro_mcd.inference.replica import Record, Replica, spawn_seed
-from pyro_mcd.inference.trainer import Engine
+from pyro_mcd.inference.replica import Replica, Trained
+from pyro_mcd.likelihoods.any_noise import AnyNoise
+from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.models.batch import take
-from pyro_mcd.models.likelihoods import (
-    HEAVY_TAIL_DF,
-    Heteroscedastic,
-    HeteroscedasticT,
-    Likelihood,
-    StudentT,
-    as_likelihood,
-)
 from pyro_mcd.predictive.draws import Draws, Member, NonFiniteOutputError
+from pyro_mcd.settings.building import build_replica
+from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.plan import Plan
-from pyro_mcd.tuning.problem import Problem
-from pyro_mcd.tuning.settings import Settings
 
 VALIDATION_DRAWS = 64
 NOISE_SCALES = 1.0, 0.5, 0.6, 0.7, 0.85, 1.15, 1.3, 1.5, 1.75, 2.0, 2.5, 3.0, 5.0
-
-Fit = tuple[Replica, Record]
-
-
-class AnyNoise(HeteroscedasticT):
-    """Stands in for each noise model by its tensors alone, so that rivals can share a step."""
-
-    GAUSSIAN_DF = 1e4
-
-    def __init__(self, model: Likelihood) -> None:
-        super().__init__(HEAVY_TAIL_DF if isinstance(model, StudentT) else self.GAUSSIAN_DF)
-        span = Heteroscedastic.span if isinstance(model, Heteroscedastic) else 0.0
-        self.register_buffer("span_in_use", torch.tensor(span))
-
-    def current_span(self) -> Any:
-        return self.span_in_use
 
 
 @dataclass(frozen=True)
@@ -64,7 +43,7 @@ class Result:
     settings: Settings
     single: Score
     mixed: Score | None
-    fits: list[Fit] = field(repr=False)
+    fits: list[Trained] = field(repr=False)
 
 
 @dataclass(eq=False)
@@ -78,7 +57,7 @@ class Validator:
     engine: Engine
     progress: bool | None
     results: list[Result] = field(default_factory=list)
-    latest: list[Fit] = field(default_factory=list)
+    latest: list[Trained] = field(default_factory=list)
     replica_steps: int = 0
     compile_seconds: float = 0.0
 
@@ -89,14 +68,14 @@ class Validator:
             groups[merged.shape].append(candidate)
         first = len(self.results)
         for group in groups.values():
-            per_pack = max(1, self.plan.pack // (len(self.plan.folds) * members))
-            for start in range(0, len(group), per_pack):
-                self._run_pack(stage, group[start : start + per_pack], members, per_pack)
+            at_once = max(1, self.plan.replicas // (len(self.plan.folds) * members))
+            for start in range(0, len(group), at_once):
+                self._run_together(stage, group[start : start + at_once], members, at_once)
         return self.results[first:]
 
-    def _run_pack(self, stage: str, pack: list[Settings], members: int, size: int) -> None:
-        # Filling a pack with repeats is cheaper than compiling a step for a smaller one.
-        padded = pack + pack[:1] * (size - len(pack)) if self.plan.thorough else pack
+    def _run_together(self, stage: str, group: list[Settings], members: int, size: int) -> None:
+        # Filling a group with repeats is cheaper than compiling a step for a smaller one.
+        padded = group + group[:1] * (size - len(group)) if self.plan.thorough else group
         each = [(fold, member) for fold in range(len(self.plan.folds)) for member in range(members)]
         replicas = [self._replica(settings, *place) for settings in padded for place in each]
         schedules = [settings.schedule for settings in padded for _ in each]
@@ -106,9 +85,9 @@ class Validator:
         self.latest = list(zip(replicas, records, strict=False))
         if records[-1].interrupted:
             raise KeyboardInterrupt
-        self.replica_steps += len(pack) * len(each) * schedules[0].steps
+        self.replica_steps += len(group) * len(each) * schedules[0].steps
         self.compile_seconds += sum(record.compile_seconds for record in records)
-        for index, settings in enumerate(pack):
+        for index, settings in enumerate(group):
             fits = self.latest[index * len(each) : (index + 1) * len(each)]
             single = self._score([(f, [fit]) for (f, _), fit in zip(each, fits, strict=True)])
             by_fold = [fits[start : start + members] for start in range(0, len(fits), members)]
@@ -117,11 +96,13 @@ class Validator:
 
     def _replica(self, settings: Settings, fold: int, member: int) -> Replica:
         if "likelihood" in self.free and settings.likelihood is not None:
-            settings = replace(settings, likelihood=AnyNoise(as_likelihood(settings.likelihood)))
+            settings = replace(
+                settings, likelihood=AnyNoise.like(as_likelihood(settings.likelihood))
+            )
         seed = spawn_seed(self.seed, fold, member)
-        return settings.replica(self.problem, seed, rows=self.plan.folds[fold][0])
+        return build_replica(settings, self.problem, seed, indices=self.plan.folds[fold][0])
 
-    def _score(self, groups: list[tuple[int, list[Fit]]]) -> Score:
+    def _score(self, groups: list[tuple[int, list[Trained]]]) -> Score:
         """Pool the held-out rows of each fold's fits, which are mixed within a group."""
         problem = self.problem
         scales = NOISE_SCALES if "noise_scale" in self.free else NOISE_SCALES[:1]

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import pyro_mcd as mcd
 from pyro_mcd.inference.elbo import elbo_terms
-from pyro_mcd.inference.readings import per_example_readings
+from pyro_mcd.inference.layer_uses import per_example_uses
 
 ROWS, OUTPUTS, TAU, LENGTHSCALE, RATES = 11, 3, 4.0, 0.7, (0.2, 0.35)
 
@@ -86,7 +86,7 @@ def test_the_elbo_has_the_gradient_of_an_nn_dropout_loop(loss, applied_by):
         x,
         y,
         noise=GivenMasks(masks),
-        per_example=per_example_readings(model, guide, x),
+        per_example=per_example_uses(model, guide, x),
     )
     gradients = torch.autograd.grad(terms.kl - terms.log_likelihood, list(guide.parameters()))
     for gradient, old, new, rate in zip(gradients, before, parameters, rates, strict=True):

@@ -9,7 +9,7 @@ from torch import nn
 
 import pyro_mcd as mcd
 from pyro_mcd.inference.elbo import elbo_terms
-from pyro_mcd.inference.readings import per_example_readings
+from pyro_mcd.inference.layer_uses import per_example_uses
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -68,7 +68,7 @@ def repeated(model, guide, x, y, per_example, count):
 def test_per_example_noise_has_stock_pyros_expectation(name):
     model = mcd.BNN(network(), likelihood=mcd.Gaussian(1.0), data_size=4)
     guide, x, y = GUIDES[name](model), torch.randn(4, 3), torch.randn(4, 2)
-    sites = per_example_readings(model, guide, x)
+    sites = per_example_uses(model, guide, x)
     assert set(sites) == set(model.sites)
     ours = repeated(model, guide, x.repeat(50, 1), y.repeat(50, 1), sites, 200)
     stock = TraceMeanField_ELBO(40_000, 1, vectorize_particles=True)
@@ -82,8 +82,7 @@ def test_per_example_noise_lowers_the_gradients_variance():
     model = mcd.BNN(network())
     guide, x = mcd.AutoDropout(model, 0.3), torch.randn(128, 3)
     shared, own = (
-        repeated(model, guide, x, x[:, :2], s, 60)
-        for s in ({}, per_example_readings(model, guide, x))
+        repeated(model, guide, x, x[:, :2], s, 60) for s in ({}, per_example_uses(model, guide, x))
     )
     assert own[:, 1:].var(0).sum() < shared[:, 1:].var(0).sum() / 3
 
@@ -92,7 +91,7 @@ def test_a_zero_input_has_finite_gradients_and_no_added_noise():
     model = mcd.BNN(nn.Linear(3, 2, bias=False), likelihood=mcd.Gaussian(1e18)).float()
     x = torch.zeros(5, 3, dtype=torch.float32)
     guide = mcd.AutoMeanField(model)
-    values = repeated(model, guide, x, x[:, :2], per_example_readings(model, guide, x), 2)
+    values = repeated(model, guide, x, x[:, :2], per_example_uses(model, guide, x), 2)
     assert values.isfinite().all()
     assert values[0, 0] == values[1, 0]
 
@@ -111,8 +110,8 @@ class Irregular(nn.Module):
 
 def test_only_weights_that_a_layer_applies_to_the_examples_get_per_example_noise():
     model, x = mcd.BNN(Irregular()), torch.randn(3, 3)
-    sites = per_example_readings(model, mcd.AutoDropout(model), x)
-    assert {site: reading.once for site, reading in sites.items()} == {
+    sites = per_example_uses(model, mcd.AutoDropout(model), x)
+    assert {site: use.once for site, use in sites.items()} == {
         "net.twice.weight": False,
         "net.by_position.weight": False,
         "net.plain.weight": True,

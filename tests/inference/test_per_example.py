@@ -6,8 +6,8 @@ from torch import nn
 
 import pyro_mcd as mcd
 from pyro_mcd.family.noise import TorchNoise
+from pyro_mcd.inference.layer_uses import per_example_uses
 from pyro_mcd.inference.per_example import UndrawnWeight
-from pyro_mcd.inference.readings import per_example_readings
 
 DRAWS = 6000
 
@@ -63,10 +63,10 @@ GUIDES = {
 }
 
 
-def per_example_outputs(model, guide, x, readings):
+def per_example_outputs(model, guide, x, uses):
     noise = TorchNoise()
     weights = [
-        UndrawnWeight(q, readings[name], noise, noise) if name in readings else q.rsample()
+        UndrawnWeight(q, uses[name], noise, noise) if name in uses else q.rsample()
         for name, q in guide.distributions().items()
     ]
     return model.outputs(weights, x)
@@ -78,14 +78,12 @@ def test_each_example_has_the_distribution_that_a_shared_draw_gives_it(case, gui
     make, row, axis = CASES[case]
     model = mcd.BNN(make())
     guide, x = GUIDES[guide_name](model), row.expand(20, *row.shape)
-    readings = per_example_readings(model, guide, x)
-    assert {reading.axis for reading in readings.values()} == ({axis} - {None})
+    uses = per_example_uses(model, guide, x)
+    assert {use.axis for use in uses.values()} == ({axis} - {None})
     if axis is None:
         return
     with torch.no_grad():
-        own = torch.cat(
-            [per_example_outputs(model, guide, x, readings) for _ in range(DRAWS // 20)]
-        )
+        own = torch.cat([per_example_outputs(model, guide, x, uses) for _ in range(DRAWS // 20)])
         draws = [q.sample((DRAWS,)) for q in guide.distributions().values()]
         shared = torch.vmap(lambda *weights: model.outputs(weights, x[:1])[0])(*draws)
     spread = shared.std(0)
@@ -99,8 +97,8 @@ def test_narrow_noise_keeps_its_variance_when_rows_are_dropped():
     model = mcd.BNN(summed(nn.Conv1d(4, 2, 2, bias=False)))
     guide, x = mcd.AutoDropout(model, 0.5), STEPS.expand(2, 4, 3)
     next(guide.parameters()).data.zero_()
-    readings = per_example_readings(model, guide, x)
+    uses = per_example_uses(model, guide, x)
     with torch.no_grad():
-        own = torch.cat([per_example_outputs(model, guide, x, readings) for _ in range(1500)])
+        own = torch.cat([per_example_outputs(model, guide, x, uses) for _ in range(1500)])
     expected = 1e-3 * STEPS.unfold(1, 2, 1).sum(1).norm()
     assert own.std().item() == pytest.approx(expected.item(), rel=0.06)

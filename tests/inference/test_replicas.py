@@ -8,16 +8,16 @@ from scipy import stats
 from torch import nn
 
 import pyro_mcd as mcd
-from pyro_mcd.inference import compiler
-from pyro_mcd.inference.batches import Batches
 from pyro_mcd.inference.elbo import elbo_terms
+from pyro_mcd.inference.engine import compiler
+from pyro_mcd.inference.engine.batches import Batches
+from pyro_mcd.inference.engine.noise_buffer import NoiseBuffer, NoiseCounter, NoiseSource
+from pyro_mcd.inference.engine.step import ReplicaStep
+from pyro_mcd.inference.engine.trainer import Engine, Trainer
+from pyro_mcd.inference.layer_uses import per_example_uses
 from pyro_mcd.inference.loop import train
-from pyro_mcd.inference.readings import per_example_readings
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import ADAM_BETAS, Schedule
-from pyro_mcd.inference.step import ReplicaStep
-from pyro_mcd.inference.tape import Tape, TapeMeasure, TapeSource
-from pyro_mcd.inference.trainer import Engine, Trainer
 from pyro_mcd.models.mlp import MLP
 
 SCHEDULE = Schedule(steps=12, batch_size=8, kl_warmup=0.5)
@@ -64,20 +64,20 @@ def test_a_replicated_step_has_each_replicas_own_elbo_and_gradient(share_noise):
     fits = replicas()
     step = ReplicaStep(fits, share_noise=share_noise)
     x, y = (part[0] for part in Batches(fits, 8).draw(1))
-    source = TapeSource(step.measure(x[0], y[0]), [0, 1, 2], x)
+    source = NoiseSource(step.measure(x[0], y[0]), [0, 1, 2], x)
     noise = [part[0, 0] if share_noise else part[0] for part in source.draw(1)]
     weights = torch.tensor([-1.0, 1.0])
     with pyro.validation_enabled(False):
         terms, gradient = step.gradient(x, y, *noise, weights, step.state[0], step.state[3:])
     for i, fit in enumerate(fits):
-        tape = Tape(*(part if share_noise else part[i] for part in noise))
+        buffer = NoiseBuffer(*(part if share_noise else part[i] for part in noise))
         own = elbo_terms(
             fit.model,
             fit.guide,
             x[i],
             y[i],
-            noise=tape,
-            per_example=per_example_readings(fit.model, fit.guide, x[i]),
+            noise=buffer,
+            per_example=per_example_uses(fit.model, fit.guide, x[i]),
         )
         leaves = [fit.model.likelihood.log_noise, *fit.guide.parameters()]
         expected = torch.autograd.grad(own.kl - own.log_likelihood, leaves)
@@ -134,10 +134,10 @@ def test_each_epoch_holds_each_of_a_replicas_rows_once():
         assert not torch.equal(epochs[0], epochs[1])
 
 
-def test_tapes_hold_independent_standard_variates():
-    measure = TapeMeasure()
+def test_noise_buffers_hold_independent_standard_variates():
+    measure = NoiseCounter()
     measure.uniforms, measure.normals = 5000, 5001
-    uniform, normal = TapeSource(measure, [1, 2], torch.empty(0)).draw(2)
+    uniform, normal = NoiseSource(measure, [1, 2], torch.empty(0)).draw(2)
     assert stats.kstest(uniform.flatten(), "uniform").pvalue > 0.01
     assert stats.kstest(normal.flatten(), "norm").pvalue > 0.01
     series = torch.cat([uniform.flatten(0, 1), normal.flatten(0, 1)[:, :5000]])

@@ -14,7 +14,9 @@ from torch.nn import functional
 
 import pyro_mcd as mcd
 from pyro_mcd.inference.elbo import elbo_terms
-from pyro_mcd.models.likelihoods import LIKELIHOODS, NOISE_FLOOR, START_NOISE
+from pyro_mcd.likelihoods.base import as_likelihood
+from pyro_mcd.likelihoods.location_scale import NOISE_FLOOR, START_NOISE
+from pyro_mcd.likelihoods.named import LIKELIHOODS
 from pyro_mcd.models.mlp import ACTIVATIONS, MLP
 
 
@@ -98,7 +100,7 @@ SCIPY = {
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_likelihoods_match_scipy(name):
-    net, x = network(LIKELIHOODS[name]().width(3)), torch.randn(7, 3)
+    net, x = network(as_likelihood(name).width(3)), torch.randn(7, 3)
     model = mcd.BNN(net, likelihood=name)
     guide = mcd.AutoDropout(model, 0.0, scale=1e-14)
     y = Predictive(model, guide=guide, num_samples=2, parallel=True)(x)["y"][0]
@@ -127,7 +129,7 @@ class Functional(nn.Linear):
 def test_existing_dropout_is_skipped_and_reported(net):
     model, x = mcd.BNN(net), torch.randn(20, 3)
     with pytest.warns(mcd.Notice, match="own dropout is skipped"):
-        output = model.outputs(model.starts(), x)
+        output = model.outputs(model.initial_weights(), x)
     torch.testing.assert_close(output, functional.linear(x, *net.parameters()))
 
 

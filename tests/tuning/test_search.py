@@ -5,13 +5,15 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
 import pyro_mcd as mcd
-from pyro_mcd.inference.trainer import Trainer
-from pyro_mcd.models.likelihoods import as_likelihood
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.inference.engine.trainer import Trainer
+from pyro_mcd.likelihoods.any_noise import AnyNoise
+from pyro_mcd.likelihoods.base import as_likelihood
+from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import candidates, search
 from pyro_mcd.tuning.plan import Plan
-from pyro_mcd.tuning.problem import Problem, Scaling
-from pyro_mcd.tuning.settings import Settings
-from pyro_mcd.tuning.validation import AnyNoise, Result, Score
+from pyro_mcd.tuning.validation import Result, Score
 
 FEW = {"steps": 8, "compile": False}
 
@@ -37,12 +39,6 @@ def test_the_chosen_settings_repeat_the_fit_with_no_search(line):
     again = mcd.fit(x, y, compile=False, **vars(tuned.settings))
     assert again.tuning is None
     np.testing.assert_array_equal(again.predict(x).std, tuned.predict(x).std)
-
-
-def test_noise_scale_multiplies_the_learned_noise(quick_fit, line):
-    x, y = line()
-    plain, wide = (quick_fit(x, y, noise_scale=s).predict(x).aleatoric_std for s in (None, 2.0))
-    np.testing.assert_allclose(wide, 2 * plain, rtol=1e-3)
 
 
 def test_pure_noise_gets_strong_regularisation_and_a_clean_signal_weak():
@@ -90,7 +86,7 @@ def test_the_searchs_stand_in_has_each_noise_models_density(model):
     likelihood, output, y = as_likelihood(model), 0.3 * torch.randn(9, 2), 0.3 * torch.randn(9, 1)
     expected = likelihood(output[:, : likelihood.width(1)]).log_prob(y)
     torch.testing.assert_close(
-        AnyNoise(likelihood)(output).log_prob(y), expected, atol=0.02, rtol=0
+        AnyNoise.like(likelihood)(output).log_prob(y), expected, atol=0.02, rtol=0
     )
 
 

@@ -1,0 +1,1 @@
+"""Argument checks, notices, limits, atomic writes and the process's shared state."""

@@ -1,0 +1,1 @@
+"""`compare`, its result and the folder that the command line writes."""

@@ -1,0 +1,60 @@
+"""`compare`: which guide should I use?"""
+
+from typing import Any
+
+from pyro_mcd._utils.checks import check_count, check_fraction
+from pyro_mcd._utils.notices import collected_notices, notify
+from pyro_mcd._utils.turns import in_turn
+from pyro_mcd.comparison.comparison import Comparison
+from pyro_mcd.data.pairing import split_off
+from pyro_mcd.evaluation.experiment import Experiment, Guides
+from pyro_mcd.evaluation.splits import make_splits
+
+
+def compare(
+    x: Any,
+    y: Any,
+    guides: Guides = ("dropout", "mean-field"),
+    *,
+    splits: Any = 5,
+    groups: Any = None,
+    draws: int = 500,
+    level: float = 0.9,
+    seed: int = 0,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Comparison:
+    """Cross-validate several guides on the same splits and seeds; rank by held-out log density.
+
+        compare(x, y, ["dropout", "mean-field", AutoNormal])
+        compare(x, y, {"low": {"drop_rate": 0.01}, "high": {"drop_rate": 0.2}}, hidden=(50,))
+
+    Args:
+        x, y: as for `fit`.
+        guides: names or functions from a model to a guide; or a mapping from each row's name to
+            one of those, or to that row's own keywords of `fit`.
+        splits: how many folds, which are stratified by class; or a splitter, such as `GapSplit()`
+            or scikit-learn's `TimeSeriesSplit()`; or pairs of training and test positions.
+        groups: a label for each row, or the name of a column of them, which is then no input.
+            Rows with one label stay on one side of every split.
+        draws: posterior draws per prediction.
+        level: the probability of the intervals whose coverage and width are reported.
+        seed: fixes the splits and every fit.
+        n_jobs: joblib workers. Under `joblib.parallel_config("dask")`, they are a cluster's.
+        progress: whether to show bars; by default, in terminals and notebooks.
+        options: keywords of `fit`, which go to every row that has a use for them.
+    """
+    check_fraction("level", level)
+    experiment = Experiment.of(guides, options)
+    x, groups = split_off(x, groups)
+    with in_turn(), collected_notices() as notices:
+        data = experiment.dataset(x, y)
+    for message in notices:
+        notify(message)
+    made = make_splits(splits, x, data, groups, check_count("seed", seed, minimum=0))
+    comparison = Comparison(*experiment.run(data, made, draws, level, seed, n_jobs, progress))
+    comparison.notices[:0] = notices
+    described = splits if isinstance(splits, int) or hasattr(splits, "split") else "given rows"
+    comparison.options |= {"splits": described, "grouped": groups is not None}
+    return comparison

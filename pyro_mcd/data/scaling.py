@@ -1,0 +1,78 @@
+"""Standardisation."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+from pyro_mcd.models.bnn import BNN
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """Of each column, in float64. `rounding` is the relative precision of the values."""
+
+    count: int
+    mean: Tensor
+    std: Tensor
+    low: Tensor
+    high: Tensor
+    rounding: float
+
+    @classmethod
+    def of(cls, values: Tensor) -> Self:
+        rounding, values = 4 * torch.finfo(values.dtype).eps, values.double()
+        spread = values.std(0, correction=0)
+        return cls(len(values), values.mean(0), spread, values.amin(0), values.amax(0), rounding)
+
+    @classmethod
+    def of_inputs(cls, x: Tensor) -> Self:
+        """By column for a table. Images and sequences are scaled as a whole."""
+        return cls.of(x if x.dim() == 2 else x.reshape(-1, 1))
+
+    def joined(self, other: "Moments | None") -> "Moments":
+        if other is None:
+            return self
+        count, gap = self.count + other.count, other.mean - self.mean
+        share = other.count / count
+        variance = torch.lerp(self.std**2, other.std**2, share) + share * (1 - share) * gap**2
+        low, high = self.low.minimum(other.low), self.high.maximum(other.high)
+        return Moments(count, self.mean + share * gap, variance.sqrt(), low, high, self.rounding)
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """value = centre + unit · standardised value, in float64 so that offsets lose no digits."""
+
+    centre: Tensor
+    unit: Tensor
+
+    @classmethod
+    def of(cls, name: Literal["x", "y"], moments: Moments) -> Self:
+        """A constant input is ignored; a constant target's unit is its own size."""
+        size, unit = moments.low.abs().maximum(moments.high.abs()), moments.std
+        constant = moments.high - moments.low <= moments.rounding * size
+        if not (constant | (unit.isfinite() & (unit > 0))).all():
+            raise ValueError(f"{name} has values too large or small to standardise; rescale them")
+        # Training never sees a constant input's weights, so a new value there must not reach them.
+        fallback = math.inf if name == "x" else torch.where(size > 0, size, 1.0)
+        return cls(moments.mean, torch.where(constant, fallback, unit))
+
+    @classmethod
+    def unchanged(cls) -> Self:
+        return cls(torch.zeros(1, dtype=torch.float64), torch.ones(1, dtype=torch.float64))
+
+    def apply(self, values: Tensor) -> Tensor:
+        return (values - self.centre) / self.unit
+
+
+def take_units(model: BNN) -> tuple[Scaling | None, Scaling]:
+    """The inverse of `Problem.restore_units`: the scalings of x and y, which the model gives up."""
+    x_scaling = None
+    if model.input_centre is not None and model.input_unit is not None:
+        x_scaling = Scaling(model.input_centre.cpu(), model.input_unit.cpu())
+        model.input_centre = model.input_unit = None
+    units = model.likelihood.release_units()
+    return x_scaling, Scaling(*(part.cpu() for part in units)) if units else Scaling.unchanged()

@@ -1,0 +1,270 @@
+"""What the text in a table's cells means: a number, a date, yes or no, a label, or nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+from unicodedata import normalize
+
+import numpy as np
+import pandas as pd
+
+from pyro_mcd._utils.checks import check_choice
+from pyro_mcd._utils.notices import notify
+
+ColumnKind = Literal["number", "boolean", "date", "category"]
+Cells = Any  # A Series. Its stubs cannot follow the nullable types.
+
+TEXT = "string[pyarrow]"
+MISSING = {"", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "\\n", "."}
+# These stand for a missing value too, unless a column of labels has another way to say so.
+MISSING_OR_LABEL = {"none", "nil", "missing", "?", "-", "--", "–", "—"}
+_YES_OR_NO = {"true": True, "yes": True, "false": False, "no": False}
+_SHORT_YES_OR_NO = {"y": True, "t": True, "1": True, "n": False, "f": False, "0": False}
+
+_PLAIN = r"[+-]?(?:[0-9]+[{mark}]?[0-9]*|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?"
+_GROUPED = r"[+-]?[1-9][0-9]{{0,2}}(?:[{groups}][0-9]{{3}})+(?:[{mark}][0-9]*)?"
+_GROUP_MARKS = {".": ", '’", ",": ". '’"}
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－", "0123456789.,-")
+_SIGNS = r" ?[$€£¥%] ?"
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
+_YEAR_LAST = r"\d{1,2}[-/.] ?\d{1,2}[-/.] ?\d{4}|\d{1,2}[-/]\d{1,2}[-/]\d\d|\d\d\.\d\d\.\d\d"
+_COMPACT = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
+_DATE = (
+    rf"(?:\d{{4}}[-/.]\d{{1,2}}[-/.]\d{{1,2}}|\d{{4}}-(?:0[1-9]|1[0-2])|{_YEAR_LAST}"
+    rf"|(?:[a-z]+,? )?(?:{_DAY}[ /-]?{_MONTH},?[ /-]?\d{{2,4}}|{_MONTH} {_DAY},? \d{{4}}))"
+    r"(?:(?:t|,? )\d{1,2}:.*)?"
+)
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """What a table's own cells may leave in doubt. `semicolons` says that they part its columns."""
+
+    decimal: str | None = None
+    date_order: str | None = None
+    semicolons: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("decimal", self.decimal, (".", ",", None))
+        check_choice("date order", self.date_order, ("dmy", "mdy", None))
+
+
+def typed_table(
+    table: pd.DataFrame,
+    spelling: Spelling = Spelling(),
+    kinds: Mapping[Any, ColumnKind] | None = None,
+) -> pd.DataFrame:
+    """Each column in the type that `kinds` gives it, or that most of its cells call for."""
+    kinds = kinds or {}
+    columns = {name: _plainly_typed(table[name], kinds.get(name)) for name in table.columns}
+    texts = {name: cells for name, cells in columns.items() if cells.dtype == TEXT}
+    present = {name: cells.mask(is_missing(cells)) for name, cells in texts.items()}
+    found = {name: kinds.get(name) or _kind_of_text(cells) for name, cells in present.items()}
+    numbers = [_bare(present[name]) for name, kind in found.items() if kind == "number"]
+    spelling = replace(spelling, decimal=spelling.decimal or _decimal_mark(numbers, spelling))
+    parsers = {"number": _numbers, "boolean": _booleans, "date": _dates}
+    for name, kind in found.items():
+        if kind == "number" and name not in kinds:
+            _note_leading_zeros(present[name])
+        parse = parsers.get(kind)
+        columns[name] = parse(present[name], spelling) if parse else texts[name]
+    return pd.DataFrame(columns, index=table.index)
+
+
+def kind_of(cells: Cells) -> ColumnKind:
+    """That of a column of `typed_table`."""
+    kinds: dict[str, ColumnKind] = {"b": "boolean", "M": "date", "i": "number", "u": "number"}
+    return "number" if cells.dtype.kind == "f" else kinds.get(cells.dtype.kind, "category")
+
+
+def as_text(cells: Cells) -> Cells:
+    """Without stray spaces, and with whole numbers written alike whatever their type."""
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        cells = cells.astype(object).infer_objects()
+    text = cells.astype(TEXT)
+    if cells.dtype.kind == "f":
+        return text.str.removesuffix(".0")
+    return text.str.replace("[\u00a0\u202f\u2009]", " ", regex=True).str.strip()
+
+
+def is_missing(text: Cells, words: set[str] = MISSING | MISSING_OR_LABEL) -> Cells:
+    return text.isna() | text.str.lower().isin(words)
+
+
+def folded(text: str) -> str:
+    """A name or label without what people vary by accident, such as case or a last full stop."""
+    return " ".join(normalize("NFKC", text).casefold().split()).removesuffix(".")
+
+
+def where(cells: Cells, faulty: Any) -> str:
+    """The first faulty cell, as the start of a message."""
+    place, index = int(np.argmax(faulty)), cells.index
+    value, count = cells.iloc[place], int(np.sum(faulty))
+    row = f"line {index[place]}" if index.name == "line" else f"row {index[place]}"
+    others = f" (and {count - 1} more like it)" * (count > 1)
+    value = value.item() if isinstance(value, np.generic) else value
+    return f"{row}: the column {cells.name!r} holds {value!r}{others}"
+
+
+def _plainly_typed(cells: Cells, kind: ColumnKind | None) -> Cells:
+    """Text, or a type that needs no parsing and agrees with `kind`."""
+    if isinstance(cells.dtype, pd.CategoricalDtype) and kind in (None, "category"):
+        return cells
+    held = pd.api.types.infer_dtype(cells) if cells.dtype == object else ""
+    if held in ("floating", "integer", "mixed-integer-float", "decimal"):
+        cells = pd.to_numeric(cells)
+    elif isinstance(cells.dtype, pd.PeriodDtype):
+        cells = cells.dt.to_timestamp()
+    elif cells.dtype.kind == "m":
+        cells = cells.dt.total_seconds()
+    elif cells.dtype.kind == "M":
+        cells = pd.Series(pd.to_datetime(cells, utc=True)).dt.tz_localize(None)
+    elif cells.dtype.kind == "c":
+        raise ValueError(f"the column {cells.name!r} holds complex numbers")
+    own = kind_of(cells)
+    if own == "number" and (infinite := np.isinf(cells.to_numpy(float, na_value=np.nan))).any():
+        raise ValueError(f"{where(cells, infinite)}, which is not finite")
+    agrees = kind in (None, own) or (kind, own) == ("number", "boolean")
+    return cells if agrees and own != "category" else as_text(cells)
+
+
+def _kind_of_text(text: Cells) -> ColumnKind:
+    text = text.dropna()
+    if text.empty:
+        return "category"
+    if _matches(text, _COMPACT).all():
+        return "date"
+    bare = _bare(text)
+    if (_is_number(bare, ".") | _is_number(bare, ",")).mean() > 0.5:
+        return "number"
+    lower = text.str.lower()
+    if lower.isin(_YES_OR_NO).all() or set(lower.unique()) == {"y", "n"}:
+        return "boolean"
+    return "date" if _matches(lower, _DATE).mean() > 0.5 else "category"
+
+
+def _matches(text: Cells, pattern: str) -> Cells:
+    return text.str.fullmatch(f"(?:{pattern})", na=False).astype(bool)
+
+
+def _bare(text: Cells) -> Cells:
+    """Without a currency or per cent sign, and with one spelling of a minus."""
+    if not text.str.contains(r"[$€£¥%−(０-９]", na=False).any():
+        return text
+    text = text.str.translate(_FULL_WIDTH)
+    text = text.str.replace(r"^[$€£¥] *-$|^- *[$€£¥]$", "0", regex=True)  # An accountant's zero.
+    text = text.str.replace(_SIGNS, "", regex=True).str.replace("−", "-")
+    return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
+
+
+def _is_number(text: Cells, mark: str) -> Cells:
+    return _matches(text, f"{_PLAIN}|{_GROUPED}".format(mark=mark, groups=_GROUP_MARKS[mark]))
+
+
+def _decimal_mark(columns: list[Cells], spelling: Spelling) -> str:
+    readable = [(_is_number(text, "."), _is_number(text, ",")) for text in columns]
+    if any((point != comma).any() for point, comma in readable):
+        return "." if sum(point.sum() - comma.sum() for point, comma in readable) >= 0 else ","
+    # Only numbers such as 1.234 are left. A point is a decimal unless semicolons put it in doubt.
+    for text, (point, _) in zip(columns, readable, strict=True):
+        doubtful = point & text.str.contains("[.,]" if spelling.semicolons else ",", na=False)
+        if doubtful.any():
+            raise ValueError(
+                f"{where(text, doubtful)}, which could have a decimal or a thousands mark; "
+                "say which is the decimal mark, with --decimal . or --decimal , "
+                "(in Python, convert the column to numbers)"
+            )
+    return "."
+
+
+def _numbers(text: Cells, spelling: Spelling) -> Cells:
+    mark, bare = spelling.decimal or ".", _bare(text)
+    if (stray := text.notna() & ~_is_number(bare, mark)).any():
+        raise ValueError(
+            f"{where(text, stray)}, which is not a number with {mark!r} as its decimal mark. "
+            "Correct or clear it. If the column holds labels, make it categorical (--categorical)."
+        )
+    plain = bare.str.replace(f"[{_GROUP_MARKS[mark]}]", "", regex=True).str.replace(mark, ".")
+    numbers = (
+        plain.str.removeprefix("+").astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+    )
+    per_cent = text.str.contains("%", na=False).to_numpy(bool)
+    _check_one_unit(text, per_cent, numbers)
+    numbers = np.where(per_cent, numbers / 100, numbers)
+    known = numbers[~np.isnan(numbers)]
+    # A file cannot tell 1 from 1.0.
+    whole = np.isfinite(known).all() and ((known % 1 == 0) & (np.abs(known) < 2**53)).all()
+    return pd.Series(numbers, text.index, name=text.name).astype("Int64" if whole else float)
+
+
+def _check_one_unit(text: Cells, per_cent: Any, numbers: Any) -> None:
+    # Beside 37%, a plain 0.37 is what a spreadsheet holds, but a plain 37 is in doubt.
+    if per_cent.any() and (plain := ~per_cent & (np.abs(numbers) > 1)).any():
+        raise ValueError(f"{where(text, plain)}, among values with a % sign; write them all alike")
+    currencies = [text.str.contains(sign, regex=False, na=False) for sign in "$€£¥"]
+    if len(used := sorted(filter(np.any, currencies), key=np.sum)) > 1:
+        raise ValueError(f"{where(text, used[0])}, among amounts in another currency")
+
+
+def _note_leading_zeros(text: Cells) -> None:
+    if (padded := _matches(text, r"0[0-9]{2,}")).any():
+        notify(
+            f"{where(text, padded)}, which is read as a quantity. If it is a code, make the "
+            "column categorical (--categorical)."
+        )
+
+
+def _booleans(text: Cells, spelling: Spelling) -> Cells:
+    values = text.str.lower().astype(object).map(_YES_OR_NO | _SHORT_YES_OR_NO)
+    if (stray := text.notna() & values.isna()).any():
+        raise ValueError(f"{where(text, stray)}, which is neither yes nor no")
+    return values.astype("boolean")
+
+
+def _dates(text: Cells, spelling: Spelling) -> Cells:
+    lower = text.str.lower()
+    year_last = _matches(lower, rf"(?:{_YEAR_LAST})(?:\D.*)?")
+    if year_last.any():
+        # Rewritten with the month's place fixed, since a parser would swap what does not fit.
+        day_first = _is_day_first(text[year_last], spelling)
+        fields = text[year_last].str.extract(r"(\d+)\D+(\d+)\D+(\d+)(.*)")
+        day, month = (fields[0], fields[1]) if day_first else (fields[1], fields[0])
+        year = fields[2].where(fields[2].str.len() == 4, _century(fields[2]) + fields[2])
+        iso = text.copy()
+        iso[year_last.to_numpy()] = (
+            year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + fields[3]
+        ).to_numpy()
+    else:
+        iso = text
+    shaped = iso.where(_matches(lower, f"{_DATE}|{_COMPACT}"))
+    dates = pd.to_datetime(shaped, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
+    swappable = _matches(shaped, r"\d{4}\D(?:1[3-9]|[2-9]\d)\D.*")
+    if (others := (dates.isna() & shaped.notna() & ~swappable).to_numpy()).any():
+        parsed = pd.to_datetime(shaped[others], format="mixed", errors="coerce", utc=True)
+        dates[others] = parsed.dt.as_unit("us").array
+    if (stray := text.notna() & dates.isna()).any():
+        raise ValueError(f"{where(text, stray)}, which is not a date")
+    return dates.dt.tz_localize(None)
+
+
+def _century(year: Cells) -> Cells:
+    """Two-digit years run from 1969 to 2068, as in POSIX."""
+    return (year < "69").map({True: "20", False: "19"}).astype(TEXT)
+
+
+def _is_day_first(text: Cells, spelling: Spelling) -> bool:
+    if spelling.date_order is not None:
+        return spelling.date_order == "dmy"
+    first, second = text.str.extract(r"(\d+)\D+(\d+)").to_numpy(int).T
+    if (first > 12).any() or (second > 12).any():
+        return bool((first > 12).sum() >= (second > 12).sum())
+    # No country writes the month first with full stops.
+    if (doubtful := (first != second) & ~_matches(text, r"\d+\..*")).any():
+        raise ValueError(
+            f"{where(text, doubtful)}, which could have the day or the month first; "
+            "say which, with --date-order dmy or --date-order mdy "
+            "(in Python, convert the column with pandas.to_datetime)"
+        )
+    return True

@@ -1,1 +1,0 @@
-"""Comparing guides, and plots."""

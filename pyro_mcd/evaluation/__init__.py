@@ -1,0 +1,1 @@
+"""Guides on held-out rows: splits, fits, scores and checks."""

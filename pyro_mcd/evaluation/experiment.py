@@ -1,0 +1,184 @@
+"""Fitting and scoring every guide on every split."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from joblib import Parallel, delayed, effective_n_jobs
+from torch.utils.data import DataLoader
+
+from pyro_mcd._utils.checks import check_count
+from pyro_mcd._utils.global_state import spawn_seed
+from pyro_mcd._utils.names import name_of
+from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
+from pyro_mcd._utils.progress import progress_bar
+from pyro_mcd._utils.turns import in_turn
+from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.evaluation.results import Trial
+from pyro_mcd.evaluation.splits import Split
+from pyro_mcd.fitting.fitter import Fitter
+from pyro_mcd.guides.dropout import AutoDropout
+from pyro_mcd.models.rows import REGISTERED
+from pyro_mcd.predictive.scores import score_rows
+from pyro_mcd.settings.keywords import names_of
+from pyro_mcd.settings.options import Options
+from pyro_mcd.settings.settings import Guide, Settings, takes
+from pyro_mcd.tuning.candidates import free_settings
+
+# Untuned splits train together as replicas; a tuned one has replicas enough of its own. The
+# grouping is fixed, so that results do not depend on the number of workers.
+SPLITS_PER_JOB = 8
+
+# `compare` has a seed and a progress of its own, and the others are for a single fit.
+_NOT_BY_ROW = {"seed", "progress", "distributed", "checkpoint", "checkpoint_seconds"}
+_SETTINGS, _OPTIONS = names_of(Settings), names_of(Options) - _NOT_BY_ROW
+
+Guides = Sequence[Guide] | Mapping[str, Guide | Mapping[str, Any]]
+Outcome = Trial | DivergenceError
+
+
+class Outcomes(NamedTuple):
+    """The arguments of `Results`."""
+
+    by_guide: dict[str, list[Outcome]]
+    data: Dataset
+    splits: Sequence[Split]
+    notices: list[str]
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """How each row of a comparison is fitted, and the keywords that said so."""
+
+    fitters: dict[str, Fitter]
+    asked: dict[str, Any]
+
+    @classmethod
+    def of(cls, guides: Guides, shared: Mapping[str, Any]) -> Self:
+        if "guide" in shared:
+            raise TypeError("compare takes guides=[...], not guide=")
+        named = _named(guides)
+        fitters = {name: _fitter(shared, own) for name, own in named.items()}
+        for setting in _SETTINGS & {name for name, value in shared.items() if value is not None}:
+            if not any(takes(fitter.settings.guide, setting) for fitter in fitters.values()):
+                raise ValueError(f"{setting} has no meaning for any of these guides")
+        asked = {}
+        for name, fitter in fitters.items():
+            given = fitter.settings.shown() | {
+                key: getattr(fitter.options, key) for key in sorted(_OPTIONS)
+            }
+            asked[name] = {key: value for key, value in given.items() if value is not None}
+        return cls(fitters, asked)
+
+    def dataset(self, x: Any, y: Any) -> Dataset:
+        if isinstance(x, DataLoader):
+            raise ValueError(
+                "a comparison splits the rows, so it needs arrays and not a DataLoader"
+            )
+        settings = [fitter.settings for fitter in self.fitters.values()]
+        if len(kinds := {each.kind for each in settings if each.kind is not None}) > 1:
+            raise ValueError(
+                f"the rows' likelihoods treat y in different ways ({', '.join(sorted(kinds))}), "
+                "so their log densities cannot be compared"
+            )
+        net = next((each.net for each in settings if each.net is not None), None)
+        return Dataset.of(x, y, kinds.pop() if kinds else None, net)
+
+    def run(
+        self,
+        data: Dataset,
+        splits: Sequence[Split],
+        draws: int,
+        level: float,
+        seed: int,
+        n_jobs: int | None,
+        progress: bool | None,
+    ) -> Outcomes:
+        check_count("draws", draws)
+        with in_turn(), collected_notices():  # The fits themselves repeat these.
+            largest = data.training(max((split.train for split in splits), key=len))
+            for fitter in self.fitters.values():
+                fitter.task(largest, seed)
+        folds = [(split, spawn_seed(seed, number)) for number, split in enumerate(splits)]
+        jobs = []
+        for name, fitter in self.fitters.items():
+            alone = fitter.settings.traits.method != "svi" or free_settings(
+                fitter.settings, data.targets.kind == "real"
+            )
+            size = 1 if alone else SPLITS_PER_JOB
+            jobs += [(at, name, folds[at : at + size]) for at in range(0, len(folds), size)]
+        # Alternating the guides lets workers compile different steps at the same time.
+        jobs.sort(key=lambda job: job[0])
+        run = Parallel(n_jobs=n_jobs, return_as="generator")
+        inner = progress if effective_n_jobs(n_jobs) == 1 else False
+        fitters = {
+            name: Fitter(fitter.settings, replace(fitter.options, progress=inner))
+            for name, fitter in self.fitters.items()
+        }
+        calls = (
+            delayed(_run_job)(fitters[name], data, part, draws, level, dict(REGISTERED))
+            for _, name, part in jobs
+        )
+        results: dict[str, list[Outcome]] = {name: [] for name in fitters}
+        notices: dict[str, None] = {}
+        with progress_bar(len(fitters) * len(splits), "compare", progress, unit="fit") as bar:
+            for (outcomes, messages), (_, name, _) in zip(run(calls), jobs, strict=True):
+                results[name] += outcomes
+                notices |= dict.fromkeys(f"{name}: {message}" for message in messages)
+                bar.update(len(outcomes))
+        for message in notices:
+            notify(message)
+        options = {"guides": self.asked, "draws": draws, "level": level, "seed": seed}
+        return Outcomes(results, data, splits, list(notices), options)
+
+
+def _run_job(
+    fitter: Fitter,
+    data: Dataset,
+    folds: Sequence[tuple[Split, int]],
+    draws: int,
+    level: float,
+    registered: Mapping[type, Any],
+) -> tuple[list[Outcome], list[str]]:
+    """Fit and score some splits. A worker has no registered layers, and no one sees its notices."""
+    REGISTERED.update(registered)
+    with in_turn(), collected_notices() as messages:
+        tasks = [fitter.task(data.training(split.train), seed) for split, seed in folds]
+        outcomes: list[Outcome] = []
+        for result, (split, seed) in zip(fitter.fit_each(tasks), folds, strict=False):
+            if isinstance(result, DivergenceError):
+                outcomes.append(result)
+                continue
+            if result.interrupted:
+                raise KeyboardInterrupt  # Half-trained guides cannot be compared fairly.
+            test = data.take(split.test)
+            with collected_notices():  # Held-out rows are bound to hold the odd new category.
+                prediction = result.predict(test.rows, draws, seed)
+            outcomes.append(Trial(result, score_rows(prediction, test.labels, data.targets, level)))
+    return outcomes, messages
+
+
+def _named(guides: Any) -> dict[str, Mapping[str, Any]]:
+    if not isinstance(guides, Mapping):
+        guides = [guides] if isinstance(guides, str) or callable(guides) else list(guides)
+        names = [guide if isinstance(guide, str) else name_of(guide) for guide in guides]
+        if len(set(names)) < len(names):
+            raise ValueError(f"the guides' names {names} repeat; pass a mapping of name to guide")
+        guides = dict(zip(names, guides, strict=True))
+    if not guides:
+        raise ValueError("guides is empty: name at least one")
+    return {str(n): g if isinstance(g, Mapping) else {"guide": g} for n, g in guides.items()}
+
+
+def _fitter(shared: Mapping[str, Any], own: Mapping[str, Any]) -> Fitter:
+    if unknown := sorted({*shared, *own} - _SETTINGS - _OPTIONS):
+        raise TypeError(f"compare got unknown keywords: {unknown}")
+    guide = own.get("guide", "dropout")
+    # A class that takes a rate keeps the option, so that `Settings` refuses it in plain words.
+    rated = isinstance(guide, type) and issubclass(guide, AutoDropout)
+    kept = _OPTIONS | {
+        name for name in _SETTINGS if takes(guide, name) or (rated and name == "drop_rate")
+    }
+    options = {name: value for name, value in shared.items() if name in kept} | dict(own)
+    return Fitter.of(options)

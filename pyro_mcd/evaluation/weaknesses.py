@@ -1,0 +1,141 @@
+"""Checks for the ways in which both families are known to fail."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_mcd._utils.checks import check_count
+from pyro_mcd._utils.notices import collected_notices
+from pyro_mcd._utils.turns import in_turn
+from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.folds import stratified_folds
+from pyro_mcd.evaluation.experiment import Experiment, Guides
+from pyro_mcd.evaluation.results import Results
+from pyro_mcd.evaluation.splits import (
+    Split,
+    as_table,
+    feature_place,
+    feature_values,
+    gap_features,
+    middle_third,
+)
+from pyro_mcd.posterior.posterior import Posterior
+
+FOLDS, FEWER_ROWS, FEWEST_ROWS = 5, 4, 40
+STDS_AWAY = 3.0
+# A check passes if the spread grows by this factor, and in every repeat grows at all.
+GROWTH = 1.2
+# Below this share of the whole spread there is only rounding, whose ratios mean nothing.
+NO_SPREAD = 1e-4
+CHECKS = "less data", "gap", "far away"
+
+
+def check_uncertainty(
+    x: Any,
+    y: Any,
+    guides: Guides = ("dropout", "mean-field"),
+    *,
+    feature: int | str | None = None,
+    repeats: int = 2,
+    draws: int = 500,
+    seed: int = 0,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """Does each guide's epistemic uncertainty grow where it should?
+
+    Each check has a `ratio`: the spread on held-out rows under a harder condition, over that of a
+    fit to all the other rows. It `passed` if that is at least 1.2, and above 1 in every repeat.
+    A guide with no epistemic spread has no ratio.
+
+    - "less data": a fit to a quarter of the rows. An exact posterior gives up to about 2.
+    - "gap": a fit without the middle third of `feature`, on the held-out rows in that third.
+    - "far away": the same fit, with `feature` three standard deviations beyond its range.
+
+    Args:
+        x, y, guides, draws, seed, n_jobs, progress, options: as for `compare`.
+        feature: a numeric or date column. By default, the number most correlated with a target.
+        repeats: how many different fifths of the rows to hold out. Each costs three fits.
+    """
+    if check_count("repeats", repeats) > FOLDS:
+        raise ValueError(f"repeats can be at most {FOLDS}, got {repeats}")
+    experiment = Experiment.of(guides, options)
+    with in_turn():
+        data = experiment.dataset(x, y)
+    if len(data) < FEWEST_ROWS:
+        raise ValueError(f"these checks need at least {FEWEST_ROWS} rows, got {len(data)}")
+    table = as_table(data.table)
+    feature = _most_related(table, data) if feature is None else feature
+    name: Any = table.columns[feature] if isinstance(feature, int) else feature
+    values = feature_values(table, str(name))
+    place, far = feature_place(table, str(name)), _beyond(values)
+    if (column := table.iloc[:, place]).dtype.kind == "M":
+        far = (column.min() + pd.to_timedelta(far.round(), "s")).to_numpy()
+    inside, splits = middle_third(values), []
+    for test in stratified_folds(data.y, data.targets.kind, FOLDS, seed)[:repeats]:
+        train = np.delete(np.arange(len(data)), test)
+        if not inside[test].any():
+            raise ValueError(f"the feature {name!r} has too few distinct values for a gap")
+        fewer = train[stratified_folds(data.y[train], data.targets.kind, FEWER_ROWS, seed)[0]]
+        splits += [Split(rows, test) for rows in (train, fewer, train[~inside[train]])]
+    comparison = Results(*experiment.run(data, splits, draws, 0.9, seed, n_jobs, progress))
+
+    def spread(posterior: Posterior, rows: pd.DataFrame) -> float:
+        prediction = posterior.predict(rows, draws, seed)
+        share = np.mean(prediction.epistemic_std**2) / np.mean(prediction.std**2)
+        return float(np.sqrt(np.mean(prediction.epistemic_std**2))) * bool(share > NO_SPREAD**2)
+
+    def ratios(fits: Sequence[Posterior], test: Array) -> list[float]:
+        (whole, fewer, gapped), rows = fits, table.iloc[test]
+        within, moved = rows[inside[test]], rows.copy()
+        moved.isetitem(place, far[test])
+        pairs = [(fewer, rows, rows), (gapped, within, within), (whole, moved, rows)]
+        with collected_notices():
+            return [
+                spread(fit, hard) / (spread(whole, easy) or np.nan) for fit, hard, easy in pairs
+            ]
+
+    by_guide = {
+        guide: np.array([ratios(fits[i : i + 3], splits[i].test) for i in range(0, len(fits), 3)])
+        for guide, fits in comparison.posteriors.items()
+    }
+    return _table(by_guide, list(experiment.fitters)).assign(feature=name)
+
+
+def _most_related(table: pd.DataFrame, data: Dataset) -> str:
+    y = data.y.numpy()
+    targets = pd.get_dummies(y, dtype=float) if y.ndim == 1 else pd.DataFrame(y)
+    targets = targets.loc[:, targets.nunique() > 1]
+
+    def strength(place: int) -> float:
+        return targets.corrwith(pd.Series(feature_values(table, place))).abs().max()
+
+    return str(table.columns[max(gap_features(table), key=strength)])
+
+
+def _beyond(values: Array) -> Array:
+    """Each value, moved well past the nearer end of their range."""
+    reach = STDS_AWAY * np.nanstd(values)
+    low, high = np.nanmin(values) - reach, np.nanmax(values) + reach
+    return np.where(values < np.nanmedian(values), low, high)
+
+
+def _table(ratios: Mapping[str, Array], guides: Sequence[str]) -> pd.DataFrame:
+    rows = {}
+    for guide in guides:
+        # A guide that diverged has no ratios, and passes nothing.
+        by_check = ratios.get(guide, np.full((1, len(CHECKS)), np.nan)).T
+        for check, values in zip(CHECKS, by_check, strict=True):
+            ratio, lowest = values.prod() ** (1 / len(values)), values.min()
+            passed = bool(ratio >= GROWTH and lowest > 1)
+            rows[guide, check] = {
+                "ratio": ratio,
+                "lowest": lowest,
+                "highest": values.max(),
+                "passed": passed,
+            }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["guide", "check"])

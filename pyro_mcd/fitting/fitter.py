@@ -1,0 +1,64 @@
+"""From checked data to posteriors: standardise it, and hand it to the guide's method."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from pyro_mcd._utils.devices import resolve_device
+from pyro_mcd._utils.notices import DivergenceError
+from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.problem import as_problem, scalings
+from pyro_mcd.inference.engine.shard import Shard
+from pyro_mcd.inference.engine.trainer import Engine
+from pyro_mcd.io.checkpoint_file import Checkpoint
+from pyro_mcd.likelihoods.base import as_likelihood
+from pyro_mcd.methods.base import Method, Run, Task
+from pyro_mcd.methods.registry import METHODS
+from pyro_mcd.posterior.posterior import Posterior
+from pyro_mcd.settings.keywords import take_keywords
+from pyro_mcd.settings.options import Options
+from pyro_mcd.settings.settings import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Fitter:
+    """Fits one set of settings to any number of data sets."""
+
+    settings: Settings
+    options: Options
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        return cls(take_keywords(Settings, keywords), take_keywords(Options, keywords))
+
+    @property
+    def method(self) -> Method:
+        return METHODS[self.settings.traits.method]
+
+    @torch.inference_mode(False)
+    def task(self, data: Dataset, seed: int) -> Task:
+        """It refuses at once what could not be fitted."""
+        settings, options = self.settings, self.options
+        likelihood = as_likelihood(settings.likelihood or "gaussian")
+        units = scalings(data, settings.net, likelihood, options.standardise)
+        device = resolve_device(options.device, distributed=options.distributed)
+        problem = as_problem(data, settings.net, units, device)
+        self.method.check(settings, problem, options)
+        return Task(data, problem, seed)
+
+    @torch.inference_mode(False)
+    def fit_each(
+        self,
+        tasks: Sequence[Task],
+        shard: Shard | None = None,
+        checkpoint: Checkpoint | None = None,
+    ) -> list[Posterior | DivergenceError]:
+        """One result per task or, after an interrupt, for those that had begun."""
+        options, profile = self.options, tasks[0].problem.profile
+        cost = profile.multiplications if profile else None
+        engine = Engine(options.compile, bf16=options.precision == "bf16", multiplications=cost)
+        run = Run(engine, options.progress, shard, checkpoint)
+        fits = self.method.fit_each(self.settings, tasks, run)
+        return [fit if isinstance(fit, DivergenceError) else Posterior(fit) for fit in fits]

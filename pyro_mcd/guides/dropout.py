@@ -1,0 +1,104 @@
+"""Dropout as a guide."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from pyro_mcd._utils.checks import check_choice, check_known, check_positive, check_rate
+from pyro_mcd._utils.notices import notify
+from pyro_mcd.family.row_mixture import KLForm
+from pyro_mcd.guides.base import DEFAULT_SCALE, RowGuide
+from pyro_mcd.guides.factor import Factor
+from pyro_mcd.guides.sites import Site
+from pyro_mcd.guides.uses import Rows
+
+DEFAULT_RATE = 0.05
+
+
+class AutoDropout(RowGuide):
+    """MC dropout as a guide for any Pyro model: each row of weights follows a `RowMixture`.
+
+        guide = AutoDropout(model, drop_rate={"w1": 0.0, "w2": 0.1})
+        svi = SVI(model, guide, Adam({"lr": 0.01}), TraceMeanField_ELBO())
+
+    Matrices have their rows dropped: along the last axis, as in `x @ w`, or by input unit where
+    the matrix is a torch layer's weight. Vectors are biases: narrow, and never dropped. Scalar,
+    constrained and subsampled sites get a Gaussian with a learned scale.
+
+    Args:
+        model: a Pyro model, hand-written or a `PyroModule`.
+        drop_rate: the probability of dropping a row, for all matrices or by site name. Matrices
+            that a mapping leaves out get 0.05. Naming a vector drops its elements one by one.
+        scale: σ, the fixed width of both Gaussians.
+        kl: "analytic" or "exact"; see `RowMixture`.
+        row_dims: by site name, the axes along which one row extends, to override the rule.
+        create_plates: as for Pyro's autoguides, for latent sites in subsampled plates.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        drop_rate: float | Mapping[str, float] = DEFAULT_RATE,
+        *,
+        scale: float = DEFAULT_SCALE,
+        kl: KLForm = "analytic",
+        row_dims: Mapping[str, int | tuple[int, ...]] | None = None,
+        create_plates: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(model, create_plates)
+        check_choice("kl", kl, ("analytic", "exact"))
+        self._rates: dict[str, float] = {}
+        self._default_rate = DEFAULT_RATE
+        if isinstance(drop_rate, Mapping):
+            self._rates = {k: check_rate(f"drop_rate[{k!r}]", v) for k, v in drop_rate.items()}
+        else:
+            self._default_rate = check_rate("drop_rate", drop_rate)
+        self._scale = check_positive("scale", scale)
+        self._kl: KLForm = kl
+        self._row_dims = dict(row_dims or {})
+        self._setup_if_declared()
+
+    def make_factors(self, sites: list[Site]) -> list[Factor]:
+        names = [site.name for site in sites]
+        check_known("drop_rate", self._rates, names)
+        check_known("row_dims", self._row_dims, names)
+        factors = [self._factor(site) for site in sites]
+        if self._default_rate and not self._rates and not any(f.drops for f in factors):
+            notify(
+                f"AutoDropout found no matrix among the sites {names}, so nothing is dropped. "
+                "To drop a vector's elements, name it: drop_rate={name: rate}."
+            )
+        return factors
+
+    def _factor(self, site: Site) -> Factor:
+        rate = self._rates.get(site.name)
+        asked = bool(rate) or site.name in self._row_dims
+        if site.transform is not None or site.subsampled:
+            if asked:
+                raise ValueError(f"cannot drop site {site.name!r}: it is constrained or subsampled")
+            return Factor(site, self._scale, learn_scale=True)
+        if site.name in self._row_dims:
+            site = replace(site, rows=Rows(self._given_rows(site)))
+        if not (site.rows.dims or asked):
+            return self.bias_factor(site)
+        rate = self._default_rate if rate is None else rate
+        return self.dropped_factor(site, rate)
+
+    def dropped_factor(self, site: Site, rate: float) -> Factor:
+        return Factor(site, self._scale, learn_scale=False, drop_rate=rate, kl=self._kl)
+
+    def bias_factor(self, site: Site) -> Factor:
+        return Factor(site, self._scale, learn_scale=site.initial.dim() == 0)
+
+    def rescale(self) -> None:
+        """Divide kept rows by 1 − p as `nn.Dropout` does, so that the mean is the old `loc`."""
+        rates = self.drop_rates()
+        for factor in self._factors():
+            factor.loc.data /= 1 - rates.get(factor.site.name, 0.0)
+
+    def _given_rows(self, site: Site) -> tuple[int, ...]:
+        given, ndim = self._row_dims[site.name], site.initial.dim()
+        dims = (given,) if isinstance(given, int) else tuple(given)
+        if not all(-ndim <= dim < ndim for dim in dims):
+            raise ValueError(f"row_dims[{site.name!r}] is {given}, but the site has {ndim} axes")
+        return tuple(sorted({dim % ndim - ndim for dim in dims}))

@@ -1,0 +1,44 @@
+"""What the rest of the library asks of a guide, whatever its kind."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from pyro_mcd._utils.global_state import spawn_seed
+from pyro_mcd._utils.plain import Plain, Tensors
+
+Sampler = Callable[[range], list[Tensor]]
+
+MEAN_DRAWS = 500
+
+
+class FittedGuide(nn.Module):
+    # Whether a call is a pure function of tensors and given noise, which `vmap` and tracing need.
+    is_pure: ClassVar[bool] = False
+
+    def sampler(self, sites: Sequence[str], count: int, seed: int) -> Sampler:
+        """A function from a range of the `count` draws to their values at each of `sites`."""
+        raise NotImplementedError
+
+    def likelihood_draws(self, count: int, seed: int) -> Tensors:
+        """The likelihood's parameters in those draws, by name, if the guide has drawn them too."""
+        return {}
+
+    def mean_weights(self, sites: Sequence[str]) -> list[Tensor]:
+        draws = self.sampler(sites, MEAN_DRAWS, spawn_seed(0, 0))(range(MEAN_DRAWS))
+        return [values.mean(0) for values in draws]
+
+    def drop_rates(self) -> dict[str, float]:
+        """The current rate of each site that has one."""
+        return {}
+
+    def trained_tensors(self) -> list[Tensor]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def report_on_training(self) -> None:
+        """Notify the user of anything that training has done and that they should know."""
+
+    def saved_form(self) -> tuple[Plain, Tensors]:
+        """Its part of a model file. The content's "kind" says how `io.saved_member` reads it."""
+        raise NotImplementedError

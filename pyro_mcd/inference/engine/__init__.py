@@ -1,0 +1,1 @@
+"""Running steps fast: batches, noise, tracing, compiling and CUDA graphs."""

@@ -1,0 +1,120 @@
+"""Minibatches for every replica, gathered on the device where the data is."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from pyro_mcd._utils.global_state import seeded, spawn_seed
+from pyro_mcd.inference.replica import Replica
+from pyro_mcd.models.batch import Batch, Epochs, count_examples, each, parts, rebuilt
+
+
+class Batches:
+    """Endless epochs of each replica's examples, in its own random order, cut into equal batches.
+
+    A batch may span two epochs, which keeps every step the same shape. Replicas of one size share
+    a stream of shuffles, and each applies it to its own permutation of its examples: the cost of
+    shuffling then does not grow with their number.
+    """
+
+    def __init__(self, replicas: Sequence[Replica], batch_size: int) -> None:
+        self.size = min(batch_size, *(replica.size for replica in replicas))
+        self._count = len(replicas)
+        sources = {(id(replica.x), id(replica.y)): replica for replica in replicas}
+        columns = zip(*([*parts(source.x), source.y] for source in sources.values()), strict=True)
+        *x, self.y = (_join(list(column)) for column in columns)
+        self.x = rebuilt(replicas[0].x, x)
+        offsets, total = {}, 0
+        for key, source in sources.items():
+            offsets[key], total = total, total + len(source.y)
+
+        by_size = defaultdict(dict)  # type: ignore[var-annotated]
+        for index, replica in enumerate(replicas):
+            generator = torch.Generator().manual_seed(replica.seed)
+            examples = torch.randperm(replica.size, generator=generator)
+            if replica.indices is not None:
+                examples = replica.indices[examples]
+            by_size[replica.size][index] = examples + offsets[id(replica.x), id(replica.y)]
+        device = self.y.device
+        self._groups = [
+            (_Shuffles(size), torch.stack(list(examples.values()), 1).to(device))
+            for size, examples in by_size.items()
+        ]
+        grouped = [index for examples in by_size.values() for index in examples]
+        self._ungroup = torch.tensor(grouped).argsort().to(device)
+
+    def draw(self, steps: int) -> tuple[Batch, Tensor]:
+        """Inputs and targets of shape (steps, replicas, batch, ...)."""
+        picks = [
+            examples.index_select(0, to_device(shuffles.take(steps * self.size), examples.device))
+            for shuffles, examples in self._groups
+        ]
+        index = picks[0] if len(picks) == 1 else torch.cat(picks, 1)[:, self._ungroup]
+        index = index.view(steps, self.size, self._count).mT.flatten()
+        shape = steps, self._count, self.size
+        return (
+            each(lambda part: part.index_select(0, index).unflatten(0, shape), self.x),
+            self.y.index_select(0, index).unflatten(0, shape),
+        )
+
+    def skip(self, steps: int) -> None:
+        for shuffles, _ in self._groups:
+            shuffles.take(steps * self.size)
+
+
+class StreamedBatches:
+    """The same for one replica whose batches come from a loader, one step at a time."""
+
+    def __init__(self, replica: Replica) -> None:
+        assert replica.epochs is not None
+        self.size, self._seed = count_examples(replica.x), replica.seed
+        self._batches, self._drawn = self._endless(replica.epochs), 0
+
+    def draw(self, steps: int) -> tuple[Batch, Tensor]:
+        assert steps == 1
+        # Its shuffles and augmentations then do not depend on the random numbers of training.
+        with seeded(spawn_seed(self._seed, self._drawn)):
+            x, y = next(self._batches)
+        self._drawn += 1
+        return each(lambda part: part[None, None], x), y[None, None]
+
+    def skip(self, steps: int) -> None:
+        self.draw(steps)
+
+    @staticmethod
+    def _endless(epochs: Epochs) -> Iterator[tuple[Batch, Tensor]]:
+        for number in itertools.count():
+            epoch = epochs(number)
+            if (first := next(epoch, None)) is None:
+                raise ValueError("the loader is empty on a later pass; it must be re-iterable")
+            yield first
+            yield from epoch
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the device's queued work."""
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+class _Shuffles:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._generator = torch.Generator().manual_seed(size)
+        self._left = torch.empty(0, dtype=torch.long)
+
+    def take(self, count: int) -> Tensor:
+        if (missing := count - len(self._left)) > 0:
+            epochs = range(-(-missing // self._size))
+            fresh = [torch.randperm(self._size, generator=self._generator) for _ in epochs]
+            self._left = torch.cat([self._left, *fresh])
+        taken, self._left = self._left[:count], self._left[count:]
+        return taken
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -1,0 +1,93 @@
+"""Tracing a step to a graph of tensor operations, and compiling that graph.
+
+Every private torch API that compilation needs is used in this file only.
+"""
+
+import copy
+import functools
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from pyro_mcd._utils.notices import notify
+
+Step = Callable[..., Tensor]
+T = TypeVar("T")
+
+# Torch reports a step that it cannot trace or compile by these; inductor's are RuntimeErrors.
+FAILURES = RuntimeError, AssertionError, OSError
+
+_KEPT_STEPS = 64
+_kept: OrderedDict[Hashable, Any] = OrderedDict()
+
+
+def _reused(key: Hashable, inputs: Sequence[Tensor], make: Callable[[], T]) -> T:
+    layout = tuple((t.shape, t.stride(), t.dtype, t.device) for t in inputs)
+    key = key, layout, torch.get_num_threads(), torch.is_autocast_enabled(inputs[0].device.type)
+    if key not in _kept:
+        _kept[key] = make()
+        if len(_kept) > _KEPT_STEPS:
+            _kept.popitem(last=False)
+    _kept.move_to_end(key)
+    return _kept[key]
+
+
+def trace(step: Step, inputs: Sequence[Tensor], signature: Hashable | None) -> GraphModule:
+    """The graph of a step. Steps with one `signature` and the same inputs' shapes share it."""
+    if signature is None:
+        return _trace(step, inputs)
+    return _reused(signature, inputs, lambda: _trace(step, inputs))
+
+
+def _trace(step: Step, inputs: Sequence[Tensor]) -> GraphModule:
+    """Record one whole step: Pyro's handlers, the backward pass and Adam.
+
+    Python runs only here, so what varies between steps or fits has to be a tensor.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # Tracing takes a real step, so it gets copies.
+    graph = make_fx(lambda *tensors: step(*tensors))(*(tensor.clone() for tensor in inputs))
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        node.replace_all_uses_with(node.args[0])
+    graph.graph.eliminate_dead_code()
+    for node in graph.graph.nodes:
+        node.meta.clear()  # Tracing's stand-in tensors clash with inductor's own.
+    graph.recompile()
+    return graph
+
+
+def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Step:
+    """Fuse a traced step into kernels, or return the result of doing so before."""
+    constants = (getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr"))
+    key = graph.code, tuple(tuple(constant.flatten().tolist()) for constant in constants)
+    return _reused(key, inputs, lambda: _compile(copy.deepcopy(graph), inputs))
+
+
+def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Step:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Inductor warns about torch's own internals.
+        from torch import _inductor
+
+        # A C++ wrapper puts all kernels in one file, which halves the time to compile them.
+        options = {"size_asserts": False, "compile_threads": 1, "cpp_wrapper": inputs[0].is_cpu}
+        compiled: Any = _inductor.compile(graph, list(inputs), options=options)
+    return compiled
+
+
+@functools.cache
+def has_compiler() -> bool:
+    """Whether inductor can find a C++ compiler. The cache makes it say so only once."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except (RuntimeError, OSError):
+        notify("No C++ compiler was found, so training runs eagerly. Install g++ to speed it up.")
+        return False
+    return True

@@ -1,0 +1,217 @@
+"""One SVI step for any number of replicas, as a function of tensors alone."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyro_mcd.family.noise import Noise, TorchNoise
+from pyro_mcd.guides.external import ExternalGuide
+from pyro_mcd.inference.elbo import ElboTerms, elbo_terms
+from pyro_mcd.inference.engine.noise_buffer import NoiseBuffer, NoiseCounter
+from pyro_mcd.inference.engine.shard import Shard
+from pyro_mcd.inference.layer_uses import per_example_uses
+from pyro_mcd.inference.per_example import LayerUse
+from pyro_mcd.inference.replica import Replica
+from pyro_mcd.inference.schedule import Rates, adam_update
+from pyro_mcd.models.batch import Batch, count_examples, each, take
+from pyro_mcd.models.bindings import Bindings
+from pyro_mcd.models.bnn import BNN
+
+
+class ReplicaStep:
+    """Runs the first replica's model and guide on every replica's tensors, under `vmap`.
+
+    `state` holds those tensors: all parameters flattened into one, Adam's two moments, and then
+    the buffers (rates, prior scales, N), each with a leading replica axis unless there is one
+    replica. A call takes a step's inputs followed by `state`, updates the state in place, and
+    returns the ELBO's two terms for each replica.
+    """
+
+    def __init__(
+        self,
+        replicas: Sequence[Replica],
+        *,
+        share_noise: bool = False,
+        bf16: bool = False,
+        shard: Shard | None = None,
+    ) -> None:
+        first = replicas[0]
+        self.model, self.guide = first.model, first.guide
+        self._single, self._share_noise, self._bf16 = len(replicas) == 1, share_noise, bf16
+        self._shard = shard
+        self.per_example = per_example_uses(self.model, self.guide, first.x)
+        self._tensors = [_trained_and_fixed(replica) for replica in replicas]
+        trained, fixed = self._tensors[0]
+        self._bindings = Bindings(nn.ModuleList([self.model, self.guide]), [*trained, *fixed])
+        self._shapes = [tensor.shape for tensor in trained]
+        self._sizes = [tensor.numel() for tensor in trained]
+        with torch.no_grad():
+            flat = self._stack([nn.utils.parameters_to_vector(t) for t, _ in self._tensors])
+            buffers = zip(*(fixed for _, fixed in self._tensors), strict=True)
+            self.state = [flat, torch.zeros_like(flat), torch.zeros_like(flat)]
+            self.state += [self._stack(list(versions)) for versions in buffers]
+
+    def signature(self) -> Hashable | None:
+        """What fixes this step's operations, beside its inputs' shapes, if all its code is ours."""
+        parts = [*self.model.modules(), *self.guide.modules()]
+        if not self.model.runner.is_traceable or not all(map(_is_ours, parts)):
+            return None
+        named = [*self.model.state_dict(keep_vars=True).items()]
+        named += self.guide.state_dict(keep_vars=True).items()
+        return (
+            tuple(map(type, parts)),
+            tuple((name, t.shape, t.requires_grad) for name, t in named),
+            repr(self.guide.saved_form()[0]),
+            tuple(self.per_example.items()),
+            self._bf16,
+        )
+
+    def measure(self, x: Batch, y: Tensor) -> NoiseCounter:
+        """How much noise one replica takes for the batch (x, y)."""
+        measure = NoiseCounter()
+        flat, _, _, *buffers = (t.clone() if self._single else t[0].clone() for t in self.state)
+        with torch.no_grad():
+            self._terms(x, y, measure, flat, buffers)
+        return measure
+
+    def __call__(
+        self, x: Batch, y: Tensor, uniform: Tensor, normal: Tensor, row: Tensor, *state: Tensor
+    ) -> Tensor:
+        flat, mean, square, *buffers = state
+        step_size, noise_warmup, weights = Rates.of(row)
+        with _conditions(self.model, noise_warmup, self._bf16):
+            terms, gradient = self.gradient(x, y, uniform, normal, weights, flat, buffers)
+        if self._shard is not None:
+            self._shard.add_up(terms, gradient)
+        adam_update(flat, gradient, mean, square, step_size)
+        return terms
+
+    def gradient(
+        self,
+        x: Batch,
+        y: Tensor,
+        uniform: Tensor,
+        normal: Tensor,
+        weights: Tensor,
+        flat: Tensor,
+        buffers: list[Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        """The ELBO's terms, and the gradient of their sum with `weights`, such as (−1, 1)."""
+        leaf = flat.detach().requires_grad_()
+        run: Any = self._terms_from_buffer
+        if not self._single:
+            noise_axis = None if self._share_noise else 0
+            run = torch.vmap(run, in_dims=(0, 0, noise_axis, noise_axis, 0, 0))
+        terms = torch.stack(run(x, y, uniform, normal, leaf, buffers), -1)
+        (gradient,) = torch.autograd.grad(terms, leaf, weights.expand_as(terms))
+        return terms.detach(), gradient
+
+    def _terms_from_buffer(
+        self, x: Batch, y: Tensor, uniform: Tensor, normal: Tensor, flat: Tensor, buffers: Any
+    ) -> ElboTerms:
+        return self._terms(x, y, NoiseBuffer(uniform, normal), flat, buffers)
+
+    def _terms(self, x: Batch, y: Tensor, noise: Noise, flat: Tensor, buffers: Any) -> ElboTerms:
+        with self._bindings.bound_to([*self._unflatten(flat), *buffers]):
+            return _own_terms(self, x, y, noise, self._shard)
+
+    def write_back(self) -> None:
+        """Copy the trained state into each replica's own model and guide."""
+        flat, _, _, *buffers = (t.unsqueeze(0) if self._single else t for t in self.state)
+        with torch.no_grad():
+            for index, (trained, fixed) in enumerate(self._tensors):
+                values = [*self._unflatten(flat[index]), *(buffer[index] for buffer in buffers)]
+                for tensor, value in zip([*trained, *fixed], values, strict=True):
+                    tensor.copy_(value)
+
+    def _unflatten(self, flat: Tensor) -> list[Tensor]:
+        pairs = zip(flat.split_with_sizes(self._sizes), self._shapes, strict=True)
+        return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pairs]
+
+    def _stack(self, tensors: list[Tensor]) -> Tensor:
+        return tensors[0].clone() if self._single else torch.stack(tensors)
+
+
+class ExternalStep:
+    """The same step for a guide from outside this library, which draws its own noise."""
+
+    def __init__(self, replica: Replica, *, bf16: bool = False, shard: Shard | None = None) -> None:
+        assert isinstance(replica.guide, ExternalGuide)
+        self._shard = shard
+        self.per_example: dict[str, LayerUse] = {}
+        self.model, self.guide, self._bf16 = replica.model, replica.guide, bf16
+        x = each(torch.clone, take(replica.x, slice(2)))
+        self.guide.example = x, replica.y[: count_examples(x)].clone()
+        self.guide(*self.guide.example)  # Pyro's guides make their parameters on first use.
+        self._leaves = self.guide.trained_tensors()
+        if not self._leaves:
+            raise ValueError("the guide has no Pyro parameters to train")
+        self._leaves += [tensor for tensor in self.model.state() if tensor.requires_grad]
+        flat = nn.utils.parameters_to_vector(self._leaves).detach()
+        fixed = [tensor.detach() for tensor in self.model.state() if not tensor.requires_grad]
+        self.state = [flat, torch.zeros_like(flat), torch.zeros_like(flat), *fixed]
+
+    def measure(self, x: Batch, y: Tensor) -> NoiseCounter:
+        return NoiseCounter()
+
+    def __call__(
+        self, x: Batch, y: Tensor, uniform: Tensor, normal: Tensor, row: Tensor, *state: Tensor
+    ) -> Tensor:
+        flat, mean, square, *_ = state
+        step_size, noise_warmup, weights = Rates.of(row)
+        with _conditions(self.model, noise_warmup, self._bf16):
+            terms = torch.stack(_own_terms(self, x, y, TorchNoise(), self._shard))
+        gradients = torch.autograd.grad(terms, self._leaves, weights, materialize_grads=True)
+        terms, gradient = terms.detach(), torch.cat([g.flatten() for g in gradients])
+        if self._shard is not None:
+            self._shard.add_up(terms, gradient)
+        adam_update(flat, gradient, mean, square, step_size)
+        self.write_back()
+        return terms
+
+    def write_back(self) -> None:
+        pieces = self.state[0].split([leaf.numel() for leaf in self._leaves])
+        with torch.no_grad():
+            for leaf, piece in zip(self._leaves, pieces, strict=True):
+                leaf.copy_(piece.view_as(leaf))
+
+
+def _own_terms(
+    step: ReplicaStep | ExternalStep, x: Batch, y: Tensor, noise: Noise, shard: Shard | None
+) -> ElboTerms:
+    """The terms of the batch or, among several processes, this one's share of them."""
+    if shard is None:
+        return elbo_terms(step.model, step.guide, x, y, noise=noise, per_example=step.per_example)
+    x, y, examples, share = shard.cut(x, y, noise)
+    log_likelihood, kl = elbo_terms(
+        step.model,
+        step.guide,
+        x,
+        y,
+        noise=noise,
+        per_example=step.per_example,
+        example_noise=examples,
+    )
+    # The shares add up to one, so the KL is counted once.
+    return ElboTerms(share * log_likelihood, share * kl)
+
+
+@contextmanager
+def _conditions(model: BNN, noise_warmup: Tensor, bf16: bool) -> Iterator[None]:
+    # Autocast narrows only the matrix products, so the KL and the likelihood stay float32.
+    precision = torch.autocast(noise_warmup.device.type, torch.bfloat16) if bf16 else nullcontext()
+    with model.likelihood.warming_up(noise_warmup), precision:
+        yield
+
+
+def _is_ours(module: nn.Module) -> bool:
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    return type(module).__module__.startswith(("pyro_mcd.", "torch.nn.")) and not hooked
+
+
+def _trained_and_fixed(replica: Replica) -> tuple[list[Tensor], list[Tensor]]:
+    tensors = [*replica.model.state(), *replica.guide.parameters(), *replica.guide.buffers()]
+    return [t for t in tensors if t.requires_grad], [t for t in tensors if not t.requires_grad]

@@ -1,0 +1,89 @@
+"""Finding the weights for which per-example noise is valid. All others share one draw."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_mcd.family.row_mixture import RowMixture
+from pyro_mcd.guides.base import DEFAULT_SCALE
+from pyro_mcd.guides.uses import CONVOLUTIONS, Use, UseRecorder, layer_rows
+from pyro_mcd.inference.per_example import LayerUse
+from pyro_mcd.models.batch import Batch, count_examples, take
+from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.layers import with_fixed_statistics
+
+_FUNCTIONS = {"linear", "embedding", *CONVOLUTIONS}
+_WEIGHT, _BIAS = 1, 2  # Their places among a layer's tensors.
+_FEWER, _MORE, _FOLLOWED = 2, 3, 1
+
+
+def per_example_uses(model: BNN, guide: Any, x: Batch) -> dict[str, LayerUse]:
+    """The sites that are read only by one kind of layer, along a known axis of examples.
+
+    A shape alone cannot show that an axis is the batch. It must follow two batch sizes, and the
+    gradient of one example's output must stay within that example's place on it.
+    """
+    saved = [buffer.clone() for buffer in model.buffers()]
+    with torch.enable_grad(), with_fixed_statistics(model):
+        (fewer, _), (more, output) = (_trace(model, x, size) for size in (_FEWER, _MORE))
+        uses = [use for site in more.values() for use in site if use.function in _FUNCTIONS]
+        reach = dict(zip(map(id, uses), _gradients(output[_FOLLOWED], uses), strict=True))
+    for buffer, value in zip(model.buffers(), saved, strict=True):
+        buffer.copy_(value)
+    found = {}
+    for name, q in guide.distributions().items():
+        if isinstance(q, RowMixture) and len(fewer[name]) == len(more[name]):
+            pairs = zip(fewer[name], more[name], strict=True)
+            axes = {_example_axis(few, many, reach.get(id(many))) for few, many in pairs}
+            axis = axes.pop() if len(axes) == 1 else None
+            if axis is not None and (layer_use := _layer_use(q, more[name], axis)):
+                found[name] = layer_use
+    return found
+
+
+def _trace(model: BNN, x: Batch, size: int) -> tuple[dict[str, list[Use]], Tensor]:
+    weights = [weight.detach().requires_grad_() for weight in model.initial_weights()]
+    batch = take(x, [index % count_examples(x) for index in range(size)])
+    with UseRecorder() as recorder:
+        for name, weight in zip(model.sites, weights, strict=True):
+            recorder.watch(name, weight)
+        output = model.outputs(weights, batch)
+    return recorder.uses, output
+
+
+def _gradients(output: Tensor, uses: Sequence[Use]) -> list[Tensor | None]:
+    tensors = [use.output for use in uses if use.output.requires_grad]
+    if not (tensors and output.requires_grad):
+        return [None] * len(uses)
+    # Unequal weights, since a plain sum of normalised outputs is constant.
+    weights = torch.arange(len(output), device=output.device).cos().to(output.dtype)
+    gradients = iter(torch.autograd.grad(output, tensors, weights, allow_unused=True))
+    return [next(gradients) if use.output.requires_grad else None for use in uses]
+
+
+def _example_axis(fewer: Use, more: Use, gradient: Tensor | None) -> int | None:
+    if gradient is None or len(fewer.input_shape) != len(more.input_shape):
+        return None
+    sizes = list(zip(fewer.input_shape, more.input_shape, strict=True))
+    if sizes.count((_FEWER, _MORE)) != 1:
+        return None
+    axis = sizes.index((_FEWER, _MORE))
+    if gradient.is_meta:
+        return axis
+    touched = (gradient != 0).movedim(axis, 0).reshape(_MORE, -1).any(1).tolist()
+    return None if sum(touched) > touched[_FOLLOWED] else axis
+
+
+def _layer_use(q: RowMixture, uses: Sequence[Use], axis: int) -> LayerUse | None:
+    first, role = uses[0], _WEIGHT if q.loc.dim() > 1 else _BIAS
+    if any((use.function, use.position) != (first.function, role) for use in uses):
+        return None
+    if q.drops and (q.row_dims, q.groups) != layer_rows(uses):
+        return None
+    once = len(uses) == 1 and (first.function == "embedding" or len(first.input_shape) == 2)
+    narrow = q.scale.dim() == 0 and (q.scale.is_meta or bool(q.scale <= DEFAULT_SCALE))
+    if not once and (first.function == "embedding" or (narrow and not q.drops)):
+        return None
+    return LayerUse(first.function, axis, once, narrow)

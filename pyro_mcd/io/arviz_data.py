@@ -1,0 +1,97 @@
+"""Predictions as ArviZ data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.dataset import Inputs
+from pyro_mcd.data.tables.table_inputs import TableInputs
+from pyro_mcd.data.targets import Targets
+from pyro_mcd.io import arviz_versions
+from pyro_mcd.models.batch import parts
+from pyro_mcd.predictive.prediction import Prediction
+
+Variable = tuple[Sequence[str], Array]
+
+
+def to_arviz(
+    posterior: Prediction,
+    prior: Prediction,
+    weights: Mapping[str, Tensor],
+    x: Any,
+    y: Any,
+    inputs: Inputs,
+    targets: Targets,
+    chains: int,
+) -> Any:
+    """Observations are the variable "y", and each draw's expected observation is "mean"."""
+    rows = len(posterior)
+    one_column = targets.flat or targets.kind == "class"
+    y_dims = ["row"] if one_column else ["row", "output"]
+    mean_dims = ["row", "class"] if targets.kind == "class" else y_dims
+    # ArviZ tells discrete from continuous data by type.
+    y_type = np.float64 if targets.kind == "real" else np.int64
+
+    def drawn(dims: Sequence[str], values: Array) -> Variable:
+        return ["chain", "draw", *dims], values.reshape(chains, -1, *values.shape[1:])
+
+    groups: dict[str, dict[str, Variable]] = {}
+    for name, prediction in (("posterior", posterior), ("prior", prior)):
+        groups[name] = {"mean": drawn(mean_dims, prediction.mean_draws())}
+        groups[f"{name}_predictive"] = {"y": drawn(y_dims, prediction.sample().astype(y_type))}
+    for site, values in weights.items():
+        dims = [f"{site}_dim_{axis}" for axis in range(values.dim() - 1)]
+        groups["posterior"][site] = drawn(dims, values.cpu().numpy())
+    if y is not None:
+        groups["log_likelihood"] = {"y": drawn(["row"], posterior.log_likelihoods(y))}
+        observed = targets.encode(y).numpy().astype(y_type)
+        groups["observed_data"] = {
+            "y": (y_dims, observed.reshape(rows) if one_column else observed)
+        }
+
+    labels = {"output": targets.names, "class": targets.classes}
+    target = {"target": ", ".join(targets.names or ["y"])}
+    datasets = {
+        name: _dataset(group, labels).assign_attrs(target) for name, group in groups.items()
+    }
+    if not isinstance(x, DataLoader):
+        datasets["constant_data"] = input_dataset(x, inputs)
+    return arviz_versions.build(datasets)
+
+
+def input_dataset(x: Any, inputs: Inputs) -> Any:
+    """The inputs as they were given. A table's categories and dates are in "x_text"."""
+    if isinstance(inputs, TableInputs):
+        table = inputs.read(x)
+        numbers = table[[c.name for c in inputs.columns if c.kind in ("number", "boolean")]]
+        text = table.drop(columns=numbers.columns).astype("string").fillna("")
+        variables = {
+            "x": (["row", "feature"], numbers.to_numpy(np.float64, na_value=np.nan)),
+            "x_text": (["row", "text_feature"], text.to_numpy(str)),
+        }
+        labels = {"feature": numbers.columns, "text_feature": text.columns}
+        return _dataset({name: v for name, v in variables.items() if v[1].size}, labels)
+    arrays = [part.numpy() for part in parts(inputs.encode(x))]
+    if inputs.is_table:
+        return _dataset({"x": (["row", "feature"], arrays[0])}, {"feature": inputs.names})
+    names = [f"x_{key}" for key in inputs.keys or range(len(arrays))] if inputs.several else ["x"]
+    variables = {
+        name: (["row", *(f"{name}_dim_{axis}" for axis in range(array.ndim - 1))], array)
+        for name, array in zip(names, arrays, strict=True)
+    }
+    return _dataset(variables, {})
+
+
+def _dataset(variables: Mapping[str, Variable], labels: Mapping[str, Any]) -> Any:
+    import xarray
+
+    dataset = xarray.Dataset(variables, attrs={"inference_library": "pyro_mcd"})
+    coordinates = {
+        dim: np.arange(size) if (names := labels.get(str(dim))) is None else [*map(str, names)]
+        for dim, size in dataset.sizes.items()
+    }
+    return dataset.assign_coords(coordinates)

@@ -1,0 +1,82 @@
+"""Keeping a long fit's progress in a file, from which it resumes exactly."""
+
+import time
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pyro_mcd._utils.plain import Plain
+from pyro_mcd._utils.writing import PathLike, check_writable
+from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.inference.engine.trainer import Engine, Trainer
+from pyro_mcd.io import schemas
+from pyro_mcd.io.container import digest, read_file, write_file
+from pyro_mcd.models.batch import parts
+from pyro_mcd.settings.options import Options
+from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.search import Choice
+
+
+def identity_of(settings: Settings, options: Options, data: Dataset) -> str:
+    """A digest of all that decides a fit's result."""
+    asked = schemas.of_settings(settings), options.standardise, options.precision, int(options.seed)
+    # A loader's first batch need not be the same twice, nor in every process.
+    rows = [*parts(data.x), data.y] if data.stream is None else [data.y.sort(0).values]
+    return digest(repr((asked, settings.net)), rows)
+
+
+class Checkpoint:
+    """The state of each of one fit's trainers, by seed, and the settings that were chosen.
+
+    A file with another `identity` is never touched. docs/saving.md describes the format.
+    """
+
+    def __init__(self, path: PathLike, identity: str, seconds: float, *, writes: bool) -> None:
+        self._path, self._identity = check_writable(path), identity
+        self._seconds, self._writes, self._written = seconds, writes, time.monotonic()
+        self._choice: Plain = {}
+        self._tensors: dict[str, Tensor] = {}
+        if self._path.exists():
+            content, self._tensors = read_file(path, "checkpoint")
+            if content["identity"] != identity:
+                raise ValueError(
+                    f"the checkpoint {path} belongs to a fit with other data, settings or seed. "
+                    "Give another path, or delete it to start again."
+                )
+            self._choice = content["notes"]
+
+    def restore_choice(self, given: Settings, engine: Engine) -> Choice | None:
+        if not (saved := self._choice):
+            return None
+        own = {name: value for name, value in vars(given).items() if value is not None}
+        return Choice(
+            schemas.to_settings(saved["settings"], **own),
+            replace(engine, reuse=saved["reuse"]),
+            schemas.to_tuning(saved["tuning"]),
+        )
+
+    def record_choice(self, choice: Choice) -> None:
+        self._choice = {
+            "settings": schemas.of_settings(choice.settings),
+            "tuning": schemas.of_tuning(choice.tuning),
+            "reuse": choice.engine.reuse,
+        }
+        self._write()
+
+    def restore(self, seed: int, trainer: Trainer) -> None:
+        if (terms := self._tensors.get(f"{seed}/terms")) is not None:
+            count = len(trainer.step.state)
+            trainer.resume(terms, [self._tensors[f"{seed}/{index}"] for index in range(count)])
+
+    def record(self, seed: int, trainer: Trainer, *, finished: bool) -> None:
+        if finished or time.monotonic() - self._written >= self._seconds:
+            self._tensors[f"{seed}/terms"] = torch.from_numpy(trainer.terms())
+            self._tensors |= {f"{seed}/{i}": t for i, t in enumerate(trainer.step.state)}
+            self._write()
+
+    def _write(self) -> None:
+        if self._writes:
+            content = {"identity": self._identity, "notes": self._choice}
+            write_file(self._path, "checkpoint", content, self._tensors)
+        self._written = time.monotonic()

@@ -1,0 +1,99 @@
+"""A fit as one file, and back. docs/saving.md describes the format."""
+
+from typing import Any
+
+import torch
+
+from pyro_mcd import __version__
+from pyro_mcd._utils.plain import Plain, plain, prefixed, within
+from pyro_mcd._utils.writing import PathLike
+from pyro_mcd.io import schemas
+from pyro_mcd.io.container import read_file, write_file
+from pyro_mcd.io.saved_member import of_member, row_guide_class, to_member
+from pyro_mcd.methods.base import Fit
+from pyro_mcd.methods.registry import METHODS
+from pyro_mcd.settings.settings import Settings
+
+
+def write_model(fit: Fit, path: PathLike) -> None:
+    extra, tensors = fit.saved_form()
+    members = []
+    for index, member in enumerate(fit.members):
+        described, own = of_member(member, fit.inputs.example())
+        members.append(described)
+        tensors |= prefixed(own, f"member/{index}/")
+    for index, record in enumerate(fit.records):
+        tensors[f"history/{index}"] = torch.tensor(record.terms)
+    content = {
+        "written_by": __version__,
+        "settings": schemas.of_settings(fit.settings),
+        "tuning": schemas.of_tuning(fit.tuning),
+        "inputs": schemas.of_inputs(fit.inputs),
+        **schemas.of_targets(fit.targets),
+        "members": members,
+        "records": [schemas.RECORD.write(record) | {"terms": None} for record in fit.records],
+        "convergence": None,
+        "gp": None,
+    }
+    write_file(path, "model", plain(content | extra), tensors)
+
+
+def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
+    """`code` has the user's `net`, `likelihood` and `guide`, each of which may be None."""
+    content, tensors = read_file(path, "model")
+    own = _own_code(path, content, **code)
+    _name_stand_ins(content, own)
+    settings, inputs = _settings(content, own), schemas.to_inputs(content["inputs"])
+    given, example = Settings(**own), inputs.example()
+    common = Fit(
+        settings=settings,
+        inputs=inputs,
+        targets=schemas.to_targets(content),
+        records=[
+            schemas.RECORD.read(values, terms=tensors[f"history/{index}"].numpy())
+            for index, values in enumerate(content["records"])
+        ],
+        members=[
+            to_member(described, within(tensors, f"member/{index}/"), given, example, device)
+            for index, described in enumerate(content["members"])
+        ],
+        tuning=schemas.to_tuning(content["tuning"]),
+    )
+    return METHODS[settings.traits.method].restore(common, content, tensors)
+
+
+def _name_stand_ins(content: Plain, own: Plain) -> None:
+    """After an interrupted search, the first release took its own stand-in for the user's code."""
+    for member in content["members"]:
+        if member["likelihood"] == {"own": "AnyNoise"} and "likelihood" not in own:
+            member["likelihood"] = {"name": "any-noise"}
+
+
+def _own_code(path: PathLike, content: Plain, **given: Any) -> dict[str, Any]:
+    settings, members = content["settings"], content["members"]
+    likelihood = settings["likelihood"]
+    needed = {
+        "net": settings["net"],
+        "likelihood": isinstance(likelihood, dict) and likelihood.get("own"),
+        "guide": members and members[0]["guide"]["kind"] == "own" and settings["guide"]["own"],
+    }
+    for name, value in given.items():
+        if needed[name] and value is None:
+            raise ValueError(
+                f"{path} was fitted with a {name} of your own ({needed[name]}), whose code a file "
+                f"cannot hold: in Python, pass it, as in load(path, {name}=...)"
+            )
+        if (
+            value is not None
+            and not needed[name]
+            and not (name == "guide" and isinstance(settings["guide"], dict))
+        ):
+            raise ValueError(f"{path} holds its own {name}, so leave {name}= out")
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _settings(content: Plain, own: Plain) -> Settings:
+    if isinstance(content["settings"]["guide"], dict) and "guide" not in own:
+        # A function made one of this library's guides, and its class can stand for it.
+        own = {"guide": row_guide_class(content["members"][0]["guide"]), **own}
+    return schemas.to_settings(content["settings"], **own)

@@ -1,0 +1,166 @@
+"""One Pyro model and guide as JSON values and named tensors, and back."""
+
+import copy
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor
+
+from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.plain import Plain, Tensors, named_tensors, prefixed, within
+from pyro_mcd.guides.external import ExternalGuide
+from pyro_mcd.guides.factor import Factor
+from pyro_mcd.guides.named import GUIDES
+from pyro_mcd.guides.samples import SampleGuide
+from pyro_mcd.guides.uses import Rows
+from pyro_mcd.io.schemas import of_likelihood, to_likelihood
+from pyro_mcd.models.batch import Batch, floats_as, parts, rebuilt, to_device
+from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.layers import evaluating
+from pyro_mcd.models.mlp import MLP
+from pyro_mcd.models.roles import Role
+from pyro_mcd.predictive.draws import Member
+from pyro_mcd.settings.settings import Settings
+
+# Wide enough for another device's rounding, as a share of the outputs' size.
+OUTPUT_TOLERANCE = 1e-2
+
+
+def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
+    model, guide = member
+    net = model.net
+    described, of_guide = guide.saved_form()
+    own, weights = named_tensors(model), model.initial_weights()
+    if described["kind"] == "rows":  # The initial weights have had their use.
+        own = {name: tensor for name, tensor in own.items() if name not in model.sites}
+        weights = [of_guide[f"{site}/loc"] for site in model.sites]
+    tensors = prefixed(of_guide, "guide/") | prefixed(own, "model/")
+    if (arguments := model.runner.saved_arguments()) is None:
+        tensors |= _fingerprint(model, weights, example)
+    content = {
+        "mlp": arguments,
+        "shapes": {name: tuple(tensor.shape) for name, tensor in net.named_parameters()},
+        "treatments": {name: [t.kind, t.why, t.rows] for name, t in model.roles.items()},
+        "float64": weights[0].dtype == torch.float64,
+        "learns_prior": model.learns_prior,
+        "likelihood": of_likelihood(model.likelihood),
+        "guide": described,
+    }
+    return content, tensors
+
+
+def to_member(
+    content: Plain, tensors: Tensors, own: Settings, example: Batch, device: torch.device
+) -> Member:
+    """`own` holds the network, likelihood and guide, where they are the user's own code."""
+    with seeded(0, device):
+        model = _model(content, own)
+        _fill(model, within(tensors, "model/"), content["guide"]["kind"] == "rows")
+        model.to(device).eval().reports_dropout = False
+        guide = _to_guide(content["guide"], within(tensors, "guide/"), model, own, example)
+    if "example/output" in tensors:
+        inputs = [tensors[f"example/{place}"] for place in range(len(parts(example)))]
+        found = _fingerprint(model, model.initial_weights(), rebuilt(example, inputs)).get(
+            "example/output"
+        )
+        saved = tensors["example/output"]
+        tolerance = OUTPUT_TOLERANCE * saved.abs().max()
+        if found is None or found.shape != saved.shape or (found - saved).abs().max() > tolerance:
+            raise ValueError(
+                "net has the saved network's parameters, but computes something else with them; "
+                "check its activations and its forward method"
+            )
+    return Member(model, guide)
+
+
+def _fingerprint(model: BNN, weights: list[Tensor], example: Batch) -> Tensors:
+    """Made-up rows and the network's outputs for them, unless it refuses them or is random."""
+    device, outputs = weights[0].device, []
+    x = to_device(floats_as(example, weights[0].dtype), device)
+    for seed in (0, 1):
+        try:
+            with torch.no_grad(), evaluating(model), seeded(seed, device):
+                outputs.append(model.run(weights, x).cpu())
+        except (RuntimeError, ValueError, IndexError):
+            return {}
+    if not torch.allclose(outputs[0], outputs[1], rtol=1e-4):
+        return {}
+    return {f"example/{i}": part for i, part in enumerate(parts(x))} | {
+        "example/output": outputs[0]
+    }
+
+
+def _model(content: Plain, own: Settings) -> BNN:
+    net = copy.deepcopy(own.net) if content["mlp"] is None else MLP(*content["mlp"])
+    assert net is not None
+    shapes = {name: list(tensor.shape) for name, tensor in net.named_parameters()}
+    for name in {**content["shapes"], **shapes}:
+        if (saved := content["shapes"].get(name)) != (given := shapes.get(name)):
+            raise ValueError(
+                f"net is not the saved network: its parameter {name!r} is "
+                f"{_shape(given)}, and the saved one is {_shape(saved)}"
+            )
+    net.to(torch.float64 if content["float64"] else torch.float32)
+    roles = {}
+    for name, (kind, why, rows) in content["treatments"].items():
+        roles[name] = Role(kind, why, rows and Rows.of_plain(rows))
+        net.get_parameter(name).requires_grad_(kind != "frozen")
+    likelihood = own.likelihood or to_likelihood(content["likelihood"])
+    return BNN(net, "learned" if content["learns_prior"] else 1.0, likelihood, layers=roles)
+
+
+def _shape(shape: list[int] | None) -> str:
+    return "absent" if shape is None else f"of shape {tuple(shape)}"
+
+
+def _fill(model: BNN, tensors: Tensors, sites_come_later: bool) -> None:
+    present = named_tensors(model)
+    if unsaved := set(present) - set(tensors) - (set(model.sites) if sites_come_later else set()):
+        raise ValueError(f"the network or likelihood has {sorted(unsaved)}, which were not saved")
+    for name, tensor in tensors.items():
+        path, _, attribute = name.rpartition(".")
+        if name in present:
+            present[name].data = tensor
+        elif attribute in model.get_submodule(path)._buffers:  # Units start as None.
+            setattr(model.get_submodule(path), attribute, tensor)
+        else:
+            raise ValueError(
+                f"the saved model has {name!r}, which this network or likelihood lacks"
+            )
+
+
+def _to_guide(content: Plain, tensors: Tensors, model: BNN, own: Settings, example: Batch) -> Any:
+    like = model.initial_weights()[0]
+    if content["kind"] == "samples":
+        shapes = {name: tuple(shape) for name, shape in content["shapes"].items()}
+        return SampleGuide(tensors["values"].to(like.device), shapes)
+    if content["kind"] == "own":
+        return _to_external_guide(tensors, model, own, to_device(example, like.device))
+    guide = row_guide_class(content)(model)
+    for key, site in zip(list(guide.factors), model.latent_sites(), strict=True):
+        factor = guide.factors[key] = Factor.of_config(site, content["factors"][site.name])
+        factor.load_state_dict(within(tensors, f"{site.name}/"))
+        site.initial.copy_(factor.loc.detach())
+    return guide
+
+
+def row_guide_class(content: Plain) -> Any:
+    """A subclass of the user's has no name, and any of ours can hold its factors."""
+    return GUIDES[content["name"] or "dropout"].guide_class
+
+
+def _to_external_guide(tensors: Tensors, model: BNN, own: Settings, x: Batch) -> ExternalGuide:
+    assert callable(own.guide)
+    guide = ExternalGuide(own.guide(model))
+    with pyro.validation_enabled(False), pyro.poutine.block():
+        with torch.no_grad():
+            y = model.likelihood(model.outputs(model.initial_weights(), x)).sample()
+        guide.example = x, y
+        guide(x, y)  # Pyro's guides make their parameters on first use.
+    present = guide.saved_form()[1]
+    if {n: t.shape for n, t in present.items()} != {n: t.shape for n, t in tensors.items()}:
+        raise ValueError(f"guide is not the saved one, whose parameters are {list(tensors)[:4]}...")
+    for name, tensor in present.items():
+        tensor.data.copy_(tensors[name])
+    return guide

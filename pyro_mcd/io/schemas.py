@@ -1,0 +1,127 @@
+"""How settings, searches, records and the data's form stand in files. docs/saving.md lists them."""
+
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_mcd._utils.names import name_of
+from pyro_mcd._utils.plain import Plain, Schema, as_tuple, plain
+from pyro_mcd.data.dataset import Inputs
+from pyro_mcd.data.inputs import ArrayInputs, Part
+from pyro_mcd.data.tables.columns import Column
+from pyro_mcd.data.tables.table_inputs import TableInputs
+from pyro_mcd.data.targets import Targets
+from pyro_mcd.inference.replica import Record
+from pyro_mcd.likelihoods.base import Likelihood
+from pyro_mcd.likelihoods.named import likelihood_class, likelihood_name
+from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.search import Tuning
+
+RECORD = Schema(
+    Record, "mode", "seconds", "compile_seconds", "interrupted", "failure", "per_example"
+)
+_TUNING = Schema(Tuning, "folds", "replica_steps", "seconds", "compile_seconds")
+_TARGETS = Schema(Targets, "kind", "columns", "flat", "names")
+_ARRAYS = Schema(ArrayInputs, "names", "keys", "several")
+_TABLE = Schema(TableInputs, "given")
+_COLUMN = Schema(
+    Column, "name", "kind", "fill", "span", "flags_missing", "cycles", "levels", "shares"
+)
+
+# A setting's key is its keyword of `fit`, which no release renames. These are always written, in
+# this order. Any other is written only if it is set, so that adding one changes no checkpoint.
+_FIRST_SETTINGS = (
+    *("guide", "net", "layers", "hidden", "activation", "gate", "likelihood", "noise_scale"),
+    *("drop_rate", "lengthscale", "ensemble", "steps", "batch_size", "learning_rate", "kl_warmup"),
+    *("chains", "samples", "tree_depth"),
+)
+
+
+def of_settings(settings: Settings) -> Plain:
+    guide = settings.guide if isinstance(settings.guide, str) else {"own": name_of(settings.guide)}
+    values = settings.shown() | {"guide": guide, "likelihood": of_likelihood(settings.likelihood)}
+    chosen = {name: values[name] for name in sorted(values) if values[name] is not None}
+    return plain(dict.fromkeys(_FIRST_SETTINGS) | chosen)
+
+
+def to_settings(values: Plain, **own: Any) -> Settings:
+    """`own` holds the settings that are objects of the user's, and takes precedence."""
+    values = {name: value for name, value in values.items() if name not in own}
+    if "likelihood" in values:
+        values["likelihood"] = to_likelihood(values["likelihood"])
+    return Settings(**values, **own)
+
+
+def of_likelihood(likelihood: str | Likelihood | None) -> Any:
+    """The user's own code is recorded by its name alone."""
+    if not isinstance(likelihood, Likelihood):
+        return likelihood
+    if (name := likelihood_name(likelihood)) is None:
+        return {"own": name_of(likelihood)}
+    return {"name": name, **likelihood.saved_arguments()}
+
+
+def to_likelihood(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return likelihood_class(value["name"])(**{k: v for k, v in value.items() if k != "name"})
+
+
+def of_tuning(tuning: Tuning | None) -> Plain | None:
+    if tuning is None:
+        return None
+    return plain({"table": tuning.table.to_dict("list"), **_TUNING.write(tuning)})
+
+
+def to_tuning(values: Plain | None) -> Tuning | None:
+    if values is None:
+        return None
+    return _TUNING.read(values, table=pd.DataFrame(values["table"]).map(as_tuple))
+
+
+def of_inputs(inputs: Inputs) -> Plain:
+    if isinstance(inputs, TableInputs):
+        return {"table": {"columns": [*map(_COLUMN.write, inputs.columns)], **_TABLE.write(inputs)}}
+    shapes = [(part.shape, part.integers) for part in inputs.parts]
+    return {"arrays": {"parts": shapes, **_ARRAYS.write(inputs)}}
+
+
+def to_inputs(values: Plain) -> Inputs:
+    if table := values.get("table"):
+        return _TABLE.read(table, columns=tuple(map(_COLUMN.read, table["columns"])))
+    shapes = tuple(Part(tuple(shape), integers) for shape, integers in values["arrays"]["parts"])
+    return _ARRAYS.read(values["arrays"], parts=shapes)
+
+
+def of_targets(targets: Targets) -> Plain:
+    classes = targets.classes
+    labels = None if classes is None else list(map(_of_label, classes))
+    return {
+        "targets": {**_TARGETS.write(targets), "classes": labels},
+        "class_type": None if classes is None else classes.dtype.str,
+    }
+
+
+def to_targets(content: Plain) -> Targets:
+    labels = content["targets"]["classes"]
+    classes = labels and np.array(list(map(_to_label, labels)), dtype=content["class_type"])
+    return _TARGETS.read(content["targets"], classes=classes)
+
+
+def _of_label(label: Any) -> Any:
+    """Beyond text, numbers and booleans, a class may be a time or one of `pandas.cut`'s bins."""
+    if isinstance(label, pd.Interval):
+        return {"interval": [_of_label(label.left), _of_label(label.right), label.closed]}
+    if isinstance(label, datetime | np.datetime64):
+        return {"time": pd.Timestamp(label).isoformat()}
+    return label
+
+
+def _to_label(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if "time" in value:
+        return pd.Timestamp(value["time"])
+    return pd.Interval(*map(_to_label, value["interval"]))

@@ -1,0 +1,85 @@
+"""What every likelihood answers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, Literal
+
+from torch import Tensor, nn
+
+from pyro_mcd._utils.checks import check_choice
+from pyro_mcd._utils.plain import Plain
+from pyro_mcd.likelihoods.named import LIKELIHOODS, likelihood_class
+
+Kind = Literal["real", "count", "class", "binary"]
+
+
+class Likelihood(nn.Module):
+    """Maps outputs of shape (..., rows, width) to one distribution per row and target column.
+
+    To write your own, subclass this, set `kind`, and return a Pyro distribution from `forward`.
+    Its `nn.Parameter`s are trained. Intervals for real targets need the distribution's `cdf`.
+    """
+
+    kind: ClassVar[Kind] = "real"
+    # Whether `fit` standardises the targets for it.
+    standardises_targets: ClassVar[bool] = False
+    # Rises from 0 to 1 as `fit` trains, for parts that should wait until the mean is fitted.
+    noise_warmup: Tensor | float = 1.0
+
+    @property
+    def warmth(self) -> Tensor | float:
+        """The name under which subclasses of the first release read `noise_warmup`."""
+        return self.noise_warmup
+
+    @contextmanager
+    def warming_up(self, share: Tensor) -> Iterator[None]:
+        self.noise_warmup = share
+        try:
+            yield
+        finally:
+            self.noise_warmup = 1.0
+
+    @property
+    def learns_noise(self) -> bool:
+        return False
+
+    def width(self, columns: int) -> int:
+        """How many network outputs it takes to describe this many target columns or classes."""
+        return columns
+
+    def adapt(self, y: Tensor, unit: Tensor) -> None:
+        """Prepare to train on `y`, which is the user's targets divided by `unit`."""
+
+    def forward(self, output: Tensor) -> Any:
+        raise NotImplementedError
+
+    def restore_units(self, centre: Tensor, unit: Tensor) -> None:
+        """Answer in the user's units from now on, having trained on standardised targets."""
+
+    def release_units(self) -> tuple[Tensor, Tensor] | None:
+        """Undo `restore_units`, and return its arguments."""
+        return None
+
+    def output_offset(self) -> Tensor | None:
+        """What it adds to the network's outputs before it reads them."""
+        return None
+
+    def scale_noise(self, factor: float) -> None:
+        """Multiply the learned noise by `factor`, if it `learns_noise`."""
+
+    def noise_precision(self, columns: int) -> Tensor:
+        """τ for each target column, in the targets' units."""
+        raise AttributeError(f"tau is for a Gaussian likelihood, not {self}")
+
+    def saved_arguments(self) -> Plain:
+        """Those of its constructor, for a model file. Its tensors are saved anyway."""
+        return {}
+
+
+def as_likelihood(likelihood: str | Likelihood) -> Likelihood:
+    if isinstance(likelihood, Likelihood):
+        return likelihood
+    if isinstance(likelihood, type):
+        raise TypeError(f"likelihood must be a name or an instance, as in {likelihood.__name__}()")
+    check_choice("likelihood", likelihood, LIKELIHOODS)
+    return likelihood_class(likelihood)()

@@ -1,0 +1,28 @@
+"""Labels."""
+
+from typing import Any
+
+import pyro.distributions as dist
+from torch import Tensor
+
+from pyro_mcd.likelihoods.base import Likelihood
+
+
+class Categorical(Likelihood):
+    """One class per row. The network gives a logit for each class."""
+
+    kind = "class"
+
+    def forward(self, output: Tensor) -> Any:
+        if output.shape[-1] < 2:
+            raise ValueError("a categorical likelihood needs two outputs or more; try 'bernoulli'")
+        return dist.Categorical(logits=output)
+
+
+class Bernoulli(Likelihood):
+    """Yes or no in each target column. The network gives a logit for each."""
+
+    kind = "binary"
+
+    def forward(self, output: Tensor) -> Any:
+        return dist.Bernoulli(logits=output)

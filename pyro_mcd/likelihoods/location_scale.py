@@ -1,0 +1,67 @@
+"""Real targets, as a location and a scale of noise."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyro_mcd._utils.checks import check_count
+from pyro_mcd.likelihoods.base import Likelihood
+from pyro_mcd.likelihoods.densities import LeanNormal
+
+# Relative to the targets' spread. Without a floor, noiseless data has an unbounded likelihood.
+NOISE_FLOOR = 1e-4
+START_NOISE = 0.3
+
+
+class LocationScale(Likelihood):
+    """Real targets. It trains on standardised ones, and then answers in the user's units."""
+
+    standardises_targets = True
+    centre: Tensor | None
+    unit: Tensor | None
+    log_noise: Tensor
+
+    def __init__(self, outputs: int = 1) -> None:
+        super().__init__()
+        start = torch.full((check_count("outputs", outputs),), math.log(START_NOISE))
+        self.log_noise = nn.Parameter(start)
+        self.register_buffer("centre", None)
+        self.register_buffer("unit", None)
+
+    @property
+    def learns_noise(self) -> bool:
+        return hasattr(self, "log_noise")
+
+    def restore_units(self, centre: Tensor, unit: Tensor) -> None:
+        self.centre, self.unit = centre, unit
+
+    def release_units(self) -> tuple[Tensor, Tensor] | None:
+        centre, unit, self.centre, self.unit = self.centre, self.unit, None, None
+        return None if centre is None or unit is None else (centre, unit)
+
+    def scale_noise(self, factor: float) -> None:
+        if self.learns_noise:
+            self.log_noise.data += math.log(factor)
+
+    def adapt(self, y: Tensor, unit: Tensor) -> None:
+        self.centre = self.unit = None  # It may come from an earlier fit.
+        if self.learns_noise:
+            self.log_noise = nn.Parameter(torch.full((y.shape[-1],), math.log(START_NOISE)))
+
+    def noise(self) -> Tensor:
+        return self.log_noise.exp() + NOISE_FLOOR
+
+    def location_and_scale(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        return output, self.noise()
+
+    def family(self, location: Tensor, scale: Tensor) -> Any:
+        return LeanNormal(location, scale)
+
+    def forward(self, output: Tensor) -> Any:
+        location, scale = self.location_and_scale(output)
+        if self.centre is not None and self.unit is not None:
+            unit = self.unit.to(output.dtype)
+            location, scale = location * unit + self.centre.to(output.dtype), scale * unit
+        return self.family(location, scale)

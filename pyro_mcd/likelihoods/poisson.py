@@ -1,0 +1,31 @@
+"""Counts."""
+
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyro_mcd.likelihoods.base import Likelihood
+
+
+class Poisson(Likelihood):
+    """Counts with rate exp(f). Under `fit`, f is relative to the log of the mean count."""
+
+    kind = "count"
+    # Far beyond any real count, and still possible to sample.
+    MAX_LOG_RATE = 40.0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("offset", torch.zeros(1))
+
+    def adapt(self, y: Tensor, unit: Tensor) -> None:
+        self.offset = y.mean(0).clamp_min(0.5 / len(y)).log()
+
+    def forward(self, output: Tensor) -> Any:
+        log_rate = (output + self.offset).clamp(-self.MAX_LOG_RATE, self.MAX_LOG_RATE)
+        return dist.Poisson(log_rate.exp())
+
+    def output_offset(self) -> Tensor:
+        return self.offset

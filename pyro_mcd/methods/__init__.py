@@ -1,0 +1,1 @@
+"""SVI, the Gaussian process and NUTS, behind one protocol."""

@@ -1,0 +1,148 @@
+"""The protocol of a method: settings and data go in, and a `Fit` comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self
+
+import pandas as pd
+from torch import Tensor
+
+from pyro_mcd._utils.checks import check_choice
+from pyro_mcd._utils.notices import DivergenceError
+from pyro_mcd._utils.plain import Plain, Tensors
+from pyro_mcd.data.dataset import Dataset, Inputs
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.targets import Targets
+from pyro_mcd.inference.engine.shard import Shard
+from pyro_mcd.inference.engine.trainer import Engine
+from pyro_mcd.inference.loop import Snapshots
+from pyro_mcd.inference.replica import Record
+from pyro_mcd.predictive.draws import Draws, Member
+from pyro_mcd.predictive.prediction import DrawSource
+from pyro_mcd.settings.options import Options
+from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.search import Choice, Tuning
+
+MAX_R_HAT = 1.05
+
+
+class Task(NamedTuple):
+    """One data set to fit: as the user gave it, and as the network sees it."""
+
+    data: Dataset
+    problem: Problem
+    seed: int
+
+
+class Checkpointing(Snapshots, Protocol):
+    def restore_choice(self, given: Settings, engine: Engine) -> Choice | None: ...
+    def record_choice(self, choice: Choice) -> None: ...
+
+
+@dataclass(frozen=True)
+class Run:
+    """How to carry out the tasks."""
+
+    engine: Engine
+    progress: bool | None = None
+    shard: Shard | None = None
+    checkpoint: Checkpointing | None = None
+
+
+@dataclass(frozen=True)
+class Convergence:
+    """Judged on the outputs at up to 100 training rows, since equivalent weights never mix.
+
+    Attributes:
+        r_hat: the largest split R-hat.
+        effective_draws: the median effective sample size.
+        divergences: how many kept transitions diverged.
+    """
+
+    r_hat: float
+    effective_draws: float
+    divergences: int
+
+    @property
+    def converged(self) -> bool:
+        return self.r_hat <= MAX_R_HAT and not self.divergences
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fit:
+    """What a method leaves, and `Posterior` shows. This base is a mixture of Bayesian networks."""
+
+    settings: Settings
+    inputs: Inputs
+    targets: Targets
+    records: list[Record]
+    members: list[Member]
+    tuning: Tuning | None = None
+    convergence: Convergence | None = None
+
+    def member(self, index: int = 0) -> Member:
+        check_choice("member", index, range(len(self.members)))
+        return self.members[index]
+
+    def draws(self, count: int, seed: int, prior: bool = False) -> DrawSource:
+        return Draws(self.members, count, seed, prior)
+
+    def chain_layout(self, draws: int) -> tuple[int, int]:
+        """The chains, and the draws in all, to export when `draws` are asked for."""
+        return 1, draws
+
+    def noise_precision(self) -> Tensor:
+        return self.member().model.likelihood.noise_precision(self.targets.columns)
+
+    def parameter_count(self) -> int:
+        points = [p for model, _ in self.members for p in model.parameters() if p.requires_grad]
+        guides = [tensor for _, guide in self.members for tensor in guide.trained_tensors()]
+        return sum(tensor.numel() for tensor in points + guides)
+
+    def summary(self) -> pd.DataFrame:
+        model, guide = self.member()
+        table, rates = model.summary(), guide.drop_rates()
+        table.insert(4, "drop_rate", [rates.get(f"net.{name}", 0.0) for name in table.index])
+        if self.records and len(self.records[0].terms):
+            noise = dict.fromkeys(model.sites, "shared")
+            noise |= dict.fromkeys(self.records[0].per_example, "per example")
+            table.insert(5, "noise", [noise.get(f"net.{name}", "") for name in table.index])
+        return table
+
+    def log_marginal_likelihood(self) -> float:
+        raise AttributeError("only the GP has a log_marginal_likelihood")
+
+    def trained_further(
+        self, data: Dataset, given: Settings, seed: int, progress: bool | None
+    ) -> Self:
+        """A new fit that starts from this one. `given` has the schedule that the user set."""
+        raise NotImplementedError
+
+    @classmethod
+    def objective(cls, fits: Sequence[Self]) -> dict[str, float]:
+        """What the method itself has to say of these fits, as columns of a comparison."""
+        raise NotImplementedError
+
+    def saved_form(self) -> tuple[Plain, Tensors]:
+        """What a model file holds for this method alone, which its `restore` reads."""
+        return {}, {}
+
+
+class Method(Protocol):
+    """A module with these functions, registered in `registry.METHODS`."""
+
+    def check(self, settings: Settings, problem: Problem, options: Options) -> None:
+        """Refuse at once what could not be fitted."""
+
+    def fit_each(
+        self, settings: Settings, tasks: Sequence[Task], run: Run
+    ) -> Sequence[Fit | DivergenceError]:
+        """One result per task or, after an interrupt, for those that had begun."""
+
+    def restore(self, common: Fit, content: Plain, tensors: Tensors) -> Fit:
+        """The method's own fit, from what all files have and what its `saved_form` added."""
+
+
+def check_single_process(settings: Settings, options: Options) -> None:
+    if options.distributed or options.checkpoint:
+        raise ValueError(f"{settings.guide!r} has no checkpoints, and runs in one process")

@@ -1,0 +1,1 @@
+"""Exact regression with the kernel of an infinitely wide network."""

@@ -1,0 +1,233 @@
+"""The Gaussian process's hyperparameters, moments and draws."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Normal
+
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.likelihoods.location_scale import NOISE_FLOOR
+from pyro_mcd.methods.gp.kernel import augmented, covariance, variance
+from pyro_mcd.predictive.mixture import Mixture
+from pyro_mcd.settings.settings import Settings
+
+MAX_JOINT_ROWS = 8000
+MAX_ITERATIONS = 60
+_BLOCK_ROWS = 256
+
+
+class Hyperparameters(NamedTuple):
+    """Of k = output_std² · network_kernel(lengthscale, bias_std) + 1, on the standardised data."""
+
+    lengthscale: Any
+    bias_std: Any
+    output_std: Any
+    noise_std: Any
+
+
+_BOUNDS = Hyperparameters((1e-2, 1e3), (1e-2, 1e2), (1e-2, 1e2), (10 * NOISE_FLOOR, 10.0))
+
+
+@dataclass(frozen=True, eq=False)
+class Process:
+    """One target column's GP, given standardised rows in float64."""
+
+    x: Tensor
+    y: Tensor
+    activation: str
+    hyperparameters: Hyperparameters
+
+    @classmethod
+    def fitted(cls, x: Tensor, y: Tensor, activation: str, **fixed: float) -> Self:
+        """With the hyperparameters that maximise the marginal likelihood, but for those fixed."""
+        from scipy.optimize import minimize
+
+        free = [name for name in Hyperparameters._fields if name not in fixed]
+
+        def at(values: Any) -> Hyperparameters:
+            return Hyperparameters(**fixed, **dict(zip(free, values, strict=True)))
+
+        def loss(logs: Any) -> tuple[float, Any]:
+            leaf = torch.tensor(logs, requires_grad=True)
+            process = cls(x, y, activation, at(np.exp(logs).tolist()))
+            alpha, inverse = process._alpha, torch.cholesky_inverse(process._factor)
+            slope = (inverse - torch.outer(alpha, alpha)) / 2
+            # Block by block, since a whole kernel's graph would not fit in memory.
+            for block, slopes in zip(x.split(_BLOCK_ROWS), slope.split(_BLOCK_ROWS), strict=True):
+                cls(x, y, activation, at(leaf.exp())).kernel(block, x).backward(slopes)
+            if "noise_std" in free:
+                (at(leaf.exp()).noise_std ** 2 * slope.trace()).backward()
+            assert leaf.grad is not None
+            return -process.log_marginal_likelihood / len(x), leaf.grad.numpy() / len(x)
+
+        # The marginal likelihood often has one peak that explains the data as noise.
+        starts = [
+            Hyperparameters(math.sqrt(x.shape[1]), 1.0, 1.0, 0.3),
+            Hyperparameters(0.5, 2.0, 2.0, 0.05),
+        ]
+        bounds = [np.log(getattr(_BOUNDS, name)) for name in free]
+        options = {"maxiter": MAX_ITERATIONS, "ftol": 1e-7}
+        with torch.enable_grad():
+            results = [
+                minimize(loss, logs, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+                for logs in (np.log([getattr(start, name) for name in free]) for start in starts)
+            ]
+        best = min(results, key=lambda result: result.fun)
+        return cls(x, y, activation, at(np.exp(best.x).tolist()))
+
+    def kernel(self, first: Tensor, second: Tensor | None = None) -> Tensor:
+        """Between two sets of rows or, given one, its diagonal. The 1 is the output's bias."""
+        lengthscale, bias_std, output_std, _ = self.hyperparameters
+        u = augmented(first, lengthscale, bias_std)
+        if second is None:
+            return output_std**2 * variance(u, self.activation) + 1
+        v = augmented(second, lengthscale, bias_std)
+        return output_std**2 * covariance(u, v, self.activation) + 1
+
+    @cached_property
+    def _factor(self) -> Tensor:
+        matrix = torch.cat([self.kernel(block, self.x) for block in self.x.split(_BLOCK_ROWS)])
+        matrix.diagonal().add_(self.hyperparameters.noise_std**2)
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        if failed:
+            raise ValueError("the GP's kernel is singular: standardise the data, or lower tau")
+        return factor
+
+    @cached_property
+    def _alpha(self) -> Tensor:
+        return torch.cholesky_solve(self.y.unsqueeze(1), self._factor).squeeze(1)
+
+    @property
+    def log_marginal_likelihood(self) -> float:
+        fit, volume = self.y @ self._alpha / 2, self._factor.diagonal().log().sum()
+        return -float(fit + volume) - len(self.y) * math.log(2 * math.pi) / 2
+
+    def moments(self, x: Tensor, *, prior: bool, joint: bool) -> tuple[Tensor, Tensor]:
+        """The function's mean at `x`, and its covariance if `joint`, or else its variance."""
+        spread = self.kernel(x, x if joint else None)
+        if prior:
+            return x.new_zeros(len(x)), spread
+        cross = self.kernel(self.x, x)
+        reduced = torch.linalg.solve_triangular(self._factor, cross, upper=False)
+        explained = reduced.T @ reduced if joint else reduced.square().sum(0)
+        return self._alpha @ cross, spread - explained
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianProcess:
+    """An independent `Process` for each target column, and the data's units."""
+
+    processes: list[Process]
+    x_scaling: Scaling
+    y_scaling: Scaling
+
+    @classmethod
+    def fitted(cls, settings: Settings, problem: Problem) -> Self:
+        x_scaling, y_scaling = problem.x_scaling or Scaling.unchanged(), problem.y_scaling
+        assert isinstance(problem.given_x, Tensor)
+        x, y = x_scaling.apply(problem.given_x), y_scaling.apply(problem.given_y)
+        tau = getattr(settings.likelihood, "fixed_tau", None)
+        processes = []
+        for column, unit in zip(y.T, y_scaling.unit.expand(y.shape[1]).tolist(), strict=True):
+            fixed = {} if tau is None else {"noise_std": tau**-0.5 / unit}
+            if isinstance(settings.lengthscale, float | int):
+                fixed["lengthscale"] = settings.lengthscale
+            processes.append(Process.fitted(x, column, settings.activation or "relu", **fixed))
+        return cls(processes, x_scaling, y_scaling)
+
+    @property
+    def log_marginal_likelihood(self) -> float:
+        """In the user's units."""
+        jacobian = len(self.processes[0].y) * float(self.y_scaling.unit.log().sum())
+        return sum(process.log_marginal_likelihood for process in self.processes) - jacobian
+
+    @property
+    def noise_std(self) -> Tensor:
+        stds = [process.hyperparameters.noise_std for process in self.processes]
+        return self.y_scaling.unit.new_tensor(stds) * self.y_scaling.unit
+
+
+@dataclass(frozen=True, eq=False)
+class ProcessDraws:
+    """A GP's counterpart of `Draws`."""
+
+    gp: GaussianProcess
+    count: int
+    seed: int
+    prior: bool
+
+    def mixtures(self, chunks: Iterable[Any], width: int) -> Iterator[tuple[slice, Mixture]]:
+        """One block of all the rows, so that each draw is one function of them."""
+        x = self.gp.x_scaling.apply(torch.cat(list(chunks)))
+        yield slice(0, len(x)), _Exact(self, x)
+
+    def running(self, rows: int) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        def of(process: Process) -> Tensor:
+            blocks = (
+                process.moments(b, prior=self.prior, joint=False) for b in x.split(_BLOCK_ROWS)
+            )
+            return torch.cat([torch.stack(block) for block in blocks], 1)
+
+        mean, spread = torch.stack([of(process) for process in self.gp.processes], -1)
+        scaling = self.gp.y_scaling
+        return scaling.centre + scaling.unit * mean, scaling.unit**2 * spread.clamp_min(0)
+
+    def functions(self, x: Tensor) -> Tensor:
+        if len(x) > MAX_JOINT_ROWS:
+            raise ValueError(
+                f"the GP draws functions at up to {MAX_JOINT_ROWS:,} rows, not {len(x):,}. "
+                "Its mean, std, interval and log_prob have no such limit."
+            )
+        distinct, places = x.unique(dim=0, return_inverse=True)
+        generator, columns = torch.Generator().manual_seed(self.seed), []
+        for process in self.gp.processes:
+            mean, spread = process.moments(distinct, prior=self.prior, joint=True)
+            # Unlike a Cholesky factor, this root exists for the singular matrix of close rows.
+            values, vectors = torch.linalg.eigh(spread)
+            normal = torch.randn(self.count, len(mean), generator=generator, dtype=x.dtype)
+            columns.append(mean + (normal * values.clamp_min(0).sqrt()) @ vectors.T)
+        scaling = self.gp.y_scaling
+        return scaling.centre + scaling.unit * torch.stack(columns, -1)[:, places]
+
+
+class _Exact(Mixture):
+    """Moments, densities and quantiles are those of one Gaussian. Only draws are sampled."""
+
+    def __init__(self, draws: ProcessDraws, x: Tensor) -> None:
+        self._draws, self._x, self._noise = draws, x, draws.gp.noise_std
+        self._mean, self._variance = draws.marginals(x)
+        self._whole = Normal(self._mean[None], (self._variance + self._noise**2).sqrt()[None])
+        super().__init__([self._whole])
+
+    @cached_property
+    def _drawn(self) -> Mixture:
+        return Mixture([Normal(self._draws.functions(self._x), self._noise)])
+
+    def moments(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._mean, self._variance, (self._noise**2).expand_as(self._mean)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return self._whole.log_prob(y)[0].sum(-1)
+
+    def means(self) -> Tensor:
+        return self._drawn.means()
+
+    def log_likelihoods(self, y: Tensor) -> Tensor:
+        return self._drawn.log_likelihoods(y)
+
+    def sample(self) -> Tensor:
+        return self._drawn.sample()
+
+    def sample_each_row(self) -> Tensor:
+        return self._whole.sample((self._draws.count,))[:, 0]

@@ -1,0 +1,1 @@
+"""Pyro's NUTS on the very model that the guides approximate."""

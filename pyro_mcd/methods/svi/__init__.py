@@ -1,0 +1,1 @@
+"""Stochastic variational inference, which trains every guide."""

@@ -1,0 +1,133 @@
+"""SVI as a method: choose what is unset, train all members as replicas, and restore the units."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from pyro_mcd._utils.global_state import spawn_seed
+from pyro_mcd._utils.notices import DivergenceError, notify
+from pyro_mcd._utils.plain import Plain, Tensors
+from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.inference.loop import train
+from pyro_mcd.inference.replica import Trained
+from pyro_mcd.likelihoods.base import as_likelihood
+from pyro_mcd.methods.base import Fit, Run, Task
+from pyro_mcd.methods.svi.further import finish, in_users_units, train_further
+from pyro_mcd.models.batch import parts
+from pyro_mcd.predictive.draws import Member
+from pyro_mcd.settings.building import build_replica
+from pyro_mcd.settings.options import Options
+from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.search import Choice, choose
+
+# The ELBO's terms are noisy from step to step, so they are averaged over the last steps.
+FINAL_SHARE = 0.05
+
+
+class SVIFit(Fit):
+    def trained_further(
+        self, data: Dataset, given: Settings, seed: int, progress: bool | None
+    ) -> Self:
+        members, records = train_further(self.members, data, self.settings, given, seed, progress)
+        for index, earlier in enumerate(self.records[: len(records)]):
+            terms = np.concatenate([earlier.terms, records[index].terms])
+            records[index] = replace(records[index], terms=terms)
+        return replace(self, members=members, records=records + self.records[len(records) :])
+
+    @classmethod
+    def objective(cls, fits: Sequence[Self]) -> dict[str, float]:
+        terms = [record.terms for fit in fits for record in fit.records]
+        last = [each[int(len(each) * (1 - FINAL_SHARE)) :].mean(0) for each in terms]
+        log_likelihood, kl = np.mean(last, 0)
+        kl = np.nan if fits[0].settings.traits.is_point else kl
+        return {"elbo_log_likelihood": log_likelihood, "elbo_kl": kl}
+
+
+def check(settings: Settings, problem: Problem, options: Options) -> None:
+    noisy = problem.kind == "real" and as_likelihood(settings.likelihood or "gaussian").learns_noise
+    if settings.noise_scale is not None and not noisy:
+        raise ValueError("noise_scale needs a likelihood whose noise is learned")
+    if problem.epochs is not None and settings.batch_size is not None:
+        raise ValueError("a DataLoader makes its own batches, so leave batch_size out")
+
+
+def fit_each(settings: Settings, tasks: Sequence[Task], run: Run) -> list[SVIFit | DivergenceError]:
+    choices = []
+    for task in tasks:
+        choice = _choose(settings, task, run)
+        if choice.best_so_far:
+            return [_assemble(choice.best_so_far, choice, task)]
+        choices.append(choice)
+    trained = _train(choices, tasks, run)
+    return [_assemble(trained[index], choices[index], tasks[index]) for index in sorted(trained)]
+
+
+def restore(common: Fit, content: Plain, tensors: Tensors) -> SVIFit:
+    return SVIFit(**vars(common))
+
+
+def _choose(given: Settings, task: Task, run: Run) -> Choice:
+    """Search, unless a checkpoint has the result. Of several processes, the first decides."""
+    if run.checkpoint and (choice := run.checkpoint.restore_choice(given, run.engine)):
+        return choice
+    choice = choose(given, task.problem, spawn_seed(task.seed), run.engine, run.progress)
+    if choice.best_so_far:
+        return choice
+    if run.shard is not None:
+        chosen = {k: v for k, v in vars(choice.settings).items() if getattr(given, k) is None}
+        chosen, engine, tuning = run.shard.gather((chosen, choice.engine, choice.tuning))[0]
+        choice = Choice(given.filled(chosen), engine, tuning)
+    if run.checkpoint is not None:
+        run.checkpoint.record_choice(choice)
+    return choice
+
+
+def _train(choices: Sequence[Choice], tasks: Sequence[Task], run: Run) -> dict[int, list[Trained]]:
+    """The members of each task, by its place. Those of one shape train together."""
+    groups = defaultdict(list)
+    for index, (choice, task) in enumerate(zip(choices, tasks, strict=True)):
+        # A table's splits may differ in their categories, and so in their inputs.
+        inputs = tuple(part.shape[1:] for part in parts(task.problem.x))
+        for member in range(choice.settings.ensemble or 1):
+            seed = spawn_seed(task.seed, member)
+            replica = build_replica(choice.settings, task.problem, seed, reset=member > 0)
+            groups[choice.settings.shape, inputs].append((index, replica))
+    trained, engine = defaultdict(list), replace(choices[0].engine, shard=run.shard)
+    for group in groups.values():
+        indices, replicas = zip(*group, strict=True)
+        schedules = [choices[index].settings.schedule for index in indices]
+        records = train(
+            replicas, schedules, engine, progress=run.progress, checkpoint=run.checkpoint
+        )
+        for index, replica, record in zip(indices, replicas, records, strict=False):
+            trained[index].append((replica, record))
+        if records[-1].interrupted:
+            break
+    return trained
+
+
+def _assemble(trained: list[Trained], choice: Choice, task: Task) -> SVIFit | DivergenceError:
+    failures = [record.failure for _, record in trained if record.failure]
+    if len(failures) == len(trained):
+        return DivergenceError(f"Training diverged: {failures[0]}.")
+    if failures:
+        notify(f"{len(failures)} of {len(trained)} fits diverged and are left out: {failures[0]}.")
+    members, records = [], []
+    for replica, record in trained:
+        if record.failure is None:
+            finish(replica.model, task.problem, choice.settings)
+            members.append(Member(replica.model, replica.guide))
+            records.append(in_users_units(record, task.problem))
+    members[0].guide.report_on_training()
+    return SVIFit(
+        settings=choice.settings,
+        inputs=task.data.inputs,
+        targets=task.data.targets,
+        records=records,
+        members=members,
+        tuning=choice.tuning,
+    )

@@ -1,0 +1,67 @@
+"""The two ways to run a network: our MLP, whose code is known, and a user's, whose code is not."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from pyro_mcd.models.batch import Batch
+from pyro_mcd.models.mlp import MLP
+from pyro_mcd.models.profile import Profile
+from pyro_mcd.models.running import DropoutOff, run_network
+
+
+class Runner:
+    """For a user's network."""
+
+    # Whether it is known to draw no random numbers and to take the same path for every input.
+    is_traceable = False
+
+    def __init__(self, net: Any) -> None:
+        self.net = net
+
+    def run(self, x: Batch) -> tuple[Tensor, bool]:
+        """Its outputs, and whether dropout of its own was skipped on the way."""
+        with DropoutOff() as dropout:
+            return run_network(self.net, x), dropout.found
+
+    def run_each(self, stacked: Sequence[Tensor], x: Batch) -> Tensor | None:
+        """The outputs for many sets of weights, if there is a faster way than `vmap`."""
+        return None
+
+    def widths(self, x: Batch) -> dict[str, int]:
+        """How many numbers each matrix gives for one example, in the order of use."""
+        return Profile.of(self.net, x).widths
+
+    def plain_module(self) -> nn.Module:
+        """The network as a module that needs nothing of this library."""
+        return self.net
+
+    def saved_arguments(self) -> list[Any] | None:
+        """What builds it again, or None if its code must be passed to `load`."""
+        return None
+
+
+class MLPRunner(Runner):
+    is_traceable = True
+
+    def run(self, x: Batch) -> tuple[Tensor, bool]:
+        return self.net(x), False
+
+    def run_each(self, stacked: Sequence[Tensor], x: Batch) -> Tensor | None:
+        all_random = len(stacked) == len(list(self.net.parameters()))
+        return self.net.run_each(stacked, x) if all_random else None
+
+    def widths(self, x: Batch) -> dict[str, int]:
+        return {name: max(weight.shape) for name, weight in self.net.named_parameters()}
+
+    def plain_module(self) -> nn.Module:
+        return nn.Sequential(*self.net)
+
+    def saved_arguments(self) -> list[Any]:
+        return [self.net.widths, self.net.activation, self.net.gate]
+
+
+def runner_for(net: nn.Module) -> Runner:
+    # A subclass may have any code in its forward pass.
+    return MLPRunner(net) if type(net) is MLP else Runner(net)

@@ -1,1 +1,0 @@
-"""Exact answers to hold guides against: the Gaussian process and NUTS."""

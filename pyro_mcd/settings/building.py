@@ -1,0 +1,104 @@
+"""The untrained model and guide that complete settings describe."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.notices import notify
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.guides.base import RowGuide
+from pyro_mcd.guides.external import ExternalGuide
+from pyro_mcd.guides.fitted import FittedGuide
+from pyro_mcd.inference.replica import Replica
+from pyro_mcd.likelihoods.base import as_likelihood
+from pyro_mcd.models.bnn import BNN, Lengthscale
+from pyro_mcd.models.introspection.checks import check_likelihood, check_network
+from pyro_mcd.models.layers import reinitialised
+from pyro_mcd.models.mlp import MLP
+from pyro_mcd.models.profile import Profile
+from pyro_mcd.models.roles import last_layer
+from pyro_mcd.settings.settings import Settings
+
+
+def build_replica(
+    settings: Settings,
+    problem: Problem,
+    seed: int,
+    *,
+    indices: Tensor | None = None,
+    reset: bool = False,
+) -> Replica:
+    """An untrained fit. With `reset`, the user's network gets new starting weights."""
+    assert settings.likelihood is not None
+    x, y, device = problem.x, problem.y, problem.like.device
+    likelihood = copy.deepcopy(as_likelihood(settings.likelihood))
+    likelihood.adapt(y, problem.y_scaling.unit)
+    width = likelihood.width(problem.columns)
+    with seeded(seed, device):
+        net = _network(settings, x, width, reset)
+        layers = settings.layers or "all"
+        if layers == "last" and problem.profile is not None:
+            layers = last_layer(net, problem.profile.widths)
+        size = len(y if indices is None else indices)
+        model = BNN(net, 1.0, likelihood, data_size=size, layers=layers).to(device)
+        model.set_prior(_lengthscales(settings, model))
+        if settings.net is not None:
+            check_network(model, x, width)
+        check_likelihood(model, width)
+        return Replica(model, _guide(settings, model, problem), x, y, seed, indices, problem.epochs)
+
+
+def _lengthscales(settings: Settings, model: BNN) -> Lengthscale:
+    assert settings.lengthscale is not None
+    if (
+        "net.0.gain" not in model.sites
+        or settings.gate is None
+        or isinstance(settings.lengthscale, str)
+    ):
+        return settings.lengthscale
+    if isinstance(settings.lengthscale, Mapping):
+        return {"net.0.gain": settings.gate, **settings.lengthscale}
+    return dict.fromkeys(model.sites, settings.lengthscale) | {"net.0.gain": settings.gate}
+
+
+def _network(settings: Settings, x: Any, width: int, reset: bool) -> nn.Module:
+    if settings.net is None:
+        if x.dim() != 2:
+            raise ValueError(f"x has shape {tuple(x.shape)}: flatten its rows, or pass net=")
+        widths = [x.shape[1], *(settings.hidden or ()), width]
+        return MLP(widths, settings.activation or "relu", settings.gate is not None).to(x.dtype)
+    if not reset:
+        return settings.net
+    net, kept = reinitialised(settings.net)
+    if kept:
+        notify("Layers that look trained start from their own weights in every member.")
+    return net
+
+
+def _guide(settings: Settings, model: BNN, problem: Problem) -> FittedGuide:
+    if callable(settings.guide):
+        guide = settings.guide(model)
+        if not callable(guide):
+            raise TypeError(f"guide(model) must return a Pyro guide, got {guide!r}")
+        return guide if isinstance(guide, RowGuide) and guide.is_set_up else ExternalGuide(guide)
+    if not settings.traits.rates:
+        return settings.traits.guide_class(model)
+    guide = settings.traits.guide_class(model, _rates(settings, model, problem.profile))
+    if settings.net is not None:
+        guide.rescale()  # It may be trained, and should not start by shrinking.
+    return guide
+
+
+def _rates(settings: Settings, model: BNN, profile: Profile | None) -> Any:
+    rates: Any = settings.drop_rate
+    if isinstance(rates, Mapping):
+        return rates
+    if not isinstance(rates, tuple):
+        # A row of such a layer is a whole colour channel, or all of a grey image.
+        rates = (0.0 if profile and profile.starts_with_convolution else rates, rates)
+    matrices = (name for name, p in model.net.named_parameters() if p.dim() > 1)
+    first = f"net.{next(iter(profile.widths) if profile else matrices, '')}"
+    return {site: rates[site != first] for site, rows in model.sites.items() if rows.dims}

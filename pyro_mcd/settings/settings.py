@@ -1,0 +1,209 @@
+"""The settings of a fit: what is fitted. A search chooses those that are left unset."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, Self
+
+from torch import nn
+
+from pyro_mcd._utils.checks import (
+    check_choice,
+    check_count,
+    check_positive,
+    check_rate,
+    check_share,
+)
+from pyro_mcd._utils.names import name_of
+from pyro_mcd.guides.named import GUIDES, GuideTraits, traits_of
+from pyro_mcd.inference.schedule import Schedule
+from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
+from pyro_mcd.likelihoods.named import LIKELIHOODS
+from pyro_mcd.models.bnn import BNN, Lengthscale
+from pyro_mcd.models.mlp import ACTIVATIONS
+from pyro_mcd.models.roles import Layers
+from pyro_mcd.settings.keywords import check_keywords, keyword, one_of
+
+Guide = str | Callable[[BNN], Any]
+DropRate = float | tuple[float, float] | Mapping[str, float]
+
+
+_NETWORKS, _ALL = ("svi", "nuts"), ("svi", "nuts", "gp")
+
+
+def _check_net(name: str, net: Any) -> None:
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"net must be a torch.nn.Module, got {type(net).__name__}")
+
+
+def _check_layers(name: str, layers: Any) -> None:
+    if isinstance(layers, Mapping):
+        raise TypeError("layers takes 'all', 'last', or a list of names and types")
+
+
+def _check_guide(name: str, guide: Any) -> None:
+    if isinstance(guide, nn.Module):
+        raise TypeError("guide must be a name, or a function from a model to a new guide")
+    if not callable(guide):
+        check_choice(name, guide, GUIDES)
+
+
+def _check_rates(name: str, rates: Any) -> None:
+    if isinstance(rates, Mapping):
+        rates = rates.values()
+    elif not isinstance(rates, tuple | list):
+        rates = [rates]
+    elif len(rates) != 2:
+        raise ValueError(f"drop_rate as a pair is (input, hidden), got {rates!r}")
+    for rate in rates:
+        check_rate(name, rate)
+
+
+def _check_lengthscale(name: str, lengthscale: Any) -> None:
+    if isinstance(lengthscale, str):
+        check_choice("a lengthscale that is not a number", lengthscale, ["learned"])
+    elif not isinstance(lengthscale, Mapping):
+        check_positive(name, lengthscale)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Settings:
+    """What `fit` was told or, on a posterior, what it used. None means not set."""
+
+    guide: Guide = keyword(
+        f"one of {', '.join(map(repr, GUIDES))}; or a function from a model to a guide, such as "
+        "Pyro's `AutoNormal`.",
+        _check_guide,
+        default="dropout",
+        methods=_ALL,
+    )
+    net: nn.Module | None = keyword(
+        "your own network, which is copied. Without it, an MLP is built.",
+        _check_net,
+        methods=_NETWORKS,
+    )
+    layers: Layers | None = keyword(
+        'which layers are random: "all", "last", or a list of names, patterns and types. The '
+        "others get point estimates, unless you have frozen them.",
+        _check_layers,
+        methods=_NETWORKS,
+    )
+    hidden: tuple[int, ...] | None = keyword(
+        "the widths of the MLP's hidden layers.", methods=_NETWORKS
+    )
+    activation: str | None = keyword(
+        f"one of {', '.join(map(repr, ACTIVATIONS))}; 'relu' if `hidden` is given.",
+        one_of(*ACTIVATIONS),
+        methods=_ALL,
+    )
+    gate: float | None = keyword(
+        "if set, the MLP learns a gain for each input, with this prior length-scale. Larger values "
+        "switch off more inputs.",
+        check_positive,
+        methods=_NETWORKS,
+    )
+    likelihood: str | Likelihood | None = keyword(
+        f"one of {', '.join(map(repr, LIKELIHOODS))}; or a `Likelihood`, such as "
+        "`Gaussian(tau=4.0)`.",
+        lambda _, likelihood: as_likelihood(likelihood),
+        methods=_ALL,
+    )
+    noise_scale: float | None = keyword(
+        "a factor on the learned noise, applied after training.", check_positive
+    )
+    drop_rate: DropRate | None = keyword(
+        "one rate, a pair (input layer, later layers), or rates by site name.", _check_rates
+    )
+    lengthscale: Lengthscale | None = keyword(
+        'l of the prior N(0, I / l²), or "learned"; see `BNN`.', _check_lengthscale, methods=_ALL
+    )
+    ensemble: int | None = keyword("how many independent fits to mix.", check_count)
+    steps: int | None = keyword("how many Adam steps to take.", check_count)
+    batch_size: int | None = keyword("rows per step.", check_count)
+    learning_rate: float | None = keyword(
+        "Adam's starting rate, which decays to zero.", check_positive
+    )
+    kl_warmup: float | None = keyword(
+        "the share of the steps over which the KL's weight rises to 1.", check_share
+    )
+    chains: int | None = keyword(
+        "how many chains NUTS runs.", partial(check_count, minimum=2), methods=["nuts"]
+    )
+    samples: int | None = keyword(
+        "the draws that each chain keeps, after as many of warm-up.",
+        partial(check_count, minimum=4),
+        methods=["nuts"],
+    )
+    tree_depth: int | None = keyword(
+        "log₂ of the most gradients that one draw of NUTS may take.", check_count, methods=["nuts"]
+    )
+
+    def __post_init__(self) -> None:
+        check_keywords(self)
+        for name, value in vars(self).items():
+            if value is not None and not takes(self.guide, name):
+                takers = [guide for guide in GUIDES if takes(guide, name)]
+                raise ValueError(
+                    f"{name} has no meaning for the guide {self.guide!r}; it goes with {takers}"
+                )
+        for name in ("hidden", "activation", "gate"):
+            if self.net is not None and getattr(self, name) is not None:
+                raise ValueError(f"pass net or {name}, not both: {name} describes a new network")
+        by_site = isinstance(self.drop_rate, Mapping) or isinstance(self.lengthscale, Mapping)
+        if by_site and self.net is None and self.hidden is None:
+            raise ValueError("settings by site name need a known network: pass net or hidden")
+        if self.traits.is_point and self.lengthscale == "learned":
+            raise ValueError("a point estimate cannot learn its prior: both would shrink to zero")
+        if self.hidden is not None:
+            widths = self.hidden if isinstance(self.hidden, Iterable) else (self.hidden,)
+            object.__setattr__(self, "hidden", tuple(check_count("hidden", w) for w in widths))
+        if isinstance(self.drop_rate, list):
+            object.__setattr__(self, "drop_rate", tuple(self.drop_rate))
+
+    @property
+    def traits(self) -> GuideTraits:
+        return traits_of(self.guide)
+
+    def filled(self, defaults: Mapping[str, Any]) -> Self:
+        """With `defaults` in place of what is unset."""
+        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+
+    def shown(self) -> dict[str, Any]:
+        """The settings by name, with modules as short text."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        if isinstance(self.likelihood, Likelihood):
+            values["likelihood"] = repr(self.likelihood)
+        if isinstance(self.layers, type | list | tuple):
+            chosen = [self.layers] if isinstance(self.layers, type) else self.layers
+            values["layers"] = [getattr(choice, "__name__", choice) for choice in chosen]
+        if callable(self.guide):
+            values["guide"] = name_of(self.guide)
+        return values | {"net": None if self.net is None else type(self.net).__name__}
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in self.shown().items() if value is not None)
+        return f"Settings({', '.join(shown)})"
+
+    @property
+    def kind(self) -> Kind | None:
+        return None if self.likelihood is None else as_likelihood(self.likelihood).kind
+
+    @property
+    def schedule(self) -> Schedule:
+        assert self.steps and self.batch_size and self.learning_rate  # noqa: PT018
+        return Schedule(self.steps, self.batch_size, self.learning_rate, self.kl_warmup or 0.0)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Equal for settings whose replicas can train in one step."""
+        network = self.net, self.hidden, self.activation, self.gate is None
+        learned = isinstance(self.lengthscale, str)
+        return self.guide, network, self.likelihood, learned, self.steps, self.batch_size
+
+
+def takes(guide: Guide, setting: str) -> bool:
+    """Whether a setting means anything to a guide."""
+    traits = traits_of(guide)
+    if setting == "drop_rate" and not traits.rates:
+        return False
+    return traits.method in Settings.__dataclass_fields__[setting].metadata["methods"]

@@ -1,0 +1,102 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import pyro_mcd as mcd
+from pyro_mcd.data.file_roles import TableFile
+from pyro_mcd.data.tables.cells import typed_table
+from pyro_mcd.data.tables.sanity_checks import find_total
+
+
+@pytest.fixture
+def sales():
+    rng = np.random.default_rng(0)
+    return pd.DataFrame({"x": rng.normal(size=60), "y": rng.normal(100, 10, 60).round(2)})
+
+
+@pytest.mark.parametrize(
+    ("place", "terms"), [(60, slice(None)), (0, slice(None)), (30, slice(30)), (10, slice(None))]
+)
+def test_a_total_is_found_wherever_it_stands(quick_fit, sales, place, terms):
+    total = pd.DataFrame({"y": [round(sales.y[terms].sum(), 1)]})
+    table = pd.concat([sales[:place], total, sales[place:]], ignore_index=True)
+    with pytest.raises(ValueError, match=f"row {place}: the column 'y' .* sum of other rows"):
+        quick_fit(table, "y")
+    with pytest.warns(mcd.Notice, match="sum of other rows"):
+        quick_fit(table.fillna(0), "x")
+
+
+def test_ordinary_columns_have_no_total():
+    rng = np.random.default_rng(0)
+    columns = [
+        draw(rows)
+        for rows in (1, 2, 8, 30, 500)
+        for draw in (
+            rng.standard_cauchy,
+            lambda n: rng.poisson(0.2, n),
+            lambda n: rng.negative_binomial(0.3, 0.1, n),
+            lambda n: np.sort(rng.lognormal(0, 2, n)),
+            lambda n: 2.0 ** np.arange(n),
+        )
+        for _ in range(100)
+    ]
+    assert not [column for column in columns if find_total(column.astype(float)) is not None]
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [(["37%", "12%", "40"], "row 2: .* % sign"), (["$3", "¥500", "$4"], "row 1: .* currency")],
+)
+def test_mixed_units_are_refused(cells, cause):
+    with pytest.raises(ValueError, match=cause):
+        typed_table(pd.DataFrame({"c": cells}))
+
+
+def test_cells_that_only_look_mixed_are_read():
+    table = typed_table(pd.DataFrame({"share": ["37%", "0.5", "0"], "cost": ["$3", "4", "$ -"]}))
+    assert table.to_dict("list") == {"share": [0.37, 0.5, 0], "cost": [3, 4, 0]}
+
+
+@pytest.mark.parametrize(
+    ("trained", "given", "said"),
+    [("{}%", "10", "far outside its training range"), ("{}", "10%", "read as a fraction")],
+)
+def test_a_change_of_units_after_training_is_noticed(quick_fit, sales, trained, given, said):
+    table = sales.assign(x=[trained.format(20 + row % 50 + 0.5) for row in range(60)])
+    posterior = quick_fit(table, "y")
+    assert len(posterior.predict(table)) == 60
+    with pytest.warns(mcd.Notice, match=said):
+        posterior.predict(pd.DataFrame({"x": [given]}))
+
+
+@pytest.mark.filterwarnings("ignore:The constant columns")
+@pytest.mark.parametrize(
+    ("labels", "said"),
+    [
+        (["02134", "94110"], "'02134'.* read as a quantity"),
+        ([f"{weight} kg" for weight in range(60, 75)], "look like quantities"),
+        (["NA", "EU", "AS", None], "NA counts as missing"),
+        (["AA", "Aa", "aa"], "differ only in how they were typed"),
+    ],
+)
+def test_a_doubtful_column_is_noticed_until_it_is_declared(quick_fit, sales, labels, said):
+    table = sales.assign(code=labels * (60 // len(labels)))
+    with pytest.warns(mcd.Notice, match=said):
+        quick_fit(table, "y")
+    declared = quick_fit(table.astype({"code": "category"}), "y")
+    assert declared.columns == {"x": "number", "code": "category"}
+    assert declared.encode(table).shape == (60, 1 + len(labels))
+
+
+def test_a_flag_keeps_na_only_among_codes(tmp_path):
+    (tmp_path / "t.csv").write_text("grade,region\n1,NA\nNA,EU\n2,AS\n3,\n")
+    x, y = TableFile(tmp_path / "t.csv").for_fitting("region", categorical=["grade", "region"])
+    assert x.grade.isna().tolist() == [False, True, False, False]
+    assert y.dropna().tolist() == ["NA", "EU", "AS"]
+
+
+def test_serial_dates_are_noticed_by_name_and_size(quick_fit, sales):
+    days = np.arange(45_000, 45_060)
+    with pytest.warns(mcd.Notice, match="'Sale date' .* serial dates"):
+        quick_fit(sales.assign(**{"Sale date": days}), "y")
+    assert len(quick_fit(sales.assign(updates=days, date=days / 10), "y").columns) == 3

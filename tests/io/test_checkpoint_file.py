@@ -1,0 +1,128 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pyro.infer.autoguide import AutoNormal
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import pyro_mcd as mcd
+from pyro_mcd.io.checkpoint_file import Checkpoint
+
+
+class PowerCut(BaseException):
+    pass
+
+
+def normalised():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 6), nn.BatchNorm1d(6), nn.ReLU(), nn.Linear(6, 1))
+
+
+def check_same(first, second, x):
+    pd.testing.assert_frame_equal(first.history, second.history, check_exact=True)
+    np.testing.assert_array_equal(first.predict(x, 5).sample(), second.predict(x, 5).sample())
+
+
+def cut_once(monkeypatch, fit):
+    """Stop the fit just after it has first kept some steps."""
+    record = Checkpoint.record
+
+    def record_and_stop(self, *args, finished):
+        assert not finished
+        record(self, *args, finished=True)
+        raise PowerCut
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "record", record_and_stop)
+        with pytest.raises(PowerCut):
+            fit()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ensemble": 2, "likelihood": "heteroscedastic"},
+        {"guide": "mean-field", "net": normalised(), "lengthscale": "learned"},
+        {"guide": AutoNormal, "hidden": ()},
+    ],
+)
+def test_a_resumed_fit_ends_where_an_unbroken_one_does(
+    quick_fit, line, tmp_path, monkeypatch, options
+):
+    x, y = line(70)
+    options = options | {"steps": 130, "batch_size": 16}
+    cut_once(monkeypatch, lambda: quick_fit(x, y, checkpoint=tmp_path / "c", **options))
+    check_same(quick_fit(x, y, checkpoint=tmp_path / "c", **options), quick_fit(x, y, **options), x)
+
+
+def test_a_shuffled_loader_resumes_in_the_middle_of_an_epoch(line, tmp_path, monkeypatch, fixed):
+    x, y = line(70)
+    loader = DataLoader(TensorDataset(torch.tensor(x), torch.tensor(y)), 10, shuffle=True)
+
+    def fit(**options):
+        return mcd.fit(loader, **fixed | {"steps": 130} | options)
+
+    cut_once(monkeypatch, lambda: fit(checkpoint=tmp_path / "c"))
+    check_same(fit(checkpoint=tmp_path / "c"), fit(), x)
+
+
+def test_the_search_is_not_repeated(line, tmp_path, monkeypatch):
+    x, y = line()
+    options = {"hidden": (4,), "steps": 5, "likelihood": "gaussian", "checkpoint": tmp_path / "c"}
+    first = mcd.fit(x, y, **options)
+    monkeypatch.delattr("pyro_mcd.methods.svi.method.choose")
+    check_same(mcd.fit(x, y, **options), first, x)
+
+
+def test_another_fits_checkpoint_is_left_alone(quick_fit, line, tmp_path):
+    x, y = line()
+    path = tmp_path / "c"
+    quick_fit(x, y, checkpoint=path)
+    before = path.read_bytes()
+    for other in ({"y": y + 1}, {"seed": 1}, {"steps": 21}):
+        with pytest.raises(ValueError, match="other data, settings or seed"):
+            quick_fit(**{"x": x, "y": y, "checkpoint": path} | other)
+    assert path.read_bytes() == before
+
+
+SCRIPT = """
+import sys, numpy as np, pyro_mcd as mcd
+x = np.linspace(0, 1, 50)
+options = dict(hidden=(8,), drop_rate=0.1, lengthscale=1.0, likelihood="gaussian", steps=6000)
+mcd.fit(x, x**2, checkpoint=sys.argv[1], checkpoint_seconds=0.01, **options).save(sys.argv[2])
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_process_resumes(tmp_path):
+    def start(name):
+        files = tmp_path / f"{name}.checkpoint", tmp_path / name
+        return subprocess.Popen([sys.executable, "-c", SCRIPT, *files])
+
+    doomed, kept = start("killed"), tmp_path / "killed.checkpoint"
+    while doomed.poll() is None and not (kept.exists() and kept.stat().st_size > 8000):
+        pass
+    doomed.kill()
+    assert doomed.wait() != 0
+    assert [run.wait() for run in [start("killed"), start("unbroken")]] == [0, 0]
+    check_same(mcd.load(tmp_path / "killed"), mcd.load(tmp_path / "unbroken"), [0.5])
+
+
+@pytest.mark.parametrize("guide", ["dropout", "mean-field", AutoNormal])
+def test_a_saved_posterior_trains_further_from_where_it_was(quick_fit, orchard, tmp_path, guide):
+    table, new = orchard(), orchard(seed=1)
+    table["crop"], new["crop"] = 1000 * table.crop, 1000 * new.crop
+    quick_fit(table, "crop", guide=guide, steps=10).save(tmp_path / "m")
+    posterior = mcd.load(tmp_path / "m", guide=guide if callable(guide) else None)
+    before = posterior.predict(new, 50).log_prob(new.crop)
+
+    still = posterior.train_further(table, "crop", steps=1, learning_rate=1e-9)
+    np.testing.assert_allclose(still.predict(new, 50).log_prob(new.crop), before, atol=1e-4)
+    longer = posterior.train_further(table, "crop", steps=100)
+    assert longer.predict(new, 50).log_prob(new.crop).mean() > before.mean() + 0.1
+    assert len(longer.history) == 110
+    np.testing.assert_array_equal(posterior.predict(new, 50).log_prob(new.crop), before)
