@@ -5,6 +5,7 @@ from .comparison.comparison import Comparison as Comparison
 from .evaluation.distance import distance as distance
 from .evaluation.loo import loo as loo
 from .evaluation.splits import GapSplit as GapSplit
+from .evaluation.splits import RangeSplit as RangeSplit
 from .evaluation.weaknesses import check_uncertainty as check_uncertainty
 from .family.proposition import mixture_entropy as mixture_entropy
 from .family.proposition import mixture_kl as mixture_kl

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from sklearn.model_selection import TimeSeriesSplit
+
 from pyro_mcd._utils.checks import check_count, check_fraction
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.turns import in_turn
@@ -18,6 +20,7 @@ def compare(
     *,
     splits: Any = 5,
     groups: Any = None,
+    time_ordered: Any = False,
     draws: int = 500,
     level: float = 0.9,
     seed: int = 0,
@@ -34,10 +37,12 @@ def compare(
         x, y: as for `fit`.
         guides: names or functions from a model to a guide; or a mapping from each row's name to
             one of those, or to that row's own keywords of `fit`.
-        splits: how many folds, which are stratified by class; or a splitter, such as `GapSplit()`
-            or scikit-learn's `TimeSeriesSplit()`; or pairs of training and test positions.
+        splits: how many folds, which are stratified by class; or a splitter, such as `GapSplit()`,
+            `RangeSplit("age", low=65)` or scikit-learn's; or pairs of training and test positions.
         groups: a label for each row, or the name of a column of them, which is then no input.
-            Rows with one label stay on one side of every split.
+            Rows with one label stay on one side of every split, and of tuning's folds.
+        time_ordered: as for `fit`. Each fold then tests on a block of rows that is later than all
+            its training rows, and `splits=1` holds out the latest fifth.
         draws: posterior draws per prediction.
         level: the probability of the intervals whose coverage and width are reported.
         seed: fixes the splits and every fit.
@@ -48,13 +53,16 @@ def compare(
     check_fraction("level", level)
     experiment = Experiment.of(guides, options)
     x, groups = split_off(x, groups)
+    if isinstance(splits, TimeSeriesSplit) and groups is None and time_ordered is False:
+        time_ordered = True
     with in_turn(), collected_notices() as notices:
-        data = experiment.dataset(x, y)
+        data = experiment.dataset(x, y).depending(x, groups, time_ordered)
     for message in notices:
         notify(message)
-    made = make_splits(splits, x, data, groups, check_count("seed", seed, minimum=0))
+    made = make_splits(splits, x, data, check_count("seed", seed, minimum=0))
     comparison = Comparison(*experiment.run(data, made, draws, level, seed, n_jobs, progress))
     comparison.notices[:0] = notices
     described = splits if isinstance(splits, int) or hasattr(splits, "split") else "given rows"
     comparison.options |= {"splits": described, "grouped": groups is not None}
+    comparison.options |= {"time_ordered": time_ordered is not False}
     return comparison

@@ -1,7 +1,7 @@
 """The user's rows, checked, with their form."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of
+from pyro_mcd.data.dependence import Dependence
 from pyro_mcd.data.inputs import ArrayInputs, output_width
 from pyro_mcd.data.pairing import split_off, with_targets, without_target
 from pyro_mcd.data.scaling import Moments
@@ -43,6 +44,7 @@ class Dataset:
     stream: Stream | None = None
     moments: Moments | None = None
     kept: Array | None = None
+    dependence: Dependence = field(default_factory=Dependence)
 
     @classmethod
     def of(
@@ -162,7 +164,14 @@ class Dataset:
         taken = (
             self.rows.iloc[rows] if isinstance(self.rows, pd.DataFrame) else take(self.rows, rows)
         )
-        return replace(self, rows=taken, y=self.y[rows], kept=self.positions[rows])
+        kept, dependence = self.positions[rows], self.dependence.take(rows)
+        return replace(self, rows=taken, y=self.y[rows], kept=kept, dependence=dependence)
+
+    def depending(self, x: Any, groups: Any, time_ordered: Any) -> Self:
+        """With the groups or the order of `x`, from which these rows were made."""
+        rows = len(self) if self.kept is None else len(x)
+        dependence = Dependence.of(x, self.positions, rows, groups, time_ordered)
+        return replace(self, dependence=dependence)
 
     def training(self, rows: Array) -> Self:
         """Some of the rows, with a table's preprocessing learned from them alone."""

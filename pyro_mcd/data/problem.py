@@ -2,13 +2,17 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.dependence import Dependence
+from pyro_mcd.data.folds import first_copies
 from pyro_mcd.data.scaling import Moments, Scaling
 from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.likelihoods.base import Kind, Likelihood
@@ -35,6 +39,7 @@ class Problem:
     like: Tensor
     profile: Profile | None = None
     given_epochs: Epochs | None = None
+    dependence: Dependence = field(default_factory=Dependence)
 
     @cached_property
     def x(self) -> Batch:
@@ -43,6 +48,16 @@ class Problem:
     @cached_property
     def y(self) -> Tensor:
         return self._network_y(self.given_y)
+
+    @cached_property
+    def first_copies(self) -> Array:
+        """See `folds.first_copies`. A loader's rows are taken to be distinct."""
+        streamed = self.given_epochs is not None
+        return np.arange(self.size) if streamed else first_copies(self.given_x, self.given_y)
+
+    @property
+    def distinct_rows(self) -> Array:
+        return np.flatnonzero(self.first_copies == np.arange(self.size))
 
     @property
     def size(self) -> int:
@@ -117,7 +132,9 @@ def as_problem(
     like = torch.empty(0, dtype=dtype, device=device)
     epochs = None if data.stream is None else data.epoch
     targets = data.targets
-    problem = Problem(data.x, data.y, targets.kind, targets.columns, *units, like, None, epochs)
+    problem = Problem(
+        data.x, data.y, targets.kind, targets.columns, *units, like, None, epochs, data.dependence
+    )
     if net is None:
         return problem
     check_usable(net)

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from pyro_mcd._utils.checks import check_count
-from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of
+from pyro_mcd.data.arrays import Array, as_array
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.data.folds import stratified_folds
+from pyro_mcd.data.folds import grouped_folds, stratified_folds
 
 
 class Split(NamedTuple):
@@ -40,6 +40,42 @@ class GapSplit:
 
     def get_n_splits(self, x: Any, y: Any = None, groups: Any = None) -> int:
         return len(list(self.split(x)))
+
+
+@dataclass(frozen=True)
+class RangeSplit:
+    """A splitter that holds out the rows whose `feature` lies from `low` to `high`, inclusive.
+
+    >>> import pandas as pd
+    >>> x = pd.DataFrame({"age": [31, 70, 45, 82]})
+    >>> [split.test.tolist() for split in RangeSplit("age", low=65).split(x)]
+    [[1, 3]]
+
+    Args:
+        feature: the name or position of a column of numbers or dates.
+        low, high: the ends of the range, in the column's own units. One may be left open.
+    """
+
+    feature: int | str
+    low: Any = None
+    high: Any = None
+
+    def split(self, x: Any, y: Any = None, groups: Any = None) -> Iterator[Split]:
+        table = as_table(x)
+        feature_values(table, self.feature)  # It refuses what has no order.
+        column = table.iloc[:, feature_place(table, self.feature)]
+        low = column.min() if self.low is None else self.low
+        high = column.max() if self.high is None else self.high
+        inside = column.between(low, high).to_numpy(bool, na_value=False)
+        if inside.all() or not inside.any():
+            raise ValueError(
+                f"{self} holds out {inside.sum()} of {len(inside)} rows; "
+                f"the feature runs from {column.min()} to {column.max()}"
+            )
+        yield Split(np.flatnonzero(~inside), np.flatnonzero(inside))
+
+    def get_n_splits(self, x: Any, y: Any = None, groups: Any = None) -> int:
+        return 1
 
 
 def feature_place(table: pd.DataFrame, feature: int | str) -> int:
@@ -84,14 +120,10 @@ def as_table(x: Any) -> pd.DataFrame:
     return pd.DataFrame(array)
 
 
-def make_splits(splits: Any, x: Any, data: Dataset, groups: Any, seed: int) -> list[Split]:
+def make_splits(splits: Any, x: Any, data: Dataset, seed: int) -> list[Split]:
     """From a number of folds, a scikit-learn splitter, or pairs of training and test rows."""
-    rows, kept = len(data), data.positions
+    rows, kept, groups = len(data), data.positions, data.dependence.groups
     given = rows if data.kept is None else len(x)
-    if groups is not None:
-        check_same_rows(groups, given, index_of(x), "groups")
-        if (groups := pd.factorize(as_array("groups", groups).ravel()[kept])[0]).min() < 0:
-            raise ValueError(f"groups has a missing value at row {kept[groups.argmin()]}")
     if hasattr(splits, "split") and not isinstance(splits, str):
         table = data.table if data.inputs.is_table else np.zeros((rows, 1))
         pairs = splits.split(table, data.labels.reshape(rows, -1).squeeze(), groups)
@@ -102,7 +134,7 @@ def make_splits(splits: Any, x: Any, data: Dataset, groups: Any, seed: int) -> l
             for a, b in splits
         ]
     else:
-        pairs = _folds(check_count("splits", splits, minimum=2), data, groups, seed)
+        pairs = _folds(splits, data, seed)
     if not (made := [_checked(train, test, rows) for train, test in pairs]):
         raise ValueError("splits is empty")
     if groups is not None and any(np.isin(groups[s.test], groups[s.train]).any() for s in made):
@@ -112,18 +144,30 @@ def make_splits(splits: Any, x: Any, data: Dataset, groups: Any, seed: int) -> l
     return made
 
 
-def _folds(count: int, data: Dataset, groups: Any, seed: int) -> Iterable[tuple[Array, Array]]:
-    everything = np.arange(len(data))
+def _folds(count: Any, data: Dataset, seed: int) -> Iterable[tuple[Array, Array]]:
+    groups, times = data.dependence.groups, data.dependence.times
+    count = check_count("splits", count, minimum=2 if times is None else 1)
+    if times is not None:
+        return _latest(times, count)
     if groups is not None:
-        from sklearn.model_selection import GroupKFold
-
         if (distinct := len(np.unique(groups))) < count:
             raise ValueError(f"{distinct} groups are too few for {count} splits; ask for fewer")
-        return GroupKFold(count).split(everything, groups=groups)
-    if len(data) < 2 * count:
+        folds = grouped_folds(groups, count)
+    elif len(data) < 2 * count:
         raise ValueError(f"{len(data)} rows are too few for {count} splits: each needs two to test")
-    folds = stratified_folds(data.y, data.targets.kind, count, seed)
-    return [(np.delete(everything, test), test) for test in folds]
+    else:
+        folds = stratified_folds(data.y, data.targets.kind, count, seed)
+    return [(np.delete(np.arange(len(data)), test), test) for test in folds]
+
+
+def _latest(times: Array, count: int) -> Iterator[tuple[Array, Array]]:
+    """The blocks of `TimeSeriesSplit`, over distinct times; or the last fifth."""
+    moments = times.max() + 1
+    if not (size := moments // (count + 1 if count > 1 else 5)):
+        raise ValueError(f"{moments} distinct times are too few for {count} split(s)")
+    for start in range(moments - count * size, moments, size):
+        inside = (start <= times) & (times < start + size)
+        yield np.flatnonzero(times < start), np.flatnonzero(inside)
 
 
 def _checked(train: Any, test: Any, rows: int) -> Split:

@@ -1,12 +1,13 @@
 """`fit`: any network in one call."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from pyro_mcd._utils.devices import resolve_device
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.pairing import split_off
 from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.io.checkpoint_file import Checkpoint, identity_of
@@ -20,6 +21,9 @@ from pyro_mcd.settings.settings import Settings
 class _Arguments(Options, Settings):
     x: Any
     y: Any = None
+    _: KW_ONLY
+    groups: Any = None
+    time_ordered: Any = False
 
 
 @signature_of(_Arguments)
@@ -39,13 +43,19 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         y: targets. Floats regress; strings, booleans and categoricals classify. Integers classify
             if there are two values, or they number up to 20 classes from 0 or 1. Or the name of the
             target's column in `x`, or of its key in a loader's dicts ("labels" by default).
+        groups: a label for each row, or the name of a column of them, which is then no input.
+            Tuning holds out whole groups.
+        time_ordered: True if later rows come after earlier ones; or each row's time, or the name of
+            a column of times. Tuning then holds out the latest rows.
         {keywords}
     """
     fitter, shard = Fitter.of(keywords), None
     settings, options = fitter.settings, fitter.options
     if options.distributed:
         shard = Shard.join(resolve_device(options.device, distributed=True))
+    x, groups = split_off(x, keywords.get("groups"))
     data = Dataset.of(x, y, settings.kind, settings.net, gather=shard.gather if shard else None)
+    data = data.depending(x, groups, keywords.get("time_ordered", False))
     if shard is not None:
         shard = replace(shard, presharded=data.stream is not None and data.stream.is_sharded)
         if shard.rank:

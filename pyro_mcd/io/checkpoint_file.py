@@ -23,6 +23,7 @@ def identity_of(settings: Settings, options: Options, data: Dataset) -> str:
     asked = schemas.of_settings(settings), options.standardise, options.precision, int(options.seed)
     # A loader's first batch need not be the same twice, nor in every process.
     rows = [*parts(data.x), data.y] if data.stream is None else [data.y.sort(0).values]
+    rows += [torch.tensor(v) for v in vars(data.dependence).values() if v is not None]
     return digest(repr((asked, settings.net)), rows)
 
 

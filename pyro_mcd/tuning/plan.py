@@ -5,22 +5,19 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from pyro_mcd.data.folds import stratified_folds
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.guides.dropout import DEFAULT_RATE
 from pyro_mcd.inference.loop import EXPENSIVE_MULTIPLICATIONS
 from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND
 from pyro_mcd.models.batch import count_examples, parts
 from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.held_out import Fold, validation_folds
 
 MIN_ROWS_TO_TUNE = 20
 FOUR_FOLD_ROWS = 600
 LARGE_ROWS = 4000
-MAX_VALIDATION_ROWS = 3000
-MAX_SEARCH_ROWS = 100_000
 CHEAP_WEIGHTS = 20_000
 ENSEMBLE = 4
 # For an expensive network: the forward multiplications of one fit, some minutes' work on a CPU; the
@@ -51,7 +48,7 @@ class Plan:
         expensive: whether even that round is cut down, to a few short runs one after another.
     """
 
-    folds: list[tuple[Tensor, Tensor]]
+    folds: list[Fold]
     replicas: int
     short: int
     long: int
@@ -66,15 +63,7 @@ class Plan:
         built_in = given.net is None and isinstance(given.guide, str)
         thorough = built_in and _weights(given, problem) <= CHEAP_WEIGHTS
         count = 1 if large or not thorough else 4 if rows <= FOUR_FOLD_ROWS else 2
-        fifths = stratified_folds(
-            problem.y, problem.kind, max(5, rows // MAX_VALIDATION_ROWS), seed
-        )
-        generator = torch.Generator().manual_seed(seed)
-        folds = []
-        for part in fifths[:count]:
-            held_out = torch.from_numpy(part)
-            order = torch.randperm(rows, generator=generator)
-            folds.append((order[~torch.isin(order, held_out)][:MAX_SEARCH_ROWS], held_out))
+        folds = validation_folds(problem, count, seed)
         start = with_defaults(given, problem)
         if step_multiplications(start.schedule.batch_size, problem) >= EXPENSIVE_MULTIPLICATIONS:
             steps = math.ceil(CANDIDATE_SHARE * start.schedule.steps)

@@ -116,8 +116,8 @@ def choose(
 
 
 def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:
-    if problem.size < MIN_ROWS_TO_TUNE:
-        return f"{problem.size} rows are too few to tune on"
+    if (rows := len(problem.distinct_rows)) < MIN_ROWS_TO_TUNE:
+        return f"{rows} {'distinct ' * (rows < problem.size)}rows are too few to tune on"
     if problem.epochs is not None:
         return "A DataLoader's rows cannot be held out for tuning"
     cost = step_multiplications(start.schedule.batch_size, problem) * start.schedule.steps

@@ -69,3 +69,29 @@ def test_given_positions_count_the_rows_without_a_target(compare, line):
 def test_splits_that_would_mislead_are_refused(compare, options, cause):
     with pytest.raises(ValueError, match=cause):
         compare(**options)
+
+
+def test_a_range_of_numbers_or_dates_is_held_out(orchard, fixed):
+    table = orchard().dropna()
+    for splitter, inside in [
+        (mcd.RangeSplit("height", low=0.5), table.height >= 0.5),
+        (mcd.RangeSplit(0, -0.2, 0.4), table.height.between(-0.2, 0.4)),
+        (mcd.RangeSplit("picked", high="2020-03-01"), table.picked <= "2020-03-01"),
+    ]:
+        (rows,) = mcd.compare(table, "crop", ["dropout"], splits=splitter, **fixed).test_rows
+        assert rows.tolist() == np.flatnonzero(inside).tolist()
+    with pytest.raises(ValueError, match=r"holds out 0 of \d+ rows; the feature runs from"):
+        mcd.compare(table, "crop", splits=mcd.RangeSplit("height", low=99), **fixed)
+
+
+def test_the_latest_rows_are_held_out(line, fixed):
+    x, y = line(50)
+
+    def held_out(**options):
+        return [rows.tolist() for rows in mcd.compare(x, y, ["map"], **options).test_rows]
+
+    del (options := dict(fixed))["drop_rate"]
+    assert held_out(splits=3, time_ordered=True, **options) == [
+        test.tolist() for _, test in TimeSeriesSplit(3).split(x)
+    ]
+    assert held_out(splits=1, time_ordered=x[:, 1], **options) == [sorted(x[:, 1].argsort()[-10:])]

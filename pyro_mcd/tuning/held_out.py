@@ -1,0 +1,52 @@
+"""Which rows a search holds out: as unlike its training rows as new rows will be."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_mcd._utils.notices import notify
+from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.folds import grouped_folds, stratified_folds
+from pyro_mcd.data.problem import Problem
+
+MAX_VALIDATION_ROWS = 3000
+MAX_SEARCH_ROWS = 100_000
+
+Fold = tuple[Tensor, Tensor]
+
+
+def validation_folds(problem: Problem, count: int, seed: int) -> list[Fold]:
+    """The training and validation rows of up to `count` folds."""
+    generator, folds = torch.Generator().manual_seed(seed), []
+    times = _if_varied(problem.dependence.times, "time")
+    for part in _held_out(problem, times, count, seed):
+        held_out = torch.from_numpy(part)
+        order = torch.randperm(problem.size, generator=generator)
+        usable = ~torch.isin(order, held_out)
+        if times is not None:
+            usable = torch.from_numpy(times < times[part].min())[order]
+        if len(held_out) > 2 * MAX_VALIDATION_ROWS:  # A large group.
+            held_out = order[torch.isin(order, held_out)][:MAX_VALIDATION_ROWS]
+        folds.append((order[usable][:MAX_SEARCH_ROWS], held_out))
+    return folds
+
+
+def _held_out(problem: Problem, times: Array | None, count: int, seed: int) -> list[Array]:
+    parts = max(5, problem.size // MAX_VALIDATION_ROWS)
+    if times is not None:
+        # Further folds make the blocks shorter, so that each trains on half the times or more.
+        moments = np.unique(times)
+        blocks = np.array_split(moments, min(len(moments), parts + count - 1))
+        return [np.flatnonzero(np.isin(times, block)) for block in blocks[:0:-1][:count]]
+    if (groups := _if_varied(problem.dependence.groups, "group")) is not None:
+        return grouped_folds(groups, min(len(np.unique(groups)), parts))[:count]
+    distinct = problem.distinct_rows
+    folds = stratified_folds(problem.y[distinct], problem.kind, min(len(distinct), parts), seed)
+    return [np.flatnonzero(np.isin(problem.first_copies, distinct[f])) for f in folds[:count]]
+
+
+def _if_varied(labels: Array | None, name: str) -> Array | None:
+    if labels is None or labels.min() < labels.max():
+        return labels
+    notify(f"All the training rows have one {name}, so tuning holds out random rows.")
+    return None
