@@ -49,13 +49,19 @@ class Stream:
 
     def every_row(self) -> Iterator[tuple[Any, Any]]:
         """One epoch, with the last short batch that `drop_last` would hide from a count."""
+        return self._through(self.loader.sampler) if self.loader.drop_last else self.epoch(0)
+
+    def whole(self) -> Iterator[tuple[Any, Any]]:
+        """The same, with the rows of the other processes too."""
+        dataset: Any = self.loader.dataset
+        return self._through(RandomSampler(dataset)) if self.is_sharded else self.every_row()
+
+    def _through(self, sampler: Any) -> Iterator[tuple[Any, Any]]:
         loader = self.loader
-        if not loader.drop_last:
-            return self.epoch(0)
         whole = DataLoader(
             loader.dataset,
             loader.batch_size,
-            sampler=None if isinstance(loader.dataset, IterableDataset) else loader.sampler,
+            sampler=None if isinstance(loader.dataset, IterableDataset) else sampler,
             num_workers=loader.num_workers,
             collate_fn=loader.collate_fn,
             worker_init_fn=loader.worker_init_fn,

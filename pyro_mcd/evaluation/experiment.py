@@ -22,7 +22,7 @@ from pyro_mcd.models.rows import REGISTERED
 from pyro_mcd.predictive.scores import score_rows
 from pyro_mcd.settings.keywords import names_of
 from pyro_mcd.settings.options import Options
-from pyro_mcd.settings.settings import Guide, Settings, takes
+from pyro_mcd.settings.settings import Guide, Settings, has_curvature, takes
 from pyro_mcd.tuning.candidates import free_settings
 
 # Untuned splits train together as replicas; a tuned one has replicas enough of its own. The
@@ -61,7 +61,9 @@ class Experiment:
         named = _named(guides)
         fitters = {name: _fitter(shared, own) for name, own in named.items()}
         for setting in _SETTINGS & {name for name, value in shared.items() if value is not None}:
-            if not any(takes(fitter.settings.guide, setting) for fitter in fitters.values()):
+            rows = [fitter.settings for fitter in fitters.values()]
+            rows = [row for row in rows if row.curvature or not setting.startswith("curvature_")]
+            if not any(takes(row.guide, setting) for row in rows):
                 raise ValueError(f"{setting} has no meaning for any of these guides")
         asked = {}
         for name, fitter in fitters.items():
@@ -174,11 +176,13 @@ def _named(guides: Any) -> dict[str, Mapping[str, Any]]:
 def _fitter(shared: Mapping[str, Any], own: Mapping[str, Any]) -> Fitter:
     if unknown := sorted({*shared, *own} - _SETTINGS - _OPTIONS):
         raise TypeError(f"compare got unknown keywords: {unknown}")
-    guide = own.get("guide", "dropout")
+    guide = own.get("guide")
     # A class that takes a rate keeps the option, so that `Settings` refuses it in plain words.
     rated = isinstance(guide, type) and issubclass(guide, AutoDropout)
     kept = _OPTIONS | {
         name for name in _SETTINGS if takes(guide, name) or (rated and name == "drop_rate")
     }
     options = {name: value for name, value in shared.items() if name in kept} | dict(own)
+    if not has_curvature(options):
+        options = {k: v for k, v in options.items() if k in own or not k.startswith("curvature_")}
     return Fitter.of(options)

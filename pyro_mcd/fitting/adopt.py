@@ -121,6 +121,7 @@ def adopt(
                 targets=data.targets,
                 records=[],
                 members=[Member(model, guide)],
+                given=frozenset(["lengthscale"] if lengthscale else []),
             )
         )
 

@@ -10,7 +10,7 @@ from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.pairing import split_off
 from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.inference.engine.shard import Shard
-from pyro_mcd.io.checkpoint_file import Checkpoint, identity_of
+from pyro_mcd.io.checkpoint_file import Checkpoint, began_in_format_1, identity_of
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.settings.keywords import signature_of
 from pyro_mcd.settings.options import Options
@@ -35,7 +35,8 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         lower, upper = posterior.predict(x_new).interval(0.9)
 
     What you set is used as given. The rest is chosen by held-out log density on these rows, and
-    `posterior.settings` and `posterior.tuning` show the result.
+    `posterior.settings` and `posterior.tuning` show the result. Unless you name a guide or a
+    network, it is dropout with curvature, whose uncertainty grows away from the training rows.
 
     Args:
         x: inputs, one row each: an array, a tensor or a DataFrame; with `net`, also a tuple or
@@ -49,6 +50,9 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
             a column of times. Tuning then holds out the latest rows.
         {keywords}
     """
+    path, unnamed = keywords.get("checkpoint"), keywords.get("guide") is None
+    if unnamed and path is not None and began_in_format_1(path):
+        keywords["guide"] = "dropout"  # It was begun when that was the default, and ends so.
     fitter, shard = Fitter.of(keywords), None
     settings, options = fitter.settings, fitter.options
     if options.distributed:

@@ -39,8 +39,26 @@ GUIDES = {
 }
 
 
+# Names for a guide with its curvature added.
+SUFFIX, ALIASES = "+curvature", {"laplace": "map+curvature"}
+
+
+def guide_names() -> list[str]:
+    trained = [name for name, traits in GUIDES.items() if traits.method == "svi"]
+    return [*GUIDES, *(name + SUFFIX for name in trained), *ALIASES]
+
+
+def split_name(guide: Any) -> tuple[Any, bool]:
+    """The guide itself, and whether its name asks for curvature. None is dropout."""
+    if not isinstance(guide, str):
+        return "dropout" if guide is None else guide, False
+    guide = ALIASES.get(guide, guide)
+    return guide.removesuffix(SUFFIX), guide.endswith(SUFFIX)
+
+
 def traits_of(guide: Any) -> GuideTraits:
     """Of a name, or of a function that makes a guide, about which nothing is assumed."""
+    guide = split_name(guide)[0]
     return GUIDES.get(guide, GuideTraits()) if isinstance(guide, str) else GuideTraits()
 
 

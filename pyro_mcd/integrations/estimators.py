@@ -12,7 +12,7 @@ from torch import nn
 
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.fitting.fit import fit
-from pyro_mcd.settings.settings import takes
+from pyro_mcd.settings.settings import has_curvature, takes
 
 
 class _Estimator(BaseEstimator):
@@ -22,9 +22,10 @@ class _Estimator(BaseEstimator):
         *,
         net: nn.Module | None = None,
         activation: str | None = None,
-        guide: str | Callable[..., Any] = "dropout",
+        guide: str | Callable[..., Any] | None = None,
+        curvature: bool | str | None = None,
         drop_rate: Any = (0.0, 0.05),
-        lengthscale: Any = 1.0,
+        lengthscale: Any = "auto",
         likelihood: Any = "auto",
         ensemble: int | None = 1,
         steps: int | None = 1000,
@@ -38,7 +39,7 @@ class _Estimator(BaseEstimator):
         self.drop_rate, self.lengthscale, self.likelihood = drop_rate, lengthscale, likelihood
         self.ensemble, self.steps, self.batch_size = ensemble, steps, batch_size
         self.learning_rate, self.draws = learning_rate, draws
-        self.device, self.random_state = device, random_state
+        self.curvature, self.device, self.random_state = curvature, device, random_state
 
     def _fit(self, x: Array, y: Array, likelihood: str) -> Self:
         settings = self.get_params(deep=False)
@@ -46,12 +47,16 @@ class _Estimator(BaseEstimator):
             del settings[name]
         if isinstance(self.likelihood, str) and self.likelihood == "auto":
             settings["likelihood"] = likelihood
+        if isinstance(self.lengthscale, str) and self.lengthscale == "auto":
+            settings["lengthscale"] = 1.0
+            if has_curvature(settings):
+                settings["curvature_prior"] = "evidence"
         settings = {name: value for name, value in settings.items() if takes(self.guide, name)}
         self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
         self.posterior_ = fit(x, y, **settings, seed=self.seed_, device=self.device, progress=False)
         # In float32, a row's prediction would depend in its last digits on the rows beside it.
         for model, guide in self.posterior_.members:
-            if isinstance(self.guide, str) and self.net is None:
+            if isinstance(self.guide, str | None) and self.net is None:
                 model.double(), guide.double()
         return self
 
@@ -67,7 +72,8 @@ class MCDRegressor(RegressorMixin, _Estimator):
 
     Its parameters are those of `fit`, with fixed defaults since the search is usually yours. One
     that is None is tuned. `net` replaces `hidden`, and those that a guide has no use for are
-    ignored. `posterior_` is the fitted `Posterior`.
+    ignored. `lengthscale="auto"` trains with l = 1, and leaves the curvature's prior to the
+    evidence. `posterior_` is the fitted `Posterior`.
     """
 
     def fit(self, X: Any, y: Any) -> Self:

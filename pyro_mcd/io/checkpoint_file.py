@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from pyro_mcd._utils.writing import PathLike, check_writable
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.inference.engine.trainer import Engine, Trainer
 from pyro_mcd.io import schemas
-from pyro_mcd.io.container import digest, read_file, write_file
+from pyro_mcd.io.container import FORMAT_VERSION, digest, read_file, write_file
 from pyro_mcd.models.batch import parts
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
@@ -27,6 +28,10 @@ def identity_of(settings: Settings, options: Options, data: Dataset) -> str:
     return digest(repr((asked, settings.net)), rows)
 
 
+def began_in_format_1(path: PathLike) -> bool:
+    return Path(path).is_file() and read_file(path, "checkpoint")[0].get("began_in", 1) == 1
+
+
 class Checkpoint:
     """The state of each of one fit's trainers, by seed, and the settings that were chosen.
 
@@ -37,6 +42,7 @@ class Checkpoint:
         self._path, self._identity = check_writable(path), identity
         self._seconds, self._writes, self._written = seconds, writes, time.monotonic()
         self._choice: Plain = {}
+        self._began_in = FORMAT_VERSION
         self._tensors: dict[str, Tensor] = {}
         if self._path.exists():
             content, self._tensors = read_file(path, "checkpoint")
@@ -45,7 +51,7 @@ class Checkpoint:
                     f"the checkpoint {path} belongs to a fit with other data, settings or seed. "
                     "Give another path, or delete it to start again."
                 )
-            self._choice = content["notes"]
+            self._choice, self._began_in = content["notes"], content.get("began_in", 1)
 
     def restore_choice(self, given: Settings, engine: Engine) -> Choice | None:
         if not (saved := self._choice):
@@ -78,6 +84,10 @@ class Checkpoint:
 
     def _write(self) -> None:
         if self._writes:
-            content = {"identity": self._identity, "notes": self._choice}
+            content = {
+                "identity": self._identity,
+                "notes": self._choice,
+                "began_in": self._began_in,
+            }
             write_file(self._path, "checkpoint", content, self._tensors)
         self._written = time.monotonic()

@@ -22,6 +22,11 @@ def write_model(fit: Fit, path: PathLike) -> None:
         described, own = of_member(member, fit.inputs.example())
         members.append(described)
         tensors |= prefixed(own, f"member/{index}/")
+    curvatures = []
+    for index, curvature in enumerate(fit.curvatures):
+        described, own = schemas.of_curvature(curvature)
+        curvatures.append(described)
+        tensors |= prefixed(own, f"curvature/{index}/")
     for index, record in enumerate(fit.records):
         tensors[f"history/{index}"] = torch.tensor(record.terms)
     content = {
@@ -30,7 +35,9 @@ def write_model(fit: Fit, path: PathLike) -> None:
         "tuning": schemas.of_tuning(fit.tuning),
         "inputs": schemas.of_inputs(fit.inputs),
         **schemas.of_targets(fit.targets),
+        "given": sorted(fit.given),
         "members": members,
+        "curvatures": curvatures,
         "records": [schemas.RECORD.write(record) | {"terms": None} for record in fit.records],
         "convergence": None,
         "gp": None,
@@ -41,7 +48,7 @@ def write_model(fit: Fit, path: PathLike) -> None:
 def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
     """`code` has the user's `net`, `likelihood` and `guide`, each of which may be None."""
     content, tensors = read_file(path, "model")
-    own = _own_code(path, content, **code)
+    own, content = _own_code(path, content, **code), _from_format_1(content) | content
     _name_stand_ins(content, own)
     settings, inputs = _settings(content, own), schemas.to_inputs(content["inputs"])
     given, example = Settings(**own), inputs.example()
@@ -58,8 +65,20 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
             for index, described in enumerate(content["members"])
         ],
         tuning=schemas.to_tuning(content["tuning"]),
+        given=frozenset(content["given"]),
+        curvatures=[
+            schemas.to_curvature(values, within(tensors, f"curvature/{index}/"), device)
+            for index, values in enumerate(content["curvatures"])
+        ],
     )
     return METHODS[settings.traits.method].restore(common, content, tensors)
+
+
+def _from_format_1(content: Plain) -> Plain:
+    """What it lacks. Settings that no search tried count as the user's, unless nothing trained."""
+    tried = content["tuning"]["table"] if content["tuning"] else ()
+    given = [k for k, value in content["settings"].items() if value is not None and k not in tried]
+    return {"given": given if content["records"] else [], "curvatures": []}
 
 
 def _name_stand_ins(content: Plain, own: Plain) -> None:

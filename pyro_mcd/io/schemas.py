@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from pyro_mcd._utils.names import name_of
-from pyro_mcd._utils.plain import Plain, Schema, as_tuple, plain
+from pyro_mcd._utils.plain import Plain, Schema, Tensors, as_tuple, plain
+from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.inputs import ArrayInputs, Part
 from pyro_mcd.data.tables.columns import Column
@@ -22,6 +24,8 @@ from pyro_mcd.tuning.search import Tuning
 RECORD = Schema(
     Record, "mode", "seconds", "compile_seconds", "interrupted", "failure", "per_example"
 )
+_CURVATURE = Schema(Curvature, "structure", "prior_precision", "effective_parameters")
+_CURVATURE_TENSORS = "scale", "basis", "shrinkage", "outputs"
 _TUNING = Schema(Tuning, "folds", "replica_steps", "seconds", "compile_seconds")
 _TARGETS = Schema(Targets, "kind", "columns", "flat", "names")
 _ARRAYS = Schema(ArrayInputs, "names", "keys", "several")
@@ -79,6 +83,15 @@ def to_tuning(values: Plain | None) -> Tuning | None:
     if values is None:
         return None
     return _TUNING.read(values, table=pd.DataFrame(values["table"]).map(as_tuple))
+
+
+def of_curvature(curvature: Curvature) -> tuple[Plain, Tensors]:
+    return _CURVATURE.write(curvature), {n: getattr(curvature, n) for n in _CURVATURE_TENSORS}
+
+
+def to_curvature(values: Plain, tensors: Tensors, device: torch.device) -> Curvature:
+    placed = {name: tensors[name].to(device) for name in _CURVATURE_TENSORS}
+    return _CURVATURE.read(values, **placed | {"outputs": tensors["outputs"]})
 
 
 def of_inputs(inputs: Inputs) -> Plain:

@@ -64,8 +64,12 @@ class Likelihood(nn.Module):
         """What it adds to the network's outputs before it reads them."""
         return None
 
-    def scale_noise(self, factor: float) -> None:
-        """Multiply the learned noise by `factor`, if it `learns_noise`."""
+    def scale_noise(self, factor: float | Tensor) -> None:
+        """Multiply the learned noise, if it `learns_noise`, by one factor or one per column."""
+
+    def target_unit(self) -> Tensor | float:
+        """What the targets were divided by for training."""
+        return 1.0
 
     def noise_precision(self, columns: int) -> Tensor:
         """τ for each target column, in the targets' units."""

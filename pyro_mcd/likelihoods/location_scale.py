@@ -41,9 +41,12 @@ class LocationScale(Likelihood):
         centre, unit, self.centre, self.unit = self.centre, self.unit, None, None
         return None if centre is None or unit is None else (centre, unit)
 
-    def scale_noise(self, factor: float) -> None:
+    def scale_noise(self, factor: float | Tensor) -> None:
         if self.learns_noise:
-            self.log_noise.data += math.log(factor)
+            self.log_noise.data += factor.log() if isinstance(factor, Tensor) else math.log(factor)
+
+    def target_unit(self) -> Tensor | float:
+        return 1.0 if self.unit is None else self.unit
 
     def adapt(self, y: Tensor, unit: Tensor) -> None:
         self.centre = self.unit = None  # It may come from an earlier fit.

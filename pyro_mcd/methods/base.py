@@ -10,6 +10,7 @@ from torch import Tensor
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import DivergenceError
 from pyro_mcd._utils.plain import Plain, Tensors
+from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.data.dataset import Dataset, Inputs
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.targets import Targets
@@ -70,7 +71,10 @@ class Convergence:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fit:
-    """What a method leaves, and `Posterior` shows. This base is a mixture of Bayesian networks."""
+    """What a method leaves, and `Posterior` shows. This base is a mixture of Bayesian networks.
+
+    `given` names the settings that the user set. `curvatures` has one for each member, or none.
+    """
 
     settings: Settings
     inputs: Inputs
@@ -79,13 +83,15 @@ class Fit:
     members: list[Member]
     tuning: Tuning | None = None
     convergence: Convergence | None = None
+    given: frozenset[str] = frozenset()
+    curvatures: Sequence[Curvature] = ()
 
     def member(self, index: int = 0) -> Member:
         check_choice("member", index, range(len(self.members)))
         return self.members[index]
 
     def draws(self, count: int, seed: int, prior: bool = False) -> DrawSource:
-        return Draws(self.members, count, seed, prior)
+        return Draws(self.members, count, seed, prior, () if prior else self.curvatures)
 
     def chain_layout(self, draws: int) -> tuple[int, int]:
         """The chains, and the draws in all, to export when `draws` are asked for."""
@@ -117,6 +123,10 @@ class Fit:
     ) -> Self:
         """A new fit that starts from this one. `given` has the schedule that the user set."""
         raise NotImplementedError
+
+    def with_curvature(self, data: Dataset, asked: Settings, seed: int) -> Self:
+        """A new fit with the curvature of `data`. `asked` has what the user set for it."""
+        raise ValueError(f"{self.settings.guide!r} is exact, and has no use for curvature")
 
     @classmethod
     def objective(cls, fits: Sequence[Self]) -> dict[str, float]:

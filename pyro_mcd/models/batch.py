@@ -36,6 +36,10 @@ def take(x: Batch, examples: Any) -> Batch:
     return each(lambda part: part[examples], x)
 
 
+def blocks(x: Batch, size: int) -> Iterator[Batch]:
+    return (take(x, slice(start, start + size)) for start in range(0, count_examples(x), size))
+
+
 def to_device(x: Batch, device: torch.device) -> Batch:
     return each(lambda part: part.to(device), x)
 

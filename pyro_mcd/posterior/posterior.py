@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from pyro_mcd._utils.limits import check_numbers, check_work
 from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd._utils.turns import in_turn, takes_turns
 from pyro_mcd._utils.writing import PathLike
+from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.data.arrays import Array, check_same_rows, index_of
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.inputs import ArrayInputs
@@ -66,6 +67,11 @@ class Posterior:
     def guide(self) -> Any:
         """The first member's Pyro guide."""
         return self._fit.member().guide
+
+    @property
+    def curvature(self) -> Curvature | None:
+        """The first member's `structure`, `prior_precision` and `effective_parameters`, if any."""
+        return next(iter(self._fit.curvatures), None)
 
     @property
     def classes(self) -> Array | None:
@@ -154,7 +160,7 @@ class Posterior:
         """Predictions for `x` as ArviZ data: an `InferenceData` in 0.23, a `DataTree` in 1.x.
 
         It has the posterior and prior predictive and the inputs; with `y`, the observed data and
-        pointwise log-likelihood; and with `weights`, every site's draws.
+        pointwise log-likelihood; and with `weights`, every site's draws from the guide.
         """
         x, y = labelled(x, y)
         chains, draws = self._fit.chain_layout(check_count("draws", draws))
@@ -183,12 +189,46 @@ class Posterior:
 
         They are taken for the whole data set, so include the old rows with the new. Columns,
         classes and units stay as fitted. By default it takes as many steps as before, from 0.3
-        of the learning rate.
+        of the learning rate. If it has a curvature, that is worked out again.
         """
         given = Settings(steps=steps, batch_size=batch_size, learning_rate=learning_rate)
         data = Dataset.of(x, y, form=(self.inputs, self.targets))
         seed = check_count("seed", seed, minimum=0)
         return Posterior(self._fit.trained_further(data, given, seed, progress))
+
+    def with_curvature(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        curvature: Literal[True] | str = True,
+        curvature_prior: float | str | None = None,
+        curvature_scale: float | None = None,
+        seed: int = 0,
+    ) -> "Posterior":
+        """This posterior with the covariance that its training rows imply. Nothing trains.
+
+            pure = fit(x, y, guide="dropout")
+            pure.with_curvature(x, y).predict(x_new).epistemic_std
+
+        The noise stays as it was fitted. `fit(..., curvature=True)` also tunes it again.
+
+        Args:
+            x, y: the training rows, or a `DataLoader` of them.
+            curvature, curvature_prior, curvature_scale, seed: as for `fit`.
+
+        Returns:
+            A new posterior. Any curvature that this one has is replaced.
+        """
+        asked = Settings(
+            curvature=curvature, curvature_prior=curvature_prior, curvature_scale=curvature_scale
+        )
+        if not asked.curvature:
+            raise ValueError("curvature must be True or a structure's name")
+        data = Dataset.of(x, y, form=(self.inputs, self.targets))
+        return Posterior(
+            self._fit.with_curvature(data, asked, check_count("seed", seed, minimum=0))
+        )
 
     def save(self, path: PathLike) -> None:
         """Write all that prediction needs to one safetensors file, which `load` reads."""

@@ -1,6 +1,6 @@
 """Posterior draws as functions, evaluated a block of rows at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import dropwhile
 from typing import Any, NamedTuple
@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed, threads
+from pyro_mcd.curvature.covariance import Curvature
+from pyro_mcd.curvature.jacobian import Jacobian
+from pyro_mcd.curvature.shifts import Shifts
 from pyro_mcd.guides.fitted import FittedGuide
-from pyro_mcd.models.batch import Batch, count_examples, take, to_device
+from pyro_mcd.models.batch import Batch, blocks, count_examples, take, to_device
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import evaluating
-from pyro_mcd.predictive.mixture import Mixture
+from pyro_mcd.predictive.mixture import Mixture, Shifted
 
 # The memory budget, in numbers held at once.
 WEIGHT_BUDGET = 2**23
@@ -34,15 +37,25 @@ class Member(NamedTuple):
     model: BNN
     guide: FittedGuide
 
+    def jacobian(self) -> Jacobian:
+        """At the mean weights."""
+        return Jacobian(self.model, self.guide.mean_weights(list(self.model.sites)))
+
 
 class Draws:
     """`count` sets of weights, shared out among the members, the same whenever they are asked for.
 
-    Weights beyond the budget are not kept but drawn again from their seed.
+    Weights beyond the budget are not kept but drawn again from their seed. Given each member's
+    curvature, a draw is net(x; w) + J(x) δ.
     """
 
     def __init__(
-        self, members: Sequence[Member], count: int, seed: int, prior: bool = False
+        self,
+        members: Sequence[Member],
+        count: int,
+        seed: int,
+        prior: bool = False,
+        curvatures: Sequence[Curvature] = (),
     ) -> None:
         self.count = count
         self._weights_per_draw = members[0].model.weight_count
@@ -53,6 +66,8 @@ class Draws:
             )
             for index, member in enumerate(members[:count])
         ]
+        for source, member, curvature in zip(self._sources, members, curvatures, strict=False):
+            source.add_curvature(curvature, member)
 
     def weights(self) -> dict[str, Tensor]:
         """Every draw of every site, along a leading axis."""
@@ -64,9 +79,24 @@ class Draws:
         """The predictive distribution of consecutive blocks of rows; `width` outputs per row."""
         rows, done = max(1, OUTPUT_BUDGET // (self.count * width)), 0
         for chunk in chunks:
-            for x in _split(chunk, rows):
+            for x in blocks(chunk, rows):
                 block = slice(done, done := done + count_examples(x))
-                yield block, Mixture([source.predict(x) for source in self._sources])
+                yield block, self.mixture_by_scale(x)(1.0)
+
+    def mixture_by_scale(self, x: Batch) -> Callable[[float], Mixture]:
+        """The predictive distribution of one block, given a factor on the curvature's shifts."""
+        found = [(source, *source.predict(x)) for source in self._sources]
+        plain = [source.likelihood(output) for source, output, _ in found]
+
+        def mixture(scale: float) -> Mixture:
+            shifted = [
+                source.likelihood(output.add(shifts, alpha=scale))
+                for source, output, shifts in found
+                if shifts is not None
+            ]
+            return Shifted.of(shifted, plain) if shifted else Mixture(plain)
+
+        return mixture
 
     @contextmanager
     def running(self, rows: int) -> Iterator[None]:
@@ -80,6 +110,7 @@ class Draws:
 class _Source:
     """One member's draws. It copies the member's state, so more training cannot change them."""
 
+    @torch.inference_mode(False)  # Derivatives cannot be taken through inference tensors.
     def __init__(self, member: Member, count: int, seed: int, keep: bool, prior: bool) -> None:
         model, guide = member
         self.model, self._count, self._seed, self._keep = model, count, seed, keep
@@ -88,6 +119,7 @@ class _Source:
         self._device = model.initial_weights()[0].device
         self._group_size = max(1, WEIGHT_BUDGET // model.weight_count)
         self._kept: list[list[Tensor]] | None = None
+        self._shifts: Shifts | None = None
         self._likelihood_state = [tensor.cpu() for tensor in self._state]
         if prior:
             self._sampler = model.prior_sampler(seed)
@@ -97,6 +129,10 @@ class _Source:
         for name, values in guide.likelihood_draws(count, seed).items():
             place = places[id(model.get_parameter(name))]
             self._likelihood_state[place] = values.reshape(count, 1, -1).cpu()
+
+    @torch.inference_mode(False)
+    def add_curvature(self, curvature: Curvature, member: Member) -> None:
+        self._shifts = Shifts(curvature, member.jacobian(), self._count, self._seed)
 
     def weight_groups(self) -> Iterator[list[Tensor]]:
         if self._kept is not None:
@@ -108,8 +144,8 @@ class _Source:
         self._kept = list(groups)
         return iter(self._kept)
 
-    def predict(self, x: Batch) -> Any:
-        """The likelihood under each draw, in float64 on the CPU, with a leading axis of draws."""
+    def predict(self, x: Batch) -> tuple[Tensor, Tensor | None]:
+        """Each draw's outputs and the curvature's shifts, in float64 on the CPU."""
         x = to_device(x, self._device)
         # A user's network may draw random numbers of its own.
         own_noise = (
@@ -124,11 +160,15 @@ class _Source:
             widths = self._widths(x)
             output = torch.cat([self._outputs(group, x, widths) for group in self.weight_groups()])
             output = output.cpu().double()
-            if not output.sum().isfinite():
+            shifts = None if self._shifts is None else self._shifts.at(x)
+            if not all(part.sum().isfinite() for part in (output, shifts) if part is not None):
                 raise NonFiniteOutputError(
                     "the network's output is not finite for some rows; "
                     "their inputs are probably far outside the training data's range"
                 )
+        return output, shifts
+
+    def likelihood(self, output: Tensor) -> Any:
         with torch.no_grad(), self._bindings.bound_to(self._likelihood_state):
             return self.model.likelihood(output)
 
@@ -145,9 +185,5 @@ class _Source:
         budget = ACTIVATION_BUDGET.get(self._device.type, 2**20)
         # Each call of a user's network costs more, so its blocks are larger.
         budget *= 1 if self.model.runner.is_traceable else 4
-        parts = [self.model.outputs(weights, part) for part in _split(x, max(1, budget // per_row))]
+        parts = [self.model.outputs(weights, part) for part in blocks(x, max(1, budget // per_row))]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
-
-def _split(x: Batch, rows: int) -> Iterator[Batch]:
-    return (take(x, slice(start, start + rows)) for start in range(0, count_examples(x), rows))

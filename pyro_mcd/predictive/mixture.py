@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from torch.distributions import Categorical, Normal, Poisson, StudentT
 
 MAX_ITERATIONS = 200
+# The share of a Gaussian's variance that Student-t noise can absorb and keep nearly its shape.
+ABSORBED_SHARE, NEARLY_GAUSSIAN_DF = 0.25, 100
 
 
 class NoCdfError(ValueError):
@@ -31,10 +34,7 @@ class Mixture:
         """This mixture with the scale of each location-scale likelihood multiplied by `factor`."""
         if factor == 1:
             return self
-        parts = [copy.copy(part) for part in self._parts]
-        for part in parts:
-            part.scale = part.scale * factor
-        return Mixture(parts)
+        return Mixture([_moved(part, part.loc, part.scale * factor) for part in self._parts])
 
     def means(self) -> Tensor:
         """Each draw's expected observation; for classes, their probabilities."""
@@ -122,6 +122,52 @@ class Mixture:
             if (move <= tolerance).all():
                 break
         return y
+
+
+class Shifted(Mixture):
+    """Draws whose locations the curvature has shifted from those of the `plain` likelihoods.
+
+    Far from the data the shifts dwarf the noise, and the draws alone would give a row of spikes.
+    The shifts are Gaussian, so densities and quantiles integrate over them, column by column.
+    """
+
+    def __init__(self, parts: Sequence[Any], plain: Sequence[Any]) -> None:
+        super().__init__(parts)
+        self._plain = plain
+
+    @classmethod
+    def of(cls, parts: Sequence[Any], plain: Sequence[Any]) -> Mixture:
+        return cls(parts, plain) if isinstance(parts[0], Normal | StudentT) else Mixture(parts)
+
+    @cached_property
+    def _integrated(self) -> Mixture:
+        parts = []
+        for part, plain in zip(self._parts, self._plain, strict=True):
+            shifts = part.loc - plain.loc
+            df = math.inf if isinstance(part, Normal) else max(2.0, float(part.df.min()))
+            share = 1.0 if df > NEARLY_GAUSSIAN_DF else ABSORBED_SHARE
+            absorbed = share * (1 - 2 / df) * shifts.square().mean(0)
+            location = plain.loc.add(shifts, alpha=math.sqrt(1 - share))
+            parts.append(_moved(part, location, (part.scale.square() + absorbed).sqrt()))
+        return Mixture(parts)
+
+    def with_noise_scale(self, factor: float) -> "Shifted":
+        return Shifted(super().with_noise_scale(factor)._parts, self._plain)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return self._integrated.log_prob(y)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        return self._integrated.cdf(y)
+
+    def quantile(self, level: float) -> Tensor:
+        return self._integrated.quantile(level)
+
+
+def _moved(part: Any, location: Tensor, scale: Tensor) -> Any:
+    part = copy.copy(part)
+    part.loc, part.scale = location, scale
+    return part
 
 
 def _cdf(part: Any, y: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from pyro import poutine
 from torch import Tensor, nn
 
 from pyro_mcd._utils.global_state import seeded
@@ -49,6 +51,19 @@ def build_replica(
             check_network(model, x, width)
         check_likelihood(model, width)
         return Replica(model, _guide(settings, model, problem), x, y, seed, indices, problem.epochs)
+
+
+def prior_units(settings: Settings, model: BNN) -> tuple[Tensor, float | None]:
+    """A unit for each weight, and the curvature's λ in those units unless the evidence sets it."""
+    sizes = [weight.numel() for weight in model.initial_weights()]
+    with poutine.block():
+        scales = model.prior_scales().detach().double()
+    prior = settings.curvature_prior
+    if prior == "lengthscale":
+        return torch.cat(
+            [scale.expand(size) for scale, size in zip(scales, sizes, strict=True)]
+        ), 1.0
+    return scales.new_ones(sum(sizes)), None if prior in (None, "evidence") else float(prior or 0)
 
 
 def _lengthscales(settings: Settings, model: BNN) -> Lengthscale:

@@ -15,7 +15,8 @@ from pyro_mcd._utils.checks import (
     check_share,
 )
 from pyro_mcd._utils.names import name_of
-from pyro_mcd.guides.named import GUIDES, GuideTraits, traits_of
+from pyro_mcd.curvature.structure import STRUCTURES
+from pyro_mcd.guides.named import GUIDES, GuideTraits, guide_names, split_name, traits_of
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.likelihoods.named import LIKELIHOODS
@@ -45,7 +46,7 @@ def _check_guide(name: str, guide: Any) -> None:
     if isinstance(guide, nn.Module):
         raise TypeError("guide must be a name, or a function from a model to a new guide")
     if not callable(guide):
-        check_choice(name, guide, GUIDES)
+        check_choice(name, guide, guide_names())
 
 
 def _check_rates(name: str, rates: Any) -> None:
@@ -66,15 +67,23 @@ def _check_lengthscale(name: str, lengthscale: Any) -> None:
         check_positive(name, lengthscale)
 
 
+def _check_curvature_prior(name: str, prior: Any) -> None:
+    if isinstance(prior, str):
+        check_choice(f"a {name} that is not a number", prior, ["evidence", "lengthscale"])
+    else:
+        check_positive(name, prior)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Settings:
     """What `fit` was told or, on a posterior, what it used. None means not set."""
 
     guide: Guide = keyword(
         f"one of {', '.join(map(repr, GUIDES))}; or a function from a model to a guide, such as "
-        "Pyro's `AutoNormal`.",
+        "Pyro's `AutoNormal`. A name gives exactly that guide. 'dropout+curvature' and the like "
+        "add the curvature, and 'laplace' is 'map+curvature'. Left out, it is dropout, with "
+        "curvature unless `net` is given.",
         _check_guide,
-        default="dropout",
         methods=_ALL,
     )
     net: nn.Module | None = keyword(
@@ -117,6 +126,19 @@ class Settings:
     lengthscale: Lengthscale | None = keyword(
         'l of the prior N(0, I / l²), or "learned"; see `BNN`.', _check_lengthscale, methods=_ALL
     )
+    curvature: bool | str | None = keyword(
+        "whether to add the covariance that the training rows imply, which makes the uncertainty "
+        f"grow away from them; or its structure, one of {', '.join(map(repr, STRUCTURES))}.",
+        one_of(True, False, *STRUCTURES),
+    )
+    curvature_prior: float | str | None = keyword(
+        "the prior precision λ of that covariance: a number; 'lengthscale' for l², which is the "
+        "default if you have set l; or else 'evidence', to find it from the training rows.",
+        _check_curvature_prior,
+    )
+    curvature_scale: float | None = keyword(
+        "a factor on the spread that the curvature adds.", check_positive
+    )
     ensemble: int | None = keyword("how many independent fits to mix.", check_count)
     steps: int | None = keyword("how many Adam steps to take.", check_count)
     batch_size: int | None = keyword("rows per step.", check_count)
@@ -140,6 +162,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_keywords(self)
+        self._resolve_guide()
         for name, value in vars(self).items():
             if value is not None and not takes(self.guide, name):
                 takers = [guide for guide in GUIDES if takes(guide, name)]
@@ -159,6 +182,29 @@ class Settings:
             object.__setattr__(self, "hidden", tuple(check_count("hidden", w) for w in widths))
         if isinstance(self.drop_rate, list):
             object.__setattr__(self, "drop_rate", tuple(self.drop_rate))
+
+    def _resolve_guide(self) -> None:
+        guide, named = split_name(self.guide)
+        curvature = (
+            self.curvature if isinstance(self.curvature, str | None) else bool(self.curvature)
+        )
+        if named and curvature is False:
+            raise ValueError(f"the guide {self.guide!r} contradicts curvature=False")
+        if curvature is None and (named or (self.guide is None and self.net is None)):
+            curvature = True
+        for name in ("curvature_prior", "curvature_scale"):
+            if not curvature and getattr(self, name) is not None:
+                raise ValueError(f"{name} has no meaning without curvature; pass curvature=True")
+        object.__setattr__(self, "guide", guide)
+        object.__setattr__(self, "curvature", curvature or None)
+
+    def without_curvature(self) -> Self:
+        return replace(self, curvature=None, curvature_prior=None, curvature_scale=None)
+
+    @property
+    def names_set(self) -> frozenset[str]:
+        """The settings that have a value. `curvature=True` leaves its structure open."""
+        return frozenset(k for k, v in vars(self).items() if v is not None and v is not True)
 
     @property
     def traits(self) -> GuideTraits:
@@ -201,9 +247,15 @@ class Settings:
         return self.guide, network, self.likelihood, learned, self.steps, self.batch_size
 
 
-def takes(guide: Guide, setting: str) -> bool:
+def takes(guide: Guide | None, setting: str) -> bool:
     """Whether a setting means anything to a guide."""
     traits = traits_of(guide)
     if setting == "drop_rate" and not traits.rates:
         return False
     return traits.method in Settings.__dataclass_fields__[setting].metadata["methods"]
+
+
+def has_curvature(keywords: Mapping[str, Any]) -> bool:
+    """Whether a fit with these keywords would have it."""
+    deciding: dict[str, Any] = {name: keywords.get(name) for name in ("guide", "net", "curvature")}
+    return takes(deciding["guide"], "curvature") and bool(Settings(**deciding).curvature)

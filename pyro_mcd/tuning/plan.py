@@ -94,6 +94,9 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
     }
     if given.net is None:
         defaults |= SMOOTH if given.hidden is None else {"activation": "relu"}
+    if given.curvature:
+        own = given.lengthscale not in (None, "learned")
+        defaults["curvature_prior"] = "lengthscale" if own else "evidence"
     if given.traits.rates:
         normalised = given.layers != "last" and _is_large_and_normalised(given.net)
         defaults["drop_rate"] = NORMALISED_DROP_RATE if normalised else DEFAULT_RATE

@@ -1,5 +1,6 @@
 """Choosing unset settings by held-out log density, on the training rows only."""
 
+import math
 import time
 from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
@@ -22,6 +23,7 @@ from pyro_mcd.tuning.plan import (
     step_multiplications,
     with_defaults,
 )
+from pyro_mcd.tuning.spread import tune_spread
 from pyro_mcd.tuning.validation import Result, Validator
 
 # A candidate may not buy its density with an RMSE this much above the best one's.
@@ -92,6 +94,7 @@ def choose(
     clock = time.perf_counter()
     try:
         best = _search(replace(start, steps=plan.short), validator)
+        settings = _final_settings(best, validator, start.steps if plan.expensive else given.steps)
     except KeyboardInterrupt:
         if validator.results:
             best = _ranked(validator.results)[0]
@@ -102,17 +105,25 @@ def choose(
             raise
         return Choice(settings, engine, None, [(r, replace(o, interrupted=True)) for r, o in fits])
 
-    members = ENSEMBLE if "ensemble" in free and _mixing_helps(best) else start.ensemble
-    score = best.mixed if best.mixed and members != 1 else best.single
-    steps = start.steps if plan.expensive else given.steps or best.settings.steps
-    settings = replace(best.settings, ensemble=members, steps=steps)
     seconds = time.perf_counter() - clock - validator.compile_seconds
     table = _table(validator.results, best, free)
     return Choice(
-        candidates.changed(settings, {"noise_scale": score.noise_scale}, free),
+        settings,
         replace(engine, reuse=FINAL_REUSE),
         Tuning(table, len(plan.folds), validator.replica_steps, seconds, validator.compile_seconds),
     )
+
+
+def _final_settings(best: Result, validator: Validator, steps: int | None) -> Settings:
+    settings, free = best.settings, validator.free
+    members = ENSEMBLE if "ensemble" in free and _mixing_helps(best) else settings.ensemble
+    score = best.mixed if best.mixed and members != 1 else best.single
+    settings = replace(settings, ensemble=members, steps=steps or settings.steps)
+    settings = candidates.changed(settings, {"noise_scale": score.noise_scale}, free)
+    if not settings.curvature or score.log_density == -math.inf:
+        return settings
+    spread = tune_spread(settings, best, validator, mixed=score is best.mixed)
+    return candidates.changed(settings, spread, free | {"curvature_scale"})
 
 
 def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:

@@ -21,7 +21,7 @@ def table(line):
 
 @pytest.fixture(scope="module")
 def posterior(quick_fit, table):
-    return quick_fit(*table)
+    return quick_fit(*table, guide="dropout")
 
 
 def test_groups_are_named_and_in_the_users_units(posterior, table):
@@ -40,7 +40,9 @@ def test_groups_are_named_and_in_the_users_units(posterior, table):
 
 def test_weights_come_on_request_and_are_the_draws_own(quick_fit, line):
     x, y = line()
-    group = quick_fit(x, y, hidden=(), standardise=False).to_arviz(x, weights=True)["posterior"]
+    group = quick_fit(x, y, guide="dropout", hidden=(), standardise=False).to_arviz(
+        x, weights=True
+    )["posterior"]
     outputs = group["net.0.weight"].values[0, :, 0] @ x.T + group["net.0.bias"].values[0]
     np.testing.assert_allclose(outputs, group["mean"].values[0], atol=1e-5)
 

@@ -48,7 +48,7 @@ def test_quantiles_invert_scipys_cdf(seed, level, spread):
 
 @pytest.fixture(scope="module")
 def posterior(quick_fit, line):
-    return quick_fit(*line(), drop_rate=0.3, ensemble=2)
+    return quick_fit(*line(), guide="dropout", drop_rate=0.3, ensemble=2)
 
 
 def test_results_are_those_of_the_mixture_of_draws(posterior, line):

@@ -45,7 +45,13 @@ def test_a_guide_and_a_likelihood_are_a_file_and_a_line_each(monkeypatch, tmp_pa
 
 def test_fit_shows_and_describes_every_keyword():
     declared = [each.name for each in (*fields(Settings), *fields(Options))]
-    assert list(inspect.signature(mcd.fit).parameters) == ["x", "y", *declared]
+    assert list(inspect.signature(mcd.fit).parameters) == [
+        "x",
+        "y",
+        *declared,
+        "groups",
+        "time_ordered",
+    ]
     assert all(f"\n    {name}: " in mcd.fit.__doc__ for name in declared)
     with pytest.raises(TypeError, match="unexpected keyword argument 'stepz'"):
         mcd.fit([1.0], [1.0], stepz=3)
@@ -59,9 +65,9 @@ def test_a_new_keyword_changes_no_checkpoint_until_it_is_set():
         def __post_init__(self):
             pass
 
-    today = repr(schemas.of_settings(Settings(steps=3)))
-    assert repr(schemas.of_settings(Later(steps=3))) == today
-    assert repr(schemas.of_settings(Later(steps=3, patience=2))) != today
+    today = repr(schemas.of_settings(Settings(guide="map")))
+    assert repr(schemas.of_settings(Later(guide="map"))) == today
+    assert repr(schemas.of_settings(Later(guide="map", patience=2))) != today
 
 
 def test_the_commands_help_lists_both_tables_without_importing_torch():

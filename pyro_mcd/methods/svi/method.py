@@ -1,27 +1,32 @@
 """SVI as a method: choose what is unset, train all members as replicas, and restore the units."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
 import numpy as np
+import torch
 
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd._utils.plain import Plain, Tensors
+from pyro_mcd.curvature.structure import choose_structure
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Trained
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.methods.base import Fit, Run, Task
+from pyro_mcd.methods.svi.curving import curve, widen_for_few_rows
 from pyro_mcd.methods.svi.further import finish, in_users_units, train_further
 from pyro_mcd.models.batch import parts
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.plan import MIN_ROWS_TO_TUNE, with_defaults
 from pyro_mcd.tuning.search import Choice, choose
 
 # The ELBO's terms are noisy from step to step, so they are averaged over the last steps.
@@ -36,7 +41,44 @@ class SVIFit(Fit):
         for index, earlier in enumerate(self.records[: len(records)]):
             terms = np.concatenate([earlier.terms, records[index].terms])
             records[index] = replace(records[index], terms=terms)
-        return replace(self, members=members, records=records + self.records[len(records) :])
+        fit = replace(self, members=members, records=records + self.records[len(records) :])
+        if not self.settings.curvature:
+            return fit
+        structure = self.settings.curvature if "curvature" in self.given else True
+        return replace(fit, settings=replace(self.settings, curvature=structure))._finished(
+            data, seed
+        )
+
+    def with_curvature(self, data: Dataset, asked: Settings, seed: int) -> Self:
+        size = self.members[0].model.data_size
+        if size is not None and size != size.new_tensor(len(data)):
+            notify(
+                f"The fit had {size:.0f} rows, and its curvature is that of these {len(data)}. "
+                "Rows that are left out make it wider."
+            )
+        own = "lengthscale" in self.given and self.settings.lengthscale != "learned"
+        settings = replace(
+            self.settings,
+            curvature=asked.curvature,
+            curvature_prior=asked.curvature_prior or ("lengthscale" if own else "evidence"),
+            curvature_scale=asked.curvature_scale,
+        )
+        members = copy.deepcopy(self.members)
+        curvatures, settings = curve(members, data, settings, seed)
+        given = self.given - {"curvature"} | asked.names_set - {"guide"}
+        return replace(self, members=members, settings=settings, curvatures=curvatures, given=given)
+
+    def _finished(self, data: Dataset, seed: int) -> Self:
+        """With the curvature that its settings ask for, unless an interrupt comes first."""
+        records = self.records
+        if not any(record.interrupted for record in records[: len(self.members)]):
+            try:
+                curvatures, settings = curve(self.members, data, self.settings, seed)
+                return replace(self, settings=settings, curvatures=curvatures)
+            except KeyboardInterrupt:
+                records = [replace(record, interrupted=True) for record in records]
+        settings = self.settings.without_curvature()
+        return replace(self, settings=settings, curvatures=(), records=records)
 
     @classmethod
     def objective(cls, fits: Sequence[Self]) -> dict[str, float]:
@@ -51,6 +93,9 @@ def check(settings: Settings, problem: Problem, options: Options) -> None:
     noisy = problem.kind == "real" and as_likelihood(settings.likelihood or "gaussian").learns_noise
     if settings.noise_scale is not None and not noisy:
         raise ValueError("noise_scale needs a likelihood whose noise is learned")
+    if isinstance(settings.curvature, str):  # Its limits should not be met only after training.
+        weights = build_replica(with_defaults(settings, problem), problem, 0).model.weight_count
+        choose_structure(settings.curvature, problem.size * problem.columns, weights)
     if problem.epochs is not None and settings.batch_size is not None:
         raise ValueError("a DataLoader makes its own batches, so leave batch_size out")
 
@@ -60,10 +105,10 @@ def fit_each(settings: Settings, tasks: Sequence[Task], run: Run) -> list[SVIFit
     for task in tasks:
         choice = _choose(settings, task, run)
         if choice.best_so_far:
-            return [_assemble(choice.best_so_far, choice, task)]
+            return [_assemble(choice.best_so_far, choice, task, settings)]
         choices.append(choice)
     trained = _train(choices, tasks, run)
-    return [_assemble(trained[index], choices[index], tasks[index]) for index in sorted(trained)]
+    return [_assemble(trained[i], choices[i], tasks[i], settings) for i in sorted(trained)]
 
 
 def restore(common: Fit, content: Plain, tensors: Tensors) -> SVIFit:
@@ -110,7 +155,9 @@ def _train(choices: Sequence[Choice], tasks: Sequence[Task], run: Run) -> dict[i
     return trained
 
 
-def _assemble(trained: list[Trained], choice: Choice, task: Task) -> SVIFit | DivergenceError:
+def _assemble(
+    trained: list[Trained], choice: Choice, task: Task, given: Settings
+) -> SVIFit | DivergenceError:
     failures = [record.failure for _, record in trained if record.failure]
     if len(failures) == len(trained):
         return DivergenceError(f"Training diverged: {failures[0]}.")
@@ -123,11 +170,19 @@ def _assemble(trained: list[Trained], choice: Choice, task: Task) -> SVIFit | Di
             members.append(Member(replica.model, replica.guide))
             records.append(in_users_units(record, task.problem))
     members[0].guide.report_on_training()
-    return SVIFit(
+    fit = SVIFit(
         settings=choice.settings,
         inputs=task.data.inputs,
         targets=task.data.targets,
         records=records,
         members=members,
         tuning=choice.tuning,
+        given=given.names_set,
     )
+    if not given.curvature:
+        return fit
+    rows = torch.from_numpy(task.problem.distinct_rows)
+    is_free = given.noise_scale is None and members[0].model.likelihood.learns_noise
+    if is_free and len(rows) < MIN_ROWS_TO_TUNE and task.data.stream is None:
+        fit = replace(fit, settings=widen_for_few_rows(members, task.data, rows, fit.settings))
+    return fit._finished(task.data, task.seed)

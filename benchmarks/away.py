@@ -1,0 +1,114 @@
+"""How often 90% intervals hold, away from the training rows and with very few of them.
+
+python benchmarks/away.py                  # each finished case is kept in results/away.jsonl
+python benchmarks/away.py --cases digits   # telling unseen digits from seen ones
+"""
+
+import argparse
+import json
+import warnings
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.datasets import load_digits
+from sklearn.metrics import roc_auc_score
+
+import pyro_mcd as mcd
+
+Rows = tuple[np.ndarray, np.ndarray]
+# Cases with few rows vary the most between seeds, and cost the least.
+SEEDS, FEW_ROW_SEEDS = 5, 20
+
+
+def sine_gap(rng: np.random.Generator) -> tuple[Rows, Rows]:
+    """200 rows of sin 2x with 1 < |x| < 3, tested between them."""
+    x = np.r_[rng.uniform(1, 3, 200) * rng.choice([-1, 1], 200), rng.uniform(-1, 1, 500)]
+    y = np.sin(2 * x) + 0.1 * rng.normal(size=len(x))
+    return (x[:200, None], y[:200]), (x[200:, None], y[200:])
+
+
+def mauna_loa(rng: np.random.Generator) -> tuple[Rows, Rows]:
+    """Monthly CO₂ from 1958 to 1991 against the date, tested on the next ten years."""
+    from statsmodels.datasets import co2
+
+    monthly = co2.load_pandas().data.co2.resample("MS").mean().dropna()
+    x = (monthly.index.year + (monthly.index.month - 0.5) / 12).to_numpy()
+    y, past = monthly.to_numpy(), x < 1992
+    return (x[past, None], y[past]), (x[~past, None], y[~past])
+
+
+def few_rows(rng: np.random.Generator, rows: int, copies: int = 1) -> tuple[Rows, Rows]:
+    """A curved function of three inputs, tested on 500 more rows like them."""
+    x = rng.normal(size=(rows + 500, 3))
+    y = np.sin(2 * x[:, 0]) + x[:, 1] + 0.3 * rng.normal(size=len(x))
+    return (x[:rows].repeat(copies, 0), y[:rows].repeat(copies)), (x[rows:], y[rows:])
+
+
+REGRESSIONS = {
+    "sine gap": sine_gap,
+    "Mauna Loa": mauna_loa,
+    "5 rows": partial(few_rows, rows=5),
+    "1 row": partial(few_rows, rows=1),
+    "10 rows, 30 times": partial(few_rows, rows=10, copies=30),
+}
+
+
+def regression(case: str, guide: str | None, seed: int) -> dict[str, Any]:
+    train, (x, y) = REGRESSIONS[case](np.random.default_rng(seed))
+    posterior = mcd.fit(*train, guide=guide, seed=seed, progress=False)
+    prediction = posterior.predict(x)
+    lower, upper = prediction.interval(0.9)
+    return {
+        "coverage": np.mean((lower <= y) & (y <= upper)),
+        "log density": prediction.log_prob(y).mean(),
+        "settings": repr(posterior.settings),
+    }
+
+
+def digits(case: str, guide: str | None, seed: int) -> dict[str, Any]:
+    """Trained on two thirds of the images of five digits, which the seed picks."""
+    (x, y), rng = load_digits(return_X_y=True), np.random.default_rng(seed)
+    seen, held_out = np.isin(y, rng.permutation(10)[:5]), rng.random(len(y)) < 1 / 3
+    train = seen & ~held_out
+    posterior = mcd.fit(x[train], y[train].astype(str), guide=guide, seed=seed, progress=False)
+    prediction, unseen = posterior.predict(x[held_out]), ~seen[held_out]
+    known = seen & held_out
+    return {
+        "log density": posterior.predict(x[known]).log_prob(y[known].astype(str)).mean(),
+        "AUROC, entropy": roc_auc_score(unseen, prediction.entropy),
+        "AUROC, information": roc_auc_score(unseen, prediction.mutual_information),
+        "settings": repr(posterior.settings),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    cases = [*REGRESSIONS, "digits"]
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    parser.add_argument("--guides", nargs="+", default=["dropout", "plain"])
+    parser.add_argument("--results", type=Path, default=Path("results/away.jsonl"))
+    args = parser.parse_args()
+    warnings.simplefilter("ignore", mcd.Notice)
+
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+    args.results.touch()
+    done = [json.loads(line) for line in args.results.read_text().splitlines()]
+    for case, guide, seed in product(args.cases, args.guides, range(FEW_ROW_SEEDS)):
+        if seed >= SEEDS and "row" not in case:
+            continue
+        row = {"case": case, "guide": guide, "seed": seed}
+        if not any(row.items() <= each.items() for each in done):
+            run = digits if case == "digits" else regression
+            done.append(row | run(case, None if guide == "plain" else guide, seed))
+            with args.results.open("a") as file:
+                print(json.dumps(done[-1]), file=file)
+    scores = pd.DataFrame(done).drop(columns=["seed", "settings"]).groupby(["case", "guide"])
+    print(scores.agg(["mean", "sem"]).round(3).to_string(na_rep=""))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Σ = (G + λI)⁻¹, as a square root that turns noise into draws."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from pyro_mcd._utils.global_state import spawn_seed
+from pyro_mcd.curvature.gauss_newton import Spectrum
+from pyro_mcd.curvature.precision import solve_precision
+
+# A large factor keeps float32, and only directions whose variance the rows cut by this share.
+LARGE_FACTOR, NEGLIGIBLE = 2**20, 0.005
+
+
+@dataclass(frozen=True, eq=False)
+class Curvature:
+    """One member's covariance. A draw is δ = scale ⊙ (z − basisᵀ (shrinkage ⊙ basis z)).
+
+    Attributes:
+        structure: "full", "low-rank" or "diagonal".
+        prior_precision: λ, or None if it is each site's own l².
+        effective_parameters: γ, the number of directions that the training rows determine.
+        outputs: which of the network's outputs it moves.
+    """
+
+    structure: str
+    prior_precision: float | None
+    effective_parameters: float
+    scale: Tensor = field(repr=False)
+    basis: Tensor = field(repr=False)
+    shrinkage: Tensor = field(repr=False)
+    outputs: Tensor = field(repr=False)
+    _latest: dict[tuple[int, int], Tensor] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of(cls, spectrum: Spectrum, prior: float | None, noise_scale: float = 1.0) -> Self:
+        """`prior` is λ in the spectrum's units. `noise_scale` multiplies the noise that G had."""
+        values, units = spectrum.values / noise_scale**2, spectrum.units
+        prior, ridge, effective = solve_precision(spectrum, values, prior)
+        left = ridge / (values + ridge)
+        is_large = len(values) * len(units) > LARGE_FACTOR
+        chosen = 1 - left > (NEGLIGIBLE if is_large else 1e-9)
+        scale, shrinkage = units / prior**0.5, 1 - left[chosen].sqrt()
+        if spectrum.vectors is None:
+            scale, shrinkage = scale * left.sqrt(), shrinkage[:0]
+        tensors = scale, spectrum.eigenvectors(chosen), shrinkage
+        uniform = prior / float(units[0]) ** 2 if units.min() == units.max() else None
+        dtype = torch.float32 if is_large else torch.float64
+        scale, basis, shrinkage = (tensor.to(dtype) for tensor in tensors)
+        return cls(
+            spectrum.structure, uniform, effective, scale, basis, shrinkage, spectrum.outputs
+        )
+
+    def scaled(self, factor: float) -> Self:
+        return replace(self, scale=factor * self.scale)
+
+    def draw(self, draws: range, seed: int, *, alone: bool) -> Tensor:
+        """δ for each of `draws`, as rows.
+
+        If they are `alone`, with no other range beside them, they are kept for the next prediction;
+        and if they also outnumber the weights, their covariance is exactly Σ.
+        """
+        if alone and (len(draws), seed) in self._latest:
+            return self._latest[len(draws), seed]
+        generator = torch.Generator().manual_seed(spawn_seed(seed, draws.start, 1))
+        noise = torch.randn(len(draws), len(self.scale), generator=generator).to(self.scale)
+        if alone and len(draws) >= len(self.scale):
+            rotation, triangle = torch.linalg.qr(noise)
+            noise = rotation * triangle.diagonal().sign() * len(draws) ** 0.5
+        noise.addmm_((noise @ self.basis.T) * self.shrinkage, self.basis, alpha=-1).mul_(self.scale)
+        if alone:
+            self._latest.clear()
+            self._latest[len(draws), seed] = noise
+        return noise

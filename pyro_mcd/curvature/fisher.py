@@ -1,0 +1,78 @@
+"""A likelihood's Fisher information Λ about the network's outputs, as a square root."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Bernoulli, Categorical, Normal, Poisson, StudentT
+
+from pyro_mcd.likelihoods.base import Likelihood
+
+SCORE_SAMPLES = 2000
+
+Root = Callable[[Tensor], Tensor]
+
+
+class Fisher:
+    """For outputs of shape (rows, width), a matrix R for each row, with Λ = R Rᵀ.
+
+    It is the information in the distribution's mean, logits or rate. A noise level that the network
+    gives is taken as known. Other distributions use all the outputs, and their scores are sampled.
+
+    Attributes:
+        directions: how many columns R has.
+        informed: which outputs it concerns.
+    """
+
+    @torch.enable_grad()
+    def __init__(self, likelihood: Likelihood, output: Tensor) -> None:
+        self._output = output.detach().double().requires_grad_()
+        closed_form = _closed_form(likelihood(self._output))
+        self._parameter, self._root = closed_form or (self._output, self._sampled(likelihood))
+        self.directions = self._parameter.shape[-1]
+        self.informed = self._pulled_back(torch.randn_like(self._parameter)).ne(0).any(0)
+
+    def root_times(self, vectors: Tensor) -> Tensor:
+        """R v for each row, given `vectors` of shape (rows, directions)."""
+        return self._pulled_back(self._root(vectors.to(self._output)).detach())
+
+    def _pulled_back(self, vectors: Tensor) -> Tensor:
+        return torch.autograd.grad(self._parameter, self._output, vectors, retain_graph=True)[0]
+
+    def _sampled(self, likelihood: Likelihood) -> Root:
+        roots = []
+        for block in self._output.detach().split(max(1, 500 // self._output.shape[-1])):
+            outputs = block.expand(SCORE_SAMPLES, *block.shape).clone().requires_grad_()
+            observation = likelihood(outputs)
+            (scores,) = torch.autograd.grad(
+                observation.log_prob(observation.sample()).sum(), outputs
+            )
+            values, vectors = torch.linalg.eigh(torch.einsum("sri,srj->rij", scores, scores))
+            roots.append(vectors * (values.clamp_min(0) / SCORE_SAMPLES).sqrt().unsqueeze(-2))
+        root = torch.cat(roots)
+        return lambda vectors: torch.einsum("rij,rj->ri", root, vectors)
+
+
+def _closed_form(observation: Any) -> tuple[Tensor, Root] | None:
+    """The parameter that the outputs inform, and the root of its own information."""
+    if isinstance(observation, Categorical):
+        probs = observation.probs.detach()
+
+        def root(vectors: Tensor) -> Tensor:
+            weighted = probs.sqrt() * vectors
+            return weighted - probs * weighted.sum(-1, keepdim=True)
+
+        return observation.logits, root
+    if isinstance(observation, Normal):
+        parameter, information = observation.loc, observation.scale**-2
+    elif isinstance(observation, StudentT):
+        df = observation.df
+        parameter, information = observation.loc, (df + 1) / (df + 3) / observation.scale**2
+    elif isinstance(observation, Bernoulli):
+        parameter, information = observation.logits, observation.variance
+    elif isinstance(observation, Poisson):
+        parameter, information = observation.rate, 1 / observation.rate
+    else:
+        return None
+    return parameter, information.detach().sqrt().mul

@@ -1,0 +1,159 @@
+"""G = Σ Jᵀ Λ J over the training rows, in one pass and in bounded memory."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from pyro_mcd._utils.global_state import seeded
+from pyro_mcd.curvature.fisher import Fisher
+from pyro_mcd.curvature.jacobian import Jacobian
+from pyro_mcd.curvature.structure import MAX_RANK, affordable_rank, choose_structure
+from pyro_mcd.models.batch import Batch, blocks, count_examples, parts, take
+
+# How many squared gradients, at least, estimate the diagonal.
+DIAGONAL_TERMS = 256
+SHUFFLED_NUMBERS, GRAM_BLOCK = 2**24, 192
+
+
+@dataclass(frozen=True, eq=False)
+class Spectrum:
+    """The eigenvalues of G, for weights that are measured in `units`.
+
+    Attributes:
+        vectors: its eigenvectors, as rows; or those of B Bᵀ, if G = Bᵀ B for the `factor` B.
+            A diagonal G has none.
+        observations: how many terms of rank one G has.
+        is_sketch: whether B has fewer rows than that, each a sum of terms with random signs.
+        outputs: which of the network's outputs the rows inform.
+        squared_norm: that of the mean weights.
+    """
+
+    structure: str
+    values: Tensor
+    vectors: Tensor | None
+    factor: Tensor | None
+    observations: int
+    is_sketch: bool
+    units: Tensor
+    outputs: Tensor
+    squared_norm: float
+
+    def eigenvectors(self, chosen: Tensor) -> Tensor:
+        if self.vectors is None:
+            return self.values.new_empty(0, len(self.units))
+        if self.factor is None:
+            return self.vectors[chosen]
+        return (self.vectors[chosen] / self.values[chosen, None].sqrt()) @ self.factor
+
+
+def gauss_newton(
+    jacobian: Jacobian,
+    batches: Iterable[Batch],
+    rows: int,
+    structure: bool | str,
+    units: Tensor,
+    seed: int,
+    max_rank: int = MAX_RANK,
+) -> Spectrum:
+    """`batches` hold `rows` rows in all, in a random order, so that like rows share no sum."""
+    weights = len(units)
+    with seeded(seed, units.device), jacobian.differentiating():
+        first = next(batches := iter(batches))
+        example = jacobian.prepared(take(first, slice(2)))
+        fisher = Fisher(jacobian.model.likelihood, jacobian.outputs(example))
+        observations = rows * fisher.directions
+        structure = choose_structure(structure, observations, weights)
+        size = min(observations, weights)
+        if structure == "low-rank":
+            size = min(size, affordable_rank(weights), max_rank)
+        is_sketch = size < min(observations, weights)
+        sums = (
+            DIAGONAL_TERMS if structure == "diagonal" else 2 * size if is_sketch else observations
+        )
+        passes = min(fisher.directions, math.ceil(sums / rows))
+        informed = fisher.informed
+        terms = _root_rows(
+            jacobian, chain([first], batches), passes, max(1, rows * passes // sums), informed
+        )
+        values, vectors, factor = _decompose(
+            terms, units, None if structure == "diagonal" else size
+        )
+    if not values.isfinite().all():
+        raise ValueError("the network's gradients are not finite on the training rows")
+    norm = sum(float(weight.double().square().sum()) for weight in jacobian.weights)
+    return Spectrum(
+        structure, values, vectors, factor, observations, is_sketch, units, informed.cpu(), norm
+    )
+
+
+def shuffled_rows(x: Batch, seed: int, rows: Tensor | None = None) -> Sequence[Tensor]:
+    """The positions of `x`, or `rows` among them, as shuffled blocks that are cheap to copy."""
+    count = count_examples(x) if rows is None else len(rows)
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+    size = max(1, SHUFFLED_NUMBERS // sum(part[0].numel() for part in parts(x)))
+    return (order if rows is None else rows[order]).split(size)
+
+
+def _root_rows(
+    jacobian: Jacobian, batches: Iterable[Batch], passes: int, group: int, informed: Tensor
+) -> Iterator[Tensor]:
+    """Blocks of rows b with E[Σ b bᵀ] = G. It adds the outputs that it meets to `informed`.
+
+    Each row sums `group` examples and one pass's share of the directions of Λ, with random signs.
+    With one example and one direction the signs cancel, and the sum is G itself.
+    """
+    at_once = 0
+    for batch in batches:
+        if not at_once:
+            at_once = jacobian.examples_at_once(jacobian.prepared(take(batch, slice(2))))
+            group = min(group, at_once)
+            at_once = group * min(at_once // group, jacobian.gradients_at_once)
+        for x in map(jacobian.prepared, blocks(batch, at_once)):
+            fisher, count = (
+                Fisher(jacobian.model.likelihood, jacobian.outputs(x)),
+                count_examples(x),
+            )
+            informed |= fisher.informed
+            signs = 2.0 * torch.randint(2, (count, fisher.directions)) - 1
+            for turn in range(passes):
+                vectors = fisher.root_times(signs * (torch.arange(signs.shape[1]) % passes == turn))
+                sites = jacobian.backward(x, vectors, min(group, count))
+                yield torch.cat([site.reshape(len(site), -1) for site in sites], 1)
+
+
+def _decompose(
+    terms: Iterable[Tensor], units: Tensor, size: int | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """In float64, since the eigenvalues of clean data span twelve orders of magnitude."""
+    if size is None:
+        squares = torch.zeros_like(units)
+        for block in terms:
+            squares += block.square_().sum(0)
+        return squares * units**2, None, None
+    total, done = units.new_zeros(size, len(units)), 0
+    is_square = size == len(units)
+    for block in terms:
+        if is_square:
+            total.addmm_((block := block.double()).T, block)
+        else:
+            places = torch.arange(done, done := done + len(block), device=units.device) % size
+            total.index_add_(0, places, block.double())
+    factor = None if is_square else total.mul_(units)
+    matrix = total * units * units[:, None] if factor is None else _lower_gram(factor)
+    if not matrix.isfinite().all():
+        return matrix, None, None
+    values, vectors = torch.linalg.eigh(matrix)
+    return values.clamp_min(0), vectors.T, factor
+
+
+def _lower_gram(factor: Tensor) -> Tensor:
+    """B Bᵀ on and below the diagonal, which is all that `eigh` reads, at about half the cost."""
+    gram = factor.new_zeros(len(factor), len(factor))
+    for start in range(0, len(factor), GRAM_BLOCK):
+        end = start + GRAM_BLOCK
+        gram[start:end, :end] = factor[start:end] @ factor[:end].T
+    return gram

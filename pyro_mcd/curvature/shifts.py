@@ -1,0 +1,54 @@
+"""J(x) δ: what the curvature adds to the outputs of each draw."""
+
+import math
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from pyro_mcd.curvature.covariance import Curvature
+from pyro_mcd.curvature.jacobian import Jacobian
+from pyro_mcd.models.batch import Batch, blocks
+
+DIRECTION_BUDGET = 2**23
+# With this few outputs, forming each example's J costs less than a forward product for each δ.
+FEW_OUTPUTS = 2
+
+
+class Shifts:
+    """Those of `count` draws, which are the same whatever examples are asked for together.
+
+    Draws come in pairs, δ and −δ, so that the mean stays where it was. Where each δ costs a pass
+    through the network, it serves two such pairs.
+    """
+
+    def __init__(self, curvature: Curvature, jacobian: Jacobian, count: int, seed: int) -> None:
+        self._curvature, self._jacobian, self._seed = curvature, jacobian, seed
+        at_once = max(1, DIRECTION_BUDGET // len(curvature.scale))
+        self._by_rows = curvature.outputs.sum() <= FEW_OUTPUTS and count <= 2 * at_once
+        every = range(math.ceil(count / (2 if self._by_rows else 4)))
+        self._groups = [every[start : start + at_once] for start in every[::at_once]]
+        self._picks = torch.arange(count) // 2 % len(every)
+        self._signs = (1 - torch.arange(count) % 2 * 2).view(-1, 1, 1)
+
+    def at(self, x: Batch) -> Tensor:
+        """Of shape (draws, examples, width), in float64 on the CPU."""
+        curvature, jacobian, found = self._curvature, self._jacobian, []
+        with jacobian.differentiating():
+            x = jacobian.prepared(x)
+            for group in self._groups:
+                directions = curvature.draw(group, self._seed, alone=len(self._groups) == 1)
+                found.append(self._products(x, directions.to(jacobian.weights[0])).cpu())
+        return (torch.cat(found) * curvature.outputs)[self._picks].double().mul_(self._signs)
+
+    def _products(self, x: Batch, directions: Tensor) -> Tensor:
+        jacobian, outputs = self._jacobian, self._curvature.outputs
+        at_once = jacobian.examples_at_once(x)
+        if not self._by_rows:
+            together = len(directions) if jacobian.model.vectorises else 1
+            size = max(1, at_once // together // 8)  # Small blocks stay in the cache.
+            with suppress(RuntimeError):  # Some layers have only a backward derivative.
+                return torch.cat([jacobian.forward(b, directions) for b in blocks(x, size)], 1)
+            self._by_rows = True
+        parts = blocks(x, min(at_once, jacobian.gradients_at_once))
+        return torch.cat([jacobian.forward_by_rows(b, directions, outputs) for b in parts], 1)

@@ -1,0 +1,103 @@
+"""Choosing how wide the curvature and the noise are, with both in place."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyro_mcd.curvature.covariance import Curvature
+from pyro_mcd.curvature.gauss_newton import Spectrum, gauss_newton, shuffled_rows
+from pyro_mcd.models.batch import Batch, take
+from pyro_mcd.predictive.draws import Draws, Member
+from pyro_mcd.settings.building import prior_units
+from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.validation import Result, Validator
+
+# In order of preference: the theory's own scale, and then those nearest to it.
+CURVATURE_SCALES = 1.0, 0.7, 1.5, 0.5, 2.5, 0.3, 4.0, 0.15, 8.0, 0.05, 0.01
+# Factors on the noise scale that was best without curvature, the widest first.
+NOISE_FACTORS = 1.3, 1.2, 1.1, 1.0, 0.9, 0.8, 0.65, 0.5, 0.25
+# What each choice may cost on the scored rows, in nats per row, to be safer away from them.
+CURVATURE_TOLERANCE, NOISE_TOLERANCE = 0.03, 0.01
+SCORED_ROWS, DRAWS, RANK = 1200, 96, 512
+
+
+class Scored(NamedTuple):
+    """Members that are mixed, their curvatures, and rows to score them on."""
+
+    members: Sequence[Member]
+    curvatures: Sequence[Curvature]
+    x: Batch
+    y: Tensor
+
+
+def tune_spread(
+    settings: Settings, best: Result, validator: Validator, mixed: bool
+) -> dict[str, float]:
+    """`noise_scale` and `curvature_scale`, on the folds' own fits of the `best` candidate."""
+    problem, folds, seed = validator.problem, validator.plan.folds, validator.seed
+    members = [Member(replica.model, replica.guide) for replica, _ in best.fits]
+    each = len(members) // len(folds)
+    by_fold = [members[at : at + (each if mixed else 1)] for at in range(0, len(members), each)]
+    units, prior = prior_units(settings, members[0].model)
+    # The folds' own structure follows their rows, so that it is never the more expensive one.
+    structure = "diagonal" if settings.curvature == "diagonal" else True
+
+    def spectrum(member: Member, rows: Tensor) -> Spectrum:
+        batches = (take(problem.x, block) for block in shuffled_rows(problem.x, seed, rows))
+        return gauss_newton(member.jacobian(), batches, len(rows), structure, units, seed, RANK)
+
+    spectra = [
+        [spectrum(m, fold[0]) for m in own] for own, fold in zip(by_fold, folds, strict=True)
+    ]
+    held_out = [rows[:: math.ceil(len(rows) * len(folds) / SCORED_ROWS)] for _, rows in folds]
+    scales = CURVATURE_SCALES if prior is None else (1.0,)
+    scales = (settings.curvature_scale,) if settings.curvature_scale else scales
+    factors = NOISE_FACTORS if "noise_scale" in validator.free else (1.0,)
+    noise = settings.noise_scale or 1.0
+    for _ in range(2):
+        scored = [
+            Scored(
+                own,
+                [Curvature.of(s, prior, noise) for s in found],
+                take(problem.x, r),
+                problem.y[r],
+            )
+            for own, found, r in zip(by_fold, spectra, held_out, strict=True)
+        ]
+        noises = [noise * factor for factor in factors]
+        scale, place = choose_spread(scored, scales, noises, DRAWS, seed)
+        noise = float(f"{noises[place]:.3g}")
+        # G was that of the earlier noise, which matters only if the new one is far from it.
+        if 0.8 <= factors[place] <= 1.2:
+            break
+    return {"curvature_scale": scale, "noise_scale": noise}
+
+
+def choose_spread(
+    scored: Sequence[Scored],
+    scales: Sequence[float],
+    noises: Sequence[float],
+    draws: int,
+    seed: int,
+) -> tuple[float, int]:
+    """The first of `scales`, and then the place of the first of `noises`, that is nearly best."""
+    densities = []
+    for members, curvatures, x, y in scored:
+        source = Draws(members, draws, seed, curvatures=curvatures)
+        with source.running(len(y)):
+            mixtures = map(source.mixture_by_scale(x), scales)
+            grid = [
+                m.with_noise_scale(noise).log_prob(y.cpu()) for m in mixtures for noise in noises
+            ]
+        densities.append(torch.stack(grid).unflatten(0, (len(scales), len(noises))))
+    by_row = torch.cat(densities, -1).nan_to_num(-1e30, neginf=-1e30)
+    means = by_row.mean(-1)
+    at_best_noise = by_row[range(len(scales)), means.argmax(1)]
+    losses = at_best_noise[means.amax(1).argmax()] - at_best_noise
+    # Few rows cannot show that a scale is wrong, so a loss within its standard error is excused.
+    errors = losses.std(1, correction=0) / math.sqrt(losses.shape[1])
+    first = int((losses.mean(1) <= errors.clamp_min(CURVATURE_TOLERANCE)).int().argmax())
+    return scales[first], int((means[first] >= means[first].max() - NOISE_TOLERANCE).int().argmax())
