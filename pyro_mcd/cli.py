@@ -44,6 +44,13 @@ TunedNumber = Annotated[float | None, Option(help=TUNED)]
 Steps = Annotated[int | None, Option(help=TUNED)]
 Samples = Annotated[int | None, Option(help="Draws that each chain of NUTS keeps.")]
 TreeDepth = Annotated[int | None, Option(help="log2 of the most gradients per draw of NUTS.")]
+GUIDE_NAMES = f"The guides are {', '.join(GUIDES)}; or one such as dropout+curvature; or laplace."
+Groups = Annotated[
+    str | None, Option(metavar="COLUMN", help="Keep rows that agree in it in one fold.")
+]
+TimeOrdered = Annotated[
+    bool, Option("--time-ordered", help="Hold out only rows below the training rows.")
+]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 
 
@@ -53,16 +60,17 @@ def compare(
     data: Annotated[Path | None, Argument(help=f"{DATA} Without it, the diabetes data.")] = None,
     target: Annotated[str | None, Option(help="The column to predict.")] = None,
     guides: Annotated[
-        str, Option(help=f"Any of {', '.join(GUIDES)}, joined by commas.")
-    ] = "dropout,mean-field",
-    splits: Annotated[int, Option(help="Cross-validation folds.")] = 5,
-    groups: Annotated[
-        str | None, Option(metavar="COLUMN", help="Keep rows that agree in it in one fold.")
+        str | None, Option(help=f"Joined by commas; dropout,mean-field by default. {GUIDE_NAMES}")
     ] = None,
-    time_ordered: Annotated[
-        bool, Option("--time-ordered", help="Test only on rows below the training rows.")
-    ] = False,
+    splits: Annotated[int, Option(help="Cross-validation folds.")] = 5,
+    groups: Groups = None,
+    time_ordered: TimeOrdered = False,
     gap: Annotated[list[str] | None, _columns("Hold out its middle third, not folds.")] = None,
+    away: Annotated[
+        str | None, Option(metavar="COLUMN", help="Also compare on its highest or latest fifth.")
+    ] = None,
+    away_from: Annotated[str | None, Option(help="Or on its values from this one up.")] = None,
+    away_to: Annotated[str | None, Option(help="Or on its values up to this one.")] = None,
     likelihood: LikelihoodName = None,
     hidden: Hidden = "50",
     activation: Activation = None,
@@ -88,10 +96,12 @@ def compare(
         raise ValueError("DATA and --target go together: give both, or neither for the example")
     if bool(groups) + time_ordered + bool(gap) > 1:
         raise ValueError("give at most one of --groups, --time-ordered and --gap")
+    if away is None and (away_from or away_to):
+        raise ValueError("--away-from and --away-to need --away, which names their column")
     usual: dict[str, Any] = {"hidden": _widths(hidden), "ensemble": ensemble}
     os.environ["MPLBACKEND"] = "agg"
+    import pandas as pd
     from sklearn.datasets import load_diabetes
-    from sklearn.model_selection import TimeSeriesSplit
 
     import pyro_mcd as mcd
     from pyro_mcd.comparison.output import write_comparison
@@ -102,21 +112,32 @@ def compare(
     if data is None:
         x, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
         y = y.rename("diabetes progression")
+        guides, away = (
+            guides or "dropout,mean-field,dropout+curvature",
+            away or (None if groups else "bmi"),
+        )
     else:
         file = TableFile(data, encoding, separator, decimal, date_order)
         x, y = file.for_fitting(str(target), drop or (), categorical or (), numeric or ())
     check_writable(out / "report.html")
-    splitter: Any = TimeSeriesSplit(splits) if time_ordered else splits
+    splitter: Any = splits
     if gap:
         splitter = mcd.GapSplit([x.columns[place] for place in match_columns(x, gap)])
-    names = [name.strip() for name in guides.split(",")]
+    further = None
+    if away is not None:
+        column = x.iloc[:, match_columns(x, [away])[0]]
+        parse = pd.Timestamp if column.dtype.kind == "M" else float
+        further = mcd.RangeSplit(column.name, *(end and parse(end) for end in (away_from, away_to)))
+    names = [name.strip() for name in (guides or "dropout,mean-field").split(",")]
     print(f"Predicting {y.name} from {x.shape[1]} columns and {len(x)} rows.\n")
     comparison = mcd.compare(
         x,
         y,
         names,
         splits=splitter,
+        away=further,
         groups=groups,
+        time_ordered=time_ordered,
         seed=seed,
         n_jobs=jobs,
         likelihood=likelihood,
@@ -139,7 +160,11 @@ def fit(
     data: Annotated[Path, Argument(help=DATA)],
     target: Annotated[str, Option(help="The column to predict.")],
     out: Annotated[Path, Option(help="The model file to write.")],
-    guide: Annotated[str, Option(help=f"One of {', '.join(GUIDES)}.")] = "dropout",
+    guide: Annotated[
+        str | None, Option(help=f"dropout+curvature by default. {GUIDE_NAMES}")
+    ] = None,
+    groups: Groups = None,
+    time_ordered: TimeOrdered = False,
     likelihood: LikelihoodName = None,
     hidden: Hidden = "auto",
     activation: Activation = None,
@@ -169,7 +194,9 @@ def fit(
     file = TableFile(data, encoding, separator, decimal, date_order)
     posterior = mcd.fit(
         *file.for_fitting(target, drop or (), categorical or (), numeric or ()),
-        guide=guide,
+        guide=guide,  # type: ignore[arg-type]
+        groups=groups,
+        time_ordered=time_ordered,
         likelihood=likelihood,
         hidden=widths,
         activation=activation,

@@ -96,3 +96,29 @@ def test_help_does_not_import_torch():
 
 def test_every_public_name_exists_and_is_documented():
     assert all(getattr(mcd, name).__doc__ for name in mcd.__all__)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "title", "held_out"),
+    [
+        (["--away=Height"], "the highest fifth of height", "height > height.quantile(0.8)"),
+        (["--away=picked", "--away-from=2020-08-01"], "picked from", "picked >= '2020-08-01'"),
+    ],
+)
+def test_compare_also_shows_the_guides_away_from_the_data(
+    monkeypatch, tmp_path, capsys, orchard, fixed, arguments, title, held_out
+):
+    table = orchard().dropna().reset_index(drop=True)
+    table.to_csv(tmp_path / "d.csv", index=False)
+    options = ["--target=crop", "--out", tmp_path, "--hidden=16", "--likelihood=gaussian", *QUICK]
+    guides = "--guides=dropout+curvature"
+    assert run(monkeypatch, "compare", tmp_path / "d.csv", guides, *options, *arguments) == 0
+    assert f"holding out {title}" in capsys.readouterr().out
+    assert f"holding out {title}" in (tmp_path / "report.html").read_text()
+    inside = table.eval(held_out).to_numpy()
+    expected = mcd.compare(
+        table, "crop", ["dropout+curvature"], splits=2, away=[(~inside, inside)], **fixed
+    )
+    for name, part in {"comparison": expected, "away": expected.away}.items():
+        found = pd.read_csv(tmp_path / f"{name}.csv", index_col="guide")
+        pd.testing.assert_series_equal(found.log_density, part.table.log_density)

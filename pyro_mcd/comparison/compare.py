@@ -10,7 +10,7 @@ from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.comparison.comparison import Comparison
 from pyro_mcd.data.pairing import split_off
 from pyro_mcd.evaluation.experiment import Experiment, Guides
-from pyro_mcd.evaluation.splits import make_splits
+from pyro_mcd.evaluation.splits import RangeSplit, make_splits
 
 
 def compare(
@@ -19,6 +19,7 @@ def compare(
     guides: Guides = ("dropout", "mean-field"),
     *,
     splits: Any = 5,
+    away: Any = None,
     groups: Any = None,
     time_ordered: Any = False,
     draws: int = 500,
@@ -31,6 +32,7 @@ def compare(
     """Cross-validate several guides on the same splits and seeds; rank by held-out log density.
 
         compare(x, y, ["dropout", "mean-field", AutoNormal])
+        compare(x, y, ["dropout", "dropout+curvature"], away="age")
         compare(x, y, {"low": {"drop_rate": 0.01}, "high": {"drop_rate": 0.2}}, hidden=(50,))
 
     Args:
@@ -39,6 +41,8 @@ def compare(
             one of those, or to that row's own keywords of `fit`.
         splits: how many folds, which are stratified by class; or a splitter, such as `GapSplit()`,
             `RangeSplit("age", low=65)` or scikit-learn's; or pairs of training and test positions.
+        away: splits that are unlike the training rows, for a second comparison that comes as
+            `comparison.away`: a splitter or pairs, or a column's name for its highest fifth.
         groups: a label for each row, or the name of a column of them, which is then no input.
             Rows with one label stay on one side of every split, and of tuning's folds.
         time_ordered: as for `fit`. Each fold then tests on a block of rows that is later than all
@@ -60,9 +64,20 @@ def compare(
     for message in notices:
         notify(message)
     made = make_splits(splits, x, data, check_count("seed", seed, minimum=0))
-    comparison = Comparison(*experiment.run(data, made, draws, level, seed, n_jobs, progress))
-    comparison.notices[:0] = notices
-    described = splits if isinstance(splits, int) or hasattr(splits, "split") else "given rows"
-    comparison.options |= {"splits": described, "grouped": groups is not None}
-    comparison.options |= {"time_ordered": time_ordered is not False}
+    away = RangeSplit(away) if isinstance(away, str) else away
+    if isinstance(away, int):
+        raise ValueError("away takes a splitter or a column's name; for a position, RangeSplit(0)")
+    further = [] if away is None else make_splits(away, x, data, seed)
+    outcomes = experiment.run(data, made + further, draws, level, seed, n_jobs, progress)
+    outcomes.notices[:0] = notices
+    outcomes.options.update(grouped=groups is not None, time_ordered=time_ordered is not False)
+    comparison = Comparison(*outcomes.on(slice(len(made))))
+    comparison.options["splits"] = _described(splits)
+    if further:
+        comparison.away = Comparison(*outcomes.on(slice(len(made), None)))
+        comparison.options["away"] = comparison.away.options["splits"] = _described(away)
     return comparison
+
+
+def _described(splits: Any) -> Any:
+    return splits if isinstance(splits, int) or hasattr(splits, "split") else "given rows"

@@ -11,6 +11,7 @@ class Comparison(Results):
         table: one row per guide; docs/api.md explains the columns.
         best: the name of the guide with the highest held-out log density.
         verdict: in words, which differences from it are more than noise.
+        away: the same comparison on the splits given as `away`, or None.
         posteriors: for each guide, its fit on each split.
         test_rows: for each split, the positions of the rows that it held out.
         notices: what was decided or went wrong on the way.

@@ -46,6 +46,12 @@ class Outcomes(NamedTuple):
     notices: list[str]
     options: dict[str, Any]
 
+    def on(self, splits: slice) -> "Outcomes":
+        by_guide = {name: outcomes[splits] for name, outcomes in self.by_guide.items()}
+        return self._replace(
+            by_guide=by_guide, splits=self.splits[splits], options={**self.options}
+        )
+
 
 @dataclass(frozen=True)
 class Experiment:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -43,6 +43,7 @@ class Results:
         self.data, self.test_rows = data, [data.positions[split.test] for split in splits]
         self._tests = [split.test for split in splits]
         self.notices, self.options = notices, options
+        self.away: Self | None = None
         self._trials: dict[str, list[Trial]] = {}
         failures = []
         for name, outcomes in results.items():
@@ -156,10 +157,18 @@ class Results:
     def __repr__(self) -> str:
         # Guides go across, since there are few of them and many columns.
         cells = self.table.map(as_text)
-        return f"{cells.T.to_string()}\n\n{self.verdict}"
+        text = f"{cells.T.to_string()}\n\n{self.verdict}"
+        return text if self.away is None else f"{text}\n\n{self.away_title}\n\n{self.away!r}"
+
+    @property
+    def away_title(self) -> str:
+        return f"Away from the training rows, holding out {self.options['away']}"
 
     def _repr_html_(self) -> str:
-        return f"{self.table.to_html(float_format='{:.4g}'.format)}<p>{escape(self.verdict)}</p>"
+        html = f"{self.table.to_html(float_format='{:.4g}'.format)}<p>{escape(self.verdict)}</p>"
+        if self.away is None:
+            return html
+        return f"{html}<h4>{escape(self.away_title)}</h4>{self.away._repr_html_()}"
 
 
 def as_text(value: Any) -> str:

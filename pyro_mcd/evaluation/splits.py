@@ -53,7 +53,8 @@ class RangeSplit:
 
     Args:
         feature: the name or position of a column of numbers or dates.
-        low, high: the ends of the range, in the column's own units. One may be left open.
+        low, high: the ends of the range, in the column's own units. One may be left open. With
+            neither, it is the highest fifth: for a date, the latest rows.
     """
 
     feature: int | str
@@ -62,20 +63,30 @@ class RangeSplit:
 
     def split(self, x: Any, y: Any = None, groups: Any = None) -> Iterator[Split]:
         table = as_table(x)
-        feature_values(table, self.feature)  # It refuses what has no order.
+        values = feature_values(table, self.feature)
         column = table.iloc[:, feature_place(table, self.feature)]
         low = column.min() if self.low is None else self.low
         high = column.max() if self.high is None else self.high
         inside = column.between(low, high).to_numpy(bool, na_value=False)
+        if self.low is None and self.high is None:
+            inside = values > np.nanquantile(values, 0.8)
         if inside.all() or not inside.any():
             raise ValueError(
-                f"{self} holds out {inside.sum()} of {len(inside)} rows; "
+                f"{self!r} holds out {inside.sum()} of {len(inside)} rows; "
                 f"the feature runs from {column.min()} to {column.max()}"
             )
         yield Split(np.flatnonzero(~inside), np.flatnonzero(inside))
 
     def get_n_splits(self, x: Any, y: Any = None, groups: Any = None) -> int:
         return 1
+
+    def __str__(self) -> str:
+        ends = [
+            f"{w} {end}" for w, end in (("from", self.low), ("up to", self.high)) if end is not None
+        ]
+        return (
+            f"{self.feature} {' '.join(ends)}" if ends else f"the highest fifth of {self.feature}"
+        )
 
 
 def feature_place(table: pd.DataFrame, feature: int | str) -> int:

@@ -29,6 +29,7 @@ MAX_DRAWS, MIN_DRAWS, NUMBERS_PER_VARIABLE = 500, 20, 10**7
 _CAPTIONS = {
     "comparison": "A bar that reaches zero is within noise of the best.",
     "calibration": "On held-out rows. A curve below the diagonal is overconfident.",
+    "away": "On the rows held out here. A curve below the diagonal is overconfident.",
     "abstention": "A curve that rises shows that the uncertainty finds the mistakes.",
     "training": "Curves that still climb at the end call for more steps.",
     "ppc": "The observed targets should look like one of the simulated sets.",
@@ -69,7 +70,7 @@ class Report:
         self.pictures = list(_pictures(comparison, keep))
         source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
         template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-        reference, table = comparison.reference, comparison.table
+        reference, table, away = comparison.reference, comparison.table, comparison.away
         compared = reference is not None and len(comparison.posteriors) > 1
         self.html = template.render(
             comparison=comparison,
@@ -78,6 +79,8 @@ class Report:
             confidence=f"{CONFIDENCE:.0%}",
             table=_cells(table.T),
             remarks=list(_remarks(comparison)),
+            away_table=away and _cells(away.table.T),
+            away_remarks=away and list(_remarks(away)),
             distances=_cells(comparison.distances().round(10)) if compared else None,
             pictures=self.pictures,
             command=command,
@@ -113,6 +116,8 @@ def _pictures(comparison: Results, keep: Keep | None) -> Iterator[Picture]:
     numeric = comparison.data.targets.classes is None
     yield picture("comparison", plot_comparison(comparison))
     yield picture("calibration", plot_calibration(comparison))
+    if comparison.away is not None:
+        yield picture("away", plot_calibration(comparison.away))
     if not numeric:
         yield picture("abstention", plot_abstention(comparison))
     if any(len(fits[0].history) for fits in comparison.posteriors.values()):
