@@ -16,16 +16,18 @@ from numpy.typing import NDArray
 from pyro_mcd._utils.global_state import seeded, spawn_seed, threads
 from pyro_mcd._utils.progress import progress_bar
 from pyro_mcd._utils.turns import give_way
-from pyro_mcd.inference.engine.trainer import Engine, NotBatchableError, Trainer
+from pyro_mcd.inference.engine.trainer import (
+    EXPENSIVE_MULTIPLICATIONS,
+    Engine,
+    NotBatchableError,
+    Trainer,
+)
 from pyro_mcd.inference.replica import Record, Replica
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.models.bnn import SLOW_VMAP_WARNING
 
 # The host reads the losses this often, and waits for a GPU at no other time.
 STEPS_PER_CHECK, EXPENSIVE_STEPS_PER_CHECK = 100, 10
-# From this many multiplications in a forward pass, a step is arithmetic and no longer overhead:
-# threads pay, and replicas do not.
-EXPENSIVE_MULTIPLICATIONS = 2e7
 
 
 class Snapshots(Protocol):
@@ -51,9 +53,7 @@ def train(
     if isinstance(schedules, Schedule):
         schedules = [schedules] * len(replicas)
     first, schedule = replicas[0], schedules[0]
-    weights = first.model.weight_count
-    cost = (engine.multiplications or weights) * min(schedule.batch_size, first.size)
-    small = cost < EXPENSIVE_MULTIPLICATIONS
+    small = engine.cost(first, schedule.batch_size) < EXPENSIVE_MULTIPLICATIONS
     expensive = not small and engine.multiplications is not None
     conditions = partial(_training_conditions, 1 if small else None)
     with progress_bar(schedule.steps, label, progress) as bar:
@@ -130,8 +130,7 @@ def _train_together(
         replica.model.train()
     seed, device = replicas[0].seed, replicas[0].y.device
     with conditions(seed, device):
-        bar.set_postfix_str("preparing the step, which may compile it")
-        trainer = Trainer(replicas, schedules, engine)
+        trainer = Trainer(replicas, schedules, engine, bar.set_postfix_str)
         if checkpoint is not None:
             checkpoint.restore(seed, trainer)
             bar.update(trainer.steps_taken)

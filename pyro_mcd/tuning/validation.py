@@ -74,8 +74,9 @@ class Validator:
         return self.results[first:]
 
     def _run_together(self, stage: str, group: list[Settings], members: int, size: int) -> None:
-        # Filling a group with repeats is cheaper than compiling a step for a smaller one.
-        padded = group + group[:1] * (size - len(group)) if self.plan.thorough else group
+        # On a GPU, filling a group with repeats is cheaper than compiling a smaller one's step.
+        fills = self.plan.thorough and self.problem.like.is_cuda
+        padded = group + group[:1] * (size - len(group)) if fills else group
         each = [(fold, member) for fold in range(len(self.plan.folds)) for member in range(members)]
         replicas = [self._replica(settings, *place) for settings in padded for place in each]
         schedules = [settings.schedule for settings in padded for _ in each]

@@ -27,7 +27,7 @@ class ReplicaStep:
     `state` holds those tensors: all parameters flattened into one, Adam's two moments, and then
     the buffers (rates, prior scales, N), each with a leading replica axis unless there is one
     replica. A call takes a step's inputs followed by `state`, updates the state in place, and
-    returns the ELBO's two terms for each replica.
+    returns the ELBO's two terms for each replica. It takes one replica's part of all these too.
     """
 
     def __init__(
@@ -102,7 +102,7 @@ class ReplicaStep:
         """The ELBO's terms, and the gradient of their sum with `weights`, such as (−1, 1)."""
         leaf = flat.detach().requires_grad_()
         run: Any = self._terms_from_buffer
-        if not self._single:
+        if flat.dim() > 1:
             noise_axis = None if self._share_noise else 0
             run = torch.vmap(run, in_dims=(0, 0, noise_axis, noise_axis, 0, 0))
         terms = torch.stack(run(x, y, uniform, normal, leaf, buffers), -1)

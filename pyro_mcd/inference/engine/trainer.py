@@ -1,7 +1,8 @@
 """Feeding a step with batches and noise, by the fastest means that is allowed and pays."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,6 +14,9 @@ from torch import Tensor
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.inference.engine import compiler, cuda_graph
 from pyro_mcd.inference.engine.batches import Batches, StreamedBatches
+from pyro_mcd.inference.engine.native.library import kernels
+from pyro_mcd.inference.engine.native.program import Program
+from pyro_mcd.inference.engine.native.recorder import UnsupportedError
 from pyro_mcd.inference.engine.noise_buffer import NoiseSource
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.step import ExternalStep, ReplicaStep
@@ -23,6 +27,9 @@ from pyro_mcd.models.batch import parts, rebuilt, take
 # Noise and batches are drawn for several steps at once, in about this many numbers: enough to
 # spread the cost of the calls, and on a CPU few enough to stay in its cache.
 BLOCK_NUMBERS = {"cpu": 2**19, "cuda": 2**26}
+# From this many multiplications in a forward pass, a step is arithmetic and no longer overhead:
+# threads pay, and replicas do not.
+EXPENSIVE_MULTIPLICATIONS = 2e7
 # When `compile="auto"` pays, from the timings in docs/speed.md, rounded.
 STEPS_TO_TRACE = 500
 SECONDS_TO_COMPILE = 15.0
@@ -48,13 +55,22 @@ class Engine:
     multiplications: float | None = None
     shard: Shard | None = None
 
+    def cost(self, replica: Replica, batch_size: int) -> float:
+        """The multiplications of one batch's forward pass."""
+        return (self.multiplications or replica.model.weight_count) * min(batch_size, replica.size)
+
 
 class Trainer:
     """Trains replicas of one shape together. Their schedules may differ in rate and warm-up."""
 
     def __init__(
-        self, replicas: Sequence[Replica], schedules: Sequence[Schedule], engine: Engine
+        self,
+        replicas: Sequence[Replica],
+        schedules: Sequence[Schedule],
+        engine: Engine,
+        announce: Callable[[str], object] = lambda wait: None,
     ) -> None:
+        """`announce` is told when a wait is the compiler's."""
         first, schedule = replicas[0], schedules[0]
         self.step: ReplicaStep | ExternalStep
         if not first.guide.is_pure:
@@ -69,7 +85,6 @@ class Trainer:
             self.step.write_back()
         flat = self.step.state[0]
         self._single = len(replicas) == 1
-        self._one_stream = self._single or engine.share_noise
         streams = first.epochs is not None
         self._batches = (
             StreamedBatches(first) if streams else Batches(replicas, schedule.batch_size)
@@ -77,7 +92,7 @@ class Trainer:
         examples = slice(self._batches.size)
         x = take(first.x, examples)
         measure = self.step.measure(x, first.y[examples])
-        seeds = [replica.seed for replica in (replicas[:1] if self._one_stream else replicas)]
+        seeds = [replica.seed for replica in (replicas[:1] if engine.share_noise else replicas)]
         self._noise = NoiseSource(measure, seeds, flat)
         distinct = list(dict.fromkeys(schedules))
         self._rates = torch.stack([each.table() for each in distinct], 1).to(flat)
@@ -87,7 +102,7 @@ class Trainer:
         )
         self._block = 1 if streams else max(1, BLOCK_NUMBERS.get(flat.device.type, 1) // numbers)
         self._noise_values = len(replicas) * self._noise.width
-        self._waiting: list[tuple[Tensor, ...]] = []
+        self._inputs: list[Tensor] = []  # Of the block's steps, as (steps, replicas or 1, ...).
         self._terms = flat.new_empty(schedule.steps, len(replicas), 2)
         self.steps_taken = self._steps_drawn = 0
 
@@ -95,30 +110,43 @@ class Trainer:
         if not isinstance(x, Tensor):
             count, step = len(x), self.step
             self._run = lambda *tensors: step(rebuilt(x, tensors[:count]), *tensors[count:])
+        self._program: Program | None = None
         self.mode = "eager"
         self._draw_block()
-        inputs = self._waiting[-1]
-        if not self._single:
-            try:
-                self._run(*inputs, *(tensor.clone() for tensor in self.step.state))
-            except RuntimeError as error:
-                raise NotBatchableError from error
         start = time.perf_counter()
-        if not streams and engine.shard is None:
-            self._accelerate(schedule.steps, engine, inputs)
-        elif engine.compile is True:
+        accelerates = (
+            not streams and engine.shard is None and self._may_trace(schedule.steps, engine)
+        )
+        small = engine.cost(first, self._batches.size) < EXPENSIVE_MULTIPLICATIONS
+        if accelerates and small and flat.is_cpu and flat.dtype == torch.float32:
+            self._record(announce)
+        if self._program is None:
+            inputs = next(self._each_step(slice(1)))
+            self._check_batchable(inputs)
+            if accelerates:
+                self._accelerate(schedule.steps, engine, inputs, announce)
+        if engine.compile is True and (streams or engine.shard is not None):
             notify("A step that reads a DataLoader, or spans processes, is not compiled.")
         self.compile_seconds = time.perf_counter() - start
 
     def advance(self, steps: int) -> None:
         """Take `steps` steps. On a GPU this only queues them."""
-        run, state = self._run, self.step.state
-        # Keeping each step's own small result would fragment the heap, and triple a step's time.
-        for terms in self._terms[self.steps_taken : self.steps_taken + steps].unbind():
-            if not self._waiting:
+        run, state, end = self._run, self.step.state, self.steps_taken + steps
+        while self.steps_taken < end:
+            if self.steps_taken == self._steps_drawn:
                 self._draw_block()
-            terms.copy_(run(*self._waiting.pop(), *state))
-            self.steps_taken += 1
+            terms = self._terms[self.steps_taken : min(end, self._steps_drawn)]
+            first = len(self._inputs[0]) - (self._steps_drawn - self.steps_taken)
+            within = slice(first, first + len(terms))
+            if self._program is not None:
+                block = [part[within] for part in self._inputs]
+                self._program([terms, *block, *state], *terms.shape[:2])
+                self.steps_taken += len(terms)
+                continue
+            # Keeping each step's own small result would fragment the heap, and triple its time.
+            for kept, inputs in zip(terms.unbind(), self._each_step(within), strict=True):
+                kept.copy_(run(*inputs, *state))
+                self.steps_taken += 1
 
     def resume(self, terms: Tensor, state: Sequence[Tensor]) -> None:
         """Stand where a trainer stood that had this state, after the steps of these terms."""
@@ -133,7 +161,6 @@ class Trainer:
             self._steps_drawn += self._block
         if self._steps_drawn < self.steps_taken:
             self._draw_block()
-        del self._waiting[self._steps_drawn - self.steps_taken :]
 
     def terms(self, start: int = 0) -> NDArray[np.float64]:
         """The ELBO's terms of the steps taken, from `start` on, as (steps, replicas, 2)."""
@@ -144,27 +171,54 @@ class Trainer:
         rates = rates.index_select(1, self._which)
         self._steps_drawn += len(rates)
         (x, y), noise = self._batches.draw(len(rates)), self._noise.draw(len(rates))
-        inputs = [part[:, 0] if self._single else part for part in (*parts(x), y, rates)]
-        inputs[-1:-1] = [part[:, 0] if self._one_stream else part for part in noise]
-        self._waiting = list(zip(*(part.unbind() for part in inputs), strict=True))[::-1]
+        self._inputs = [*parts(x), y, *noise, rates]
 
-    def _accelerate(self, steps: int, engine: Engine, inputs: Sequence[Tensor]) -> None:
+    def _each_step(self, within: slice) -> Iterator[Sequence[Tensor]]:
+        """A step takes an input that all its replicas share without their axis."""
+        return zip(*(part[within].squeeze(1).unbind() for part in self._inputs), strict=True)
+
+    def _may_trace(self, steps: int, engine: Engine) -> bool:
         if not engine.compile or isinstance(self.step, ExternalStep):
-            return
+            return False
         # Tracing freezes Python's control flow, so users' code is traced only on request.
-        signature = self.step.signature()
-        if engine.compile == "auto" and (
-            signature is None or engine.reuse * steps < STEPS_TO_TRACE
-        ):
-            return
+        is_ours = self.step.signature() is not None
+        return engine.compile is True or (is_ours and engine.reuse * steps >= STEPS_TO_TRACE)
+
+    def _record(self, announce: Callable[[str], object]) -> None:
+        """One replica's step serves any number of them. What it cannot is left to inductor."""
+        if not kernels.cache_info().currsize:
+            announce("waiting for the compiler, about 2 s")
+        state = [tensor if self._single else tensor[0] for tensor in self.step.state]
+        examples = [self._terms[0, 0], *(part[0, 0] for part in self._inputs), *state]
+        with suppress(UnsupportedError):
+            program = Program(lambda terms, *rest: terms.copy_(self._run(*rest)), examples)
+            if kernels() is not None:
+                self._program, self.mode = program, "compiled"
+
+    def _check_batchable(self, inputs: Sequence[Tensor]) -> None:
+        try:
+            if not self._single:
+                self._run(*inputs, *(tensor.clone() for tensor in self.step.state))
+        except RuntimeError as error:
+            raise NotBatchableError from error
+
+    def _accelerate(
+        self,
+        steps: int,
+        engine: Engine,
+        inputs: Sequence[Tensor],
+        announce: Callable[[str], object],
+    ) -> None:
+        assert isinstance(self.step, ReplicaStep)
         state = self.step.state
         on_cuda = state[0].is_cuda
         saved = SECONDS_SAVED_PER_STEP + SECONDS_SAVED_PER_NOISE_VALUE * self._noise_values
         pays = engine.compile != "auto" or engine.reuse * steps * saved > SECONDS_TO_COMPILE
         try:
-            graph = compiler.trace(self._run, [*inputs, *state], signature)
+            graph = compiler.trace(self._run, [*inputs, *state], self.step.signature())
             self._run, self.mode = graph.forward, "traced"
             if pays and (on_cuda or compiler.has_compiler()):
+                announce("waiting for the compiler, 10 s or more for a new shape")
                 self._run, self.mode = compiler.compile_graph(graph, [*inputs, *state]), "compiled"
         except compiler.FAILURES as error:
             notify(f"The step could not be compiled, and runs eagerly: {_first_line(error)}")

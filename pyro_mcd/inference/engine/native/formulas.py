@@ -1,0 +1,45 @@
+"""Torch's elementwise operations, as C++ expressions of their arguments a, b and c.
+
+Booleans are 0 and 1, and k is an operation's `alpha` or `value`. NaN must pass through, since that
+is how divergence shows.
+"""
+
+FORMULAS = {
+    "copy": "a",
+    "add": "a + k * b",
+    "sub": "a - k * b",
+    "rsub": "b - k * a",
+    "mul": "a * b",
+    "div": "a / b",
+    "neg": "-a",
+    "addcmul": "a + k * b * c",
+    "addcdiv": "a + k * b / c",
+    "lerp": "a + c * (b - a)",
+    "eq": "a == b",
+    "ge": "a >= b",
+    "gt": "a > b",
+    "le": "a <= b",
+    "lt": "a < b",
+    "logical_and": "a * b",
+    "where": "a ? b : c",
+    "masked_fill": "b ? c : a",
+    "clamp_min": "a < b ? b : a",
+    "clamp_max": "a > b ? b : a",
+    "sqrt": "__builtin_sqrtf(a)",
+    "pow": "powf(a, b)",
+    "exp": "expf(a)",
+    "expm1": "expm1f(a)",
+    "log": "logf(a)",
+    "log1p": "log1pf(a)",
+    "lgamma": "lgammaf(a)",
+    "digamma": "digamma(a)",
+    "erf": "erff(a)",
+    "tanh": "tanhf(a)",
+    "tanh_backward": "a * (1 - b * b)",
+    "sigmoid": "sigmoid(a)",
+    "sigmoid_backward": "a * b * (1 - b)",
+    "relu": "a < 0 ? 0 : a",
+    "threshold_backward": "b <= c ? 0 : a",
+    "silu": "a * sigmoid(a)",
+    "silu_backward": "(c = sigmoid(b), a * c * (1 + b * (1 - c)))",
+}
