@@ -79,9 +79,8 @@ def gauss_newton(
         terms = _root_rows(
             jacobian, chain([first], batches), passes, max(1, rows * passes // sums), informed
         )
-        values, vectors, factor = _decompose(
-            terms, units, None if structure == "diagonal" else size
-        )
+        kept = None if structure == "diagonal" else size
+        values, vectors, factor = _decompose(terms, units, kept, jacobian.weights[0].dtype)
     if not values.isfinite().all():
         raise ValueError("the network's gradients are not finite on the training rows")
     norm = sum(float(weight.double().square().sum()) for weight in jacobian.weights)
@@ -126,7 +125,7 @@ def _root_rows(
 
 
 def _decompose(
-    terms: Iterable[Tensor], units: Tensor, size: int | None
+    terms: Iterable[Tensor], units: Tensor, size: int | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """In float64, since the eigenvalues of clean data span twelve orders of magnitude."""
     if size is None:
@@ -134,15 +133,15 @@ def _decompose(
         for block in terms:
             squares += block.square_().sum(0)
         return squares * units**2, None, None
-    total, done = units.new_zeros(size, len(units)), 0
-    is_square = size == len(units)
+    is_square, done = size == len(units), 0
+    total = units.new_zeros(size, len(units), dtype=torch.float64 if is_square else dtype)
     for block in terms:
         if is_square:
             total.addmm_((block := block.double()).T, block)
         else:
             places = torch.arange(done, done := done + len(block), device=units.device) % size
-            total.index_add_(0, places, block.double())
-    factor = None if is_square else total.mul_(units)
+            total.index_add_(0, places, block)
+    factor = None if is_square else total * units
     matrix = total * units * units[:, None] if factor is None else _lower_gram(factor)
     if not matrix.isfinite().all():
         return matrix, None, None

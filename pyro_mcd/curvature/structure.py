@@ -4,7 +4,7 @@ from pyro_mcd._utils.limits import check_limit
 
 STRUCTURES = "full", "low-rank", "diagonal"
 # A factor of the matrix has at most this many rows, and this many numbers in all.
-MAX_RANK, MAX_FACTOR = 1024, 2**24
+MAX_RANK, MAX_FACTOR = 768, 2**24
 # Below this rank the diagonal says more.
 LEAST_RANK = 128
 # For the full matrix, when it is asked for by name.

@@ -63,9 +63,9 @@ def test_what_cannot_be_done_is_refused_before_training(line, monkeypatch, optio
 @pytest.mark.parametrize(
     ("observations", "weights", "structure"),
     [
-        (1024, 16_000, "full"),
-        (10**6, 1024, "full"),
-        (1025, 1025, "low-rank"),
+        (768, 21_000, "full"),
+        (10**6, 768, "full"),
+        (769, 769, "low-rank"),
         (300, 100_000, "low-rank"),
         (5000, 132_000, "diagonal"),
     ],
