@@ -3,10 +3,13 @@
     python benchmarks/speed.py [--device cuda] [--only small replicas large lenet ...]
 
 It runs on one core. Contenders take turns, and each ratio is the median over the turns.
+If PYRO_MCD_RELEASE names a checkout of another release, its tuned fit is timed too.
 """
 
 import argparse
 import os
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -18,7 +21,9 @@ import contenders
 import numpy as np
 import psutil
 import torch
+from boosters import BOOSTERS
 from contenders import Case, Steps, timed
+from scipy.stats import norm
 from sklearn.datasets import make_friedman1
 
 import pyro_mcd as mcd
@@ -26,6 +31,11 @@ from pyro_mcd.inference.engine.trainer import Engine
 
 TURNS = 21
 GUIDES = {"dropout": mcd.AutoDropout, "mean-field": mcd.AutoMeanField}
+_REPEATED_FIT = """
+import timeit, pyro_mcd, sklearn.datasets
+x, y = sklearn.datasets.make_friedman1(3000, 13, noise=1.0, random_state=0)
+print(timeit.repeat(lambda: pyro_mcd.fit(x[:1000], y[:1000]), number=1, repeat=2)[1])
+"""
 EAGER, COMPILED, SHARED = Engine(False), Engine(True), Engine(True, share_noise=True)
 
 
@@ -54,7 +64,10 @@ def peak_memory(device: str) -> Iterator[list[float]]:
     result.append((max(*sizes, process.memory_info().rss) - sizes[0]) / 1e6)
 
 
-def race(title: str, case: Case, makers: dict[str, Callable[[], Steps]], steps: int) -> None:
+def race(
+    title: str, case: Case, makers: dict[str, Callable[[], Steps]], steps: int
+) -> dict[str, float]:
+    """Prints a table, and returns the seconds of each contender's step."""
     makers = {"H": partial(contenders.hand_written, case), **makers}
     runs, setup = {}, {}
     for name, make in makers.items():
@@ -74,6 +87,7 @@ def race(title: str, case: Case, makers: dict[str, Callable[[], Steps]], steps: 
             f"| {max(0, seconds - np.median(column)):.1f} | {peak:.0f} |",
             flush=True,
         )
+    return dict(zip(runs, np.median(times, 0) / steps, strict=True))
 
 
 def our_rows(case: Case, engines: dict[str, Engine]) -> dict[str, Callable[[], Steps]]:
@@ -98,7 +112,14 @@ def small(case: Case) -> None:
     rows["dropout, compiled, ten times the rows"] = partial(
         contenders.ours, tall, mcd.AutoDropout, COMPILED
     )
-    race("13-50-1, batch 128", case, rows | peers(case), steps=60)
+    seconds = race("13-50-1, batch 128", case, rows | peers(case), steps=60)
+    _ratio(seconds, "dropout, compiled", "NumPyro in `lax.scan`")
+    _ratio(seconds, "dropout, eager", "bayesian-torch")
+
+
+def _ratio(seconds: dict[str, float], ours: str, peer: str) -> None:
+    if peer in seconds:
+        print(f"\n{ours} over {peer}: {seconds[ours] / seconds[peer]:.2f}")
 
 
 def replicas(case: Case) -> None:
@@ -106,7 +127,8 @@ def replicas(case: Case) -> None:
         many = replace(case, replicas=count)
         rows = our_rows(many, {"independent noise": COMPILED, "shared noise": SHARED})
         rows["NumPyro, `vmap` in `lax.scan`"] = partial(contenders.numpyro_scan, many)
-        race(f"the same, per replica of {count}", many, rows, steps=60)
+        seconds = race(f"the same, per replica of {count}", many, rows, steps=60)
+        _ratio(seconds, "dropout, independent noise", "NumPyro, `vmap` in `lax.scan`")
 
 
 def large(case: Case) -> None:
@@ -126,7 +148,7 @@ def lenet(case: Case) -> None:
 
 def _posterior(case: Case) -> mcd.Posterior:
     settings = {"drop_rate": 0.05, "lengthscale": 1.0, "likelihood": "gaussian", "steps": 100}
-    return mcd.fit(*case.data(1000), hidden=(50,), device=case.device, **settings)
+    return mcd.fit(*case.data(1000), guide="dropout", hidden=(50,), device=case.device, **settings)
 
 
 def predict(case: Case) -> None:
@@ -146,22 +168,55 @@ def predict(case: Case) -> None:
 
 
 def scale(case: Case) -> None:
-    posterior = _posterior(case)
+    posterior, x = _posterior(case), case.data(100_000)[0]
+    first, second = (torch.randn(1000, *shape, device=case.device) for shape in [(50, 13), (1, 50)])
+
+    def bare() -> None:
+        """With no bias, activation or result, in the blocks that were found fastest."""
+        for block in x.split(2000):
+            for a, b in zip(first.split(4), second.split(4), strict=True):
+                torch.bmm(b, (a.flatten(0, 1) @ block.T).view(4, 50, -1))
+
     for rows in (100_000, 1_000_000):
-        x = case.data(rows)[0].cpu()
+        new = case.data(rows)[0].cpu()
         with peak_memory(case.device) as peak:
-            seconds = timed(lambda: posterior.predict(x, draws=1000).std)  # noqa: B023
-        print(f"{rows} rows, 1,000 draws: {seconds:.1f} s, {peak[0]:.0f} MB above the data")
+            seconds = timed(lambda: posterior.predict(new, draws=1000).std)  # noqa: B023
+        ratio = seconds / timed(bare) * len(x) / rows
+        print(
+            f"{rows} rows, 1,000 draws: {seconds:.1f} s, {ratio:.2f} of the bare matrix products, "
+            f"{peak[0]:.0f} MB above the data"
+        )
 
 
 def fit(case: Case) -> None:
-    x, y = make_friedman1(1000, 13, noise=1.0, random_state=0)
-    first, second = (timed(partial(mcd.fit, x, y, device=case.device)) for _ in range(2))
-    stock = timed(partial(contenders.stock_pyro(replace(case, rows=1000)), 4000))
-    print(
-        f"\nplain fit on 1,000 rows: {second:.1f} s ({second / stock:.2f} of Pyro's {stock:.1f} s "
-        f"for 4,000 steps); first call, with compilation, {first:.1f} s ({first / stock:.2f})"
-    )
+    """From `fit` to a held-out density, beside gradient boosting and a release's checkout."""
+    x, y = make_friedman1(3000, 13, noise=1.0, random_state=0)
+    other = make_friedman1(1100, 11, noise=1.0, random_state=1)
+    rows, fits = (x[:1000], y[:1000]), []
+
+    def ours(*data: np.ndarray, **options: str) -> float:
+        return timed(lambda: fits.append(mcd.fit(*data, device=case.device, **options)))
+
+    first, second, pure = ours(*rows), ours(*rows), ours(*rows, guide="dropout")
+    # Each table gets its own settings, so a new shape is held to a repeat of that very table.
+    new_shape, repeated = ours(*other), ours(*other)
+    print(f"\nfirst over repeated fit: {first / second:.2f}")
+    print(f"another shape over its repeat: {new_shape / repeated:.2f}")
+    print("\n| 1,000 rows | s | held-out log density |\n|---|---|---|")
+    names = {"`fit`, first call": first, "`fit`": second, '`fit(guide="dropout")`': pure}
+    for (name, seconds), posterior in zip(names.items(), fits, strict=False):
+        density = posterior.predict(x[1000:]).log_prob(y[1000:]).mean()
+        print(f"| {name} | {seconds:.1f} | {density:.3f} |")
+    for name, peer in BOOSTERS.items():
+        try:
+            seconds, (mean, variance) = peer(*rows, x[1000:])
+            density = norm(mean, np.sqrt(variance)).logpdf(y[1000:]).mean()
+            print(f"| {name} | {seconds:.1f} | {density:.3f} |")
+        except ImportError as error:
+            print(f"{name} is left out: {error}")
+    if release := os.environ.get("PYRO_MCD_RELEASE"):
+        earlier = float(subprocess.check_output([sys.executable, "-c", _REPEATED_FIT], cwd=release))
+        print(f"\nrepeated fit over that of {release}, {earlier:.1f} s: {second / earlier:.2f}")
 
 
 def main() -> None:

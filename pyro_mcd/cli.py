@@ -51,6 +51,9 @@ Groups = Annotated[
 TimeOrdered = Annotated[
     bool, Option("--time-ordered", help="Hold out only rows below the training rows.")
 ]
+Compile = Annotated[
+    bool | None, Option(help="Whether to compile the step; by default, if it pays.")
+]
 Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 
 
@@ -82,6 +85,7 @@ def compare(
     tree_depth: TreeDepth = None,
     seed: int = 0,
     device: Device = "auto",
+    compile: Compile = None,
     jobs: Annotated[int, Option(help="Worker processes; -1 for one per core.")] = 2,
     drop: Drop = None,
     categorical: Categorical = None,
@@ -148,6 +152,7 @@ def compare(
         samples=samples,
         tree_depth=tree_depth,
         device=device,
+        compile="auto" if compile is None else compile,
         **{key: value for key, value in usual.items() if any(takes(name, key) for name in names)},
     )
     print(comparison, flush=True)
@@ -176,6 +181,7 @@ def fit(
     tree_depth: TreeDepth = None,
     seed: int = 0,
     device: Device = "auto",
+    compile: Compile = None,
     checkpoint: Annotated[Path | None, Option(help="A file to resume from if stopped.")] = None,
     drop: Drop = None,
     categorical: Categorical = None,
@@ -208,6 +214,7 @@ def fit(
         tree_depth=tree_depth,
         seed=seed,
         device=device,
+        compile="auto" if compile is None else compile,
         checkpoint=checkpoint,
     )
     if posterior.interrupted:

@@ -1,3 +1,5 @@
+import os
+
 import matplotlib
 import numpy as np
 import pandas as pd
@@ -16,6 +18,17 @@ torch.set_num_threads(1)
 
 # Everything that `fit` would otherwise spend time choosing.
 FIXED = {"hidden": (16,), "lengthscale": 1.0, "ensemble": 1, "steps": 20}
+
+
+def pytest_configure(config):
+    # Only the tests that ask for a GPU see one. Processes that the others start inherit this.
+    if config.option.markexpr != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)

@@ -77,6 +77,16 @@ def test_fit_and_predict_keep_the_rows_and_match_the_library(monkeypatch, tmp_pa
     assert "not a pyro_mcd model" in run(monkeypatch, "predict", "old.csv", "new.csv", "--out=x")
 
 
+def test_compiling_can_be_turned_off(monkeypatch, tmp_path, line):
+    monkeypatch.chdir(tmp_path)
+    x, y = line()
+    pd.DataFrame(x).assign(y=y).to_csv("d.csv", index=False)
+    fit = ["fit", "d.csv", "--target=y", "--out=model", "--likelihood=gaussian", *FIT]
+    for flags, mode in [([], "compiled"), (["--no-compile"], "eager")]:
+        assert run(monkeypatch, *fit, "--steps=500", *flags) == 0
+        assert mcd.load("model").records[0].mode == mode
+
+
 def test_predicted_classes_stay_text(monkeypatch, tmp_path, line):
     monkeypatch.chdir(tmp_path)
     x, y = line()

@@ -6,6 +6,8 @@ import torch
 
 from pyro_mcd._utils.checks import check_choice
 
+PORTABLE_WEIGHTS = 20_000
+
 
 def resolve_device(device: str | torch.device, *, distributed: bool = False) -> torch.device:
     if device == "auto":
@@ -14,6 +16,16 @@ def resolve_device(device: str | torch.device, *, distributed: bool = False) -> 
     check_choice("device", kind, ("auto", "cpu", "cuda"))
     if kind == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device is {str(device)!r}, but this torch finds no CUDA device")
+    place, origin = torch.device(device), f"device is {str(device)!r}"
     if distributed and str(device) == "cuda":
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device(device)
+        place = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        origin = f"LOCAL_RANK is {place.index}"
+    if kind == "cuda" and (place.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"{origin}, but this machine has {count} GPU(s), numbered from 0")
+    return place
+
+
+def generator_for(weights: int, device: torch.device, seed: int) -> torch.Generator:
+    """For a network's draws. A CPU's give every device the same, but cannot keep a GPU busy."""
+    on_device = device.type == "cuda" and weights > PORTABLE_WEIGHTS
+    return torch.Generator(device if on_device else "cpu").manual_seed(seed)

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from pyro_mcd._utils.devices import generator_for
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd.curvature.gauss_newton import Spectrum
 from pyro_mcd.curvature.precision import solve_precision
@@ -64,8 +65,9 @@ class Curvature:
         """
         if alone and (len(draws), seed) in self._latest:
             return self._latest[len(draws), seed]
-        generator = torch.Generator().manual_seed(spawn_seed(seed, draws.start, 1))
-        noise = torch.randn(len(draws), len(self.scale), generator=generator).to(self.scale)
+        shape, device = (len(draws), len(self.scale)), self.scale.device
+        generator = generator_for(shape[1], device, spawn_seed(seed, draws.start, 1))
+        noise = torch.randn(shape, generator=generator, device=generator.device).to(self.scale)
         if alone and len(draws) >= len(self.scale):
             rotation, triangle = torch.linalg.qr(noise)
             noise = rotation * triangle.diagonal().sign() * len(draws) ** 0.5

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pyro_mcd.models.batch import Batch, count_examples, each, take, to_device
 from pyro_mcd.models.bnn import BNN, SLOW_VMAP_WARNING
-from pyro_mcd.models.layers import evaluating
+from pyro_mcd.models.layers import differentiable, evaluating
 
 # The memory budget, in numbers held at once.
 GRADIENT_BUDGET, ACTIVATION_BUDGET = 2**21, 2**24
@@ -26,15 +26,11 @@ class Jacobian:
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:
-        # cuDNN's recurrent layers have no backward pass in evaluation mode.
-        recurrent = any(isinstance(layer, nn.RNNBase) for layer in self.model.modules())
-        on_cuda = self.weights[0].is_cuda
-        backend = torch.backends.cudnn.flags(enabled=False) if recurrent and on_cuda else None
         with (
             torch.inference_mode(False),
             torch.no_grad(),
             evaluating(self.model),
-            backend or nullcontext(),
+            differentiable(self.model),
             sdpa_kernel(SDPBackend.MATH),  # The fused kernels have no forward derivative.
             warnings.catch_warnings(),
         ):

@@ -31,14 +31,15 @@ class Shifts:
         self._picks = torch.arange(count) // 2 % len(every)
         self._signs = (1 - torch.arange(count) % 2 * 2).view(-1, 1, 1)
 
-    def at(self, x: Batch) -> Tensor:
+    def at(self, *batches: Batch) -> Tensor:
         """Of shape (draws, examples, width), in float64 on the CPU."""
         curvature, jacobian, found = self._curvature, self._jacobian, []
         with jacobian.differentiating():
-            x = jacobian.prepared(x)
+            batches = tuple(map(jacobian.prepared, batches))
             for group in self._groups:
                 directions = curvature.draw(group, self._seed, alone=len(self._groups) == 1)
-                found.append(self._products(x, directions.to(jacobian.weights[0])).cpu())
+                directions = directions.to(jacobian.weights[0])
+                found.append(torch.cat([self._products(x, directions) for x in batches], 1).cpu())
         return (torch.cat(found) * curvature.outputs)[self._picks].double().mul_(self._signs)
 
     def _products(self, x: Batch, directions: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from pyro import poutine
 from pyro.poutine.runtime import _inspect
 from torch import Tensor, nn
 
+from pyro_mcd._utils.devices import generator_for
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.plain import Plain, Tensors, named_tensors, prefixed
@@ -171,9 +172,10 @@ class RowGuide(FittedGuide):
 
 def independent_sampler(sites: Sequence[RowMixture], seed: int) -> Sampler:
     """It uses neither Pyro's handlers nor torch's global generator."""
+    weights, device = sum(q.loc.numel() for q in sites), sites[0].loc.device
 
     def draw(draws: range) -> list[Tensor]:
-        noise = TorchNoise(torch.Generator().manual_seed(spawn_seed(seed, draws.start)))
+        noise = TorchNoise(generator_for(weights, device, spawn_seed(seed, draws.start)))
         return [q.draw(noise, (len(draws),)) for q in sites]
 
     return draw

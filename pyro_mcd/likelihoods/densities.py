@@ -7,6 +7,8 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
+from torch.distributions.utils import broadcast_all
 
 
 class LeanNormal(dist.Normal):
@@ -21,8 +23,14 @@ class LeanStudentT(dist.StudentT):
     """For one `df`, whose log-gamma terms are then worked out once and not for each row."""
 
     def __init__(self, df: Tensor, loc: Tensor, scale: Tensor) -> None:
-        super().__init__(df, loc, scale)
         self._one_df = df
+        self.df, self.loc, self.scale = broadcast_all(df, loc, scale)
+        Distribution.__init__(self, self.loc.shape)
+
+    @property
+    def _chi2(self) -> Any:
+        """Made only for sampling: it copies a number from the host, for which a GPU waits."""
+        return dist.Chi2(self.df)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "LeanStudentT":
         return LeanStudentT(self._one_df, self.loc.expand(batch_shape), self.scale)

@@ -66,5 +66,5 @@ class LocationScale(Likelihood):
         location, scale = self.location_and_scale(output)
         if self.centre is not None and self.unit is not None:
             unit = self.unit.to(output.dtype)
-            location, scale = location * unit + self.centre.to(output.dtype), scale * unit
+            location, scale = self.centre.to(output.dtype).addcmul(location, unit), scale * unit
         return self.family(location, scale)

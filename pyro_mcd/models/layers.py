@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -40,6 +40,12 @@ def evaluating(model: nn.Module, only: type[nn.Module] = nn.Module) -> Iterator[
 def with_fixed_statistics(model: nn.Module) -> Any:
     """A context in which normalisation layers neither learn from a batch nor mix its rows."""
     return evaluating(model, only=_NormBase)
+
+
+def differentiable(model: nn.Module) -> AbstractContextManager[Any]:
+    """For gradients in evaluation mode, in which cuDNN's recurrent layers have no backward pass."""
+    recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
+    return torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext()
 
 
 def expects_own_scale(net: nn.Module) -> bool:

@@ -5,6 +5,10 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
+
+# On a CPU, draws go through the layers in groups whose activations stay in the cache.
+CACHED_NUMBERS, FEWEST_DRAWS = 2**17, 8
 
 
 class Erf(nn.Module):
@@ -53,11 +57,20 @@ class MLP(nn.Sequential):
         weight, bias, *later = stacked[self.gate :]
         if self.gate:
             weight = weight * stacked[0].unsqueeze(1)
-        units = torch.addmm(bias.reshape(-1, 1), weight.flatten(0, 1), x.mT)
-        units = units.view(*bias.shape, len(x))
-        for weight, bias in zip(later[::2], later[1::2], strict=True):
-            units = torch.baddbmm(bias.unsqueeze(-1), weight, _IN_PLACE[self.activation](units))
-        return units.mT
+        # As one more input, the bias needs no pass of its own over the widest result.
+        weight, x = (
+            torch.cat([weight, bias.unsqueeze(-1)], -1),
+            pad(x, (0, 1), value=1).mT.contiguous(),
+        )
+        fitting = max(FEWEST_DRAWS, CACHED_NUMBERS // (max(self.widths[1:]) * max(1, x.shape[1])))
+        at_once, outputs = fitting if x.is_cpu else len(weight), []
+        layers = [weight, *(part.unsqueeze(-1) if part.dim() == 2 else part for part in later)]
+        for first, *rest in zip(*(part.split(at_once) for part in layers), strict=True):
+            units = (first.flatten(0, 1) @ x).view(*first.shape[:2], -1)
+            for weight, bias in zip(rest[::2], rest[1::2], strict=True):
+                units = torch.baddbmm(bias, weight, _IN_PLACE[self.activation](units))
+            outputs.append(units)
+        return torch.cat(outputs).mT
 
     def __getitem__(self, index: int | slice) -> nn.Module:
         layers = list(self)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pyro_mcd.models.batch import Batch
-from pyro_mcd.models.mlp import MLP
+from pyro_mcd.models.mlp import FEWEST_DRAWS, MLP
 from pyro_mcd.models.profile import Profile
 from pyro_mcd.models.running import DropoutOff, run_network
 
@@ -29,6 +29,10 @@ class Runner:
         """The outputs for many sets of weights, if there is a faster way than `vmap`."""
         return None
 
+    def draws_at_once(self, stacked: Sequence[Tensor]) -> int:
+        """For how many of these sets of weights the activations are held together."""
+        return len(stacked[0])
+
     def widths(self, x: Batch) -> dict[str, int]:
         """How many numbers each matrix gives for one example, in the order of use."""
         return Profile.of(self.net, x).widths
@@ -49,8 +53,14 @@ class MLPRunner(Runner):
         return self.net(x), False
 
     def run_each(self, stacked: Sequence[Tensor], x: Batch) -> Tensor | None:
-        all_random = len(stacked) == len(list(self.net.parameters()))
-        return self.net.run_each(stacked, x) if all_random else None
+        return self.net.run_each(stacked, x) if self._are_all(stacked) else None
+
+    def draws_at_once(self, stacked: Sequence[Tensor]) -> int:
+        count = len(stacked[0])
+        return min(count, FEWEST_DRAWS) if stacked[0].is_cpu and self._are_all(stacked) else count
+
+    def _are_all(self, stacked: Sequence[Tensor]) -> bool:
+        return len(stacked) == len(list(self.net.parameters()))
 
     def widths(self, x: Batch) -> dict[str, int]:
         return {name: max(weight.shape) for name, weight in self.net.named_parameters()}

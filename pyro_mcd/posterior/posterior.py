@@ -26,7 +26,7 @@ from pyro_mcd.io.arviz_data import to_arviz
 from pyro_mcd.io.model_file import read_model, write_model
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.methods.base import Fit
-from pyro_mcd.models.batch import count_examples
+from pyro_mcd.models.batch import count_examples, to_device
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.posterior.conformal import Conformal
 from pyro_mcd.posterior.plain_network import plain_network
@@ -136,8 +136,9 @@ class Posterior:
         return plain_network(model, means, self.targets.columns)
 
     def encode(self, x: Any) -> Any:
-        """`x` as the tensors that `model` and `mean_network()` take, on the CPU."""
-        rows, model = self.inputs.encode(x), self.model
+        """`x` as the tensors that `model` and `mean_network()` take, on their device."""
+        model = self.model
+        rows = to_device(self.inputs.encode(x), model.initial_weights()[0].device)
         # Inputs that are still to be standardised need all their digits until then.
         return model.network_input(rows) if model.input_centre is None else rows
 

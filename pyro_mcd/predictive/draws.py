@@ -14,7 +14,7 @@ from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.jacobian import Jacobian
 from pyro_mcd.curvature.shifts import Shifts
 from pyro_mcd.guides.fitted import FittedGuide
-from pyro_mcd.models.batch import Batch, blocks, count_examples, take, to_device
+from pyro_mcd.models.batch import Batch, blocks, count_examples, parts, take, to_device
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import evaluating
@@ -22,7 +22,7 @@ from pyro_mcd.predictive.mixture import Mixture, Shifted
 
 # The memory budget, in numbers held at once.
 WEIGHT_BUDGET = 2**23
-OUTPUT_BUDGET = 2**21
+OUTPUT_BUDGET, INPUT_BUDGET = 2**21, 2**25
 ACTIVATION_BUDGET = {"cpu": 2**20, "cuda": 2**26}
 MULTIPLICATIONS_FOR_THREADS = 1e9
 
@@ -77,15 +77,14 @@ class Draws:
 
     def mixtures(self, chunks: Iterable[Batch], width: int) -> Iterator[tuple[slice, Mixture]]:
         """The predictive distribution of consecutive blocks of rows; `width` outputs per row."""
-        rows, done = max(1, OUTPUT_BUDGET // (self.count * width)), 0
-        for chunk in chunks:
-            for x in blocks(chunk, rows):
-                block = slice(done, done := done + count_examples(x))
-                yield block, self.mixture_by_scale(x)(1.0)
+        done = 0
+        for batches in _gathered(chunks, max(1, OUTPUT_BUDGET // (self.count * width))):
+            block = slice(done, done := done + sum(map(count_examples, batches)))
+            yield block, self.mixture_by_scale(*batches)(1.0)
 
-    def mixture_by_scale(self, x: Batch) -> Callable[[float], Mixture]:
+    def mixture_by_scale(self, *batches: Batch) -> Callable[[float], Mixture]:
         """The predictive distribution of one block, given a factor on the curvature's shifts."""
-        found = [(source, *source.predict(x)) for source in self._sources]
+        found = [(source, *source.predict(batches)) for source in self._sources]
         plain = [source.likelihood(output) for source, output, _ in found]
 
         def mixture(scale: float) -> Mixture:
@@ -144,9 +143,9 @@ class _Source:
         self._kept = list(groups)
         return iter(self._kept)
 
-    def predict(self, x: Batch) -> tuple[Tensor, Tensor | None]:
+    def predict(self, batches: Sequence[Batch]) -> tuple[Tensor, Tensor | None]:
         """Each draw's outputs and the curvature's shifts, in float64 on the CPU."""
-        x = to_device(x, self._device)
+        batches = [to_device(x, self._device) for x in batches]
         # A user's network may draw random numbers of its own.
         own_noise = (
             nullcontext() if self.model.runner.is_traceable else seeded(self._seed, self._device)
@@ -157,10 +156,10 @@ class _Source:
             evaluating(self.model),
             own_noise,
         ):
-            widths = self._widths(x)
-            output = torch.cat([self._outputs(group, x, widths) for group in self.weight_groups()])
-            output = output.cpu().double()
-            shifts = None if self._shifts is None else self._shifts.at(x)
+            widths = [self._widths(x) for x in batches]
+            by_group = [self._outputs(group, batches, widths) for group in self.weight_groups()]
+            output = _joined(by_group, 0).cpu().double()
+            shifts = None if self._shifts is None else self._shifts.at(*batches)
             if not all(part.sum().isfinite() for part in (output, shifts) if part is not None):
                 raise NonFiniteOutputError(
                     "the network's output is not finite for some rows; "
@@ -180,10 +179,34 @@ class _Source:
         drawn = max((widths[name] for name in after), default=1) if model.vectorises else 0
         return max(widths.values(), default=1), drawn
 
-    def _outputs(self, weights: list[Tensor], x: Batch, widths: tuple[int, int]) -> Tensor:
-        per_row = max(widths[0], len(weights[0]) * widths[1])
+    def _outputs(
+        self, weights: list[Tensor], batches: Sequence[Batch], widths: Sequence[tuple[int, int]]
+    ) -> Tensor:
         budget = ACTIVATION_BUDGET.get(self._device.type, 2**20)
         # Each call of a user's network costs more, so its blocks are larger.
         budget *= 1 if self.model.runner.is_traceable else 4
-        parts = [self.model.outputs(weights, part) for part in blocks(x, max(1, budget // per_row))]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        draws = self.model.runner.draws_at_once(weights)
+        outputs = [
+            self.model.outputs(weights, part)
+            for x, (widest, drawn) in zip(batches, widths, strict=True)
+            for part in blocks(x, max(1, budget // max(widest, draws * drawn)))
+        ]
+        return _joined(outputs, 1)
+
+
+def _joined(tensors: list[Tensor], axis: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, axis)
+
+
+def _gathered(chunks: Iterable[Batch], rows: int) -> Iterator[list[Batch]]:
+    """Up to `rows` rows at a time. A loader's batches go together, so as to share their draws."""
+    batches: list[Batch] = []
+    held = numbers = 0
+    for x in (part for chunk in chunks for part in blocks(chunk, rows)):
+        if batches and (held + count_examples(x) > rows or numbers > INPUT_BUDGET):
+            yield batches
+            batches, held, numbers = [], 0, 0
+        batches.append(x)
+        held, numbers = held + count_examples(x), numbers + sum(t.numel() for t in parts(x))
+    if batches:
+        yield batches

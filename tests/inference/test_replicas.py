@@ -1,3 +1,4 @@
+import functools
 import gc
 
 import numpy as np
@@ -10,7 +11,9 @@ from torch import nn
 import pyro_mcd as mcd
 from pyro_mcd.inference.elbo import elbo_terms
 from pyro_mcd.inference.engine import compiler
+from pyro_mcd.inference.engine import trainer as trainer_module
 from pyro_mcd.inference.engine.batches import Batches
+from pyro_mcd.inference.engine.native.library import kernels
 from pyro_mcd.inference.engine.noise_buffer import NoiseBuffer, NoiseCounter, NoiseSource
 from pyro_mcd.inference.engine.step import ReplicaStep
 from pyro_mcd.inference.engine.trainer import Engine, Trainer
@@ -22,7 +25,6 @@ from pyro_mcd.models.mlp import MLP
 
 SCHEDULE = Schedule(steps=12, batch_size=8, kl_warmup=0.5)
 EAGER = Engine(compile=False)
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def replicas(guide=mcd.AutoDropout, net=lambda: MLP([3, 5, 2]), device="cpu", count=3):
@@ -144,16 +146,6 @@ def test_noise_buffers_hold_independent_standard_variates():
     assert np.abs(np.corrcoef(series) - np.eye(8)).max() < 0.05
 
 
-@pytest.mark.parametrize("guide", [mcd.AutoDropout, mcd.AutoMeanField, mcd.AutoMixture])
-@pytest.mark.parametrize("count", [1, 2])
-def test_a_step_makes_no_stray_cpu_tensor_and_reads_no_value(guide, count):
-    with pyro.validation_enabled(False):
-        trainer = Trainer(replicas(guide, device="meta", count=count), [SCHEDULE] * count, EAGER)
-        trainer.advance(2)
-    assert trainer.steps_taken == 2
-    assert all(tensor.is_meta for tensor in trainer.step.state)
-
-
 def test_memory_is_flat_over_a_long_fit():
     def live_tensors(steps):
         trainer.advance(steps)
@@ -167,6 +159,8 @@ def test_memory_is_flat_over_a_long_fit():
 
 def test_without_a_compiler_it_says_so_once_and_gives_the_eager_result(monkeypatch):
     monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("/no/such/compiler",))
+    monkeypatch.setenv("CXX", "/no/such/compiler")
+    monkeypatch.setattr(trainer_module, "kernels", functools.cache(kernels.__wrapped__))
     compiler.has_compiler.cache_clear()
     with pytest.warns(mcd.Notice, match="No C.. compiler") as notices:
         results = [trained(replicas(), Engine(compile=True)) for _ in range(2)]
@@ -190,7 +184,8 @@ def test_bf16_stays_close_and_keeps_the_kl_in_float32():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("guide", "count"), [(mcd.AutoDropout, 3), (mcd.AutoMixture, 1)])
-def test_a_compiled_step_gives_the_eager_result_and_is_reused(guide, count, monkeypatch):
+def test_inductors_step_gives_the_eager_result_and_is_reused(guide, count, monkeypatch):
+    monkeypatch.setattr(trainer_module, "EXPENSIVE_MULTIPLICATIONS", 0)  # As for a large network.
     # Other rates, priors and data first: none of them may be frozen into the reused step.
     others = replicas(guide, count=count + 1)[1:]
     assert train(others, SCHEDULE, Engine(compile=True))[0].mode == "compiled"
@@ -200,7 +195,7 @@ def test_a_compiled_step_gives_the_eager_result_and_is_reused(guide, count, monk
     assert_same(compiled, trained(replicas(guide, count=count)), 1e-3)
 
 
-@cuda
+@pytest.mark.cuda
 @pytest.mark.parametrize("guide", [mcd.AutoDropout, mcd.AutoMeanField])
 def test_a_cuda_graph_gives_the_eager_result(guide):
     assert "CUDA graph" in train(replicas(guide, device="cuda"), SCHEDULE, Engine(True))[0].mode
@@ -208,7 +203,7 @@ def test_a_cuda_graph_gives_the_eager_result(guide):
     assert_same(fast, eager, 1e-3)
 
 
-@cuda
+@pytest.mark.cuda
 @pytest.mark.parametrize("engine", [EAGER, Engine(compile=True)])
 def test_no_cuda_step_waits_for_the_host(engine):
     with pyro.validation_enabled(False):
@@ -221,7 +216,7 @@ def test_no_cuda_step_waits_for_the_host(engine):
     assert np.isfinite(trainer.terms()).all()
 
 
-@cuda
+@pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["full", "bf16"])
 def test_fit_takes_cuda_and_predicts_there(quick_fit, line, precision):
     (x, y), (x_new, y_new) = line(500), line(200, seed=1)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -119,6 +120,19 @@ def test_a_checkpoint_resumes(tmp_path, monkeypatch, name):
     posterior = mcd.fit(x, y, checkpoint=path, device="cpu", **options)
     assert resumed == [100]
     check(posterior, x[: len(EXPECTED[name]["mean"])], name)
+
+
+def test_a_checkpoint_from_before_the_curvature_ends_without_it_however_often_it_resumes(tmp_path):
+    path = shutil.copy(FOLDER / "checkpoint.safetensors", tmp_path)
+    for _ in range(2):
+        assert mcd.fit(ROWS[:, 0], ROWS[:, 1, 0], checkpoint=path, **INTERRUPTED).curvature is None
+
+
+def test_a_loaded_model_takes_curvature():
+    posterior = mcd.load(FOLDER / "network.safetensors", net=network())
+    with warnings.catch_warnings(action="ignore", category=mcd.Notice):
+        curved = posterior.with_curvature(ROWS, ROWS[:, 1, 0])
+    assert (curved.predict(ROWS).epistemic_std > posterior.predict(ROWS).epistemic_std).all()
 
 
 @pytest.mark.parametrize("name", guides())

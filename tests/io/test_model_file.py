@@ -149,7 +149,7 @@ def test_a_new_process_predicts_the_same(quick_fit, line, path):
     assert float(output) == posterior.predict([[1, 2, 3]]).std[0]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize(("first", "second"), [("cpu", "cuda"), ("cuda", "cpu")])
 def test_another_device_predicts_the_same(quick_fit, line, path, first, second):
     x, y = line()

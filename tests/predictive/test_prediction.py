@@ -97,6 +97,7 @@ def test_more_draws_do_not_grow_any_tensor(posterior, line, monkeypatch):
     monkeypatch.setattr(draws_module, "WEIGHT_BUDGET", 4000)
     monkeypatch.setattr(draws_module, "OUTPUT_BUDGET", 4000)
     monkeypatch.setitem(draws_module.ACTIVATION_BUDGET, "cpu", 4000)
+    monkeypatch.setattr("pyro_mcd.models.mlp.CACHED_NUMBERS", 4000)
     for draws in (20, 400):
         with Largest() as largest:
             assert posterior.predict(line(200)[0], draws=draws).std.shape == (200,)

@@ -1,6 +1,6 @@
 """Tracing a step to a graph of tensor operations, and compiling that graph.
 
-Every private torch API that compilation needs is used in this file only.
+Every private torch API that inductor needs is used in this file only.
 """
 
 import copy
@@ -35,6 +35,31 @@ def _reused(key: Hashable, inputs: Sequence[Tensor], make: Callable[[], T]) -> T
             _kept.popitem(last=False)
     _kept.move_to_end(key)
     return _kept[key]
+
+
+def accelerated(
+    step: Step,
+    inputs: Sequence[Tensor],
+    signature: Hashable | None,
+    announce: Callable[[str], object],
+    *,
+    compiles: bool,
+) -> tuple[Step, str]:
+    """The fastest form of `step` that can be made here, and its name. A failure is only noted."""
+    mode = "eager"
+    try:
+        graph = trace(step, inputs, signature)
+        step, mode = graph.forward, "traced"
+        if compiles and (inputs[0].is_cuda or has_compiler()):
+            announce("waiting for the compiler, 10 s or more for a new shape")
+            return compile_graph(graph, inputs), "compiled"
+    except FAILURES as error:
+        notify(f"The step could not be compiled, and runs {mode}: {first_line(error)}")
+    return step, mode
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def trace(step: Step, inputs: Sequence[Tensor], signature: Hashable | None) -> GraphModule:

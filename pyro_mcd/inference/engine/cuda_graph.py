@@ -10,29 +10,33 @@ from pyro_mcd.inference.engine.compiler import Step
 WARM_UP_STEPS = 3
 
 
-def capture(step: Step, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Step:
+class Replay:
     """A step that copies its inputs into fixed memory, and replays `step` on `state`.
 
     Its result is overwritten by the next call.
     """
-    fixed = [tensor.clone() for tensor in inputs]
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(state[0].device):
-        # Libraries set themselves up on first use, which cannot be captured.
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            scratch = [tensor.clone() for tensor in state]
-            for _ in range(WARM_UP_STEPS):
-                step(*fixed, *scratch)
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph):
-            terms = step(*fixed, *state)
 
-    def replay(*tensors: Tensor) -> Tensor:
-        for target, source in zip(fixed, tensors, strict=False):
-            target.copy_(source)
-        graph.replay()
-        return terms
+    def __init__(self, step: Step, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> None:
+        # The graph holds only addresses, so all that the step reads must be kept alive.
+        self._step, self._state, self._device = step, state, state[0].device
+        self._inputs = [tensor.clone() for tensor in inputs]
+        with torch.cuda.device(self._device):
+            self._graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            side.wait_stream(torch.cuda.current_stream())
+            # This also puts the current stream back after a failed capture, which torch does not.
+            with torch.cuda.stream(side):
+                # Libraries set themselves up on first use, which cannot be captured.
+                scratch = [tensor.clone() for tensor in state]
+                for _ in range(WARM_UP_STEPS):
+                    step(*self._inputs, *scratch)
+                # Left to itself, torch captures on a stream of the first device that it ever used.
+                with torch.cuda.graph(self._graph, stream=side):
+                    self._terms = step(*self._inputs, *state)
+            torch.cuda.current_stream().wait_stream(side)
 
-    return replay
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        with torch.cuda.device(self._device):
+            for target, source in zip(self._inputs, tensors, strict=False):
+                target.copy_(source)
+            self._graph.replay()
+        return self._terms

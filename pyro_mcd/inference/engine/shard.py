@@ -25,11 +25,11 @@ class Shard:
     @classmethod
     def join(cls, device: torch.device) -> Self:
         """Use the default process group, and start it from `torchrun`'s variables if need be."""
+        if device.type == "cuda":  # NCCL gathers objects on the current device.
+            torch.cuda.set_device(device)
         if not distributed.is_initialized():
             if "RANK" not in os.environ:
                 raise ValueError("distributed=True needs a script that was started by torchrun")
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
         return cls(distributed.get_rank(), distributed.get_world_size())
 

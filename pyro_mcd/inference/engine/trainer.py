@@ -211,24 +211,14 @@ class Trainer:
     ) -> None:
         assert isinstance(self.step, ReplicaStep)
         state = self.step.state
-        on_cuda = state[0].is_cuda
         saved = SECONDS_SAVED_PER_STEP + SECONDS_SAVED_PER_NOISE_VALUE * self._noise_values
         pays = engine.compile != "auto" or engine.reuse * steps * saved > SECONDS_TO_COMPILE
-        try:
-            graph = compiler.trace(self._run, [*inputs, *state], self.step.signature())
-            self._run, self.mode = graph.forward, "traced"
-            if pays and (on_cuda or compiler.has_compiler()):
-                announce("waiting for the compiler, 10 s or more for a new shape")
-                self._run, self.mode = compiler.compile_graph(graph, [*inputs, *state]), "compiled"
-        except compiler.FAILURES as error:
-            notify(f"The step could not be compiled, and runs eagerly: {_first_line(error)}")
-        if on_cuda and self.mode != "eager":
+        self._run, self.mode = compiler.accelerated(
+            self._run, [*inputs, *state], self.step.signature(), announce, compiles=pays
+        )
+        if state[0].is_cuda and self.mode != "eager":
             try:
-                self._run = cuda_graph.capture(self._run, inputs, state)
+                self._run = cuda_graph.Replay(self._run, inputs, state)
                 self.mode += ", CUDA graph"
             except RuntimeError as error:
-                notify(f"The step runs without a CUDA graph: {_first_line(error)}")
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0]
+                notify(f"The step runs without a CUDA graph: {compiler.first_line(error)}")

@@ -31,6 +31,7 @@ from pyro_mcd.methods.base import MAX_R_HAT, Convergence
 from pyro_mcd.models.batch import floats_as, take
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.layers import differentiable
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
@@ -56,12 +57,15 @@ def sample(
         raise KeyboardInterrupt
     if failures := [record.failure for record in records if record.failure]:
         raise DivergenceError(f"The fit that starts NUTS diverged: {failures[0]}.")
-    with _sampling_conditions():
-        potential = _Potential(copy.deepcopy(model).double(), problem)
-        initial = [_flattened(fit) for fit in fits]
-        compile_seconds = potential.accelerate(initial[0], settings, engine)
     runs = []
     with progress_bar(2 * settings.samples * settings.chains, "NUTS", progress) as bar:
+        with _sampling_conditions():
+            potential = _Potential(copy.deepcopy(model).double(), problem)
+            initial = [_flattened(fit) for fit in fits]
+            compile_seconds = potential.accelerate(
+                initial[0], settings, engine, bar.set_postfix_str
+            )
+        bar.set_postfix_str("")
         for chain in chains:
             give_way()
             runs.append(
@@ -118,7 +122,7 @@ class _Potential:
         return _Precomputed.apply(point["flat"], self._run)
 
     def _with_gradient(self, flat: Tensor, x: Any, y: Any) -> Tensor:
-        with torch.enable_grad():
+        with torch.enable_grad(), differentiable(self._model):
             leaf = flat.detach().requires_grad_()
             values = unflatten(leaf, self.shapes)
             learned = {name: values.pop(name) for name in self._centres}
@@ -133,7 +137,9 @@ class _Potential:
             energy = torch.stack(terms).sum()
             return torch.cat([energy.detach()[None], *torch.autograd.grad(energy, leaf)])
 
-    def accelerate(self, flat: Tensor, settings: Settings, engine: Engine) -> float:
+    def accelerate(
+        self, flat: Tensor, settings: Settings, engine: Engine, announce: Callable[[str], object]
+    ) -> float:
         """Trace and compile as a training step would be. Returns the seconds that it took."""
         ours = self._model.runner.is_traceable and likelihood_name(self._model.likelihood)
         if not (engine.compile is True or (engine.compile and ours)) or not isinstance(
@@ -143,11 +149,8 @@ class _Potential:
         assert settings.chains and settings.samples and settings.tree_depth  # noqa: PT018
         gradients = 2 * settings.chains * settings.samples * 2**settings.tree_depth
         clock, inputs = time.perf_counter(), [flat, self._x, self._y]
-        graph = compiler.trace(self._with_gradient, inputs, None)
-        run: Any = graph.forward
-        pays = engine.compile is True or gradients >= GRADIENTS_TO_COMPILE
-        if pays and flat.is_cpu and compiler.has_compiler():
-            run = compiler.compile_graph(graph, inputs)
+        pays = flat.is_cpu and (engine.compile is True or gradients >= GRADIENTS_TO_COMPILE)
+        run, _ = compiler.accelerated(self._with_gradient, inputs, None, announce, compiles=pays)
         self._run = lambda flat: run(flat, self._x, self._y)
         return time.perf_counter() - clock
 
