@@ -18,7 +18,8 @@ from joblib import Parallel, delayed
 
 ROWS = 1000, 100_000, 300_000, 1_000_000
 BATCH_SIZE, FEWEST_STEPS = 128, 500
-FIXED = "--hidden 50 --ensemble 1 --drop-rate 0.02 --lengthscale 1 --likelihood gaussian"
+FIXED = "--guide dropout --hidden 50 --ensemble 1 --drop-rate 0.02 --lengthscale 1"
+FIXED += " --likelihood gaussian"
 
 
 def write_table(rows: int, path: Path) -> None:

@@ -31,7 +31,8 @@ class Fisher:
         closed_form = _closed_form(likelihood(self._output))
         self._parameter, self._root = closed_form or (self._output, self._sampled(likelihood))
         self.directions = self._parameter.shape[-1]
-        self.informed = self._pulled_back(torch.randn_like(self._parameter)).ne(0).any(0)
+        probe = torch.randn(self._parameter.shape, dtype=torch.float64)
+        self.informed = self._pulled_back(probe.to(output.device)).ne(0).any(0)
 
     def root_times(self, vectors: Tensor) -> Tensor:
         """R v for each row, given `vectors` of shape (rows, directions)."""
