@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from pyro_mcd.curvature.gauss_newton import Spectrum
@@ -11,7 +12,7 @@ from pyro_mcd.curvature.gauss_newton import Spectrum
 # The evidence sees only functions like those that the rows have shown, and its λ proves too firm
 # away from them. docs/tuning.md says where this share comes from.
 EVIDENCE_SHARE = 0.25
-BISECTIONS = 40
+BISECTIONS, MOST_VALUES, BIN_WIDTH = 40, 2**16, 0.01
 
 
 class Precision(NamedTuple):
@@ -26,8 +27,10 @@ def solve_precision(spectrum: Spectrum, values: Tensor, given: float | None) -> 
     """For these eigenvalues: a `given` λ, or a share of the one that MacKay's rule finds."""
     top = max(float(values.max()), given or 1.0)
 
+    values, counts = _binned(values) if len(values) > MOST_VALUES else (values, 1)
+
     def effective(ridge: float) -> float:
-        return float((values / (values + ridge)).sum())
+        return float((counts * values / (values + ridge)).sum())
 
     def prior(ridge: float) -> float:
         """A sketch of M rows acts as if it had more ridge, the more so as γ nears M."""
@@ -52,3 +55,11 @@ def solve_precision(spectrum: Spectrum, values: Tensor, given: float | None) -> 
     most = spectrum.observations / 2 if spectrum.vectors is None else math.inf
     ridge = least(lambda r: prior(r) >= EVIDENCE_SHARE * evidence and effective(r) <= most)
     return Precision(prior(ridge), ridge, effective(ridge))
+
+
+def _binned(values: Tensor) -> tuple[Tensor, Tensor]:
+    """A long diagonal to within 1%, with each value's count, so that bisection is cheap."""
+    bins = values.clamp_min(1e-30).log_().div_(BIN_WIDTH).round_().long()
+    counts = (bins - bins.min()).bincount()
+    places = bins.min() + torch.arange(len(counts), device=values.device)
+    return (BIN_WIDTH * places.double()).exp(), counts

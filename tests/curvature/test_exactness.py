@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_mcd as mcd
-from pyro_mcd.curvature import structure
+from pyro_mcd.curvature import precision, structure
 from pyro_mcd.curvature.fisher import Fisher
 from pyro_mcd.likelihoods.base import as_likelihood
 
@@ -187,3 +187,14 @@ def test_the_cheaper_structures_approach_their_own_closed_forms(line, monkeypatc
     ratios = (j @ covariance(sketched.curvature) * j).sum(1) / (j @ exact * j).sum(1)
     assert ratios.mean() == pytest.approx(1, abs=0.08)
     assert 0.65 < ratios.min() < ratios.max() < 1.5
+
+
+def test_a_long_diagonal_gets_the_same_prior_from_its_bins(line, monkeypatch):
+    x, y = line(30)
+    pure = mcd.fit(x, y, net=small_network(1, width=40), steps=30, **POINT | {"guide": "map"})
+    options = {"curvature": "diagonal", "curvature_prior": "evidence"}
+    exact = pure.with_curvature(x, y, **options).curvature
+    monkeypatch.setattr(precision, "MOST_VALUES", 100)
+    binned = pure.with_curvature(x, y, **options).curvature
+    assert binned.prior_precision == pytest.approx(exact.prior_precision, rel=0.01)
+    assert exact.effective_parameters <= 15
