@@ -109,4 +109,4 @@ def numeric_features(posterior: Posterior) -> list[int]:
 def _typical(column: "pd.Series[Any]") -> Any:
     if column.dtype.kind in "iufM" and column.nunique() > 2:
         return column.median()
-    return next(iter(column.mode(dropna=False)))
+    return column.value_counts(dropna=False).index[0]

@@ -50,7 +50,7 @@ def test_the_report_stands_alone_and_names_stay_text(line, fixed, tmp_path, clas
         y.name,
         comparison.verdict,
         *comparison.notices,
-        torch.__version__,
+        torch.__version__.partition("+")[0],
         "seed = 0",
     ):
         assert expected in page.text
