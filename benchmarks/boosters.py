@@ -38,7 +38,7 @@ def ngboost(x: np.ndarray, y: np.ndarray, x_new: np.ndarray) -> Timed:
     )
     fitted = model(trial.best_val_loss_itr + 1).fit(x, y)
     seconds, normal = time.perf_counter() - start, fitted.pred_dist(x_new)
-    return seconds, (normal.loc, normal.var)
+    return seconds, (normal.loc, normal.scale**2)
 
 
 BOOSTERS = {"CatBoost with uncertainty": catboost, "NGBoost": ngboost}

@@ -13,6 +13,7 @@ from .family.proposition import mixture_kl_as_printed as mixture_kl_as_printed
 from .family.row_mixture import RowMixture as RowMixture
 from .family.weight_decay import WeightDecay as WeightDecay
 from .fitting.adopt import adopt as adopt
+from .fitting.as_posterior import as_posterior as as_posterior
 from .fitting.fit import fit as fit
 from .guides.concrete import AutoConcreteDropout as AutoConcreteDropout
 from .guides.dropout import AutoDropout as AutoDropout
@@ -20,6 +21,7 @@ from .guides.mean_field import AutoMeanField as AutoMeanField
 from .guides.mixture import AutoMixture as AutoMixture
 from .integrations.estimators import MCDClassifier as MCDClassifier
 from .integrations.estimators import MCDRegressor as MCDRegressor
+from .io.from_svi import from_svi as from_svi
 from .likelihoods.base import Likelihood as Likelihood
 from .likelihoods.gaussian import Gaussian as Gaussian
 from .likelihoods.student_t import StudentT as StudentT

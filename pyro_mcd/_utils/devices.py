@@ -29,3 +29,8 @@ def generator_for(weights: int, device: torch.device, seed: int) -> torch.Genera
     """For a network's draws. A CPU's give every device the same, but cannot keep a GPU busy."""
     on_device = device.type == "cuda" and weights > PORTABLE_WEIGHTS
     return torch.Generator(device if on_device else "cpu").manual_seed(seed)
+
+
+def model_device(device: str | torch.device) -> str | torch.device:
+    """A hand-written model's own tensors cannot be moved, so "auto" leaves it on the CPU."""
+    return "cpu" if device == "auto" else device

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -37,28 +37,37 @@ class ArrayInputs:
     names: tuple[str, ...] | None = None
     keys: tuple[str, ...] | None = None
     several: bool = False
+    # Whether the user gave one axis, of which `encode` makes a column.
+    flat: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, x: Any, net: nn.Module | None = None) -> Self:
         """Integers become floats unless `net` runs on them as they are, as an embedding does."""
         if not _is_several(x):
             array = as_array("x", x)
-            floats = cls((Part(array.shape[1:] or (1,)),), column_names(x))
-            if net is None or array.dtype.kind not in "biu":
-                return floats
-            forms = [cls((part,), floats.names) for part in _candidate_types(array)[:-1]]
-            return _first_that_runs([*forms, floats], array[:2], net)
+            forms = cls.candidates(x)
+            return forms[-1] if net is None else _first_that_runs(forms, array[:2], net)
         if net is None:
             raise ValueError(
                 f"x is a {type(x).__name__} of arrays, which only a network of your own can take: "
                 "pass net=, or make x one array or DataFrame"
             )
         keys = tuple(x) if isinstance(x, Mapping) else None
-        arrays = {label: as_array(label, part) for label, part in _labelled(x, keys).items()}
-        choices = itertools.product(*map(_candidate_types, arrays.values()))
-        first_rows = [array[:2] for array in arrays.values()]
+        first_rows = [as_array(label, part)[:2] for label, part in _labelled(x, keys).items()]
         sample = tuple(first_rows) if keys is None else dict(zip(keys, first_rows, strict=True))
-        return _first_that_runs([cls(choice, None, keys, True) for choice in choices], sample, net)
+        return _first_that_runs(cls.candidates(x), sample, net)
+
+    @classmethod
+    def candidates(cls, x: Any) -> list[Self]:
+        """The forms in which the user's code might want `x`: integers first, and floats last."""
+        if not _is_several(x):
+            array, names = as_array("x", x), column_names(x)
+            floats = cls((Part(array.shape[1:] or (1,)),), names, flat=array.ndim == 1)
+            return [*(cls((part,), names) for part in _candidate_types(array)[:-1]), floats]
+        keys = tuple(x) if isinstance(x, Mapping) else None
+        arrays = [as_array(label, part) for label, part in _labelled(x, keys).items()]
+        choices = itertools.product(*map(_candidate_types, arrays))
+        return [cls(choice, None, keys, True) for choice in choices]
 
     @property
     def is_table(self) -> bool:

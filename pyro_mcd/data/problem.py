@@ -18,6 +18,7 @@ from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.likelihoods.base import Kind, Likelihood
 from pyro_mcd.models.batch import Batch, Epochs, floats_as, take, to_device
 from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.models.layers import expects_own_scale
 from pyro_mcd.models.profile import Profile
 from pyro_mcd.models.roles import check_usable
@@ -28,6 +29,7 @@ class Problem:
     """Training rows in the user's units, and as `x` and `y`, standardised and placed as `like`.
 
     `columns` is as in `Targets`. With `given_epochs`, `given_x` is only the first batch.
+    `hand_written` is the user's own model, if there is one, checked on these rows and untrained.
     """
 
     given_x: Batch
@@ -40,6 +42,7 @@ class Problem:
     profile: Profile | None = None
     given_epochs: Epochs | None = None
     dependence: Dependence = field(default_factory=Dependence)
+    hand_written: HandWritten | None = None
 
     @cached_property
     def x(self) -> Batch:

@@ -99,10 +99,15 @@ class Targets:
         return np.array(codes, dtype=np.int64).reshape(table.shape)
 
 
+def holds_labels(y: Any) -> bool:
+    """Whether its type alone says so."""
+    held = pd.api.types.infer_dtype(as_array("y", y).ravel())
+    return _categories(y) is not None or held in ("string", "bytes", "boolean")
+
+
 def _infer_kind(y: Any, table: Array) -> Kind:
     labels: Kind = "class" if table.shape[1] == 1 else "binary"
-    held = pd.api.types.infer_dtype(table.ravel())
-    if _categories(y) is not None or held in ("string", "bytes", "boolean"):
+    if holds_labels(y):
         distinct = len(pd.unique(table.ravel()))
         if distinct > max(MAX_INTEGER_CLASSES, len(table) // 2):
             raise ValueError(
@@ -110,7 +115,7 @@ def _infer_kind(y: Any, table: Array) -> Kind:
                 "stored as text, convert them; if they are classes, pass likelihood='categorical'."
             )
         return labels
-    if held != "integer":
+    if pd.api.types.infer_dtype(table.ravel()) != "integer":
         return "real"  # Anything that is not a number is then refused, with its row.
     _refuse_missing(table)
     values = np.unique(table)

@@ -14,6 +14,7 @@ from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
 from pyro_mcd._utils.progress import progress_bar
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.for_model import dataset_for
 from pyro_mcd.evaluation.results import Trial
 from pyro_mcd.evaluation.splits import Split
 from pyro_mcd.fitting.fitter import Fitter
@@ -90,6 +91,16 @@ class Experiment:
                 f"the rows' likelihoods treat y in different ways ({', '.join(sorted(kinds))}), "
                 "so their log densities cannot be compared"
             )
+        for fitter in self.fitters.values():
+            if fitter.settings.model is None:
+                continue
+            data = dataset_for(fitter.settings.model, x, y, device=fitter.device)
+            if kinds - {data.targets.kind}:
+                raise ValueError(
+                    f"the model treats y as {data.targets.kind} and a likelihood as {kinds.pop()}, "
+                    "so their log densities cannot be compared"
+                )
+            return data
         net = next((each.net for each in settings if each.net is not None), None)
         return Dataset.of(x, y, kinds.pop() if kinds else None, net)
 
@@ -191,4 +202,4 @@ def _fitter(shared: Mapping[str, Any], own: Mapping[str, Any]) -> Fitter:
     options = {name: value for name, value in shared.items() if name in kept} | dict(own)
     if not has_curvature(options):
         options = {k: v for k, v in options.items() if k in own or not k.startswith("curvature_")}
-    return Fitter.of(options)
+    return Fitter.of({"equal_budget": True} | options)

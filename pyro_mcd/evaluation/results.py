@@ -131,8 +131,11 @@ class Results:
             rows, first = np.unique(np.concatenate(self._tests), return_index=True)
             # Each split may have left out other columns, so the inputs come from the whole table.
             groups = {"constant_data": input_dataset(self.data.take(rows).rows, self.data.inputs)}
-        for group in sorted(parts[0].keys() - groups.keys()):
-            groups[group] = xarray.concat([part[group] for part in parts], "row").isel(row=first)
+        for group in sorted(set(parts[0]).intersection(*parts) - groups.keys()):
+            # A model's latent variables differ from split to split, and have no rows.
+            by_row = [name for name, values in parts[0][group].items() if "row" in values.dims]
+            joined = xarray.concat([part[group][by_row] for part in parts], "row")
+            groups[group] = joined.isel(row=first)
         labels = self.data.positions[rows]
         return arviz_versions.build({n: g.assign_coords(row=labels) for n, g in groups.items()})
 

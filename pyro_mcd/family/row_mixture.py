@@ -3,16 +3,20 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
+from statistics import NormalDist
 from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
+from torch.special import ndtr
 
 from pyro_mcd._utils.checks import check_choice, check_count, check_positive, check_rate
 from pyro_mcd.family.noise import Noise, TorchNoise
 
 KLForm = Literal["analytic", "exact"]
+
+BISECTIONS = 64
 
 
 class RowMixture(TorchDistribution):
@@ -125,6 +129,20 @@ class RowMixture(TorchDistribution):
     def variance(self) -> Tensor:
         p = self.row_rate
         return (p * (1 - p) * self.loc.square() + self.scale.square()).expand(self.shape())
+
+    def quantile(self, level: float) -> Tensor:
+        """That of each weight's own distribution, a mixture of two Gaussians."""
+        loc, scale, p = self.loc.double(), self.scale.double(), self.row_rate.double()
+        offset = scale * NormalDist().inv_cdf(level)
+        if not self.drops:
+            return (loc + offset).to(self.loc).expand(self.shape())
+        # It lies between the two Gaussians' own.
+        low, high = loc.clamp_max(0) + offset, loc.clamp_min(0) + offset
+        for _ in range(BISECTIONS):
+            middle = (low + high) / 2
+            below = (1 - p) * ndtr((middle - loc) / scale) + p * ndtr(middle / scale) < level
+            low, high = torch.where(below, middle, low), torch.where(below, high, middle)
+        return high.to(self.loc).expand(self.shape())
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
         # Pyro's own `expand` would return a wrapper, for which no KL is registered.

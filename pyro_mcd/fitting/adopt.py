@@ -97,7 +97,7 @@ def adopt(
             "for a classifier, pass loss='cross-entropy'"
         )
     if kind != "real":
-        data = _as_classes(data, width)
+        data = as_classes(data, width)
         likelihood = as_likelihood("categorical" if data.targets.kind == "class" else "bernoulli")
     size = len(data) if data_size is None else check_count("data_size", data_size)
     decays = {
@@ -171,7 +171,7 @@ def _rates(
     return dict.fromkeys(model.sites, 0.0) | found.rates, width
 
 
-def _as_classes(data: Dataset, width: int) -> Dataset:
+def as_classes(data: Dataset, width: int) -> Dataset:
     real = data.targets
     kind: Kind = "binary" if width == real.columns else "class"
     classes = np.arange(2 if kind == "binary" else width)

@@ -3,10 +3,10 @@
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from pyro_mcd._utils.devices import resolve_device
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.for_model import dataset_for
 from pyro_mcd.data.pairing import split_off
 from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.inference.engine.shard import Shard
@@ -35,8 +35,8 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         lower, upper = posterior.predict(x_new).interval(0.9)
 
     What you set is used as given. The rest is chosen by held-out log density on these rows, and
-    `posterior.settings` and `posterior.tuning` show the result. Unless you name a guide or a
-    network, it is dropout with curvature, whose uncertainty grows away from the training rows.
+    `posterior.settings` and `posterior.tuning` show the result. Unless you name a guide, a network
+    or a model, it is dropout with curvature, whose uncertainty grows away from the training rows.
 
     Args:
         x: inputs, one row each: an array, a tensor or a DataFrame; with `net`, also a tuple or
@@ -56,9 +56,12 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
     fitter, shard = Fitter.of(keywords), None
     settings, options = fitter.settings, fitter.options
     if options.distributed:
-        shard = Shard.join(resolve_device(options.device, distributed=True))
+        shard = Shard.join(fitter.device)
     x, groups = split_off(x, keywords.get("groups"))
-    data = Dataset.of(x, y, settings.kind, settings.net, gather=shard.gather if shard else None)
+    if settings.model is None:
+        data = Dataset.of(x, y, settings.kind, settings.net, gather=shard.gather if shard else None)
+    else:
+        data = dataset_for(settings.model, x, y, device=fitter.device)
     data = data.depending(x, groups, keywords.get("time_ordered", False))
     if shard is not None:
         shard = replace(shard, presharded=data.stream is not None and data.stream.is_sharded)

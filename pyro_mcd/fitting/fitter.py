@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import torch
 
-from pyro_mcd._utils.devices import resolve_device
+from pyro_mcd._utils.devices import model_device, resolve_device
 from pyro_mcd._utils.notices import DivergenceError
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.for_model import problem_for
 from pyro_mcd.data.problem import as_problem, scalings
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.trainer import Engine
@@ -37,14 +38,27 @@ class Fitter:
     def method(self) -> Method:
         return METHODS[self.settings.traits.method]
 
+    @property
+    def device(self) -> torch.device:
+        device = (
+            self.options.device
+            if self.settings.model is None
+            else model_device(self.options.device)
+        )
+        return resolve_device(device, distributed=self.options.distributed)
+
     @torch.inference_mode(False)
     def task(self, data: Dataset, seed: int) -> Task:
         """It refuses at once what could not be fitted."""
         settings, options = self.settings, self.options
-        likelihood = as_likelihood(settings.likelihood or "gaussian")
-        units = scalings(data, settings.net, likelihood, options.standardise)
-        device = resolve_device(options.device, distributed=options.distributed)
-        problem = as_problem(data, settings.net, units, device)
+        if settings.model is None:
+            likelihood = as_likelihood(settings.likelihood or "gaussian")
+            units = scalings(data, settings.net, likelihood, options.standardise)
+            problem = as_problem(data, settings.net, units, self.device)
+        elif options.standardise:
+            raise ValueError("a model gets its rows as they are, so standardise them yourself")
+        else:
+            problem = problem_for(settings.model, data, self.device)
         self.method.check(settings, problem, options)
         return Task(data, problem, seed)
 
@@ -59,6 +73,6 @@ class Fitter:
         options, profile = self.options, tasks[0].problem.profile
         cost = profile.multiplications if profile else None
         engine = Engine(options.compile, bf16=options.precision == "bf16", multiplications=cost)
-        run = Run(engine, options.progress, shard, checkpoint)
+        run = Run(engine, options.progress, shard, checkpoint, options.equal_budget)
         fits = self.method.fit_each(self.settings, tasks, run)
         return [fit if isinstance(fit, DivergenceError) else Posterior(fit) for fit in fits]

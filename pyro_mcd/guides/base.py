@@ -4,27 +4,31 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self, cast
 
+import pandas as pd
 import pyro
 import torch
 from pyro import poutine
+from pyro.infer.autoguide import AutoGuide
 from pyro.poutine.runtime import _inspect
 from torch import Tensor, nn
 
+from pyro_mcd._utils.checks import check_fraction
 from pyro_mcd._utils.devices import generator_for
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import notify
-from pyro_mcd._utils.plain import Plain, Tensors, named_tensors, prefixed
+from pyro_mcd._utils.plain import Plain, Tensors, named_tensors, prefixed, within
 from pyro_mcd.family.noise import TorchNoise
-from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.guides.factor import Factor
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.named import registered_name
-from pyro_mcd.guides.sites import Site, find_sites
+from pyro_mcd.guides.sites import Initialiser, Site, find_sites
 
 DEFAULT_SCALE = 1e-3
+# Where the learned scale of a latent variable starts, as in Pyro's `AutoNormal`.
+LATENT_SCALE = 0.1
 
 
-class RowGuide(FittedGuide):
+class RowGuide(FittedGuide, AutoGuide):
     """An independent `Factor` for each latent site of a model. Subclasses choose the factors.
 
     The parameters live on this module, never in Pyro's global store. A model with a
@@ -34,21 +38,30 @@ class RowGuide(FittedGuide):
 
     is_pure = True
 
+    # `AutoGuideList` asks only an `AutoGuide` for its medians. These would use the global store.
+    __call__, __getattr__ = nn.Module.__call__, nn.Module.__getattr__
+    __setattr__, __delattr__ = nn.Module.__setattr__, nn.Module.__delattr__
+
     def __init__(
-        self, model: Callable[..., Any], create_plates: Callable[..., Any] | None = None
+        self,
+        model: Callable[..., Any],
+        create_plates: Callable[..., Any] | None = None,
+        init_loc_fn: Initialiser | None = None,
     ) -> None:
-        super().__init__()
         if not callable(model):
             raise TypeError(f"model must be a Pyro model, which is callable, got {model!r}")
-        self._model = (model,)  # In a tuple, so that its parameters do not become the guide's.
-        self.create_plates = create_plates
+        super().__init__(model, create_plates=create_plates)
+        self.init_loc_fn = init_loc_fn
         self.factors = nn.ModuleDict()
         self.is_set_up = False
         self._waiting_state: dict[str, Any] | None = None
 
-    @property
-    def model(self) -> Callable[..., Any]:
-        return self._model[0]
+    def __getstate__(self) -> dict[str, Any]:
+        # Pyro's own forgets the model. A list that holds this guide sets `master` again.
+        return {**vars(self), "master": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
 
     def make_factors(self, sites: list[Site]) -> list[Factor]:
         raise NotImplementedError
@@ -56,14 +69,14 @@ class RowGuide(FittedGuide):
     def setup(self, *args: Any, **kwargs: Any) -> Self:
         """Create the parameters, if they do not exist yet, given the model's arguments."""
         if not self.is_set_up:
-            sites = find_sites(self.model, args, kwargs)
+            sites = find_sites(self.model, args, kwargs, self.init_loc_fn)
             self._check_plates_and_scales(sites)
             self._build(sites)
         return self
 
     def _setup_if_declared(self) -> None:
         if hasattr(self.model, "latent_sites"):
-            self._build(self.model.latent_sites())
+            self._build(self.model.latent_sites(self.init_loc_fn))
 
     def _build(self, sites: list[Site]) -> None:
         with torch.inference_mode(False):
@@ -78,7 +91,7 @@ class RowGuide(FittedGuide):
     def _check_plates_and_scales(self, sites: list[Site]) -> None:
         for site in sites:
             for plate in site.plates:
-                if plate.model_picks_rows and self.create_plates is None:
+                if plate.model_picks_rows and self.create_plates is None and self.master is None:
                     raise ValueError(
                         f"site {site.name!r} is in the plate {plate.name!r}, whose rows the model "
                         "is given. Pass create_plates= so that the guide uses the same rows or, "
@@ -94,7 +107,7 @@ class RowGuide(FittedGuide):
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Sample every latent site. Takes the model's arguments."""
         self.setup(*args, **kwargs)
-        plates = {}
+        plates = {} if self.master is None else self.master().plates
         if self.create_plates is not None:
             given = self.create_plates(*args, **kwargs)
             plates = {p.name: p for p in ([given] if isinstance(given, pyro.plate) else given)}
@@ -121,6 +134,27 @@ class RowGuide(FittedGuide):
         with poutine.block():
             return {factor.site.name: factor.forward() for factor in self._factors()}
 
+    def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """The posterior median of every element, by site. It needs no arguments once set up."""
+        return {site: values[0] for site, values in self.quantiles([0.5], *args, **kwargs).items()}
+
+    def quantiles(self, quantiles: Sequence[float], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """The posterior quantiles of every element, by site, along a leading axis.
+
+        Those of a dropped weight are its mixture's, so a low or high one may be near zero.
+        """
+        levels = [check_fraction("a quantile", float(level)) for level in quantiles]
+        if args or kwargs:
+            self.setup(*args, **kwargs)
+        self._require_setup()
+        return {f.site.name: f.quantiles(levels) for f in self._factors()}
+
+    def summary(self) -> pd.DataFrame:
+        """One row per site: its role, its family, and whether its scale is learned or fixed."""
+        self._require_setup()
+        rows = {factor.site.name: factor.describe() for factor in self._factors()}
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("site")
+
     def drop_rates(self) -> dict[str, float]:
         """The current rate of each site that has one."""
         self._require_setup()
@@ -133,6 +167,13 @@ class RowGuide(FittedGuide):
     def mean_weights(self, sites: Sequence[str]) -> list[Tensor]:
         means = {factor.site.name: factor.snapshot().mean for factor in self._factors()}
         return [means[site] for site in sites]
+
+    def latent_parameters(self) -> list[tuple[Tensor, Tensor]]:
+        return [
+            (f.loc, f.log_scale)
+            for f in self._factors()
+            if f.site.role == "latent" and f.site.transform is None and f.learn_scale
+        ]
 
     def saved_form(self) -> tuple[Plain, Tensors]:
         factors: Plain = {}
@@ -158,6 +199,7 @@ class RowGuide(FittedGuide):
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
         if self.is_set_up:
+            self._take_saved_families(state_dict, prefix)
             super()._load_from_state_dict(state_dict, prefix, *rest)
             return
         # Taking the entries out of the (already copied) state keeps torch from calling them
@@ -166,11 +208,22 @@ class RowGuide(FittedGuide):
         keys = [key for key in state if key.startswith(prefix)]
         self._waiting_state = {key.removeprefix(prefix): state.pop(key).clone() for key in keys}
 
+    def _take_saved_families(self, state: Mapping[str, Any], prefix: str) -> None:
+        """A saved guide stays what it was, though the first release took most sites for weights."""
+        for key, factor in zip(list(self.factors), list(self._factors()), strict=True):
+            saved = within(state, f"{prefix}factors.{key}.")
+            if "loc" in saved and saved.keys() != factor.state_dict().keys():
+                self.factors[key] = self.factor_for_state(factor, saved)
+
+    def factor_for_state(self, factor: Factor, saved: Tensors) -> Factor:
+        """One that can load `saved`, where `factor` cannot; or else `factor`, which will say so."""
+        return factor
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + k: v for k, v in (self._waiting_state or {}).items()})
 
 
-def independent_sampler(sites: Sequence[RowMixture], seed: int) -> Sampler:
+def independent_sampler(sites: Sequence[Any], seed: int) -> Sampler:
     """It uses neither Pyro's handlers nor torch's global generator."""
     weights, device = sum(q.loc.numel() for q in sites), sites[0].loc.device
 

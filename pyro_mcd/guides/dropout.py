@@ -6,10 +6,12 @@ from typing import Any
 
 from pyro_mcd._utils.checks import check_choice, check_known, check_positive, check_rate
 from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.family.row_mixture import KLForm
-from pyro_mcd.guides.base import DEFAULT_SCALE, RowGuide
+from pyro_mcd.guides.base import DEFAULT_SCALE, LATENT_SCALE, RowGuide
 from pyro_mcd.guides.factor import Factor
-from pyro_mcd.guides.sites import Site
+from pyro_mcd.guides.roles import ROLES, SiteRole
+from pyro_mcd.guides.sites import Initialiser, Site
 from pyro_mcd.guides.uses import Rows
 
 DEFAULT_RATE = 0.05
@@ -21,9 +23,10 @@ class AutoDropout(RowGuide):
         guide = AutoDropout(model, drop_rate={"w1": 0.0, "w2": 0.1})
         svi = SVI(model, guide, Adam({"lr": 0.01}), TraceMeanField_ELBO())
 
-    Matrices have their rows dropped: along the last axis, as in `x @ w`, or by input unit where
-    the matrix is a torch layer's weight. Vectors are biases: narrow, and never dropped. Scalar,
-    constrained and subsampled sites get a Gaussian with a learned scale.
+    A network's weight matrices have their rows dropped: along the last axis, as in `x @ w`, or by
+    input unit where the matrix is a torch layer's weight. Its biases are narrow, and never dropped.
+    Every other latent variable gets a Gaussian with a learned scale. `summary()` shows which is
+    which, and docs/pyro.md has the rule.
 
     Args:
         model: a Pyro model, hand-written or a `PyroModule`.
@@ -32,7 +35,8 @@ class AutoDropout(RowGuide):
         scale: σ, the fixed width of both Gaussians.
         kl: "analytic" or "exact"; see `RowMixture`.
         row_dims: by site name, the axes along which one row extends, to override the rule.
-        create_plates: as for Pyro's autoguides, for latent sites in subsampled plates.
+        roles: by site name, "weight", "bias" or "latent", to override the rule.
+        create_plates, init_loc_fn: as for Pyro's autoguides.
     """
 
     def __init__(
@@ -43,9 +47,14 @@ class AutoDropout(RowGuide):
         scale: float = DEFAULT_SCALE,
         kl: KLForm = "analytic",
         row_dims: Mapping[str, int | tuple[int, ...]] | None = None,
+        roles: Mapping[str, SiteRole] | None = None,
         create_plates: Callable[..., Any] | None = None,
+        init_loc_fn: Initialiser | None = None,
     ) -> None:
-        super().__init__(model, create_plates)
+        super().__init__(model, create_plates, init_loc_fn)
+        self._roles = dict(roles or {})
+        for name, role in self._roles.items():
+            check_choice(f"roles[{name!r}]", role, ROLES)
         check_choice("kl", kl, ("analytic", "exact"))
         self._rates: dict[str, float] = {}
         self._default_rate = DEFAULT_RATE
@@ -62,33 +71,51 @@ class AutoDropout(RowGuide):
         names = [site.name for site in sites]
         check_known("drop_rate", self._rates, names)
         check_known("row_dims", self._row_dims, names)
+        check_known("roles", self._roles, names)
         factors = [self._factor(site) for site in sites]
         if self._default_rate and not self._rates and not any(f.drops for f in factors):
             notify(
-                f"AutoDropout found no matrix among the sites {names}, so nothing is dropped. "
-                "To drop a vector's elements, name it: drop_rate={name: rate}."
+                f"AutoDropout found no weight matrix among the sites {names}, so nothing is "
+                "dropped. To drop a site, name it: drop_rate={name: rate}."
             )
         return factors
 
     def _factor(self, site: Site) -> Factor:
         rate = self._rates.get(site.name)
         asked = bool(rate) or site.name in self._row_dims
-        if site.transform is not None or site.subsampled:
-            if asked:
-                raise ValueError(f"cannot drop site {site.name!r}: it is constrained or subsampled")
-            return Factor(site, self._scale, learn_scale=True)
+        role = self._roles.get(site.name, "weight" if asked else site.role)
+        if role != "latent" and site.is_bound:
+            raise ValueError(f"cannot drop site {site.name!r}: it is constrained or subsampled")
+        if role != "weight" and asked:
+            raise ValueError(f"site {site.name!r} has the role {role!r}, so it cannot be dropped")
+        site = replace(site, role=role)
+        if role == "latent":
+            return Factor(site, LATENT_SCALE, learn_scale=True)
         if site.name in self._row_dims:
             site = replace(site, rows=Rows(self._given_rows(site)))
-        if not (site.rows.dims or asked):
+        if role == "bias" or not (site.rows.dims or asked):
             return self.bias_factor(site)
-        rate = self._default_rate if rate is None else rate
-        return self.dropped_factor(site, rate)
+        return self.dropped_factor(site, self._default_rate if rate is None else rate)
+
+    def factor_for_state(self, factor: Factor, saved: Tensors) -> Factor:
+        site = replace(factor.site, initial=factor.loc.detach())
+        if site.is_bound or (site.role == "weight" and site.rows.dims):
+            return factor
+        if saved.keys() & {"drop_rate", "rate_logit"}:
+            rate = DEFAULT_RATE if "rate_logit" in saved else 0.0
+            earlier = self.dropped_factor(replace(site, role="weight"), rate)
+        else:
+            earlier = self.bias_factor(replace(site, role="bias"))
+        if earlier.state_dict().keys() != saved.keys():
+            return factor
+        earlier.loc = factor.loc  # An optimiser may hold it already.
+        return earlier
 
     def dropped_factor(self, site: Site, rate: float) -> Factor:
         return Factor(site, self._scale, learn_scale=False, drop_rate=rate, kl=self._kl)
 
     def bias_factor(self, site: Site) -> Factor:
-        return Factor(site, self._scale, learn_scale=site.initial.dim() == 0)
+        return Factor(site, self._scale, learn_scale=False)
 
     def rescale(self) -> None:
         """Divide kept rows by 1 − p as `nn.Dropout` does, so that the mean is the old `loc`."""

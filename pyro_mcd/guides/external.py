@@ -23,6 +23,18 @@ class ExternalGuide(FittedGuide):
         self._inner = (inner,)
         self.example: tuple[Any, ...] = ()  # Arguments to call it with, to draw weights.
         self._store: dict[str, Any] = {"params": {}, "constraints": {}}
+        self._outside_store: Tensors = {}  # Those of our own guides, where it has some as parts.
+
+    def prepare(self, *example: Any) -> None:
+        """Call it once, since Pyro's guides make their parameters on first use."""
+        self.example = example
+        with poutine.block(), poutine.trace(param_only=True) as tracer:
+            self(*example)
+        self._outside_store = {
+            name: site["value"].unconstrained()
+            for name, site in tracer.trace.nodes.items()
+            if name not in self._store["params"]
+        }
 
     @property
     def inner(self) -> Callable[..., Any]:
@@ -53,8 +65,9 @@ class ExternalGuide(FittedGuide):
 
     def saved_form(self) -> tuple[Plain, Tensors]:
         buffers = self.inner.named_buffers() if isinstance(self.inner, nn.Module) else ()
-        return {"kind": "own"}, {**self._store["params"], **dict(buffers)}
+        return {"kind": "own"}, {**self._store["params"], **self._outside_store, **dict(buffers)}
 
     def trained_tensors(self) -> list[Tensor]:
         """The unconstrained tensors that calls so far have created."""
-        return [leaf for leaf in self._store["params"].values() if leaf.requires_grad]
+        leaves = [*self._store["params"].values(), *self._outside_store.values()]
+        return [leaf for leaf in leaves if leaf.requires_grad]

@@ -1,7 +1,7 @@
 """One site's share of a guide: its parameters, and the distribution that they define."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pyro_mcd._utils.plain import Plain
 from pyro_mcd.family.constrained import ConstrainedNormal
+from pyro_mcd.family.point_mass import PointMass
 from pyro_mcd.family.relaxed import RelaxedRowMixture
 from pyro_mcd.family.row_mixture import KLForm, RowMixture
 from pyro_mcd.guides.params import local_param
@@ -22,7 +23,10 @@ MAX_LOGIT = 14.0
 
 
 class Factor(nn.Module):
-    """q(site). A `drop_rate` of None makes it a Gaussian; σ is fixed or learned per weight."""
+    """q(site). A `drop_rate` of None makes it a Gaussian; σ is fixed or learned per weight.
+
+    A σ of zero makes it a point mass.
+    """
 
     scale: Tensor
     drop_rate: Tensor
@@ -42,7 +46,7 @@ class Factor(nn.Module):
         # The starting values would be a second copy of the weights.
         self.site = replace(site, initial=torch.empty(0))
         self.learn_scale, self.learn_rate, self.kl = learn_scale, learn_rate, kl
-        self.drops = drop_rate is not None
+        self.drops, self.is_point = drop_rate is not None, not scale
         self.loc = nn.Parameter(initial.detach().clone())
         if learn_scale:
             self.log_scale = nn.Parameter(torch.full_like(initial, math.log(scale)))
@@ -57,8 +61,8 @@ class Factor(nn.Module):
     def of_config(cls, site: Site, config: Plain) -> Self:
         """The inverse of `config`, with placeholders for the values of its tensors."""
         return cls(
-            replace(site, rows=Rows.of_plain(config["rows"])),
-            1.0,
+            replace(site, rows=Rows.of_plain(config["rows"]), role=config.get("role", site.role)),
+            0.0 if config.get("point") else 1.0,
             learn_scale=config["learn_scale"],
             drop_rate=0.5 if config["drops"] else None,
             learn_rate=config["learn_rate"],
@@ -73,6 +77,8 @@ class Factor(nn.Module):
             "learn_scale": self.learn_scale,
             "learn_rate": self.learn_rate,
             "kl": self.kl,
+            "role": self.site.role,
+            "point": self.is_point,
         }
 
     def forward(self) -> dist.TorchDistribution:
@@ -82,8 +88,15 @@ class Factor(nn.Module):
         """The distribution as it is now, which Pyro does not see and training does not change."""
         return self._distribution(lambda name: getattr(self, name).detach().clone())
 
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        q = self.snapshot()
+        return torch.stack([q.quantile(level) for level in levels])
+
     def _distribution(self, value: Callable[[str], Tensor]) -> dist.TorchDistribution:
         site, loc = self.site, value("loc")
+        if self.is_point:
+            point = loc if site.transform is None else site.transform(loc)
+            return PointMass(point, event_dim=site.event_dims + point.dim() - loc.dim())
         scale = value("log_scale").exp() if self.learn_scale else value("scale")
         if site.transform is not None:
             normal = dist.Normal(loc, scale).to_event(site.event_dims)
@@ -109,6 +122,20 @@ class Factor(nn.Module):
         site = self.site
         event_dim = site.event_dims if site.plates and name != "rate_logit" else None
         return local_param(f"guide.{site.name}.{name}", getattr(self, name), event_dim)
+
+    def describe(self) -> dict[str, Any]:
+        """Its row of `RowGuide.summary`."""
+        site, scale = self.site, self.log_scale.exp() if self.learn_scale else self.scale
+        family = "Gaussian" if site.transform is None else "transformed Gaussian"
+        return {
+            "shape": tuple(self.loc.shape),
+            "plates": tuple(plate.name for plate in site.plates),
+            "role": site.role,
+            "family": "row mixture" if self.drops else "point" if self.is_point else family,
+            "scale": "learned" if self.learn_scale else "fixed",
+            "mean_scale": scale.mean().item(),
+            "drop_rate": self.snapshot().drop_rate.item() if self.drops else 0.0,
+        }
 
     def extra_repr(self) -> str:
         parts = [f"shape={tuple(self.loc.shape)}"]

@@ -36,6 +36,10 @@ class FittedGuide(nn.Module):
     def trained_tensors(self) -> list[Tensor]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
+    def latent_parameters(self) -> list[tuple[Tensor, Tensor]]:
+        """The mean and log σ of each unconstrained latent variable that is no network's."""
+        return []
+
     def report_on_training(self) -> None:
         """Notify the user of anything that training has done and that they should know."""
 

@@ -6,7 +6,8 @@ from typing import Any
 from pyro_mcd.guides.base import DEFAULT_SCALE
 from pyro_mcd.guides.dropout import DEFAULT_RATE, AutoDropout
 from pyro_mcd.guides.factor import Factor
-from pyro_mcd.guides.sites import Site
+from pyro_mcd.guides.roles import SiteRole
+from pyro_mcd.guides.sites import Initialiser, Site
 
 
 class AutoMixture(AutoDropout):
@@ -23,10 +24,18 @@ class AutoMixture(AutoDropout):
         *,
         init_scale: float = DEFAULT_SCALE,
         row_dims: Mapping[str, int | tuple[int, ...]] | None = None,
+        roles: Mapping[str, SiteRole] | None = None,
         create_plates: Callable[..., Any] | None = None,
+        init_loc_fn: Initialiser | None = None,
     ) -> None:
         super().__init__(
-            model, drop_rate, scale=init_scale, row_dims=row_dims, create_plates=create_plates
+            model,
+            drop_rate,
+            scale=init_scale,
+            row_dims=row_dims,
+            roles=roles,
+            create_plates=create_plates,
+            init_loc_fn=init_loc_fn,
         )
 
     def dropped_factor(self, site: Site, rate: float) -> Factor:

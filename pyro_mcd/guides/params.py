@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+import pyro
 from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 
@@ -24,4 +25,22 @@ def local_param(name: str, parameter: Tensor, event_dim: int | None = None) -> T
     """
     if not (isinstance(parameter, nn.Parameter) and parameter.requires_grad):
         return parameter
+    # Optimisers ask the store for a parameter's name, and for nothing else.
+    names = pyro.get_param_store()._param_to_name
+    if parameter not in names:
+        names[_WeakKey(parameter, names)] = name
     return _param_site(name, parameter, event_dim=event_dim, name=name)
+
+
+class _WeakKey:
+    """Stands for a tensor as a key of `table`, until the tensor is freed."""
+
+    def __init__(self, tensor: Tensor, table: dict[Any, str]) -> None:
+        self._hash = hash(tensor)
+        self._tensor = weakref.ref(tensor, lambda _: table.pop(self, None))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._tensor()

@@ -18,4 +18,6 @@ class AutoPoint(RowGuide):
         self._setup_if_declared()
 
     def make_factors(self, sites: list[Site]) -> list[Factor]:
-        return [Factor(site, POINT_SCALE, learn_scale=False) for site in sites]
+        # Against any other prior the KL is sampled, and a tiny σ would swamp its gradient.
+        scales = (POINT_SCALE * site.has_gaussian_prior for site in sites)
+        return [Factor(s, scale, learn_scale=False) for s, scale in zip(sites, scales, strict=True)]

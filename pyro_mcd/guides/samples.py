@@ -1,7 +1,7 @@
 """A guide that holds a sampler's draws."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import pyro
 import pyro.distributions as dist
@@ -26,6 +26,12 @@ class SampleGuide(FittedGuide):
         self.register_buffer("values", values)
         self.shapes = dict(shapes)
 
+    @classmethod
+    def of(cls, draws: Mapping[str, Tensor]) -> Self:
+        """From each site's values, of shape (chains, samples, ...)."""
+        flat = [values.reshape(*values.shape[:2], -1) for values in draws.values()]
+        return cls(torch.cat(flat, -1), {name: tuple(v.shape[2:]) for name, v in draws.items()})
+
     def at(self, places: Tensor) -> dict[str, Tensor]:
         """The draws at these places, counted chain by chain."""
         return unflatten(self.values.flatten(0, 1)[places], self.shapes)
@@ -44,7 +50,12 @@ class SampleGuide(FittedGuide):
         return prefixed(within(self.at(self.spread(count, seed)), "likelihood."), "likelihood.")
 
     def mean_weights(self, sites: Sequence[str]) -> list[Tensor]:
-        raise ValueError("NUTS's chains have their units in different orders, so no mean network")
+        if len(self.values) > 1:
+            raise ValueError(
+                "NUTS's chains have their units in different orders, so no mean network"
+            )
+        means = unflatten(self.values[0].mean(0), self.shapes)
+        return [means[site] for site in sites]
 
     def saved_form(self) -> tuple[Plain, Tensors]:
         return {"kind": "samples", "shapes": self.shapes}, {"values": self.values}

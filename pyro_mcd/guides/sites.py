@@ -2,21 +2,26 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from pyro import poutine
 from pyro.ops.tensor_utils import periodic_repeat
+from pyro.poutine.block_messenger import BlockMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.distributions import Transform, biject_to, constraints, identity_transform
 
+from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.guides.uses import Rows, UseRecorder, layer_rows
+from pyro_mcd.guides.roles import ROLES, FlowRecorder, SiteRole
+from pyro_mcd.guides.uses import Rows, layer_rows
 
 Message = dict[str, Any]
+Initialiser = Callable[[Message], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,10 @@ class Plate:
 
 @dataclass(frozen=True)
 class Site:
-    """A latent site. `initial` and `event_dims` describe it on the unconstrained scale."""
+    """A latent site. `initial` and `event_dims` describe it on the unconstrained scale.
+
+    `reads_inputs` says of a weight that no other weight comes before it.
+    """
 
     name: str
     initial: Tensor
@@ -39,18 +47,30 @@ class Site:
     transform: Transform | None = None
     plates: tuple[Plate, ...] = ()
     scaled_by_model: bool = False
+    role: SiteRole = "weight"
+    reads_inputs: bool = False
+    has_gaussian_prior: bool = False
 
     @property
     def subsampled(self) -> bool:
         return any(plate.batch_size < plate.size for plate in self.plates)
 
+    @property
+    def is_bound(self) -> bool:
+        """Whether it can only be a latent variable, whatever the model does with it."""
+        return self.transform is not None or self.subsampled
+
 
 def find_sites(
-    model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    initialiser: Initialiser | None = None,
 ) -> list[Site]:
     """Run `model` unseen by any outer handler, and describe its latent sites in order."""
+    recorder = FlowRecorder()
     with poutine.block(), torch.inference_mode(False), torch.enable_grad():
-        with UseRecorder() as recorder, poutine.trace() as tracer, _TypicalValues(recorder):
+        with recorder, poutine.trace() as tracer, _TypicalValues(recorder, initialiser) as typical:
             model(*args, **kwargs)
         nodes = tracer.trace.nodes
         samples = [
@@ -61,12 +81,17 @@ def find_sites(
             and not message["infer"].get("_deterministic")
         ]
         latents = [message for message in samples if not message["is_observed"]]
-        if len(latents) == len(samples):
+        if len(latents) == len(samples) and not _is_blocked(model):
             latents = _without_responses(latents)
     attributes = _sampled_attributes(model)
-    sites = []
+    roles = recorder.roles({m["name"]: m["fn"].event_dim for m in latents if _plates(m, nodes)})
+    weights, sites = {name for name, role in roles.items() if role == "weight"}, []
     for message in latents:
-        site = _describe(message, nodes, layer_rows(recorder.uses[message["name"]]))
+        name = message["name"]
+        site = _describe(message, nodes, layer_rows(recorder.uses[name]), name in typical.given)
+        role = message["infer"].get("role", "latent" if site.is_bound else roles[name])
+        check_choice(f"the role of site {name!r}", role, ROLES)
+        site = replace(site, role=role, reads_inputs=not recorder.reads(name) & weights)
         if site.subsampled and (site.name in attributes or site.event_dims > 1):
             raise ValueError(
                 f"the matrix or attribute {site.name!r} is read inside a subsampled plate, "
@@ -77,25 +102,55 @@ def find_sites(
     return sites
 
 
+def _is_blocked(model: Any) -> bool:
+    """Whether it is `poutine.block` of a model, which may hide the observations too."""
+    return isinstance(model, partial) and any(isinstance(a, BlockMessenger) for a in model.args)
+
+
+def given_value(initialiser: Initialiser, message: Message) -> Tensor | None:
+    with torch.no_grad():
+        value = initialiser(message)
+    if value is None:
+        return None
+    prior, value = message["fn"], torch.as_tensor(value)
+    try:
+        value = value.expand(prior.shape())
+    except RuntimeError as error:
+        raise ValueError(
+            f"init_loc_fn gave site {message['name']!r} the shape {tuple(value.shape)}, "
+            f"but it has {tuple(prior.shape())}"
+        ) from error
+    if not prior.support.check(value).all():
+        raise ValueError(f"init_loc_fn gave site {message['name']!r} a value outside its support")
+    return value.clone() if value.is_floating_point() else value.to(torch.get_default_dtype())
+
+
 class _TypicalValues(Messenger):
     """Gives each latent a value near its prior's median, as a leaf whose uses are recorded."""
 
-    def __init__(self, recorder: UseRecorder) -> None:
+    def __init__(self, recorder: FlowRecorder, initialiser: Initialiser | None) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.recorder, self.initialiser = recorder, initialiser
+        self.given: set[str] = set()
 
     def _process_message(self, message: Message) -> None:
         if message["type"] != "sample" or message["is_observed"] or site_is_subsample(message):
             return
         prior = message["fn"]
-        if not prior.support.is_discrete:
+        if prior.support.is_discrete:
+            return
+        if self.initialiser and (value := given_value(self.initialiser, message)) is not None:
+            self.given.add(message["name"])
+        else:
             transform = _transform(prior.support) or identity_transform
             try:
                 median = transform.inv(prior.sample((15,))).median(0).values
             except NotImplementedError:  # An improper prior.
                 median = torch.zeros(transform.inverse_shape(prior.shape()))
-            message["value"] = transform(median).detach().requires_grad_()
-            self.recorder.watch(message["name"], message["value"])
+            value = transform(median)
+        message["value"] = value.detach().requires_grad_()
+        plated = any(frame.vectorized for frame in message["cond_indep_stack"])
+        self.recorder.watch(message["name"], message["value"], plated)
 
 
 def _without_responses(latents: list[Message]) -> list[Message]:
@@ -122,7 +177,9 @@ def _without_responses(latents: list[Message]) -> list[Message]:
     return [message for message in latents if message["name"] not in responses]
 
 
-def _describe(message: Message, nodes: Mapping[str, Message], as_layer: Rows | None) -> Site:
+def _describe(
+    message: Message, nodes: Mapping[str, Message], as_layer: Rows | None, is_given: bool
+) -> Site:
     name, prior, value = message["name"], message["fn"], message["value"].detach()
     if prior.support.is_discrete:
         raise ValueError(f"site {name!r} is discrete; these guides need continuous latent sites")
@@ -139,7 +196,7 @@ def _describe(message: Message, nodes: Mapping[str, Message], as_layer: Rows | N
     else:
         if value.dim() > 1:
             rows = as_layer or Rows((-1,))
-        initial = _random_initial(prior, value, rows.dims)
+        initial = value if is_given else _random_initial(prior, value, rows.dims)
     event_dims = prior.event_dim + initial.dim() - value.dim()
     for plate in plates:
         initial = periodic_repeat(initial, plate.size, plate.dim - event_dims)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _METADATA = (Tensor.shape, Tensor.dtype, Tensor.device)
-_TRANSPOSED = {"linear", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
-_TRANSPOSED |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
+TRANSPOSED = {"linear", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+TRANSPOSED |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"}
 CONVOLUTIONS = {f"{kind}{n}d" for kind in ("conv", "conv_transpose") for n in (1, 2, 3)}
 
 
@@ -63,12 +63,14 @@ class UseRecorder(TorchFunctionMode):
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
         if not any(getattr(func, "__self__", None) is getter for getter in _METADATA):
-            tensors = list(_tensors([*args, *kwargs.values()]))
-            for position, tensor in enumerate(tensors):
-                if id(tensor) in self._watched:
-                    use = Use(func.__name__, position, tensor.shape, tensors[0].shape, output)
-                    self.uses[self._watched[id(tensor)][0]].append(use)
+            self.record(func.__name__, list(tensors_in([*args, *kwargs.values()])), output)
         return output
+
+    def record(self, function: str, tensors: Sequence[Tensor], output: Any) -> None:
+        for position, tensor in enumerate(tensors):
+            if id(tensor) in self._watched:
+                use = Use(function, position, tensor.shape, tensors[0].shape, output)
+                self.uses[self._watched[id(tensor)][0]].append(use)
 
 
 def layer_rows(uses: Sequence[Use]) -> Rows | None:
@@ -79,7 +81,7 @@ def layer_rows(uses: Sequence[Use]) -> Rows | None:
             continue
         if use.function == "multi_head_attention_forward" and use.shape[0] == 3 * use.shape[1]:
             return Rows((-2,), groups=3)
-        if use.function in _TRANSPOSED:
+        if use.function in TRANSPOSED:
             return Rows((-2,))
         if use.function == "embedding":
             return Rows((-1,))
@@ -89,9 +91,9 @@ def layer_rows(uses: Sequence[Use]) -> Rows | None:
     return None
 
 
-def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
+def tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
         elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+            yield from tensors_in(value)

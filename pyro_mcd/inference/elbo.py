@@ -13,6 +13,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import kl_divergence
 
+from pyro_mcd.family.constrained import ConstrainedNormal
 from pyro_mcd.family.noise import Noise, TorchNoise
 from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.inference.per_example import LayerUse, UndrawnWeight
@@ -64,7 +65,7 @@ class _GuideRun(Messenger):
         if name in self.per_example:
             use = self.per_example[name]
             message["value"] = UndrawnWeight(q, use, self.noise, self.example_noise)
-        elif isinstance(q, RowMixture):
+        elif isinstance(q, RowMixture | ConstrainedNormal):
             message["value"] = q.draw(self.noise)
         elif not (site_is_subsample(message) or q.has_rsample):
             raise ValueError(f"the guide's site {name!r} is not reparameterised")

@@ -10,6 +10,7 @@ from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.guides.base import DEFAULT_SCALE
 from pyro_mcd.guides.uses import CONVOLUTIONS, Use, UseRecorder, layer_rows
 from pyro_mcd.inference.per_example import LayerUse
+from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, count_examples, take
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import with_fixed_statistics
@@ -19,12 +20,14 @@ _WEIGHT, _BIAS = 1, 2  # Their places among a layer's tensors.
 _FEWER, _MORE, _FOLLOWED = 2, 3, 1
 
 
-def per_example_uses(model: BNN, guide: Any, x: Batch) -> dict[str, LayerUse]:
+def per_example_uses(model: Model, guide: Any, x: Batch) -> dict[str, LayerUse]:
     """The sites that are read only by one kind of layer, along a known axis of examples.
 
     A shape alone cannot show that an axis is the batch. It must follow two batch sizes, and the
     gradient of one example's output must stay within that example's place on it.
     """
+    if not isinstance(model, BNN):
+        return {}
     saved = [buffer.clone() for buffer in model.buffers()]
     with torch.enable_grad(), with_fixed_statistics(model):
         (fewer, _), (more, output) = (_trace(model, x, size) for size in (_FEWER, _MORE))

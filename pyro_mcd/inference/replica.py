@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pyro_mcd.guides.fitted import FittedGuide
+from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, Epochs
-from pyro_mcd.models.bnn import BNN
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +18,7 @@ class Replica:
     With `epochs` the batches come from there, and `x` is only the first of them.
     """
 
-    model: BNN
+    model: Model
     guide: FittedGuide
     x: Batch
     y: Tensor

@@ -20,8 +20,8 @@ Variable = tuple[Sequence[str], Array]
 
 def to_arviz(
     posterior: Prediction,
-    prior: Prediction,
-    weights: Mapping[str, Tensor],
+    prior: Prediction | None,
+    sites: Mapping[str, tuple[Sequence[str], Tensor]],
     x: Any,
     y: Any,
     inputs: Inputs,
@@ -41,11 +41,13 @@ def to_arviz(
 
     groups: dict[str, dict[str, Variable]] = {}
     for name, prediction in (("posterior", posterior), ("prior", prior)):
+        if prediction is None:
+            continue
         groups[name] = {"mean": drawn(mean_dims, prediction.mean_draws())}
         groups[f"{name}_predictive"] = {"y": drawn(y_dims, prediction.sample().astype(y_type))}
-    for site, values in weights.items():
-        dims = [f"{site}_dim_{axis}" for axis in range(values.dim() - 1)]
-        groups["posterior"][site] = drawn(dims, values.cpu().numpy())
+    for site, (dims, values) in sites.items():
+        own = [name + "_" * (name in ("mean", "row", "output", "class")) for name in (site, *dims)]
+        groups["posterior"][own[0]] = drawn(own[1:], values.cpu().numpy())
     if y is not None:
         groups["log_likelihood"] = {"y": drawn(["row"], posterior.log_likelihoods(y))}
         observed = targets.encode(y).numpy().astype(y_type)
@@ -56,7 +58,7 @@ def to_arviz(
     labels = {"output": targets.names, "class": targets.classes}
     target = {"target": ", ".join(targets.names or ["y"])}
     datasets = {
-        name: _dataset(group, labels).assign_attrs(target) for name, group in groups.items()
+        name: as_dataset(group, labels).assign_attrs(target) for name, group in groups.items()
     }
     if not isinstance(x, DataLoader):
         datasets["constant_data"] = input_dataset(x, inputs)
@@ -74,19 +76,19 @@ def input_dataset(x: Any, inputs: Inputs) -> Any:
             "x_text": (["row", "text_feature"], text.to_numpy(str)),
         }
         labels = {"feature": numbers.columns, "text_feature": text.columns}
-        return _dataset({name: v for name, v in variables.items() if v[1].size}, labels)
+        return as_dataset({name: v for name, v in variables.items() if v[1].size}, labels)
     arrays = [part.numpy() for part in parts(inputs.encode(x))]
     if inputs.is_table:
-        return _dataset({"x": (["row", "feature"], arrays[0])}, {"feature": inputs.names})
+        return as_dataset({"x": (["row", "feature"], arrays[0])}, {"feature": inputs.names})
     names = [f"x_{key}" for key in inputs.keys or range(len(arrays))] if inputs.several else ["x"]
     variables = {
         name: (["row", *(f"{name}_dim_{axis}" for axis in range(array.ndim - 1))], array)
         for name, array in zip(names, arrays, strict=True)
     }
-    return _dataset(variables, {})
+    return as_dataset(variables, {})
 
 
-def _dataset(variables: Mapping[str, Variable], labels: Mapping[str, Any]) -> Any:
+def as_dataset(variables: Mapping[str, Variable], labels: Mapping[str, Any]) -> Any:
     import xarray
 
     dataset = xarray.Dataset(variables, attrs={"inference_library": "pyro_mcd"})

@@ -9,9 +9,12 @@ from pyro_mcd._utils.plain import Plain, plain, prefixed, within
 from pyro_mcd._utils.writing import PathLike
 from pyro_mcd.io import schemas
 from pyro_mcd.io.container import read_file, write_file
-from pyro_mcd.io.saved_member import of_member, row_guide_class, to_member
+from pyro_mcd.io.saved_guide import guide_class
+from pyro_mcd.io.saved_hand_written import of_hand_written, to_hand_written
+from pyro_mcd.io.saved_member import of_member, to_member
 from pyro_mcd.methods.base import Fit
 from pyro_mcd.methods.registry import METHODS
+from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.settings.settings import Settings
 
 
@@ -19,7 +22,10 @@ def write_model(fit: Fit, path: PathLike) -> None:
     extra, tensors = fit.saved_form()
     members = []
     for index, member in enumerate(fit.members):
-        described, own = of_member(member, fit.inputs.example())
+        if isinstance(member.model, HandWritten):
+            described, own = of_hand_written(member.model, member.guide, fit.inputs.example())
+        else:
+            described, own = of_member(member, fit.inputs.example())
         members.append(described)
         tensors |= prefixed(own, f"member/{index}/")
     curvatures = []
@@ -46,12 +52,13 @@ def write_model(fit: Fit, path: PathLike) -> None:
 
 
 def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
-    """`code` has the user's `net`, `likelihood` and `guide`, each of which may be None."""
+    """`code` has the user's `net`, `model`, `likelihood` and `guide`, each of which may be None."""
     content, tensors = read_file(path, "model")
     own, content = _own_code(path, content, **code), _from_format_1(content) | content
     _name_stand_ins(content, own)
     settings, inputs = _settings(content, own), schemas.to_inputs(content["inputs"])
     given, example = Settings(**own), inputs.example()
+    read = to_member if given.model is None else to_hand_written
     common = Fit(
         settings=settings,
         inputs=inputs,
@@ -61,7 +68,7 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
             for index, values in enumerate(content["records"])
         ],
         members=[
-            to_member(described, within(tensors, f"member/{index}/"), given, example, device)
+            read(described, within(tensors, f"member/{index}/"), given, example, device)
             for index, described in enumerate(content["members"])
         ],
         tuning=schemas.to_tuning(content["tuning"]),
@@ -84,7 +91,7 @@ def _from_format_1(content: Plain) -> Plain:
 def _name_stand_ins(content: Plain, own: Plain) -> None:
     """After an interrupted search, the first release took its own stand-in for the user's code."""
     for member in content["members"]:
-        if member["likelihood"] == {"own": "AnyNoise"} and "likelihood" not in own:
+        if member.get("likelihood") == {"own": "AnyNoise"} and "likelihood" not in own:
             member["likelihood"] = {"name": "any-noise"}
 
 
@@ -93,6 +100,7 @@ def _own_code(path: PathLike, content: Plain, **given: Any) -> dict[str, Any]:
     likelihood = settings["likelihood"]
     needed = {
         "net": settings["net"],
+        "model": settings.get("model"),
         "likelihood": isinstance(likelihood, dict) and likelihood.get("own"),
         "guide": members and members[0]["guide"]["kind"] == "own" and settings["guide"]["own"],
     }
@@ -114,5 +122,5 @@ def _own_code(path: PathLike, content: Plain, **given: Any) -> dict[str, Any]:
 def _settings(content: Plain, own: Plain) -> Settings:
     if isinstance(content["settings"]["guide"], dict) and "guide" not in own:
         # A function made one of this library's guides, and its class can stand for it.
-        own = {"guide": row_guide_class(content["members"][0]["guide"]), **own}
+        own = {"guide": guide_class(content["members"][0]["guide"]), **own}
     return schemas.to_settings(content["settings"], **own)

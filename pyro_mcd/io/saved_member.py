@@ -1,7 +1,7 @@
 """One Pyro model and guide as JSON values and named tensors, and back."""
 
 import copy
-from typing import Any
+from functools import partial
 
 import pyro
 import torch
@@ -9,11 +9,8 @@ from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.plain import Plain, Tensors, named_tensors, prefixed, within
-from pyro_mcd.guides.external import ExternalGuide
-from pyro_mcd.guides.factor import Factor
-from pyro_mcd.guides.named import GUIDES
-from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.guides.uses import Rows
+from pyro_mcd.io.saved_guide import to_guide
 from pyro_mcd.io.schemas import of_likelihood, to_likelihood
 from pyro_mcd.models.batch import Batch, floats_as, parts, rebuilt, to_device
 from pyro_mcd.models.bnn import BNN
@@ -28,7 +25,7 @@ OUTPUT_TOLERANCE = 1e-2
 
 
 def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
-    model, guide = member
+    model, guide = member.network, member.guide
     net = model.net
     described, of_guide = guide.saved_form()
     own, weights = named_tensors(model), model.initial_weights()
@@ -58,7 +55,16 @@ def to_member(
         model = _model(content, own)
         _fill(model, within(tensors, "model/"), content["guide"]["kind"] == "rows")
         model.to(device).eval().reports_dropout = False
-        guide = _to_guide(content["guide"], within(tensors, "guide/"), model, own, example)
+        guide = to_guide(
+            content["guide"],
+            within(tensors, "guide/"),
+            model,
+            own,
+            partial(_example_pair, model, example),
+        )
+        if content["guide"]["kind"] == "rows":
+            for site, weight in zip(model.sites, model.initial_weights(), strict=True):
+                weight.copy_(tensors[f"guide/{site}/loc"])
     if "example/output" in tensors:
         inputs = [tensors[f"example/{place}"] for place in range(len(parts(example)))]
         found = _fingerprint(model, model.initial_weights(), rebuilt(example, inputs)).get(
@@ -130,37 +136,7 @@ def _fill(model: BNN, tensors: Tensors, sites_come_later: bool) -> None:
             )
 
 
-def _to_guide(content: Plain, tensors: Tensors, model: BNN, own: Settings, example: Batch) -> Any:
-    like = model.initial_weights()[0]
-    if content["kind"] == "samples":
-        shapes = {name: tuple(shape) for name, shape in content["shapes"].items()}
-        return SampleGuide(tensors["values"].to(like.device), shapes)
-    if content["kind"] == "own":
-        return _to_external_guide(tensors, model, own, to_device(example, like.device))
-    guide = row_guide_class(content)(model)
-    for key, site in zip(list(guide.factors), model.latent_sites(), strict=True):
-        factor = guide.factors[key] = Factor.of_config(site, content["factors"][site.name])
-        factor.load_state_dict(within(tensors, f"{site.name}/"))
-        site.initial.copy_(factor.loc.detach())
-    return guide
-
-
-def row_guide_class(content: Plain) -> Any:
-    """A subclass of the user's has no name, and any of ours can hold its factors."""
-    return GUIDES[content["name"] or "dropout"].guide_class
-
-
-def _to_external_guide(tensors: Tensors, model: BNN, own: Settings, x: Batch) -> ExternalGuide:
-    assert callable(own.guide)
-    guide = ExternalGuide(own.guide(model))
-    with pyro.validation_enabled(False), pyro.poutine.block():
-        with torch.no_grad():
-            y = model.likelihood(model.outputs(model.initial_weights(), x)).sample()
-        guide.example = x, y
-        guide(x, y)  # Pyro's guides make their parameters on first use.
-    present = guide.saved_form()[1]
-    if {n: t.shape for n, t in present.items()} != {n: t.shape for n, t in tensors.items()}:
-        raise ValueError(f"guide is not the saved one, whose parameters are {list(tensors)[:4]}...")
-    for name, tensor in present.items():
-        tensor.data.copy_(tensors[name])
-    return guide
+def _example_pair(model: BNN, example: Batch) -> tuple[Batch, Tensor]:
+    x = to_device(example, model.device)
+    with torch.no_grad(), pyro.validation_enabled(False), pyro.poutine.block():
+        return x, model.likelihood(model.outputs(model.initial_weights(), x)).sample()

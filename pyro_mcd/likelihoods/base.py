@@ -64,6 +64,10 @@ class Likelihood(nn.Module):
         """What it adds to the network's outputs before it reads them."""
         return None
 
+    def in_users_units(self, output: Tensor) -> Tensor:
+        """The network's outputs, with those that have the targets' units put into them."""
+        return output
+
     def scale_noise(self, factor: float | Tensor) -> None:
         """Multiply the learned noise, if it `learns_noise`, by one factor or one per column."""
 

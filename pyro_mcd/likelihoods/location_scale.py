@@ -41,6 +41,13 @@ class LocationScale(Likelihood):
         centre, unit, self.centre, self.unit = self.centre, self.unit, None, None
         return None if centre is None or unit is None else (centre, unit)
 
+    def in_users_units(self, output: Tensor) -> Tensor:
+        if self.centre is None or self.unit is None:
+            return output
+        columns = output.shape[-1] // self.width(1)
+        means = (self.centre + self.unit * output[..., :columns]).to(output.dtype)
+        return torch.cat([means, output[..., columns:]], -1)
+
     def scale_noise(self, factor: float | Tensor) -> None:
         if self.learns_noise:
             self.log_noise.data += factor.log() if isinstance(factor, Tensor) else math.log(factor)

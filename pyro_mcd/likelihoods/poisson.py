@@ -29,3 +29,6 @@ class Poisson(Likelihood):
 
     def output_offset(self) -> Tensor:
         return self.offset
+
+    def in_users_units(self, output: Tensor) -> Tensor:
+        return output + self.offset

@@ -18,7 +18,8 @@ from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import Snapshots
 from pyro_mcd.inference.replica import Record
-from pyro_mcd.predictive.draws import Draws, Member
+from pyro_mcd.predictive.draws import Member
+from pyro_mcd.predictive.model_draws import draws_of
 from pyro_mcd.predictive.prediction import DrawSource
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
@@ -48,6 +49,7 @@ class Run:
     progress: bool | None = None
     shard: Shard | None = None
     checkpoint: Checkpointing | None = None
+    equal_budget: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,18 @@ class Fit:
         return self.members[index]
 
     def draws(self, count: int, seed: int, prior: bool = False) -> DrawSource:
-        return Draws(self.members, count, seed, prior, () if prior else self.curvatures)
+        return draws_of(self.members, count, seed, prior, () if prior else self.curvatures)
 
     def chain_layout(self, draws: int) -> tuple[int, int]:
         """The chains, and the draws in all, to export when `draws` are asked for."""
         return 1, draws
 
     def noise_precision(self) -> Tensor:
-        return self.member().model.likelihood.noise_precision(self.targets.columns)
+        if self.settings.model is not None:
+            raise AttributeError(
+                "tau is for a Gaussian likelihood, and your model has its own noise"
+            )
+        return self.member().network.likelihood.noise_precision(self.targets.columns)
 
     def parameter_count(self) -> int:
         points = [p for model, _ in self.members for p in model.parameters() if p.requires_grad]
@@ -107,13 +113,8 @@ class Fit:
 
     def summary(self) -> pd.DataFrame:
         model, guide = self.member()
-        table, rates = model.summary(), guide.drop_rates()
-        table.insert(4, "drop_rate", [rates.get(f"net.{name}", 0.0) for name in table.index])
-        if self.records and len(self.records[0].terms):
-            noise = dict.fromkeys(model.sites, "shared")
-            noise |= dict.fromkeys(self.records[0].per_example, "per example")
-            table.insert(5, "noise", [noise.get(f"net.{name}", "") for name in table.index])
-        return table
+        trained = self.records and len(self.records[0].terms)
+        return model.summary_under(guide, self.records[0].per_example if trained else None)
 
     def log_marginal_likelihood(self) -> float:
         raise AttributeError("only the GP has a log_marginal_likelihood")

@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, Self
 
 import pandas as pd
@@ -18,10 +18,11 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.family.prior import CentredNormal
 from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.guides.base import independent_sampler
-from pyro_mcd.guides.fitted import Sampler
+from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.params import local_param
-from pyro_mcd.guides.sites import Site
+from pyro_mcd.guides.sites import Initialiser, Site, find_sites
 from pyro_mcd.likelihoods.base import Likelihood, as_likelihood
+from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, count_examples, floats_as
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.layers import evaluating, fix_padding, frozen_normalisers
@@ -33,7 +34,7 @@ Lengthscale = float | Mapping[str, float] | Literal["learned"]
 SLOW_VMAP_WARNING = "There is a performance drop because we have not yet implemented"
 
 
-class BNN(nn.Module):
+class BNN(Model):
     """The Pyro model w ~ N(0, I / l²), y ~ likelihood(net(x; w)), called as `model(x, y)`.
 
         model = BNN(net, lengthscale=1.0, likelihood="gaussian", data_size=len(x))
@@ -41,8 +42,9 @@ class BNN(nn.Module):
         svi.step(x_batch, y_batch)
 
     Its latent sites are named after the network's parameters, as in "net.0.weight". The observed
-    site is "y", of shape (rows, columns), or (rows,) for classes. It returns the network's output.
-    `x` is a tensor, or a tuple or dict of the network's arguments.
+    site is "y", of shape (rows, columns), or (rows,) for classes. It returns the network's output,
+    with means and log rates in the targets' units. `x` is a tensor, or a tuple or dict of the
+    network's arguments.
 
     Args:
         net: any module that maps a batch of rows to a batch of outputs. It is copied.
@@ -55,7 +57,6 @@ class BNN(nn.Module):
     """
 
     fixed_prior_scales: Tensor
-    data_size: Tensor | None
     input_centre: Tensor | None
     input_unit: Tensor | None
 
@@ -109,6 +110,29 @@ class BNN(nn.Module):
         """What each of the network's parameters got, and why."""
         return summary_table(self.net, self.roles)
 
+    def summary_under(self, guide: FittedGuide, per_example: Sequence[str] | None) -> pd.DataFrame:
+        table, rates = self.summary(), guide.drop_rates()
+        table.insert(4, "drop_rate", [rates.get(f"net.{name}", 0.0) for name in table.index])
+        if per_example is not None:
+            noise = dict.fromkeys(self.sites, "shared") | dict.fromkeys(per_example, "per example")
+            table.insert(5, "noise", [noise.get(f"net.{name}", "") for name in table.index])
+        return table
+
+    def site_axes(self, weights: bool) -> dict[str, list[str]]:
+        pairs = zip(self.sites, self.initial_weights(), strict=True)
+        return {s: [f"{s}_dim_{axis}" for axis in range(w.dim())] for s, w in pairs if weights}
+
+    @property
+    def device(self) -> torch.device:
+        return self.initial_weights()[0].device
+
+    @property
+    def is_traceable(self) -> bool:
+        return self.runner.is_traceable
+
+    def warming_up(self, share: Tensor) -> AbstractContextManager[None]:
+        return self.likelihood.warming_up(share)
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for layer in self._frozen:
@@ -157,22 +181,34 @@ class BNN(nn.Module):
 
     @property
     def weight_count(self) -> int:
-        """How many of the network's numbers are random."""
         return sum(weight.numel() for weight in self.initial_weights())
 
-    def latent_sites(self) -> list[Site]:
+    def latent_sites(self, initialiser: Initialiser | None = None) -> list[Site]:
+        weights = dict(zip(self.sites, self.initial_weights(), strict=True))
+        if initialiser is not None:
+            found = find_sites(self._sample_weights, (), {}, initialiser)
+            weights = {site.name: site.initial.to(weights[site.name]) for site in found}
         return [
-            Site(name, weight, weight.dim(), rows)
-            for (name, rows), weight in zip(self.sites.items(), self.initial_weights(), strict=True)
+            Site(
+                name,
+                weights[name],
+                weights[name].dim(),
+                rows,
+                role="weight" if rows.dims else "bias",
+                has_gaussian_prior=True,
+            )
+            for name, rows in self.sites.items()
         ]
 
+    def _sample_weights(self) -> list[Tensor]:
+        return [pyro.sample(site, prior) for site, prior in self.priors().items()]
+
     def state(self) -> list[Tensor]:
-        """Every parameter and buffer that the model's density depends on."""
         unused = set(map(id, self.initial_weights()))
         return [t for t in (*self.parameters(), *self.buffers()) if id(t) not in unused]
 
     def forward(self, x: Batch, y: Tensor | None = None) -> Tensor:
-        weights = [pyro.sample(site, prior) for site, prior in self.priors().items()]
+        weights = self._sample_weights()
         # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
         predicting = poutine.get_mask() is False
         mode = evaluating(self) if predicting else nullcontext()
@@ -187,7 +223,11 @@ class BNN(nn.Module):
         weighting = nullcontext() if size is None else poutine.scale(scale=size / count_examples(x))
         with pyro.plate("data", dim=-1), weighting:
             pyro.sample("y", observation, obs=y)
-        return output
+        return self.likelihood.in_users_units(output)
+
+    def as_argument(self, x: Batch) -> Batch:
+        # Inputs that are still to be standardised need all their digits until then.
+        return self.network_input(x) if self.input_centre is None else x
 
     def network_input(self, x: Batch) -> Batch:
         """`x` as the network sees it: standardised if `fit` did so, and in its precision."""
@@ -247,3 +287,10 @@ class BNN(nn.Module):
                 f"{tuple(expected)}"
             )
         return y.reshape(expected)
+
+
+def as_network(model: Model, use: str) -> BNN:
+    """`model`, for a `use` that needs the network inside it."""
+    if not isinstance(model, BNN):
+        raise ValueError(f"{use} is for a network given as net= or built by fit, not for model=")
+    return model

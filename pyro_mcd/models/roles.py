@@ -72,8 +72,8 @@ def assign_roles(net: nn.Module, layers: Layers = "all") -> dict[str, Role]:
 def check_usable(net: nn.Module) -> None:
     if any(isinstance(layer, PyroModule) for layer in net.modules()):
         raise ValueError(
-            "the network is or holds a PyroModule. Pass a plain nn.Module, or keep your own "
-            "Pyro model and train it with AutoDropout(model)."
+            "the network is or holds a PyroModule. Pass a plain nn.Module, or pass the whole "
+            "Pyro model as model=."
         )
     for place, *_ in _places(net).values():
         parameter = place.layer.get_parameter(place.name)

@@ -14,7 +14,7 @@ def plot_ppc(data: Any) -> Figure:
     """ArviZ's predictive check: the observed targets over data sets that the model simulates."""
     observed = _observed(data)
     draws = arviz_versions.datasets(data)["posterior_predictive"].sizes["draw"]
-    discrete = observed["y"].dtype.kind == "i"
+    discrete = all(values.dtype.kind == "i" for values in observed.values())
     figure = arviz_versions.predictive_check(data, min(REPLICATIONS, draws), discrete=discrete)
     return titled(figure, f"Predictive check: {observed.attrs.get('target', 'y')}")
 

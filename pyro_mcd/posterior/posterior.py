@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.checks import check_count
-from pyro_mcd._utils.devices import resolve_device
+from pyro_mcd._utils.devices import model_device, resolve_device
 from pyro_mcd._utils.limits import check_numbers, check_work
-from pyro_mcd._utils.notices import collected_notices
+from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.turns import in_turn, takes_turns
 from pyro_mcd._utils.writing import PathLike
 from pyro_mcd.curvature.covariance import Curvature
@@ -27,10 +27,11 @@ from pyro_mcd.io.model_file import read_model, write_model
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.methods.base import Fit
 from pyro_mcd.models.batch import count_examples, to_device
-from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.bnn import as_network
+from pyro_mcd.models.hand_written.model import NoPriorDrawsError
 from pyro_mcd.posterior.conformal import Conformal
 from pyro_mcd.posterior.plain_network import plain_network
-from pyro_mcd.predictive.draws import Draws
+from pyro_mcd.predictive.draws import site_values
 from pyro_mcd.predictive.prediction import Prediction
 from pyro_mcd.settings.settings import Settings
 
@@ -59,8 +60,12 @@ class Posterior:
         return repr(self.settings).replace("Settings", "Posterior", 1)
 
     @property
-    def model(self) -> BNN:
-        """The first member's Pyro model. It takes tensors in the user's units."""
+    def model(self) -> Any:
+        """The first member's Pyro model, called as `model(x, y)` on the tensors of `encode`.
+
+        It takes, observes and returns the user's units: see `BNN`. A hand-written model returns
+        what it always did.
+        """
         return self._fit.member().model
 
     @property
@@ -131,16 +136,14 @@ class Posterior:
         It takes and gives your units: means, logits or log rates. That approximates the
         predictive mean, which averages over networks and not over weights.
         """
-        model, guide = self._fit.member(member)
+        chosen = self._fit.member(member)
+        model, guide = as_network(chosen.model, "mean_network"), chosen.guide
         means = dict(zip(model.sites, guide.mean_weights(list(model.sites)), strict=True))
         return plain_network(model, means, self.targets.columns)
 
     def encode(self, x: Any) -> Any:
         """`x` as the tensors that `model` and `mean_network()` take, on their device."""
-        model = self.model
-        rows = to_device(self.inputs.encode(x), model.initial_weights()[0].device)
-        # Inputs that are still to be standardised need all their digits until then.
-        return model.network_input(rows) if model.input_centre is None else rows
+        return self.model.as_argument(to_device(self.inputs.encode(x), self.model.device))
 
     def predict(self, x: Any, draws: int = 500, seed: int = 0) -> Prediction:
         """The predictive distribution of new rows, from `draws` sets of weights."""
@@ -161,19 +164,23 @@ class Posterior:
         """Predictions for `x` as ArviZ data: an `InferenceData` in 0.23, a `DataTree` in 1.x.
 
         It has the posterior and prior predictive and the inputs; with `y`, the observed data and
-        pointwise log-likelihood; and with `weights`, every site's draws from the guide.
+        pointwise log-likelihood; and with `weights`, every weight's draws from the guide. A
+        hand-written model's other latent variables are always there, with its plates as dimensions.
         """
         x, y = labelled(x, y)
         chains, draws = self._fit.chain_layout(check_count("draws", draws))
         posterior = self.predict(x, draws, seed)
-        with collected_notices():  # They would be the same again.
-            prior = self.predict_prior(x, draws, seed)
-        sites = {}
+        axes = self.model.site_axes(weights) if self.members or weights else {}
         if weights:
             check_numbers("the weights", draws, self.model.weight_count)
-            sites = Draws(self.members, draws, seed).weights()
+        sites = {n: (axes[n], v) for n, v in site_values(self.members, draws, seed, axes).items()}
+        with collected_notices():  # They would be the same again.
+            prior = self.predict_prior(x, draws, seed)
+        prior_or_none = prior if self.settings.model is None or _can_be_drawn(prior) else None
         with collected_notices():
-            return to_arviz(posterior, prior, sites, x, y, self.inputs, self.targets, chains)
+            return to_arviz(
+                posterior, prior_or_none, sites, x, y, self.inputs, self.targets, chains
+            )
 
     def train_further(
         self,
@@ -261,12 +268,22 @@ class Posterior:
         )
 
 
+def _can_be_drawn(prior: Prediction) -> bool:
+    try:
+        prior.sample()
+    except NoPriorDrawsError as error:
+        notify(f"The prior is left out: {error}.")
+        return False
+    return True
+
+
 @in_turn()
 @torch.inference_mode(False)
 def load(
     path: PathLike,
     *,
     net: nn.Module | None = None,
+    model: Callable[..., Any] | None = None,
     likelihood: Likelihood | None = None,
     guide: Callable[..., Any] | None = None,
     device: str | torch.device = "auto",
@@ -275,12 +292,14 @@ def load(
 
     Args:
         path: the file.
-        net, likelihood, guide: whichever of these were your own code, such as a network of the
-            same class or Pyro's `AutoNormal`. Their weights come from the file.
+        net, model, likelihood, guide: whichever of these were your own code, such as a network of
+            the same class or Pyro's `AutoNormal`. Their weights come from the file.
         device: where to put it; "auto" takes CUDA if there is one.
     """
-    place = resolve_device(device)
-    return Posterior(read_model(path, place, net=net, likelihood=likelihood, guide=guide))
+    place = resolve_device(device if model is None else model_device(device))
+    return Posterior(
+        read_model(path, place, net=net, model=model, likelihood=likelihood, guide=guide)
+    )
 
 
 def objective(posteriors: Sequence[Posterior]) -> dict[str, float]:

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed, threads
+from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.jacobian import Jacobian
 from pyro_mcd.curvature.shifts import Shifts
 from pyro_mcd.guides.fitted import FittedGuide
+from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, blocks, count_examples, parts, take, to_device
 from pyro_mcd.models.bindings import Bindings
-from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.bnn import BNN, as_network
 from pyro_mcd.models.layers import evaluating
 from pyro_mcd.predictive.mixture import Mixture, Shifted
 
@@ -34,12 +36,16 @@ class NonFiniteOutputError(ValueError):
 class Member(NamedTuple):
     """One fit: its Pyro model and guide."""
 
-    model: BNN
+    model: Model
     guide: FittedGuide
+
+    @property
+    def network(self) -> BNN:
+        return as_network(self.model, "curvature")
 
     def jacobian(self) -> Jacobian:
         """At the mean weights."""
-        return Jacobian(self.model, self.guide.mean_weights(list(self.model.sites)))
+        return Jacobian(self.network, self.guide.mean_weights(list(self.model.sites)))
 
 
 class Draws:
@@ -59,26 +65,14 @@ class Draws:
     ) -> None:
         self.count = count
         self._weights_per_draw = members[0].model.weight_count
-        keep = count * self._weights_per_draw <= WEIGHT_BUDGET
-        self._sources = [
-            _Source(
-                member, len(range(index, count, len(members))), spawn_seed(seed, index), keep, prior
-            )
-            for index, member in enumerate(members[:count])
-        ]
+        self._sources = [_Source(*share, prior) for share in shares(members, count, seed)]
         for source, member, curvature in zip(self._sources, members, curvatures, strict=False):
             source.add_curvature(curvature, member)
-
-    def weights(self) -> dict[str, Tensor]:
-        """Every draw of every site, along a leading axis."""
-        groups = [group for source in self._sources for group in source.weight_groups()]
-        names = self._sources[0].model.sites
-        return {name: torch.cat([group[i] for group in groups]) for i, name in enumerate(names)}
 
     def mixtures(self, chunks: Iterable[Batch], width: int) -> Iterator[tuple[slice, Mixture]]:
         """The predictive distribution of consecutive blocks of rows; `width` outputs per row."""
         done = 0
-        for batches in _gathered(chunks, max(1, OUTPUT_BUDGET // (self.count * width))):
+        for batches in gathered(chunks, max(1, OUTPUT_BUDGET // (self.count * width))):
             block = slice(done, done := done + sum(map(count_examples, batches)))
             yield block, self.mixture_by_scale(*batches)(1.0)
 
@@ -106,34 +100,19 @@ class Draws:
             yield
 
 
-class _Source:
-    """One member's draws. It copies the member's state, so more training cannot change them."""
+class SiteDraws:
+    """One member's draws of its latent sites, in groups that fit the budget."""
 
-    @torch.inference_mode(False)  # Derivatives cannot be taken through inference tensors.
     def __init__(self, member: Member, count: int, seed: int, keep: bool, prior: bool) -> None:
         model, guide = member
-        self.model, self._count, self._seed, self._keep = model, count, seed, keep
-        state = model.state()
-        self._bindings, self._state = Bindings(model, state), [t.detach().clone() for t in state]
-        self._device = model.initial_weights()[0].device
+        self.names, self._count, self._keep = list(model.sites), count, keep
+        self._sampler = (
+            model.prior_sampler(seed) if prior else guide.sampler(self.names, count, seed)
+        )
         self._group_size = max(1, WEIGHT_BUDGET // model.weight_count)
         self._kept: list[list[Tensor]] | None = None
-        self._shifts: Shifts | None = None
-        self._likelihood_state = [tensor.cpu() for tensor in self._state]
-        if prior:
-            self._sampler = model.prior_sampler(seed)
-            return
-        self._sampler = guide.sampler(list(model.sites), count, seed)
-        places = {id(tensor): place for place, tensor in enumerate(state)}
-        for name, values in guide.likelihood_draws(count, seed).items():
-            place = places[id(model.get_parameter(name))]
-            self._likelihood_state[place] = values.reshape(count, 1, -1).cpu()
 
-    @torch.inference_mode(False)
-    def add_curvature(self, curvature: Curvature, member: Member) -> None:
-        self._shifts = Shifts(curvature, member.jacobian(), self._count, self._seed)
-
-    def weight_groups(self) -> Iterator[list[Tensor]]:
+    def groups(self) -> Iterator[list[Tensor]]:
         if self._kept is not None:
             return iter(self._kept)
         every, size = range(self._count), self._group_size
@@ -142,6 +121,51 @@ class _Source:
             return groups
         self._kept = list(groups)
         return iter(self._kept)
+
+
+def shares(
+    members: Sequence[Member], count: int, seed: int
+) -> Iterator[tuple[Member, int, int, bool]]:
+    """Each member, with its number of draws, its seed, and whether they are few enough to keep."""
+    keep = count * members[0].model.weight_count <= WEIGHT_BUDGET
+    for index, member in enumerate(members[:count]):
+        yield member, len(range(index, count, len(members))), spawn_seed(seed, index), keep
+
+
+def site_values(members: Sequence[Member], count: int, seed: int, names: Iterable[str]) -> Tensors:
+    """Every draw of these sites, along a leading axis: the very ones that a prediction uses."""
+    values: dict[str, list[Tensor]] = {name: [] for name in names}
+    for share in shares(members, count, seed) if values else ():
+        draws = SiteDraws(*share, prior=False)
+        for group in draws.groups():
+            for name, found in values.items():
+                found.append(group[draws.names.index(name)])
+    return {name: torch.cat(found) for name, found in values.items()}
+
+
+class _Source:
+    """One member's draws. It copies the member's state, so more training cannot change them."""
+
+    @torch.inference_mode(False)  # Derivatives cannot be taken through inference tensors.
+    def __init__(self, member: Member, count: int, seed: int, keep: bool, prior: bool) -> None:
+        model, guide = member.network, member.guide
+        self.model, self._count, self._seed = model, count, seed
+        self.weights = SiteDraws(member, count, seed, keep, prior)
+        state = model.state()
+        self._bindings, self._state = Bindings(model, state), [t.detach().clone() for t in state]
+        self._device = model.initial_weights()[0].device
+        self._shifts: Shifts | None = None
+        self._likelihood_state = [tensor.cpu() for tensor in self._state]
+        if prior:
+            return
+        places = {id(tensor): place for place, tensor in enumerate(state)}
+        for name, values in guide.likelihood_draws(count, seed).items():
+            place = places[id(model.get_parameter(name))]
+            self._likelihood_state[place] = values.reshape(count, 1, -1).cpu()
+
+    @torch.inference_mode(False)
+    def add_curvature(self, curvature: Curvature, member: Member) -> None:
+        self._shifts = Shifts(curvature, member.jacobian(), self._count, self._seed)
 
     def predict(self, batches: Sequence[Batch]) -> tuple[Tensor, Tensor | None]:
         """Each draw's outputs and the curvature's shifts, in float64 on the CPU."""
@@ -157,7 +181,7 @@ class _Source:
             own_noise,
         ):
             widths = [self._widths(x) for x in batches]
-            by_group = [self._outputs(group, batches, widths) for group in self.weight_groups()]
+            by_group = [self._outputs(group, batches, widths) for group in self.weights.groups()]
             output = _joined(by_group, 0).cpu().double()
             shifts = None if self._shifts is None else self._shifts.at(*batches)
             if not all(part.sum().isfinite() for part in (output, shifts) if part is not None):
@@ -198,7 +222,7 @@ def _joined(tensors: list[Tensor], axis: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, axis)
 
 
-def _gathered(chunks: Iterable[Batch], rows: int) -> Iterator[list[Batch]]:
+def gathered(chunks: Iterable[Batch], rows: int) -> Iterator[list[Batch]]:
     """Up to `rows` rows at a time. A loader's batches go together, so as to share their draws."""
     batches: list[Batch] = []
     held = numbers = 0

@@ -16,11 +16,11 @@ from pyro_mcd.guides.external import ExternalGuide
 from pyro_mcd.guides.fitted import FittedGuide
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.likelihoods.base import as_likelihood
+from pyro_mcd.models.base import Model
 from pyro_mcd.models.bnn import BNN, Lengthscale
 from pyro_mcd.models.introspection.checks import check_likelihood, check_network
 from pyro_mcd.models.layers import reinitialised
 from pyro_mcd.models.mlp import MLP
-from pyro_mcd.models.profile import Profile
 from pyro_mcd.models.roles import last_layer
 from pyro_mcd.settings.settings import Settings
 
@@ -34,23 +34,34 @@ def build_replica(
     reset: bool = False,
 ) -> Replica:
     """An untrained fit. With `reset`, the user's network gets new starting weights."""
+    x, y, device = problem.x, problem.y, problem.like.device
+    size = len(y if indices is None else indices)
+    with seeded(seed, device):
+        model: Model
+        if problem.hand_written is None:
+            model = _bnn(settings, problem, size, reset)
+        else:
+            model = copy.deepcopy(problem.hand_written)
+            model.data_size = problem.like.new_tensor(size)
+        return Replica(model, _guide(settings, model, problem), x, y, seed, indices, problem.epochs)
+
+
+def _bnn(settings: Settings, problem: Problem, size: int, reset: bool) -> BNN:
     assert settings.likelihood is not None
     x, y, device = problem.x, problem.y, problem.like.device
     likelihood = copy.deepcopy(as_likelihood(settings.likelihood))
     likelihood.adapt(y, problem.y_scaling.unit)
     width = likelihood.width(problem.columns)
-    with seeded(seed, device):
-        net = _network(settings, x, width, reset)
-        layers = settings.layers or "all"
-        if layers == "last" and problem.profile is not None:
-            layers = last_layer(net, problem.profile.widths)
-        size = len(y if indices is None else indices)
-        model = BNN(net, 1.0, likelihood, data_size=size, layers=layers).to(device)
-        model.set_prior(_lengthscales(settings, model))
-        if settings.net is not None:
-            check_network(model, x, width)
-        check_likelihood(model, width)
-        return Replica(model, _guide(settings, model, problem), x, y, seed, indices, problem.epochs)
+    net = _network(settings, x, width, reset)
+    layers = settings.layers or "all"
+    if layers == "last" and problem.profile is not None:
+        layers = last_layer(net, problem.profile.widths)
+    model = BNN(net, 1.0, likelihood, data_size=size, layers=layers).to(device)
+    model.set_prior(_lengthscales(settings, model))
+    if settings.net is not None:
+        check_network(model, x, width)
+    check_likelihood(model, width)
+    return model
 
 
 def prior_units(settings: Settings, model: BNN) -> tuple[Tensor, float | None]:
@@ -93,7 +104,7 @@ def _network(settings: Settings, x: Any, width: int, reset: bool) -> nn.Module:
     return net
 
 
-def _guide(settings: Settings, model: BNN, problem: Problem) -> FittedGuide:
+def _guide(settings: Settings, model: Model, problem: Problem) -> FittedGuide:
     if callable(settings.guide):
         guide = settings.guide(model)
         if not callable(guide):
@@ -101,19 +112,22 @@ def _guide(settings: Settings, model: BNN, problem: Problem) -> FittedGuide:
         return guide if isinstance(guide, RowGuide) and guide.is_set_up else ExternalGuide(guide)
     if not settings.traits.rates:
         return settings.traits.guide_class(model)
-    guide = settings.traits.guide_class(model, _rates(settings, model, problem.profile))
+    guide = settings.traits.guide_class(model, _rates(settings, model, problem))
     if settings.net is not None:
         guide.rescale()  # It may be trained, and should not start by shrinking.
     return guide
 
 
-def _rates(settings: Settings, model: BNN, profile: Profile | None) -> Any:
+def _rates(settings: Settings, model: Any, problem: Problem) -> Any:
     rates: Any = settings.drop_rate
-    if isinstance(rates, Mapping):
-        return rates
+    profile = problem.profile
+    if isinstance(rates, Mapping) or (problem.hand_written and not model.matrices):
+        return rates or 0.0
     if not isinstance(rates, tuple):
         # A row of such a layer is a whole colour channel, or all of a grey image.
         rates = (0.0 if profile and profile.starts_with_convolution else rates, rates)
+    if problem.hand_written is not None:
+        return {site.name: rates[not site.reads_inputs] for site in model.matrices}
     matrices = (name for name, p in model.net.named_parameters() if p.dim() > 1)
     first = f"net.{next(iter(profile.widths) if profile else matrices, '')}"
     return {site: rates[site != first] for site, rows in model.sites.items() if rows.dims}

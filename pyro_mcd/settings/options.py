@@ -19,12 +19,20 @@ class Options:
         "statistics.",
         one_of(True, False, None),
     )
+    equal_budget: bool = keyword(
+        "whether the search tries a fixed number of candidates, however few the guide has of its "
+        "own. `compare` sets it, so that no guide wins by being tuned more.",
+        one_of(True, False),
+        default=False,
+    )
     seed: int = keyword(
         "fixes every random choice. Global random states are left as they were.",
         partial(check_count, minimum=0),
         default=0,
     )
-    device: str | torch.device = keyword('"auto" takes CUDA if there is one.', default="auto")
+    device: str | torch.device = keyword(
+        '"auto" takes CUDA if there is one; with `model`, the CPU.', default="auto"
+    )
     compile: bool | Literal["auto"] = keyword(
         'whether to compile the step; "auto" does when it pays.',
         one_of(True, False, "auto"),

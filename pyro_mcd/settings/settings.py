@@ -20,21 +20,31 @@ from pyro_mcd.guides.named import GUIDES, GuideTraits, guide_names, split_name, 
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.likelihoods.named import LIKELIHOODS
-from pyro_mcd.models.bnn import BNN, Lengthscale
+from pyro_mcd.models.bnn import Lengthscale
 from pyro_mcd.models.mlp import ACTIVATIONS
 from pyro_mcd.models.roles import Layers
 from pyro_mcd.settings.keywords import check_keywords, keyword, one_of
 
-Guide = str | Callable[[BNN], Any]
+Guide = str | Callable[..., Any]
 DropRate = float | tuple[float, float] | Mapping[str, float]
 
 
 _NETWORKS, _ALL = ("svi", "nuts"), ("svi", "nuts", "gp")
+# What a hand-written model says for itself, or has no use for.
+_NOT_WITH_MODEL = (
+    *("net", "layers", "hidden", "activation", "gate"),
+    *("likelihood", "noise_scale", "lengthscale", "curvature"),
+)
 
 
 def _check_net(name: str, net: Any) -> None:
     if not isinstance(net, nn.Module):
         raise TypeError(f"net must be a torch.nn.Module, got {type(net).__name__}")
+
+
+def _check_model(name: str, model: Any) -> None:
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"model must be a function or module, called as model(x, y), got {model!r}")
 
 
 def _check_layers(name: str, layers: Any) -> None:
@@ -82,13 +92,19 @@ class Settings:
         f"one of {', '.join(map(repr, GUIDES))}; or a function from a model to a guide, such as "
         "Pyro's `AutoNormal`. A name gives exactly that guide. 'dropout+curvature' and the like "
         "add the curvature, and 'laplace' is 'map+curvature'. Left out, it is dropout, with "
-        "curvature unless `net` is given.",
+        "curvature unless `net` or `model` is given.",
         _check_guide,
         methods=_ALL,
     )
     net: nn.Module | None = keyword(
         "your own network, which is copied. Without it, an MLP is built.",
         _check_net,
+        methods=_NETWORKS,
+    )
+    model: Callable[..., Any] | None = keyword(
+        "your own Pyro model, `model(x, y=None)`, with one observed site. It replaces the network, "
+        "the prior and the likelihood, and gets the rows as they are.",
+        _check_model,
         methods=_NETWORKS,
     )
     layers: Layers | None = keyword(
@@ -172,8 +188,11 @@ class Settings:
         for name in ("hidden", "activation", "gate"):
             if self.net is not None and getattr(self, name) is not None:
                 raise ValueError(f"pass net or {name}, not both: {name} describes a new network")
+        for name in _NOT_WITH_MODEL:
+            if self.model is not None and getattr(self, name) is not None:
+                raise ValueError(f"{name} is for a network that fit wraps, and not for model=")
         by_site = isinstance(self.drop_rate, Mapping) or isinstance(self.lengthscale, Mapping)
-        if by_site and self.net is None and self.hidden is None:
+        if by_site and self.is_built_in and self.hidden is None:
             raise ValueError("settings by site name need a known network: pass net or hidden")
         if self.traits.is_point and self.lengthscale == "learned":
             raise ValueError("a point estimate cannot learn its prior: both would shrink to zero")
@@ -190,13 +209,18 @@ class Settings:
         )
         if named and curvature is False:
             raise ValueError(f"the guide {self.guide!r} contradicts curvature=False")
-        if curvature is None and (named or (self.guide is None and self.net is None)):
+        if curvature is None and (named or (self.guide is None and self.is_built_in)):
             curvature = True
         for name in ("curvature_prior", "curvature_scale"):
             if not curvature and getattr(self, name) is not None:
                 raise ValueError(f"{name} has no meaning without curvature; pass curvature=True")
         object.__setattr__(self, "guide", guide)
         object.__setattr__(self, "curvature", curvature or None)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the network is the library's own MLP."""
+        return self.net is None and self.model is None
 
     def without_curvature(self) -> Self:
         return replace(self, curvature=None, curvature_prior=None, curvature_scale=None)
@@ -224,6 +248,8 @@ class Settings:
             values["layers"] = [getattr(choice, "__name__", choice) for choice in chosen]
         if callable(self.guide):
             values["guide"] = name_of(self.guide)
+        if self.model is not None:
+            values["model"] = name_of(self.model)
         return values | {"net": None if self.net is None else type(self.net).__name__}
 
     def __repr__(self) -> str:
@@ -242,7 +268,7 @@ class Settings:
     @property
     def shape(self) -> tuple[Any, ...]:
         """Equal for settings whose replicas can train in one step."""
-        network = self.net, self.hidden, self.activation, self.gate is None
+        network = self.net, self.model, self.hidden, self.activation, self.gate is None
         learned = isinstance(self.lengthscale, str)
         return self.guide, network, self.likelihood, learned, self.steps, self.batch_size
 
@@ -257,5 +283,6 @@ def takes(guide: Guide | None, setting: str) -> bool:
 
 def has_curvature(keywords: Mapping[str, Any]) -> bool:
     """Whether a fit with these keywords would have it."""
-    deciding: dict[str, Any] = {name: keywords.get(name) for name in ("guide", "net", "curvature")}
+    names = "guide", "net", "model", "curvature"
+    deciding: dict[str, Any] = {name: keywords.get(name) for name in names}
     return takes(deciding["guide"], "curvature") and bool(Settings(**deciding).curvature)

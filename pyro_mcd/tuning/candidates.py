@@ -1,5 +1,6 @@
 """Which settings a search tries. docs/tuning.md says how these lists were arrived at."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -42,8 +43,29 @@ _EXPENSIVE_SCALE_GRID: list[Changes] = [
     {"lengthscale": "learned", "kl_warmup": 1.0},
     {"lengthscale": 4.0, "kl_warmup": 1.0},
 ]
-# Other guides train one at a time.
-_SHORT_GRID: list[Changes] = [{"lengthscale": lengthscale} for lengthscale in (1.0, 3.0, 8.0)]
+_EXPENSIVE_PRIOR_GRID: list[Changes] = [{"lengthscale": scale} for scale in (1.0, 3.0, 8.0)]
+# For a guide that has only its prior to tune.
+_PRIOR_GRID: list[Changes] = [
+    {"lengthscale": lengthscale, "gate": gate}
+    for lengthscale, gate in zip(
+        (1.0, 0.3, 0.5, 2.0, 3.0, 4.0, 8.0, 16.0),
+        (1.0, 1.0, 5.0, 5.0, 15.0, 5.0, 15.0, 15.0),
+        strict=True,
+    )
+]
+# A hand-written model's prior is the user's, which leaves the rates or else the schedule.
+_MODEL_RATE_GRID: list[Changes] = [
+    {"drop_rate": rates}
+    for rates in [
+        *((0.0, rate) for rate in (0.0001, 0.001, 0.005, 0.02, 0.05)),
+        *[(0.01, 0.05), (0.05, 0.1), (0.05, 0.2)],
+    ]
+]
+_SCHEDULE_GRID: list[Changes] = [
+    {"learning_rate": rate, "kl_warmup": share}
+    for rate in (0.02, 0.01, 0.04, 0.08)
+    for share in (0.5, 0.1)
+]
 
 _HIDDEN_RATES = 0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35
 _INPUT_RATES = 0.0, 0.01, 0.05, 0.15
@@ -54,9 +76,11 @@ _WARMUPS = 0.25, 0.5, 0.75, 1.0
 
 def free_settings(given: Settings, real_targets: bool) -> set[str]:
     """The settings that a search may change. Empty if the user set all that call for one."""
-    free = {name for name in ("lengthscale", "steps") if getattr(given, name) is None}
-    if given.traits.rates == "tuned" and given.drop_rate is None:
-        free.add("drop_rate")
+    free = {"drop_rate"} if given.traits.rates == "tuned" and given.drop_rate is None else set()
+    if given.model is not None:
+        schedule = {n for n in ("learning_rate", "kl_warmup") if getattr(given, n) is None}
+        return free or (schedule if "learning_rate" in schedule else set())
+    free |= {name for name in ("lengthscale", "steps") if getattr(given, name) is None}
     if given.net is None and given.hidden is None:
         free |= {"hidden"} | {n for n in ("activation", "gate") if getattr(given, n) is None}
     if given.net is None and given.likelihood is None and real_targets:
@@ -75,14 +99,30 @@ def changed(settings: Settings, changes: Changes, free: set[str]) -> Settings:
 
 
 def first_grid(start: Settings, free: set[str], expensive: bool = False) -> list[Settings]:
-    grid = _SCALE_GRID if start.traits.learns_scales else _RATE_GRID
-    if expensive and start.traits.learns_scales:
-        grid = _EXPENSIVE_SCALE_GRID
-    elif expensive and "drop_rate" in free:
-        grid = _EXPENSIVE_RATE_GRID
-    elif expensive or callable(start.guide):
-        grid = _SHORT_GRID
+    if start.model is not None:
+        grid = _MODEL_RATE_GRID if "drop_rate" in free else _SCHEDULE_GRID
+    elif start.traits.learns_scales:
+        grid = _EXPENSIVE_SCALE_GRID if expensive else _SCALE_GRID
+    elif "drop_rate" in free:
+        grid = _EXPENSIVE_RATE_GRID if expensive else _RATE_GRID
+    else:
+        grid = _EXPENSIVE_PRIOR_GRID if expensive else _PRIOR_GRID
     return [changed(start, point, free) for point in grid]
+
+
+def further(centre: Settings, free: set[str]) -> Iterator[Settings]:
+    """Settings ever further from `centre`, to spend what is left of a fixed budget on."""
+    seen, frontier = {repr(centre)}, deque([centre])
+    while frontier:
+        settings = frontier.popleft()
+        changes, rate = list(moves(settings, free - {"learning_rate"})), settings.learning_rate
+        if "learning_rate" in free and rate:
+            changes += [{"learning_rate": float(f"{rate * f:.3g}")} for f in (0.7, 1.4)]
+        for near in (replace(settings, **change) for change in changes):
+            if repr(near) not in seen:
+                seen.add(repr(near))
+                frontier.append(near)
+                yield near
 
 
 def moves(best: Settings, free: set[str]) -> Iterator[Changes]:

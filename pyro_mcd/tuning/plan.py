@@ -12,6 +12,7 @@ from pyro_mcd.guides.dropout import DEFAULT_RATE
 from pyro_mcd.inference.engine.trainer import EXPENSIVE_MULTIPLICATIONS
 from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND
 from pyro_mcd.models.batch import count_examples, parts
+from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.held_out import Fold, validation_folds
 
@@ -20,6 +21,7 @@ FOUR_FOLD_ROWS = 600
 LARGE_ROWS = 4000
 CHEAP_WEIGHTS = 20_000
 ENSEMBLE = 4
+MODEL_BATCH = 512
 # For an expensive network: the forward multiplications of one fit, some minutes' work on a CPU; the
 # epochs that it gets, if they are within that; and the share of them that a candidate gets.
 FIT_MULTIPLICATIONS = 2e12
@@ -60,9 +62,10 @@ class Plan:
     def of(cls, given: Settings, problem: Problem, seed: int) -> Self:
         rows = problem.size
         large = rows >= LARGE_ROWS
-        built_in = given.net is None and isinstance(given.guide, str)
+        built_in = given.is_built_in and isinstance(given.guide, str)
         thorough = built_in and _weights(given, problem) <= CHEAP_WEIGHTS
-        count = 1 if large or not thorough else 4 if rows <= FOUR_FOLD_ROWS else 2
+        cheap = thorough or (given.model is not None and isinstance(given.guide, str))
+        count = 1 if large or not cheap else 4 if rows <= FOUR_FOLD_ROWS else 2
         folds = validation_folds(problem, count, seed)
         start = with_defaults(given, problem)
         if step_multiplications(start.schedule.batch_size, problem) >= EXPENSIVE_MULTIPLICATIONS:
@@ -70,7 +73,8 @@ class Plan:
             return cls(folds, 1, steps, steps, large, thorough=False, expensive=True)
         short, long = (2000, 10_000) if large else (1000, 4000)
         if not thorough:
-            long = 3 * short
+            # A hand-written model's latent variables need the fit to converge, so it is never cut.
+            long = 3 * short if given.model is None else short
         if given.steps is not None:
             short, long = min(short, given.steps), min(long, given.steps)
         return cls(folds, 4 if large else 8, short, long, large, thorough)
@@ -82,6 +86,8 @@ class Plan:
 
 def with_defaults(given: Settings, problem: Problem) -> Settings:
     """Where a search starts, and what is used if there is none."""
+    if problem.hand_written is not None:
+        return given.filled(_model_defaults(given, problem.hand_written, problem.size))
     batch_size = _default_batch_size(problem)
     defaults: dict[str, Any] = {
         "likelihood": LIKELIHOOD_OF_KIND[problem.kind],
@@ -101,6 +107,21 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
         normalised = given.layers != "last" and _is_large_and_normalised(given.net)
         defaults["drop_rate"] = NORMALISED_DROP_RATE if normalised else DEFAULT_RATE
     return given.filled(defaults)
+
+
+def _model_defaults(given: Settings, model: HandWritten, rows: int) -> dict[str, Any]:
+    batch_size = min(rows, MODEL_BATCH) if model.form.takes_batches else rows
+    epoch = math.ceil(rows / (given.batch_size or batch_size))
+    defaults: dict[str, Any] = {
+        "ensemble": 1,
+        "steps": max(3000, FEWEST_EPOCHS * epoch),
+        "batch_size": batch_size,
+        "learning_rate": 0.02,
+        "kl_warmup": 0.5 if model.matrices else 0.0,
+    }
+    if given.traits.rates and model.matrices:
+        defaults["drop_rate"] = DEFAULT_RATE
+    return defaults
 
 
 def step_multiplications(batch_size: int, problem: Problem) -> float:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 
@@ -63,19 +64,23 @@ class Choice:
 
 
 def choose(
-    given: Settings, problem: Problem, seed: int, engine: Engine, progress: bool | None
+    given: Settings,
+    problem: Problem,
+    seed: int,
+    engine: Engine,
+    progress: bool | None,
+    equal_budget: bool = False,
 ) -> Choice:
     start = with_defaults(given, problem)
     free = candidates.free_settings(given, problem.kind == "real")
-    if not free:
+    if not free or (problem.hand_written is not None and not problem.hand_written.matrices):
         return Choice(start, engine)
     if reason := _reason_not_to_tune(start, problem):
         used = {name: value for name, value in start.shown().items() if name in free}
         used.pop("noise_scale", None)
         notify(f"{reason}, so unset settings get defaults: {used}.")
         return Choice(start, engine)
-    assert start.likelihood is not None
-    if not as_likelihood(start.likelihood).learns_noise:
+    if start.likelihood is not None and not as_likelihood(start.likelihood).learns_noise:
         free.discard("noise_scale")
     plan = Plan.of(given, problem, seed)
     if not plan.thorough:
@@ -93,8 +98,12 @@ def choose(
     validator = Validator(problem, plan, free, seed, searching, progress)
     clock = time.perf_counter()
     try:
-        best = _search(replace(start, steps=plan.short), validator)
-        settings = _final_settings(best, validator, start.steps if plan.expensive else given.steps)
+        # A point estimate is never mixed, but may spend the second member's steps on a second seed.
+        may_mix = "ensemble" in free or start.ensemble != 1 or (equal_budget and not given.ensemble)
+        members = 2 if plan.thorough and may_mix else 1
+        best = _search(replace(start, steps=plan.short), validator, members, equal_budget)
+        tunes_steps = "steps" in free and not plan.expensive
+        settings = _final_settings(best, validator, None if tunes_steps else start.steps)
     except KeyboardInterrupt:
         if validator.results:
             best = _ranked(validator.results)[0]
@@ -136,23 +145,29 @@ def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:
     return "This network is too expensive to tune" if cost > 0.9 * FIT_MULTIPLICATIONS else None
 
 
-def _search(start: Settings, validator: Validator) -> Result:
+def _search(start: Settings, validator: Validator, members: int, equal_budget: bool) -> Result:
     plan, free = validator.plan, validator.free
 
-    def try_new(stage: str, proposals: list[Settings]) -> None:
-        tried = {repr(result.settings) for result in validator.results}
+    def topped_up(proposals: list[Settings], budget: int, tried: Collection[str]) -> list[Settings]:
         fresh = {repr(settings): settings for settings in proposals if repr(settings) not in tried}
-        validator.run(stage, list(fresh.values()))
+        spare = candidates.further(proposals[0], free) if equal_budget and proposals else ()
+        unseen = (s for s in spare if repr(s) not in tried and repr(s) not in fresh)
+        return [*fresh.values(), *islice(unseen, max(0, budget - len(fresh)))]
+
+    def try_new(stage: str, proposals: list[Settings], budget: int = 0) -> None:
+        tried = {repr(result.settings) for result in validator.results}
+        validator.run(stage, topped_up(proposals, budget, tried))
 
     def leaders(count: int) -> list[Settings]:
         return [result.settings for result in _ranked(validator.results)[:count]]
 
-    try_new("ladder", candidates.first_grid(start, free, plan.expensive))
+    grid = candidates.first_grid(start, free, plan.expensive)
+    try_new("ladder", grid, len(grid))
     at_once = max(1, plan.replicas // len(plan.folds))
     if plan.thorough:
         (best,) = leaders(1)
         moves = islice(candidates.moves(best, free), plan.replicas)
-        try_new("refine", [replace(best, **move) for move in moves])
+        try_new("refine", [best, *(replace(best, **move) for move in moves)], plan.replicas)
         (best,) = leaders(1)
         noises = [{"likelihood": model} for model in candidates.NOISE_MODELS]
         try_new("noise", [candidates.changed(best, noise, free) for noise in noises])
@@ -161,19 +176,22 @@ def _search(start: Settings, validator: Validator) -> Result:
             rate = {"learning_rate": default_learning_rate(other, validator.problem)}
             changes = plan.other_architecture | rate
             try_new(
-                "architecture", [candidates.changed(s, changes, free) for s in leaders(at_once)]
+                "architecture",
+                [candidates.changed(s, changes, free) for s in leaders(at_once)],
+                at_once,
             )
 
-    mixes = plan.thorough and ("ensemble" in free or start.ensemble != 1)
-    members = 2 if mixes else 1
     # Stopping early regularises, so the longer run also tries more dropout where there is room.
     (best,) = leaders(1)
     room = max(1, at_once // members) if plan.thorough else 1
     runners_up = [s for s in leaders(room) if s.hidden == best.hidden][1:]
     finalists = [best, *candidates.more_dropout(best, free), *runners_up][:room]
+    finalists = topped_up(finalists, room, ()) if equal_budget else finalists
     final = []
     if "steps" in free or plan.long == plan.short:
-        final += validator.run("length", finalists, members) if mixes else validator.results[:]
+        final += (
+            validator.run("length", finalists, members) if members > 1 else validator.results[:]
+        )
     if plan.long > plan.short:
         final += validator.run("length", [replace(s, steps=plan.long) for s in finalists], members)
     return _ranked(final)[0]

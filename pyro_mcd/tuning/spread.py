@@ -41,7 +41,7 @@ def tune_spread(
     members = [Member(replica.model, replica.guide) for replica, _ in best.fits]
     each = len(members) // len(folds)
     by_fold = [members[at : at + (each if mixed else 1)] for at in range(0, len(members), each)]
-    units, prior = prior_units(settings, members[0].model)
+    units, prior = prior_units(settings, members[0].network)
     # The folds' own structure follows their rows, so that it is never the more expensive one.
     structure = "diagonal" if settings.curvature == "diagonal" else True
 

@@ -17,7 +17,8 @@ from pyro_mcd.inference.replica import Replica, Trained
 from pyro_mcd.likelihoods.any_noise import AnyNoise
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.models.batch import take
-from pyro_mcd.predictive.draws import Draws, Member, NonFiniteOutputError
+from pyro_mcd.predictive.draws import Member, NonFiniteOutputError
+from pyro_mcd.predictive.model_draws import draws_of
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.plan import Plan
@@ -92,7 +93,11 @@ class Validator:
             fits = self.latest[index * len(each) : (index + 1) * len(each)]
             single = self._score([(f, [fit]) for (f, _), fit in zip(each, fits, strict=True)])
             by_fold = [fits[start : start + members] for start in range(0, len(fits), members)]
-            mixed = self._score(list(enumerate(by_fold))) if members > 1 else None
+            mixed = (
+                self._score(list(enumerate(by_fold)))
+                if members > 1 and not settings.traits.is_point
+                else None
+            )
             self.results.append(Result(stage, settings, single, mixed, fits))
 
     def _replica(self, settings: Settings, fold: int, member: int) -> Replica:
@@ -114,7 +119,9 @@ class Validator:
                 return Score()
             rows = self.plan.folds[fold][1]
             x, y = take(problem.x, rows), problem.y[rows].cpu()
-            draws = Draws([Member(r.model, r.guide) for r, _ in fits], VALIDATION_DRAWS, self.seed)
+            draws = draws_of(
+                [Member(r.model, r.guide) for r, _ in fits], VALIDATION_DRAWS, self.seed
+            )
             try:
                 with draws.running(len(y)):
                     for block, mixture in draws.mixtures([x], problem.columns):

@@ -2,6 +2,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from pyro.infer.autoguide import AutoNormal
 
 import pyro_mcd as mcd
@@ -97,3 +98,21 @@ def test_a_dask_cluster_matches_a_serial_run(line, fixed):
             client.run(lambda: "pyro_mcd.inference.loop" in __import__("sys").modules).values()
         )
     pd.testing.assert_frame_equal(spread, untimed(*line(), **fixed))
+
+
+@pytest.mark.filterwarnings("ignore:.*collapsed")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"net": torch.nn.Linear(3, 1)},
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param({"hidden": (4,), "lengthscale": 2.0}, marks=pytest.mark.slow),
+    ],
+)
+def test_every_guide_gets_the_same_budget(line, options):
+    guides = ["dropout", "mean-field", "map", "concrete-dropout", "mixture"]
+    table = mcd.compare(
+        *line(40), guides, splits=[(range(32), range(32, 40))], draws=4, steps=45, **options
+    ).table
+    assert table.candidates.nunique() == table.tuning_steps.nunique() == 1
+    assert table.candidates.min() >= 8

@@ -25,7 +25,7 @@ from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.likelihoods.named import LIKELIHOODS
-from pyro_mcd.methods.nuts.sampling import START
+from pyro_mcd.methods.nuts.potentials import NetworkPotential
 from pyro_mcd.models.mlp import MLP
 from pyro_mcd.predictive import draws
 
@@ -170,7 +170,7 @@ class LikeCudnn(nn.RNN):
     ],
 )
 def test_gradients_of_a_recurrent_layer_avoid_cudnn(line, monkeypatch, options):
-    monkeypatch.setitem(START, "steps", 2)
+    monkeypatch.setitem(NetworkPotential.START, "steps", 2)
     x, y = line(20)
     posterior = mcd.fit(x, y, net=LikeCudnn(1, 1, batch_first=True), lengthscale=1.0, **options)
     assert posterior.predict(x, 4).epistemic_std.min() > 0
@@ -179,7 +179,7 @@ def test_gradients_of_a_recurrent_layer_avoid_cudnn(line, monkeypatch, options):
 
 @pytest.mark.filterwarnings("ignore:NUTS has not converged")
 def test_nuts_goes_on_if_the_compiler_fails(line, monkeypatch):
-    monkeypatch.setitem(START, "steps", 2)
+    monkeypatch.setitem(NetworkPotential.START, "steps", 2)
     monkeypatch.setattr(compiler, "has_compiler", lambda: True)
     monkeypatch.setattr(compiler, "_compile", mock.Mock(side_effect=RuntimeError("no Python.h")))
     options = {"guide": "nuts", "hidden": (2,), "samples": 4, "chains": 2, "tree_depth": 1}

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import pyro_mcd as mcd
-from pyro_mcd.methods.nuts import sampling
+from pyro_mcd.methods.nuts.potentials import NetworkPotential
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_every_guide_comes_back_whole(quick_fit, orchard, path, options):
     "options", [{"guide": "gp"}, {"guide": "nuts", "samples": 4, "tree_depth": 2}]
 )
 def test_the_references_come_back_whole(orchard, path, monkeypatch, options):
-    monkeypatch.setitem(sampling.START, "steps", 5)
+    monkeypatch.setitem(NetworkPotential.START, "steps", 5)
     posterior = mcd.fit(orchard(), "crop", **options)
     assert check_round_trip(posterior, orchard(), path).convergence == posterior.convergence
 

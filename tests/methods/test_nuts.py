@@ -5,10 +5,11 @@ import torch
 from torch import nn
 
 import pyro_mcd as mcd
-from pyro_mcd.guides.samples import SampleGuide
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.io import arviz_versions
-from pyro_mcd.methods import nuts
-from pyro_mcd.methods.nuts import sampling
+from pyro_mcd.methods.nuts.chains import judge
+from pyro_mcd.methods.nuts.potentials import LIKELIHOOD_PRIOR_STD, NetworkPotential
 
 pytestmark = pytest.mark.filterwarnings("ignore:NUTS has not converged")
 LINEAR = {"guide": "nuts", "hidden": (), "standardise": False, "chains": 2, "tree_depth": 4}
@@ -16,7 +17,7 @@ LINEAR = {"guide": "nuts", "hidden": (), "standardise": False, "chains": 2, "tre
 
 @pytest.fixture(autouse=True)
 def _short_start(monkeypatch):
-    monkeypatch.setitem(sampling.START, "steps", 30)
+    monkeypatch.setitem(NetworkPotential.START, "steps", 30)
 
 
 @pytest.mark.slow
@@ -47,7 +48,7 @@ def test_the_noise_is_sampled_too(line):
     start = float(mcd.Gaussian()(torch.zeros(1)).scale.log().detach())
     matrices = design @ design.T + np.exp(2 * logs)[:, None, None] * np.eye(10)
     energy = np.linalg.slogdet(matrices)[1] + np.linalg.inv(matrices) @ y @ y
-    weights = np.exp(-energy / 2 - ((logs - start) / nuts.LIKELIHOOD_PRIOR_STD) ** 2 / 2)
+    weights = np.exp(-energy / 2 - ((logs - start) / LIKELIHOOD_PRIOR_STD) ** 2 / 2)
     expected = np.sqrt(np.average(np.exp(2 * logs), weights=weights))
     assert posterior.predict(x, 800).aleatoric_std[0] == pytest.approx(expected, rel=0.1)
 
@@ -56,14 +57,14 @@ def test_convergence_is_judged_on_predictions_and_not_on_weights(line):
     """Negating both layers of a tanh unit leaves its function alone."""
     x = torch.tensor(line(20)[0], dtype=torch.float32)
     model = mcd.BNN(nn.Sequential(nn.Linear(3, 1, False), nn.Tanh(), nn.Linear(1, 1, False)))
-    shapes = {"net.0.weight": (1, 3), "net.2.weight": (1, 1)}
-    problem = type("Problem", (), {"x": x, "size": 20, "kind": "real"})
-    values = 1 + 0.1 * torch.randn(2, 300, 4)
+    model.likelihood = mcd.Gaussian(1.0)
+    problem = Problem(x, x[:, :1], "real", 1, None, Scaling.unchanged(), x)
+    values, potential = 1 + 0.1 * torch.randn(2, 300, 4), NetworkPotential(model, problem)
     values[1] *= -1
-    assert sampling._judge(model, SampleGuide(values, shapes), problem, 0).converged
+    assert judge(potential.result(values)[1], 0).converged
     values[1, :, 3] *= -1
     with pytest.warns(mcd.Notice, match="not converged"):
-        assert sampling._judge(model, SampleGuide(values, shapes), problem, 0).r_hat > 2
+        assert judge(potential.result(values)[1], 0).r_hat > 2
 
 
 def test_it_classifies_and_a_seed_repeats_it(line):

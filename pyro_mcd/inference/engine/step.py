@@ -16,9 +16,12 @@ from pyro_mcd.inference.layer_uses import per_example_uses
 from pyro_mcd.inference.per_example import LayerUse
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import Rates, adam_update
+from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, count_examples, each, take
 from pyro_mcd.models.bindings import Bindings
-from pyro_mcd.models.bnn import BNN
+
+# See `ReplicaStep._paces`.
+MAX_PACE = 30.0
 
 
 class ReplicaStep:
@@ -48,6 +51,10 @@ class ReplicaStep:
         self._bindings = Bindings(nn.ModuleList([self.model, self.guide]), [*trained, *fixed])
         self._shapes = [tensor.shape for tensor in trained]
         self._sizes = [tensor.numel() for tensor in trained]
+        places = {id(tensor): place for place, tensor in enumerate(trained)}
+        pairs = self.guide.latent_parameters()
+        self._scale_places = {places[id(m)]: places[id(s)] for m, s in pairs if id(m) in places}
+        self._pace = min(first.size**0.5, MAX_PACE)
         with torch.no_grad():
             flat = self._stack([nn.utils.parameters_to_vector(t) for t, _ in self._tensors])
             buffers = zip(*(fixed for _, fixed in self._tensors), strict=True)
@@ -57,7 +64,7 @@ class ReplicaStep:
     def signature(self) -> Hashable | None:
         """What fixes this step's operations, beside its inputs' shapes, if all its code is ours."""
         parts = [*self.model.modules(), *self.guide.modules()]
-        if not self.model.runner.is_traceable or not all(map(_is_ours, parts)):
+        if not self.model.is_traceable or not all(map(_is_ours, parts)):
             return None
         named = [*self.model.state_dict(keep_vars=True).items()]
         named += self.guide.state_dict(keep_vars=True).items()
@@ -86,8 +93,21 @@ class ReplicaStep:
             terms, gradient = self.gradient(x, y, uniform, normal, weights, flat, buffers)
         if self._shard is not None:
             self._shard.add_up(terms, gradient)
+        if self._scale_places:
+            step_size = step_size * self._paces(flat)
         adam_update(flat, gradient, mean, square, step_size)
         return terms
+
+    def _paces(self, flat: Tensor) -> Tensor:
+        """Adam's steps have one size, but a latent variable has the user's units.
+
+        Its mean therefore moves in units of σ √N, about what one row says of it, if that is over 1.
+        """
+        pieces = flat.split_with_sizes(self._sizes, -1)
+        paces = [torch.ones_like(piece) for piece in pieces]
+        for place, scale_place in self._scale_places.items():
+            paces[place] = (pieces[scale_place].exp() * self._pace).clamp_min(1)
+        return torch.cat(paces, -1)
 
     def gradient(
         self,
@@ -144,8 +164,7 @@ class ExternalStep:
         self.per_example: dict[str, LayerUse] = {}
         self.model, self.guide, self._bf16 = replica.model, replica.guide, bf16
         x = each(torch.clone, take(replica.x, slice(2)))
-        self.guide.example = x, replica.y[: count_examples(x)].clone()
-        self.guide(*self.guide.example)  # Pyro's guides make their parameters on first use.
+        self.guide.prepare(x, replica.y[: count_examples(x)].clone())
         self._leaves = self.guide.trained_tensors()
         if not self._leaves:
             raise ValueError("the guide has no Pyro parameters to train")
@@ -200,10 +219,10 @@ def _own_terms(
 
 
 @contextmanager
-def _conditions(model: BNN, noise_warmup: Tensor, bf16: bool) -> Iterator[None]:
+def _conditions(model: Model, noise_warmup: Tensor, bf16: bool) -> Iterator[None]:
     # Autocast narrows only the matrix products, so the KL and the likelihood stay float32.
     precision = torch.autocast(noise_warmup.device.type, torch.bfloat16) if bf16 else nullcontext()
-    with model.likelihood.warming_up(noise_warmup), precision:
+    with model.warming_up(noise_warmup), precision:
         yield
 
 

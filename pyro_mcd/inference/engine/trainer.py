@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd.inference.engine import compiler, cuda_graph
 from pyro_mcd.inference.engine.batches import Batches, StreamedBatches
 from pyro_mcd.inference.engine.native.library import kernels
@@ -100,7 +100,11 @@ class Trainer:
         numbers = len(seeds) * self._noise.width + len(replicas) * sum(
             part.numel() for part in parts(x)
         )
-        self._block = 1 if streams else max(1, BLOCK_NUMBERS.get(flat.device.type, 1) // numbers)
+        # Replicas take their steps in turn, so a few of them need not share the cache.
+        budget = BLOCK_NUMBERS.get(flat.device.type, 1) * (
+            min(len(replicas), 4) if flat.is_cpu and not engine.share_noise else 1
+        )
+        self._block = 1 if streams else max(1, budget // numbers)
         self._noise_values = len(replicas) * self._noise.width
         self._inputs: list[Tensor] = []  # Of the block's steps, as (steps, replicas or 1, ...).
         self._terms = flat.new_empty(schedule.steps, len(replicas), 2)
@@ -181,7 +185,7 @@ class Trainer:
         if not engine.compile or isinstance(self.step, ExternalStep):
             return False
         # Tracing freezes Python's control flow, so users' code is traced only on request.
-        is_ours = self.step.signature() is not None
+        is_ours = self.step.signature() is not None or self.step.model.is_checked
         return engine.compile is True or (is_ours and engine.reuse * steps >= STEPS_TO_TRACE)
 
     def _record(self, announce: Callable[[str], object]) -> None:
@@ -192,8 +196,37 @@ class Trainer:
         examples = [self._terms[0, 0], *(part[0, 0] for part in self._inputs), *state]
         with suppress(UnsupportedError):
             program = Program(lambda terms, *rest: terms.copy_(self._run(*rest)), examples)
-            if kernels() is not None:
+            if kernels() is None:
+                return
+
+            def replayed(*tensors: Tensor) -> Tensor:
+                program([terms := torch.empty(2), *tensors], 1, 1)
+                return terms
+
+            if self._follows(replayed, examples[1 : -len(state)], state):
                 self._program, self.mode = program, "compiled"
+
+    def _follows(
+        self, fast: compiler.Step, inputs: Sequence[Tensor], state: Sequence[Tensor]
+    ) -> bool:
+        """Whether a hand-written model's step is still itself, on other rows and noise.
+
+        It is not if the model reads a tensor's values in a way that tracing cannot see.
+        """
+        if not self.step.model.is_checked:
+            return True
+        *rows, uniform, normal, rates = inputs
+        axis = state[0].dim() - 1
+        picks = torch.arange(rows[0].shape[axis], device=rates.device).flip(0) // 2
+        other = [*(part.index_select(axis, picks) for part in rows), 1 - uniform, -normal, rates]
+        results = []
+        for run in (self._run, fast):
+            copies = [tensor.clone() for tensor in state]
+            results.append([run(*other, *copies), copies[1]])
+        return all(
+            ((a - b).abs() <= 1e-3 * a.abs() + 1e-4 * a.abs().max()).all()
+            for a, b in zip(*results, strict=True)
+        )
 
     def _check_batchable(self, inputs: Sequence[Tensor]) -> None:
         try:
@@ -213,9 +246,17 @@ class Trainer:
         state = self.step.state
         saved = SECONDS_SAVED_PER_STEP + SECONDS_SAVED_PER_NOISE_VALUE * self._noise_values
         pays = engine.compile != "auto" or engine.reuse * steps * saved > SECONDS_TO_COMPILE
-        self._run, self.mode = compiler.accelerated(
-            self._run, [*inputs, *state], self.step.signature(), announce, compiles=pays
-        )
+        unasked = engine.compile == "auto" and self.step.model.is_checked
+        with collected_notices() if unasked else nullcontext():
+            run, mode = compiler.accelerated(
+                self._run,
+                [*inputs, *state],
+                self.step.signature(),
+                announce,
+                compiles=pays and not unasked,
+            )
+        if self._follows(run, inputs, state):
+            self._run, self.mode = run, mode
         if state[0].is_cuda and self.mode != "eager":
             try:
                 self._run = cuda_graph.Replay(self._run, inputs, state)

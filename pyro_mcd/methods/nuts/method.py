@@ -10,14 +10,15 @@ from pyro_mcd._utils.plain import Plain, Schema, Tensors
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND, likelihood_name
 from pyro_mcd.methods.base import Convergence, Fit, Run, Task, check_single_process
-from pyro_mcd.methods.nuts.sampling import map_settings, point_estimates, sample
+from pyro_mcd.methods.nuts.potentials import point_estimates
+from pyro_mcd.methods.nuts.sampling import sample, start_settings
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 
 _SAVED = Schema(Convergence, "r_hat", "effective_draws", "divergences")
 
-DEFAULTS = {"lengthscale": 1.0, "chains": 4, "samples": 200, "tree_depth": 7}
+DEFAULTS = {"chains": 4, "samples": 200, "tree_depth": 7}
 MAX_WEIGHTS, MAX_MULTIPLICATIONS = 10_000, 5e6
 
 
@@ -53,7 +54,9 @@ def check(settings: Settings, problem: Problem, options: Options) -> None:
         raise ValueError("NUTS reads all the rows at every step, so it cannot take a DataLoader")
     if settings.lengthscale == "learned":
         raise ValueError("NUTS needs a fixed prior: give lengthscale as numbers")
-    model = build_replica(map_settings(_with_defaults(settings, problem)), problem, 0).model
+    model = build_replica(
+        start_settings(_with_defaults(settings, problem), problem), problem, 0
+    ).model
     weights = model.weight_count
     cost = problem.size * (problem.profile.multiplications if problem.profile else weights)
     if weights > MAX_WEIGHTS or cost > MAX_MULTIPLICATIONS:
@@ -62,7 +65,9 @@ def check(settings: Settings, problem: Problem, options: Options) -> None:
             f"{MAX_MULTIPLICATIONS:,.0f} for weights × rows; these are {weights:,} and "
             f"{cost:,.0f}. Use a smaller network, or a sample of the rows."
         )
-    built_in = likelihood_name(model.likelihood) is not None
+    if problem.hand_written is not None and (names := problem.hand_written.own.names):
+        raise ValueError(f"NUTS needs a prior on every parameter, and {names} have none")
+    built_in = likelihood_name(getattr(model, "likelihood", None)) is not None
     if points := [
         n for n in point_estimates(model) if not (built_in and n.startswith("likelihood."))
     ]:
@@ -72,8 +77,10 @@ def check(settings: Settings, problem: Problem, options: Options) -> None:
 
 
 def _with_defaults(given: Settings, problem: Problem) -> Settings:
-    defaults: dict[str, Any] = DEFAULTS | {"likelihood": LIKELIHOOD_OF_KIND[problem.kind]}
-    if given.net is None:
+    defaults: dict[str, Any] = dict(DEFAULTS)
+    if given.model is None:
+        defaults |= {"lengthscale": 1.0, "likelihood": LIKELIHOOD_OF_KIND[problem.kind]}
+    if given.is_built_in:
         defaults |= {"hidden": (50,), "activation": "relu"}
     return given.filled(defaults)
 
@@ -86,7 +93,6 @@ def _fit(settings: Settings, task: Task, run: Run) -> NutsFit:
     member, record, convergence = sample(
         settings, task.problem, task.seed, run.engine, run.progress
     )
-    task.problem.restore_units(member.model)
     return NutsFit(
         settings=settings,
         inputs=task.data.inputs,

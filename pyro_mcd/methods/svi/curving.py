@@ -74,7 +74,7 @@ def _widen_noise(member: Member, x: Batch, y: Tensor, settings: Settings) -> Non
     """
     from scipy.special import ndtri, stdtrit
 
-    likelihood, jacobian, rows = member.model.likelihood, member.jacobian(), len(y)
+    likelihood, jacobian, rows = member.network.likelihood, member.jacobian(), len(y)
     for _ in range(NOISE_ITERATIONS):
         fitted = Curvature.of(*_spectrum(member, [x], rows, settings, 0)).effective_parameters
         freedom = 1 + max(0.0, rows - fitted / y.shape[1])
@@ -88,7 +88,7 @@ def _widen_noise(member: Member, x: Batch, y: Tensor, settings: Settings) -> Non
 def _spectrum(
     member: Member, batches: Iterable[Batch], rows: int, settings: Settings, seed: int
 ) -> tuple[Spectrum, float | None]:
-    units, prior = prior_units(settings, member.model)
+    units, prior = prior_units(settings, member.network)
     return gauss_newton(
         member.jacobian(), batches, rows, settings.curvature or True, units, seed
     ), prior
@@ -104,7 +104,7 @@ def _scale_for_labels(
     members: Sequence[Member], curvatures: Sequence[Curvature], data: Dataset, seed: int
 ) -> float:
     """The widest that costs the training rows little. Rows that are fitted surely give little G."""
-    model, scored, rows = members[0].model, [], 0
+    model, scored, rows = members[0].network, [], 0
     with seeded(seed):
         for x, y in _batches(data, seed):
             example = model.network_input(to_device(take(x, slice(2)), curvatures[0].scale.device))

@@ -10,12 +10,15 @@ import torch
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.for_model import problem_with
 from pyro_mcd.data.problem import Problem, as_problem
 from pyro_mcd.data.scaling import take_units
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Record, Replica
+from pyro_mcd.models.base import Model
 from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.plan import with_defaults
@@ -35,9 +38,20 @@ def train_further(
 ) -> tuple[list[Member], list[Record]]:
     """Copies of the members after one more schedule, with no warm-up and a fresh Adam."""
     members = copy.deepcopy(members)
-    units, *_ = [take_units(model) for model, _ in members]
+    if not members[0].guide.trained_tensors():
+        raise ValueError(
+            "this posterior holds only a guide's draws; train the guide itself further"
+        )
     first = members[0].model
-    problem = as_problem(data, first.net, units, first.initial_weights()[0].device)
+    if isinstance(first, HandWritten):
+        problem, cost = problem_with(first, data), None
+        if not first.form.takes_batches:
+            given, fitted = (replace(each, batch_size=len(data)) for each in (given, fitted))
+    else:
+        units, *_ = [take_units(member.network) for member in members]
+        problem = as_problem(data, members[0].network.net, units, first.device)
+        assert problem.profile is not None
+        cost = None if first.is_traceable else problem.profile.multiplications
     usual = with_defaults(fitted, problem).schedule
     schedule = replace(
         usual,
@@ -50,11 +64,10 @@ def train_further(
     replicas = []
     for index, (model, guide) in enumerate(members):
         model.data_size = problem.like.new_tensor(problem.size)
-        model.likelihood.scale_noise(1 / (fitted.noise_scale or 1))
+        if fitted.noise_scale:
+            members[index].network.likelihood.scale_noise(1 / fitted.noise_scale)
         own_seed = spawn_seed(seed, index, 2)
         replicas.append(Replica(model, guide, problem.x, problem.y, own_seed, None, problem.epochs))
-    assert problem.profile is not None
-    cost = None if first.runner.is_traceable else problem.profile.multiplications
     records = train(replicas, schedule, Engine(multiplications=cost), progress=progress)
     if failures := [record.failure for record in records if record.failure]:
         raise DivergenceError(f"Training diverged: {failures[0]}.")
@@ -65,10 +78,11 @@ def train_further(
     return list(members), [in_users_units(record, problem) for record in records]
 
 
-def finish(model: BNN, problem: Problem, settings: Settings) -> None:
+def finish(model: Model, problem: Problem, settings: Settings) -> None:
     """Make a trained model ready to predict."""
-    problem.restore_units(model)
-    model.likelihood.scale_noise(settings.noise_scale or 1)
+    if isinstance(model, BNN):
+        problem.restore_units(model)
+        model.likelihood.scale_noise(settings.noise_scale or 1)
 
 
 def in_users_units(record: Record, problem: Problem) -> Record:

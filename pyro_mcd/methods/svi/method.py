@@ -21,7 +21,9 @@ from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.methods.base import Fit, Run, Task
 from pyro_mcd.methods.svi.curving import curve, widen_for_few_rows
 from pyro_mcd.methods.svi.further import finish, in_users_units, train_further
+from pyro_mcd.methods.svi.settled import report_unsettled
 from pyro_mcd.models.batch import parts
+from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.options import Options
@@ -50,7 +52,7 @@ class SVIFit(Fit):
         )
 
     def with_curvature(self, data: Dataset, asked: Settings, seed: int) -> Self:
-        size = self.members[0].model.data_size
+        size = self.members[0].network.data_size
         if size is not None and size != size.new_tensor(len(data)):
             notify(
                 f"The fit had {size:.0f} rows, and its curvature is that of these {len(data)}. "
@@ -98,6 +100,18 @@ def check(settings: Settings, problem: Problem, options: Options) -> None:
         choose_structure(settings.curvature, problem.size * problem.columns, weights)
     if problem.epochs is not None and settings.batch_size is not None:
         raise ValueError("a DataLoader makes its own batches, so leave batch_size out")
+    if problem.hand_written is not None:
+        _check_model(settings, problem.hand_written, problem.size)
+
+
+def _check_model(settings: Settings, model: HandWritten, rows: int) -> None:
+    if not model.form.takes_batches and (settings.batch_size or rows) < rows:
+        raise ValueError(
+            "the model's priors, factors or scales depend on its rows, so a minibatch cannot be "
+            "scaled correctly: leave batch_size out"
+        )
+    if scaled := [name for name, site in model.sites.items() if site.scaled_by_model]:
+        raise ValueError(f"the model scales its latent sites {scaled}; fit sets the scales itself")
 
 
 def fit_each(settings: Settings, tasks: Sequence[Task], run: Run) -> list[SVIFit | DivergenceError]:
@@ -119,7 +133,9 @@ def _choose(given: Settings, task: Task, run: Run) -> Choice:
     """Search, unless a checkpoint has the result. Of several processes, the first decides."""
     if run.checkpoint and (choice := run.checkpoint.restore_choice(given, run.engine)):
         return choice
-    choice = choose(given, task.problem, spawn_seed(task.seed), run.engine, run.progress)
+    choice = choose(
+        given, task.problem, spawn_seed(task.seed), run.engine, run.progress, run.equal_budget
+    )
     if choice.best_so_far:
         return choice
     if run.shard is not None:
@@ -170,6 +186,8 @@ def _assemble(
             members.append(Member(replica.model, replica.guide))
             records.append(in_users_units(record, task.problem))
     members[0].guide.report_on_training()
+    if not records[0].interrupted:
+        report_unsettled(members[0], task.problem, task.seed)
     fit = SVIFit(
         settings=choice.settings,
         inputs=task.data.inputs,
@@ -182,7 +200,7 @@ def _assemble(
     if not given.curvature:
         return fit
     rows = torch.from_numpy(task.problem.distinct_rows)
-    is_free = given.noise_scale is None and members[0].model.likelihood.learns_noise
+    is_free = given.noise_scale is None and members[0].network.likelihood.learns_noise
     if is_free and len(rows) < MIN_ROWS_TO_TUNE and task.data.stream is None:
         fit = replace(fit, settings=widen_for_few_rows(members, task.data, rows, fit.settings))
     return fit._finished(task.data, task.seed)

@@ -13,6 +13,8 @@ from pyro_mcd.inference.engine.native.formulas import FORMULAS
 # Their results depend on no tensor's values.
 _FACTORIES = {"arange", "full", "ones", "scalar_tensor", "zeros"}
 _FACTORIES |= {"full_like", "new_full", "new_ones", "new_zeros", "ones_like", "zeros_like"}
+# Beyond this, a product by a one-hot matrix costs more than Python does.
+_MOST_GROUPS = 256
 
 
 class UnsupportedError(Exception):
@@ -63,6 +65,8 @@ def _operations(name: str, out: Any, args: Any, kwargs: Mapping[str, Any]) -> li
     if name in _FACTORIES:
         return [Operation("copy", out, [out.clone()])]
     if out.dtype == torch.int64:  # Integers are held as floats, and only compared.
+        if name == "_to_copy" and out.abs().max() < 2**24:
+            return [Operation("trunc", out, [args[0]])]
         raise UnsupportedError(name)
     if name == "clone" or (name in ("copy", "_to_copy") and out.is_floating_point()):
         return [Operation("copy", out, [args[name == "copy"]])]
@@ -105,6 +109,51 @@ def _picked(source: Tensor, axis: int, index: Tensor) -> Tensor:
     return index == torch.arange(source.shape[-1])
 
 
+def _one_hot(source: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """For `source[index]`, as when each row takes its group's effect: a product by this matrix."""
+    (index, *others), groups = indices, len(source)
+    if (
+        others
+        or index is None
+        or index.dtype != torch.int64
+        or index.dim() != 1
+        or groups > _MOST_GROUPS
+    ):
+        raise UnsupportedError("index")
+    column = index[:, None]
+    picked = (column == torch.arange(groups)).bitwise_or(column == torch.arange(-groups, 0))
+    return torch.where(picked, torch.ones(()), torch.zeros(()))
+
+
+def _as_matrix(a: Tensor) -> Tensor:
+    """Not by `reshape`, which at this level would pass for a view even where it copies."""
+    return a.clone(memory_format=torch.contiguous_format).view(len(a), -1)
+
+
+def _indexed(source: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    return _one_hot(source, indices).mm(_as_matrix(source)).view(-1, *source.shape[1:])
+
+
+def _added_at(
+    source: Tensor,
+    indices: Sequence[Tensor | None],
+    values: Tensor,
+    accumulate: bool = False,
+    *_: Any,
+) -> Tensor:
+    picks = _one_hot(source, indices)
+    if not accumulate or values.shape != (len(picks), *source.shape[1:]):
+        raise UnsupportedError("index_put")
+    return source + picks.t().mm(_as_matrix(values)).view(source.shape)
+
+
+def _placed(gradient: Tensor, shape: Sequence[int], view: Any, *place: int) -> Tensor:
+    """The backward pass of a view of part of a tensor."""
+    whole = gradient.new_zeros(shape)
+    view(whole, *place).copy_(gradient)
+    return whole
+
+
 def _logsumexp(source: Tensor, axes: list[int], keepdim: bool = False) -> Tensor:
     top = source.amax(axes, keepdim=True)
     total = (source - top).exp().sum(axes, keepdim=True).log() + top
@@ -134,7 +183,7 @@ def _clamp(a: Tensor, low: Any = None, high: Any = None) -> Tensor:
 
 
 # Operations in terms of others. One that returns None is left as it is.
-_REWRITES: dict[str, Callable[..., Tensor | None]] = {
+_REWRITES: dict[str, Callable[..., Any]] = {
     "pow": _power,
     "clamp": _clamp,
     "reciprocal": lambda a: torch.ones(()) / a,
@@ -149,6 +198,14 @@ _REWRITES: dict[str, Callable[..., Tensor | None]] = {
     "linalg_vector_norm": lambda a, order=2, axes=None, keepdim=False: (
         (a * a).sum(axes, keepdim).sqrt() if order == 2 else None
     ),
+    "sgn": lambda a: torch.zeros_like(a).masked_fill(a > 0, 1).masked_fill(a < 0, -1),
+    "mv": lambda a, b: a.mm(b[:, None])[:, 0],
+    "log_sigmoid_forward": lambda a: (-_softplus(-a), torch.zeros_like(a)),
+    "log_sigmoid_backward": lambda gradient, a, _: gradient * (-a).sigmoid(),
+    "index": _indexed,
+    "index_put": _added_at,
+    "select_backward": lambda g, shape, *place: _placed(g, shape, torch.select, *place),
+    "slice_backward": lambda g, shape, *place: _placed(g, shape, torch.ops.aten.slice, *place),
     "gather": lambda a, axis, index: torch.where(_picked(a, axis, index), a, 0.0).sum(-1, True),
     "scatter_add": lambda a, axis, index, b: a + torch.where(_picked(a, axis, index), b, 0.0),
 }

@@ -1,0 +1,124 @@
+"""`as_posterior`: the result of the user's own training loop."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+
+from pyro_mcd._utils.checks import check_count
+from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.limits import check_numbers
+from pyro_mcd._utils.turns import in_turn
+from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.for_model import dataset_for, problem_for
+from pyro_mcd.data.inputs import output_width
+from pyro_mcd.fitting.adopt import as_classes
+from pyro_mcd.guides.base import RowGuide
+from pyro_mcd.guides.fitted import FittedGuide
+from pyro_mcd.guides.named import registered_name
+from pyro_mcd.guides.samples import SampleGuide
+from pyro_mcd.methods.svi.method import SVIFit
+from pyro_mcd.models.base import Model
+from pyro_mcd.models.batch import Batch, take, to_device
+from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.hand_written.parameters import trained_guide
+from pyro_mcd.models.hand_written.plates import whole_plates
+from pyro_mcd.posterior.posterior import Posterior
+from pyro_mcd.predictive.draws import Member
+from pyro_mcd.settings.settings import Settings
+
+
+@in_turn()
+@torch.inference_mode(False)
+def as_posterior(
+    model: Callable[..., Any],
+    guide: Callable[..., Any],
+    x: Any,
+    y: Any,
+    *,
+    draws: int = 2000,
+    seed: int = 0,
+) -> Posterior:
+    """A model and guide that you trained yourself, as a `Posterior`. Nothing trains.
+
+    Args:
+        model: a `BNN`, or a function `model(x, y=None)` as for `fit`.
+        guide: its guide, trained by Pyro's `SVI` or by a torch optimiser.
+        x, y: the training rows, as the model took them.
+        draws: how many draws stand in for a guide from outside this library. Ours are copied whole.
+        seed: fixes those draws.
+
+    Returns:
+        A posterior that predicts, exports and saves. It is a copy, so `guide` may train on.
+
+    Examples:
+        >>> import pyro, torch
+        >>> x, y = torch.randn(40, 3), torch.randn(40)
+        >>> model = mcd.BNN(torch.nn.Linear(3, 1), data_size=40)
+        >>> guide = mcd.AutoDropout(model)
+        >>> svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
+        >>> losses = [svi.step(x, y) for _ in range(10)]
+        >>> mcd.as_posterior(model, guide, x, y).predict(x).mean.shape
+        (40,)
+    """
+    own: Model
+    if isinstance(model, BNN):
+        own = copy.deepcopy(model).eval()
+        data = _network_data(own, x, y)
+        described: dict[str, Any] = {"net": own.net, "likelihood": own.likelihood}
+    else:
+        device = y.device if isinstance(y, torch.Tensor) else torch.device("cpu")
+        data, described = dataset_for(model, x, y, trained=True, device=device), {"model": model}
+        found = problem_for(model, data, device, trained=True).hand_written
+        assert found is not None
+        own = found
+    if own.data_size is None:
+        own.data_size = torch.tensor(float(len(data)), device=own.device)
+    rows = own.as_argument(to_device(data.x, own.device))
+    with seeded(check_count("seed", seed, minimum=0), own.device):
+        fitted = _copied(guide, own, rows, data, check_count("draws", draws))
+    settings = Settings(guide=registered_name(fitted) or type(fitted), **described)
+    return Posterior(
+        SVIFit(
+            settings=settings,
+            inputs=data.inputs,
+            targets=data.targets,
+            records=[],
+            members=[Member(own, fitted)],
+        )
+    )
+
+
+def _network_data(model: BNN, x: Any, y: Any) -> Dataset:
+    kind = model.likelihood.kind
+    if kind in ("real", "count"):
+        return Dataset.of(x, y, kind, model.net)
+    data = Dataset.of(x, y, "real", model.net)
+    return as_classes(data, output_width(model.net, take(data.x, slice(2))))
+
+
+def _copied(guide: Any, model: Model, x: Batch, data: Dataset, draws: int) -> FittedGuide:
+    y = data.y.to(
+        model.device, torch.long if data.targets.kind == "class" else torch.get_default_dtype()
+    )
+    args = x, y.reshape(len(y)) if data.targets.flat else y
+    with (
+        poutine.block(),
+        pyro.validation_enabled(False),
+        whole_plates(),
+        trained_guide(guide, args, {}) as draw,
+    ):
+        first = draw()
+        if missing := [site for site in model.sites if site not in first]:
+            raise ValueError(f"the guide does not sample the model's sites {missing}")
+        if isinstance(guide, RowGuide):
+            return copy.deepcopy(guide, {id(guide.model): model})
+        check_numbers("the guide's draws", draws, model.weight_count)
+        with torch.no_grad():
+            each = [draw() for _ in range(draws)]
+    return SampleGuide.of(
+        {site: torch.stack([d[site] for d in each])[None] for site in model.sites}
+    )

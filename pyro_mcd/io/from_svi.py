@@ -1,0 +1,196 @@
+"""ArviZ data from any Pyro model and trained guide."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.infer import infer_discrete
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor, nn
+
+from pyro_mcd._utils.checks import check_count
+from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.limits import check_numbers
+from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.turns import in_turn
+from pyro_mcd.family.kl import unwrap
+from pyro_mcd.guides.sites import Message
+from pyro_mcd.io import arviz_versions
+from pyro_mcd.io.arviz_data import as_dataset
+from pyro_mcd.models.hand_written.parameters import trained_guide
+from pyro_mcd.models.hand_written.plates import axis_names, whole_plates
+from pyro_mcd.models.layers import evaluating
+
+Sites = dict[str, Message]
+Variable = tuple[list[str], Tensor]
+
+
+@in_turn()
+def from_svi(
+    model: Callable[..., Any],
+    guide: Callable[..., Any],
+    *args: Any,
+    draws: int = 500,
+    seed: int = 0,
+    **kwargs: Any,
+) -> Any:
+    """ArviZ data for any Pyro model and a guide that has been trained for it.
+
+    Plates become named dimensions, and one that subsamples is taken whole. Predictive draws are
+    always new, even though the targets are among the arguments.
+
+    Args:
+        model, guide: as they were given to `SVI`. Neither is changed.
+        args, kwargs: the model's arguments, with its observations.
+        draws: how many to take from the guide, and as many from the prior.
+        seed: fixes the draws. Global random states are left as they were.
+
+    Returns:
+        An `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x. `posterior` and `prior`
+        have the latent and deterministic sites. `posterior_predictive`, `prior_predictive`,
+        `log_likelihood` and `observed_data` have the observed ones.
+
+    Examples:
+        >>> import pyro, torch, pyro.distributions as dist
+        >>> def model(y):
+        ...     mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        ...     with pyro.plate("patient", len(y)):
+        ...         pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+        >>> y, guide = torch.randn(20), mcd.AutoMeanField(model)
+        >>> svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
+        >>> losses = [svi.step(y) for _ in range(10)]
+        >>> mcd.from_svi(model, guide, y, draws=50).log_likelihood["y"].dims
+        ('chain', 'draw', 'patient')
+    """
+    draws, seed = check_count("draws", draws), check_count("seed", seed, minimum=0)
+    run = partial(model, *args, **kwargs)
+    tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    groups: dict[str, dict[str, list[Variable]]] = defaultdict(lambda: defaultdict(list))
+    with seeded(seed, device), _unseen(model), trained_guide(guide, args, kwargs) as draw:
+        first = draw()
+        sites = _sites(run, first, [])
+        observed = [name for name, site in sites.items() if _is_data(site)]
+        # Called without its observations, a model draws the sites that the guide leaves out.
+        unguided = [n for n, site in sites.items() if _is_latent(site) and n not in first]
+        if observed and (missing := [n for n in unguided if not _is_enumerated(sites[n])]):
+            raise ValueError(f"the guide does not sample the model's sites {missing}")
+        outcomes = observed or unguided
+        check_numbers("the draws", draws, sum(site["value"].numel() for site in sites.values()))
+
+        def keep(group: str, sites: Sites, fresh: Sites) -> None:
+            for name, site in sites.items():
+                if name in outcomes:
+                    groups[f"{group}_predictive"][name].append(_value(fresh[name]))
+                elif not site["is_observed"] or site["infer"].get("_deterministic"):
+                    groups[group][name].append(_value(site))
+
+        for _ in range(draws):
+            sites = _posterior_sites(run, draw())
+            latents = {n: s["value"] for n, s in sites.items() if _is_latent(s)}
+            keep("posterior", sites, _sites(run, latents, forgets=observed) if observed else sites)
+            for name in observed:
+                groups["log_likelihood"][name].append(_log_likelihood(sites[name]))
+        try:
+            for _ in range(draws):
+                keep("prior", prior := _sites(run, {}, forgets=observed), prior)
+        except (NotImplementedError, RuntimeError) as error:
+            notify(f"The prior is left out, since nothing could be drawn from it: {error!r}")
+            groups.pop("prior", None)
+            groups.pop("prior_predictive", None)
+    datasets = {
+        group: as_dataset(_stacked(variables, draws), {}) for group, variables in groups.items()
+    }
+    if observed:
+        values = {name: _value(sites[name]) for name in observed}
+        data = as_dataset({name: (dims, v.cpu().numpy()) for name, (dims, v) in values.items()}, {})
+        datasets["observed_data"] = data.assign_attrs(target=", ".join(observed))
+    return arviz_versions.build(datasets)
+
+
+@contextmanager
+def _unseen(model: Any) -> Iterator[None]:
+    mode = evaluating(model) if isinstance(model, nn.Module) else nullcontext()
+    with torch.no_grad(), poutine.block(), pyro.validation_enabled(False), whole_plates(), mode:
+        yield
+
+
+class _Replay(poutine.messenger.Messenger):
+    def __init__(self, values: dict[str, Tensor], forgets: list[str]) -> None:
+        super().__init__()
+        self.values, self.forgets = values, forgets
+
+    def _pyro_sample(self, message: Message) -> None:
+        name = message["name"]
+        if name in self.forgets:
+            # The observations may have axes over which their distribution only broadcasts.
+            shape = torch.broadcast_shapes(message["value"].shape, message["fn"].shape())
+            fn = message["fn"] = message["fn"].expand(shape[: len(shape) - message["fn"].event_dim])
+            message["value"] = fn.sample()
+        elif name in self.values and not message["is_observed"]:
+            message.update(value=self.values[name], done=True, infer={})
+
+
+def _sites(run: Callable[[], Any], values: dict[str, Tensor], forgets: list[str]) -> Sites:
+    nodes = poutine.trace(_Replay(values, forgets)(run)).get_trace().nodes
+    return {n: s for n, s in nodes.items() if s["type"] == "sample" and not site_is_subsample(s)}
+
+
+def _posterior_sites(run: Callable[[], Any], values: dict[str, Tensor]) -> Sites:
+    """Discrete sites that training enumerated are drawn given the rest, and the data."""
+    sites = _sites(run, values, [])
+    if not any(_is_latent(s) and _is_enumerated(s) for s in sites.values()):
+        return sites
+    depth = max((-f.dim for s in sites.values() for f in s["cond_indep_stack"] if f.dim), default=0)
+    inferred = infer_discrete(_Replay(values, [])(run), first_available_dim=-1 - depth)
+    drawn = {n: s["value"] for n, s in _sites(inferred, {}, []).items() if _is_enumerated(sites[n])}
+    return _sites(run, values | drawn, [])
+
+
+def _is_latent(site: Message) -> bool:
+    return not site["is_observed"]
+
+
+def _is_enumerated(site: Message) -> bool:
+    return site["infer"].get("enumerate") == "parallel"
+
+
+def _is_data(site: Message) -> bool:
+    made_up = site["infer"].get("_deterministic") or isinstance(unwrap(site["fn"]), dist.Unit)
+    return site["is_observed"] and not made_up
+
+
+def _value(site: Message) -> Variable:
+    fn, value = site["fn"], site["value"].detach()
+    if not site["infer"].get("_deterministic"):
+        value = value.expand(torch.broadcast_shapes(value.shape, fn.shape()))
+        # ArviZ tells discrete from continuous data by type. A masked value may be NaN.
+        value = value.long() if fn.support.is_discrete and not value.isnan().any() else value
+    return axis_names(site, value.shape, fn.event_dim), value
+
+
+def _log_likelihood(site: Message) -> Variable:
+    """One term for each place in the site's plates or, outside any plate, for each element."""
+    plated = any(frame.vectorized for frame in site["cond_indep_stack"])
+    terms = (site["fn"] if plated else unwrap(site["fn"])).log_prob(site["value"])
+    if (mask := site["mask"]) is not None:
+        mask = torch.as_tensor(mask, device=terms.device)
+        extra = len(site["fn"].event_shape) - len(unwrap(site["fn"]).event_shape)
+        terms = terms.where(mask.reshape(mask.shape + (1,) * extra * (not plated)), 0.0)
+    return _value(site)[0][: terms.dim()], terms
+
+
+def _stacked(variables: dict[str, list[Variable]], draws: int) -> dict[str, Any]:
+    stacked = {}
+    for name, each in variables.items():
+        if len(each) != draws or len({values.shape for _, values in each}) > 1:
+            raise ValueError(f"the site {name!r} does not have one shape in every run of the model")
+        values = torch.stack([values for _, values in each])[None].cpu().numpy()
+        stacked[name] = ["chain", "draw", *each[0][0]], values
+    return stacked

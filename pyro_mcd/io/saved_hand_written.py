@@ -1,0 +1,74 @@
+"""A hand-written model's parameters and guide as JSON values and named tensors, and back."""
+
+import torch
+from torch import Tensor
+
+from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.plain import Plain, Schema, Tensors, prefixed, within
+from pyro_mcd.guides.fitted import FittedGuide
+from pyro_mcd.io.saved_guide import to_guide
+from pyro_mcd.models.batch import Batch, to_device
+from pyro_mcd.models.hand_written.checks import elementwise, explained
+from pyro_mcd.models.hand_written.model import Form, HandWritten
+from pyro_mcd.predictive.draws import Member
+from pyro_mcd.settings.settings import Settings
+
+_FORM = Schema(Form, "flat_x", "flat_y", "float64", "observed", "takes_batches")
+
+
+def of_hand_written(
+    model: HandWritten, guide: FittedGuide, example: Batch
+) -> tuple[Plain, Tensors]:
+    """With a draw's density on made-up rows, by which `load` knows the model again."""
+    described, of_guide = guide.saved_form()
+    x, y = to_device(example, model.device), model.example[1]
+    y = y.new_ones(2, *y.shape[1:])
+    drawn = guide.sampler(list(model.sites), 1, 0)(range(1))
+    values = {name: value[0] for name, value in zip(model.sites, drawn, strict=True)}
+    with explained(
+        "the model fails on made-up rows, of ones or numbers from 0 to 1, so it could not be loaded"
+    ):
+        density = _fingerprint(model, values, x, y)
+    tensors = {"example/y": y, "example/density": density, **prefixed(values, "example/sites/")}
+    tensors |= prefixed(dict(zip(model.own.names, model.own.leaves, strict=True)), "model/")
+    size = None if model.data_size is None else int(model.data_size)
+    content = {"hand_written": _FORM.write(model.form), "rows": size, "guide": described}
+    return content, tensors | prefixed(of_guide, "guide/")
+
+
+def to_hand_written(
+    content: Plain, tensors: Tensors, own: Settings, example: Batch, device: torch.device
+) -> Member:
+    assert own.model is not None
+    tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
+    x, y = to_device(example, device), tensors["example/y"]
+    values, saved = within(tensors, "example/sites/"), within(tensors, "model/")
+    with explained("model is not the saved one, since it fails on rows of the saved form"):
+        model = HandWritten(own.model, _FORM.read(content["hand_written"]), (x, y))
+    leaves = dict(zip(model.own.names, model.own.leaves, strict=True))
+    present, wanted = leaves | model.typical_values(), saved | values
+    for name in {**wanted, **present}:
+        shapes = [
+            tuple(each[name].shape) if name in each else "absent" for each in (present, wanted)
+        ]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"model is not the saved one: its {name!r} is {shapes[0]}, and the saved one "
+                f"is {shapes[1]}"
+            )
+    for name, leaf in leaves.items():
+        leaf.data = saved[name]
+    found, expected = _fingerprint(model, values, x, y), tensors["example/density"]
+    if found.shape != expected.shape or not found.allclose(expected, 1e-3, 1e-3, equal_nan=True):
+        raise ValueError("model has the saved model's sites, but computes something else with them")
+    if content["rows"] is not None:
+        model.data_size = torch.tensor(content["rows"], dtype=model.dtype, device=device)
+    with seeded(0, device):
+        guide = to_guide(content["guide"], within(tensors, "guide/"), model, own, lambda: (x, y))
+    return Member(model, guide)
+
+
+@torch.no_grad()
+def _fingerprint(model: HandWritten, values: Tensors, x: Batch, y: Tensor) -> Tensor:
+    site = model.run(values, x, y).get(model.form.observed)
+    return torch.empty(0) if site is None else elementwise(site["fn"]).log_prob(site["value"])

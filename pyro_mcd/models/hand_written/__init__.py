@@ -1,0 +1,1 @@
+"""A Pyro model that the user wrote, made fit to train, predict and save."""
