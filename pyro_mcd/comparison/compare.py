@@ -8,7 +8,7 @@ from pyro_mcd._utils.checks import check_count, check_fraction
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.comparison.comparison import Comparison
-from pyro_mcd.data.pairing import split_off
+from pyro_mcd.data.training_rows import training_rows
 from pyro_mcd.evaluation.experiment import Experiment, Guides
 from pyro_mcd.evaluation.splits import RangeSplit, make_splits
 
@@ -22,6 +22,7 @@ def compare(
     away: Any = None,
     groups: Any = None,
     time_ordered: Any = False,
+    sample_weight: Any = None,
     draws: int = 500,
     level: float = 0.9,
     seed: int = 0,
@@ -47,6 +48,7 @@ def compare(
             Rows with one label stay on one side of every split, and of tuning's folds.
         time_ordered: as for `fit`. Each fold then tests on a block of rows that is later than all
             its training rows, and `splits=1` holds out the latest fifth.
+        sample_weight: as for `fit`. The held-out scores are weighted too.
         draws: posterior draws per prediction.
         level: the probability of the intervals whose coverage and width are reported.
         seed: fixes the splits and every fit.
@@ -56,18 +58,24 @@ def compare(
     """
     check_fraction("level", level)
     experiment = Experiment.of(guides, options)
-    x, groups = split_off(x, groups)
     if isinstance(splits, TimeSeriesSplit) and groups is None and time_ordered is False:
         time_ordered = True
     with in_turn(), collected_notices() as notices:
-        data = experiment.dataset(x, y).depending(x, groups, time_ordered)
+        data = training_rows(
+            experiment.dataset,
+            x,
+            y,
+            sample_weight=sample_weight,
+            groups=groups,
+            time_ordered=time_ordered,
+        )
     for message in notices:
         notify(message)
-    made = make_splits(splits, x, data, check_count("seed", seed, minimum=0))
+    made = make_splits(splits, data, check_count("seed", seed, minimum=0))
     away = RangeSplit(away) if isinstance(away, str) else away
     if isinstance(away, int):
         raise ValueError("away takes a splitter or a column's name; for a position, RangeSplit(0)")
-    further = [] if away is None else make_splits(away, x, data, seed)
+    further = [] if away is None else make_splits(away, data, seed)
     outcomes = experiment.run(data, made + further, draws, level, seed, n_jobs, progress)
     outcomes.notices[:0] = notices
     outcomes.options.update(grouped=groups is not None, time_ordered=time_ordered is not False)

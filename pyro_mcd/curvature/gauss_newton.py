@@ -1,7 +1,7 @@
 """G = Σ Jᵀ Λ J over the training rows, in one pass and in bounded memory."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 
@@ -12,11 +12,14 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.curvature.fisher import Fisher
 from pyro_mcd.curvature.jacobian import Jacobian
 from pyro_mcd.curvature.structure import MAX_RANK, affordable_rank, choose_structure
-from pyro_mcd.models.batch import Batch, blocks, count_examples, parts, take
+from pyro_mcd.models.batch import Batch, blocks, count_examples, take
 
 # How many squared gradients, at least, estimate the diagonal.
 DIAGONAL_TERMS = 256
-SHUFFLED_NUMBERS, GRAM_BLOCK = 2**24, 192
+GRAM_BLOCK = 192
+
+# Rows, and how many times each counts unless that is once.
+Weighted = tuple[Batch, Tensor | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +55,7 @@ class Spectrum:
 
 def gauss_newton(
     jacobian: Jacobian,
-    batches: Iterable[Batch],
+    batches: Iterable[Weighted],
     rows: int,
     structure: bool | str,
     units: Tensor,
@@ -63,7 +66,7 @@ def gauss_newton(
     weights = len(units)
     with seeded(seed, units.device), jacobian.differentiating():
         first = next(batches := iter(batches))
-        example = jacobian.prepared(take(first, slice(2)))
+        example = jacobian.prepared(take(first[0], slice(2)))
         fisher = Fisher(jacobian.model.likelihood, jacobian.outputs(example))
         observations = rows * fisher.directions
         structure = choose_structure(structure, observations, weights)
@@ -89,16 +92,8 @@ def gauss_newton(
     )
 
 
-def shuffled_rows(x: Batch, seed: int, rows: Tensor | None = None) -> Sequence[Tensor]:
-    """The positions of `x`, or `rows` among them, as shuffled blocks that are cheap to copy."""
-    count = count_examples(x) if rows is None else len(rows)
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
-    size = max(1, SHUFFLED_NUMBERS // sum(part[0].numel() for part in parts(x)))
-    return (order if rows is None else rows[order]).split(size)
-
-
 def _root_rows(
-    jacobian: Jacobian, batches: Iterable[Batch], passes: int, group: int, informed: Tensor
+    jacobian: Jacobian, batches: Iterable[Weighted], passes: int, group: int, informed: Tensor
 ) -> Iterator[Tensor]:
     """Blocks of rows b with E[Σ b bᵀ] = G. It adds the outputs that it meets to `informed`.
 
@@ -106,18 +101,20 @@ def _root_rows(
     With one example and one direction the signs cancel, and the sum is G itself.
     """
     at_once = 0
-    for batch in batches:
+    for batch, weights in batches:
         if not at_once:
             at_once = jacobian.examples_at_once(jacobian.prepared(take(batch, slice(2))))
             group = min(group, at_once)
             at_once = group * min(at_once // group, jacobian.gradients_at_once)
-        for x in map(jacobian.prepared, blocks(batch, at_once)):
+        for number, x in enumerate(map(jacobian.prepared, blocks(batch, at_once))):
             fisher, count = (
                 Fisher(jacobian.model.likelihood, jacobian.outputs(x)),
                 count_examples(x),
             )
             informed |= fisher.informed
             signs = 2.0 * torch.randint(2, (count, fisher.directions)) - 1
+            if weights is not None:
+                signs = signs * weights[number * at_once :][:count, None].cpu().sqrt()
             for turn in range(passes):
                 vectors = fisher.root_times(signs * (torch.arange(signs.shape[1]) % passes == turn))
                 sites = jacobian.backward(x, vectors, min(group, count))

@@ -12,7 +12,7 @@ from pyro_mcd.models.batch import Batch, parts
 def stratified_folds(y: Tensor, kind: Kind, count: int, seed: int) -> list[Array]:
     """Each fold's rows. Taking each class in turn stratifies, however rare a class is."""
     rows = np.random.default_rng(seed).permutation(len(y))
-    if kind in ("class", "binary"):
+    if kind in ("class", "binary") and y.dim() <= 1 + (kind == "binary"):
         labels = y.cpu().numpy().reshape(len(y), -1)[rows, 0]
         rows = rows[np.argsort(labels, kind="stable")]
     return [np.sort(rows[fold::count]) for fold in range(count)]

@@ -101,9 +101,5 @@ def problem_for(
 
 
 def problem_with(model: HandWritten, data: Dataset) -> Problem:
-    like, targets = torch.empty(0, dtype=model.dtype, device=model.device), data.targets
-    return Problem(
-        *(data.x, data.y, targets.kind, targets.columns, None, Scaling.unchanged(), like),
-        dependence=data.dependence,
-        hand_written=model,
-    )
+    like = torch.empty(0, dtype=model.dtype, device=model.device)
+    return replace(Problem.of(data, (None, Scaling.unchanged()), like), hand_written=model)

@@ -1,6 +1,5 @@
 """The form of inputs that are arrays of numbers, learned at fitting and enforced afterwards."""
 
-import copy
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mcd.data.arrays import Array, as_array, as_numbers, column_names, in_fitted_order
-from pyro_mcd.models.batch import Batch, floats_as, parts, to_device
+from pyro_mcd.models.batch import Batch, floats_as, parts, take, to_device
+from pyro_mcd.models.layers import copied
 from pyro_mcd.models.running import DropoutOff, run_network
 
 # What a network raises on inputs that it does not take.
@@ -43,7 +43,7 @@ class ArrayInputs:
     @classmethod
     def of(cls, x: Any, net: nn.Module | None = None) -> Self:
         """Integers become floats unless `net` runs on them as they are, as an embedding does."""
-        if not _is_several(x):
+        if not is_several(x):
             array = as_array("x", x)
             forms = cls.candidates(x)
             return forms[-1] if net is None else _first_that_runs(forms, array[:2], net)
@@ -60,7 +60,7 @@ class ArrayInputs:
     @classmethod
     def candidates(cls, x: Any) -> list[Self]:
         """The forms in which the user's code might want `x`: integers first, and floats last."""
-        if not _is_several(x):
+        if not is_several(x):
             array, names = as_array("x", x), column_names(x)
             floats = cls((Part(array.shape[1:] or (1,)),), names, flat=array.ndim == 1)
             return [*(cls((part,), names) for part in _candidate_types(array)[:-1]), floats]
@@ -126,7 +126,7 @@ class ArrayInputs:
         return self.encode(tuple(arrays) if self.several else arrays[0])
 
 
-def _is_several(x: Any) -> bool:
+def is_several(x: Any) -> bool:
     if isinstance(x, Mapping):
         return True
     return isinstance(x, tuple) and bool(x) and all(hasattr(part, "shape") for part in x)
@@ -148,12 +148,12 @@ def _candidate_types(array: Array) -> list[Part]:
     return [Part(array.shape[1:], kind) for kind in (*own, None)]
 
 
-def output_width(net: nn.Module, x: Batch) -> int:
-    """0 if the network refuses `x`, which fitting goes on to explain."""
+def output_shape(net: nn.Module, x: Batch) -> tuple[int, ...]:
+    """For two rows; (0, 0) if the network refuses them, which fitting goes on to explain."""
     try:
-        return _try_out(copy.deepcopy(net), x).shape[-1]
+        return tuple(_try_out(copied(net), take(x, slice(2))).shape)
     except _REFUSALS:
-        return 0
+        return 0, 0
 
 
 def _try_out(spare: nn.Module, x: Batch) -> Tensor:
@@ -165,7 +165,7 @@ def _try_out(spare: nn.Module, x: Batch) -> Tensor:
 def _first_that_runs(forms: list[Any], sample: Any, net: nn.Module) -> Any:
     if len(forms) == 1:
         return forms[0]
-    spare = copy.deepcopy(net)
+    spare = copied(net)
     for form in forms:
         x = form.encode(sample)
         try:

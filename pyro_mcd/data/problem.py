@@ -1,14 +1,16 @@
 """Training data on the scale that the network sees."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.dependence import Dependence
@@ -16,12 +18,18 @@ from pyro_mcd.data.folds import first_copies
 from pyro_mcd.data.scaling import Moments, Scaling
 from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.likelihoods.base import Kind, Likelihood
-from pyro_mcd.models.batch import Batch, Epochs, floats_as, take, to_device
+from pyro_mcd.models.batch import Batch, Epochs, floats_as, shuffled_rows, take, to_device
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.model import HandWritten
-from pyro_mcd.models.layers import expects_own_scale
+from pyro_mcd.models.layers import copied
+from pyro_mcd.models.layout import Layout, is_observed
 from pyro_mcd.models.profile import Profile
 from pyro_mcd.models.roles import check_usable
+
+# Inputs, targets, and weights unless they are all 1.
+Rows = tuple[Batch, Tensor, Tensor | None]
+# A table is unlike what a network starts out for if its mean or spread is beyond these.
+LARGE_SCALE, SMALL_SCALE = 10.0, 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +51,78 @@ class Problem:
     given_epochs: Epochs | None = None
     dependence: Dependence = field(default_factory=Dependence)
     hand_written: HandWritten | None = None
+    data: Dataset | None = None
+
+    @classmethod
+    def of(cls, data: Dataset, units: tuple[Scaling | None, Scaling], like: Tensor) -> Self:
+        epochs, targets = None if data.stream is None else data.epoch, data.targets
+        return cls(
+            *(data.x, data.y, targets.kind, targets.columns, *units, like),
+            given_epochs=epochs,
+            dependence=data.dependence,
+            data=data,
+        )
+
+    @property
+    def layout(self) -> Layout | None:
+        return None if self.data is None else self.data.targets.layout
+
+    @property
+    def weights(self) -> Tensor | None:
+        return None if self.data is None else self.data.weights
+
+    @property
+    def has_validation(self) -> bool:
+        return self.data is not None and self.data.validation is not None
+
+    def total_weight(self, rows: Tensor | None = None) -> float:
+        """N, of all the rows or of these."""
+        if self.weights is None:
+            return self.size if rows is None else len(rows)
+        return float((self.weights if rows is None else self.weights[rows]).sum())
+
+    def batches(self, rows: Tensor | None, seed: int) -> Iterator[Rows]:
+        """These rows, shuffled, or all of a loader's."""
+        if rows is not None:
+            return (self._rows(block) for block in shuffled_rows(self.x, seed, rows))
+        assert self.data is not None
+        return self._batches_of(self.data, seed)
+
+    def held_out(self, rows: Tensor | None) -> Iterator[Rows]:
+        """These rows or, for None, the user's validation rows."""
+        if rows is not None:
+            return iter([self._rows(rows)])
+        assert self.data is not None and self.data.validation is not None  # noqa: PT018
+        return self._batches_of(self.data.validation, 0)
+
+    def _rows(self, rows: Tensor) -> Rows:
+        return (
+            take(self.x, rows),
+            self.y[rows],
+            None if self.weights is None else self.weights[rows],
+        )
+
+    def _batches_of(self, data: Dataset, seed: int) -> Iterator[Rows]:
+        batches = data.batches(seed)
+        while True:
+            with seeded(seed):  # A loader draws from torch's global generator.
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield self.network_x(batch[0]), self._network_y(batch[1]), batch[2]
+
+    @property
+    def total_log_jacobian(self) -> float:
+        """The same for the whole training set."""
+        if self.data is not None and self.layout is not None and self.log_jacobian:
+            return self.log_jacobian * _target_moments(self.data).count
+        return self.log_jacobian * self.total_weight()
+
+    def log_jacobians(self, y: Tensor) -> Tensor | float:
+        """`log_jacobian` for each of these rows, which may differ in their number of elements."""
+        if self.layout is None:
+            return self.log_jacobian
+        return self.log_jacobian * is_observed(y).flatten(1).sum(1).cpu()
 
     @cached_property
     def x(self) -> Batch:
@@ -64,7 +144,7 @@ class Problem:
 
     @property
     def size(self) -> int:
-        return len(self.given_y)
+        return len(self.given_y if self.data is None else self.data)
 
     @property
     def epochs(self) -> Epochs | None:
@@ -72,7 +152,7 @@ class Problem:
 
     @property
     def log_jacobian(self) -> float:
-        """What to add to a standardised row's log density to have it in the user's units."""
+        """What to add to the log density of a row, or a dense element, for the user's units."""
         return -float(self.y_scaling.unit.log().sum())
 
     def network_x(self, x: Batch) -> Batch:
@@ -105,21 +185,38 @@ class Problem:
 def scalings(
     data: Dataset, net: nn.Module | None, likelihood: Likelihood, standardise: bool | None
 ) -> tuple[Scaling | None, Scaling]:
-    """Those of x and y. Left to itself, it spares inputs that a network has expectations of."""
+    """Those of x and y. Left to itself, it gives a user's network the arrays that it was given."""
     x_scaling, y_scaling = None, Scaling.unchanged()
     if standardise is False:
         return x_scaling, y_scaling
-    spared = standardise is None and net is not None and expects_own_scale(net)
-    if data.inputs.are_real and not spared:
+    if data.inputs.are_real:
         assert isinstance(data.x, Tensor)
-        x_scaling = Scaling.of("x", data.moments or Moments.of_inputs(data.x))
+        moments = data.moments or Moments.of_inputs(data.x, data.weights)
+        if standardise or net is None or isinstance(data.inputs, TableInputs):
+            x_scaling = Scaling.of("x", moments)
+        elif (
+            not SMALL_SCALE < (size := moments.mean.abs().maximum(moments.std).max()) < LARGE_SCALE
+        ):
+            notify(
+                f"Your network gets x as it is, on a scale of {size:.3g}. Unless it was trained on "
+                "that scale, pass standardise=True."
+            )
     if x_scaling is not None and isinstance(data.inputs, TableInputs):
         # Dividing a rare category's indicator by its spread would make it the largest input.
         spare = torch.tensor(data.inputs.bounded) & x_scaling.unit.isfinite()
         x_scaling = Scaling(x_scaling.centre, x_scaling.unit.masked_fill(spare, 1.0))
     if data.targets.kind == "real" and likelihood.standardises_targets:
-        y_scaling = Scaling.of("y", Moments.of(data.y))
+        y_scaling = Scaling.of("y", _target_moments(data))
     return x_scaling, y_scaling
+
+
+def _target_moments(data: Dataset) -> Moments:
+    if data.targets.layout is None:
+        return Moments.of(data.y, data.weights)
+    moments = data.dense.moments if data.dense else Moments.of_elements(data.y, data.weights)
+    if moments is None:
+        raise ValueError("every element of y is missing")
+    return moments
 
 
 def as_problem(
@@ -133,13 +230,9 @@ def as_problem(
     if dtype not in (torch.float32, torch.float64):
         raise ValueError(f"the network is in {dtype}: pass net.float() and precision='bf16'")
     like = torch.empty(0, dtype=dtype, device=device)
-    epochs = None if data.stream is None else data.epoch
-    targets = data.targets
-    problem = Problem(
-        data.x, data.y, targets.kind, targets.columns, *units, like, None, epochs, data.dependence
-    )
+    problem = Problem.of(data, units, like)
     if net is None:
         return problem
     check_usable(net)
     sample = problem.network_x(take(data.x, slice(2)))
-    return replace(problem, profile=Profile.of(copy.deepcopy(net).to(device), sample))
+    return replace(problem, profile=Profile.of(copied(net).to(device), sample))

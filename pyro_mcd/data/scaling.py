@@ -14,7 +14,7 @@ from pyro_mcd.models.bnn import BNN
 class Moments:
     """Of each column, in float64. `rounding` is the relative precision of the values."""
 
-    count: int
+    count: float
     mean: Tensor
     std: Tensor
     low: Tensor
@@ -22,15 +22,29 @@ class Moments:
     rounding: float
 
     @classmethod
-    def of(cls, values: Tensor) -> Self:
+    def of(cls, values: Tensor, weights: Tensor | None = None) -> Self:
         rounding, values = 4 * torch.finfo(values.dtype).eps, values.double()
-        spread = values.std(0, correction=0)
-        return cls(len(values), values.mean(0), spread, values.amin(0), values.amax(0), rounding)
+        ends = values.amin(0), values.amax(0)
+        if weights is None:
+            return cls(len(values), values.mean(0), values.std(0, correction=0), *ends, rounding)
+        shares = weights / weights.sum()
+        spread = (shares @ (values - shares @ values).square()).sqrt()
+        return cls(float(weights.sum()), shares @ values, spread, *ends, rounding)
 
     @classmethod
-    def of_inputs(cls, x: Tensor) -> Self:
+    def of_elements(cls, values: Tensor, weights: Tensor | None = None) -> Self | None:
+        """Of all the elements as one column, leaving out NaN. None if that leaves nothing."""
+        known = ~(flat := values.reshape(-1, 1)).isnan()[:, 0]
+        if weights is not None:
+            weights = weights.repeat_interleave(values[0].numel())[known]
+        return cls.of(flat[known], weights) if known.any() else None
+
+    @classmethod
+    def of_inputs(cls, x: Tensor, weights: Tensor | None = None) -> Self:
         """By column for a table. Images and sequences are scaled as a whole."""
-        return cls.of(x if x.dim() == 2 else x.reshape(-1, 1))
+        if weights is not None:
+            weights = weights.repeat_interleave(1 if x.dim() == 2 else x[0].numel())
+        return cls.of(x if x.dim() == 2 else x.reshape(-1, 1), weights)
 
     def joined(self, other: "Moments | None") -> "Moments":
         if other is None:

@@ -12,29 +12,38 @@ from pyro_mcd._utils.limits import MAX_CLASSES, check_limit
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array, as_array, as_numbers, column_names, in_fitted_order
 from pyro_mcd.likelihoods.base import Kind
+from pyro_mcd.models.layout import IGNORED, Layout
 
 MAX_INTEGER_CLASSES = 20
 
 
 @dataclass(frozen=True, eq=False)
 class Targets:
-    """`columns` counts the target's columns or, for the kind "class", its classes."""
+    """`columns` counts the target's columns or, for the kind "class", its classes.
+
+    A dense target has a `layout`, and one column for each of its elements.
+    """
 
     kind: Kind
     columns: int
     flat: bool
     names: tuple[str, ...] | None
     classes: Array | None
+    ignore_index: int = IGNORED
+    layout: Layout | None = None
 
     @classmethod
-    def of(cls, y: Any, kind: Kind | None = None) -> Self:
+    def of(cls, y: Any, kind: Kind | None = None, ignore_index: int = IGNORED) -> Self:
         """Describe `y` as the likelihood's `kind` of target or, without one, by its type."""
         array = as_array("y", y)
         if array.ndim > 2:
-            raise ValueError(f"y must have shape (rows,) or (rows, outputs), got {array.shape}")
+            raise ValueError(
+                f"y must have shape (rows,) or (rows, outputs), got {array.shape}. An image or a "
+                "sequence as a target needs a net= whose output has that shape."
+            )
         flat, names = array.ndim == 1, column_names(y)
         table = array.reshape(len(array), -1)
-        kind = kind or _infer_kind(y, table)
+        kind = kind or _infer_kind(y, table, ignore_index)
         if kind in ("real", "count"):
             return cls(kind, table.shape[1], flat, names, None)
         if kind == "class" and table.shape[1] > 1:
@@ -43,12 +52,21 @@ class Targets:
                 "use likelihood='bernoulli' for several yes-or-no columns"
             )
         classes = _classes(y, table)
+        if classes.dtype.kind in "iuf" and len(classes) > 2:
+            classes = classes[classes != ignore_index]
         if len(classes) < 2:
             raise ValueError(f"y has only one class, {classes.tolist()[0]!r}")
         check_limit("classes", len(classes), MAX_CLASSES, "is y a quantity, or an identifier?")
         if kind == "binary" and len(classes) > 2:
             raise ValueError(f"a Bernoulli likelihood needs two classes, but y has {len(classes)}")
-        return cls(kind, len(classes) if kind == "class" else table.shape[1], flat, names, classes)
+        return cls(
+            kind,
+            len(classes) if kind == "class" else table.shape[1],
+            flat,
+            names,
+            classes,
+            ignore_index,
+        )
 
     def widened(self, y: Any, outputs: int) -> Self:
         """With a class for each output, if `y` has that many categories or holds their indices."""
@@ -69,7 +87,12 @@ class Targets:
         return replace(self, columns=outputs, classes=classes)
 
     def encode(self, y: Any) -> Tensor:
-        """Class indices of shape (rows,), or float64 in the user's units, (rows, columns)."""
+        """Class indices of shape (rows,), or float64 in the user's units, (rows, columns).
+
+        A dense target keeps its shape. What is ignored is `IGNORED` among indices, and else NaN.
+        """
+        if self.layout is not None:
+            return self._encode_dense(as_array("y", y), self.layout)
         array = as_array("y", in_fitted_order("y", y, self.names))
         expected = 1 if self.kind == "class" else self.columns
         if array.ndim > 2 or array[:1].size != expected:
@@ -77,7 +100,7 @@ class Targets:
         table = array.reshape(len(array), expected)
         if self.classes is not None:
             codes = torch.from_numpy(self._codes(table))
-            return codes[:, 0] if self.kind == "class" else codes.double()
+            return codes[:, 0] if self.kind == "class" else codes.double().where(codes >= 0, np.nan)
         numbers = as_numbers("y", table, self.names).astype(np.float64, order="C")
         if self.kind == "count" and (wrong := (numbers < 0) | (numbers % 1 != 0)).any():
             raise ValueError(
@@ -86,15 +109,36 @@ class Targets:
             )
         return torch.from_numpy(numbers)
 
+    def _encode_dense(self, array: Array, layout: Layout) -> Tensor:
+        if array.ndim != layout.axes + 1 or array.dtype.kind not in "biuf":
+            raise ValueError(
+                f"y must be numbers with {layout.axes + 1} axes, but has the shape {array.shape} "
+                f"and the type {array.dtype}"
+            )
+        values = torch.from_numpy(array.astype(np.float64))
+        if self.classes is not None:
+            values = values.where(values != self.ignore_index, np.nan)
+        wrong, wanted = values.isinf(), "finite, or NaN to be left out"
+        if self.kind != "real":
+            top = np.inf if self.classes is None else len(self.classes)
+            wrong |= (values < 0) | (values >= top) | (values % 1 > 0)
+            wanted = f"a class from 0 to {top - 1}, or the ignore_index, {self.ignore_index}"
+            wanted = "a count" if self.classes is None else wanted
+        if wrong.any():
+            place = tuple(wrong.nonzero()[0].tolist())
+            raise ValueError(f"y is {array[place]} at {place}, but must be {wanted}")
+        return values.nan_to_num(IGNORED).long() if self.kind == "class" else values
+
     def _codes(self, table: Array) -> Array:
         assert self.classes is not None
         _refuse_missing(table)
-        index = {label: code for code, label in enumerate(self.classes.tolist())}
+        known = self.classes.tolist()
+        index = {self.ignore_index: IGNORED} | {label: code for code, label in enumerate(known)}
         try:
             codes = [index[label] for label in table.ravel().tolist()]
         except KeyError as error:
             raise ValueError(
-                f"y has the label {error}, which is not among the classes {list(index)}"
+                f"y has the label {error}, which is not among the classes {known}"
             ) from None
         return np.array(codes, dtype=np.int64).reshape(table.shape)
 
@@ -105,7 +149,7 @@ def holds_labels(y: Any) -> bool:
     return _categories(y) is not None or held in ("string", "bytes", "boolean")
 
 
-def _infer_kind(y: Any, table: Array) -> Kind:
+def _infer_kind(y: Any, table: Array, ignore_index: int) -> Kind:
     labels: Kind = "class" if table.shape[1] == 1 else "binary"
     if holds_labels(y):
         distinct = len(pd.unique(table.ravel()))
@@ -119,6 +163,8 @@ def _infer_kind(y: Any, table: Array) -> Kind:
         return "real"  # Anything that is not a number is then refused, with its row.
     _refuse_missing(table)
     values = np.unique(table)
+    if len(rest := values[values != ignore_index]) > 1 and (rest[0], rest[1]) in ((0, 1), (1, 2)):
+        values = rest
     numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
     limit = min(MAX_INTEGER_CLASSES, len(table) // 2) if labels == "class" else 2
     if len(values) == 2 or (numbered and 2 < len(values) <= limit):

@@ -14,7 +14,6 @@ from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
 from pyro_mcd._utils.progress import progress_bar
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.data.for_model import dataset_for
 from pyro_mcd.evaluation.results import Trial
 from pyro_mcd.evaluation.splits import Split
 from pyro_mcd.fitting.fitter import Fitter
@@ -31,7 +30,7 @@ from pyro_mcd.tuning.candidates import free_settings
 SPLITS_PER_JOB = 8
 
 # `compare` has a seed and a progress of its own, and the others are for a single fit.
-_NOT_BY_ROW = {"seed", "progress", "distributed", "checkpoint", "checkpoint_seconds"}
+_NOT_BY_ROW = {"seed", "progress", "distributed", "checkpoint", "checkpoint_seconds", "callback"}
 _SETTINGS, _OPTIONS = names_of(Settings), names_of(Options) - _NOT_BY_ROW
 
 Guides = Sequence[Guide] | Mapping[str, Guide | Mapping[str, Any]]
@@ -91,18 +90,20 @@ class Experiment:
                 f"the rows' likelihoods treat y in different ways ({', '.join(sorted(kinds))}), "
                 "so their log densities cannot be compared"
             )
-        for fitter in self.fitters.values():
-            if fitter.settings.model is None:
-                continue
-            data = dataset_for(fitter.settings.model, x, y, device=fitter.device)
-            if kinds - {data.targets.kind}:
-                raise ValueError(
-                    f"the model treats y as {data.targets.kind} and a likelihood as {kinds.pop()}, "
-                    "so their log densities cannot be compared"
-                )
-            return data
-        net = next((each.net for each in settings if each.net is not None), None)
-        return Dataset.of(x, y, kinds.pop() if kinds else None, net)
+        # Those whose own code or likelihood has most to say of the rows come first.
+        reader = min(
+            self.fitters.values(),
+            key=lambda f: (f.settings.model is None, f.settings.net is None, not f.settings.kind),
+        )
+        if reader.settings.model is None:
+            reading = reader.settings.reading._replace(kind=next(iter(kinds), None))
+            return Dataset.of(x, y, reading, reader.settings.net)
+        if kinds - {(data := reader.read(x, y)).targets.kind}:
+            raise ValueError(
+                f"the model treats y as {data.targets.kind} and a likelihood as {kinds.pop()}, "
+                "so their log densities cannot be compared"
+            )
+        return data
 
     def run(
         self,
@@ -174,7 +175,9 @@ def _run_job(
             test = data.take(split.test)
             with collected_notices():  # Held-out rows are bound to hold the odd new category.
                 prediction = result.predict(test.rows, draws, seed)
-            outcomes.append(Trial(result, score_rows(prediction, test.labels, data.targets, level)))
+            scores = score_rows(prediction, test.labels, result.targets, level)
+            weights = {} if test.weights is None else {"weight": test.weights.numpy()}
+            outcomes.append(Trial(result, scores | weights))
     return outcomes, messages
 
 

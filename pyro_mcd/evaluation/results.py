@@ -18,7 +18,7 @@ from pyro_mcd.evaluation.verdict import Estimate, across_splits, describe_lead
 from pyro_mcd.io import arviz_versions
 from pyro_mcd.io.arviz_data import input_dataset
 from pyro_mcd.posterior.posterior import Posterior, objective
-from pyro_mcd.predictive.scores import summarise
+from pyro_mcd.predictive.scores import mean_of, summarise
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ class Results:
 
         sizes = np.array([(len(split.test), len(split.train)) for split in splits]).T
         by_split = {
-            name: np.array([trial.scores["log_density"].mean() for trial in trials])
+            name: np.array([mean_of(trial.scores, "log_density") for trial in trials])
             for name, trials in self._trials.items()
         }
         levels = {name: across_splits(values, *sizes) for name, values in by_split.items()}

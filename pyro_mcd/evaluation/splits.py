@@ -131,13 +131,14 @@ def as_table(x: Any) -> pd.DataFrame:
     return pd.DataFrame(array)
 
 
-def make_splits(splits: Any, x: Any, data: Dataset, seed: int) -> list[Split]:
+def make_splits(splits: Any, data: Dataset, seed: int) -> list[Split]:
     """From a number of folds, a scikit-learn splitter, or pairs of training and test rows."""
     rows, kept, groups = len(data), data.positions, data.dependence.groups
-    given = rows if data.kept is None else len(x)
+    given = data.given_rows or rows
     if hasattr(splits, "split") and not isinstance(splits, str):
         table = data.table if data.inputs.is_table else np.zeros((rows, 1))
-        pairs = splits.split(table, data.labels.reshape(rows, -1).squeeze(), groups)
+        labels = None if data.targets.layout else data.labels.reshape(rows, -1).squeeze()
+        pairs = splits.split(table, labels, groups)
     elif isinstance(splits, Iterable) and not isinstance(splits, str):
         # These positions count the rows that have no target too.
         pairs = [

@@ -164,13 +164,19 @@ class RowMixture(TorchDistribution):
     def draw(self, noise: Noise, sample_shape: Sequence[int] = ()) -> Tensor:
         """w = z m + σ ε, with z and ε taken from `noise`."""
         shape = (*sample_shape, *self.batch_shape, *self.event_shape)
+        centre = self.draw_centre(noise, sample_shape)
+        return torch.addcmul(centre, self.scale, noise.normal(shape, self.loc))
+
+    def draw_centre(self, noise: Noise, sample_shape: Sequence[int] = ()) -> Tensor:
+        """z m, which broadcasts to the shape of a draw."""
+        shape = (*sample_shape, *self.batch_shape, *self.event_shape)
         centre = self.loc
         if self.drops:
             rows = [1 if dim in self.row_dims else n for dim, n in enumerate(shape, -len(shape))]
             if self.groups > 1:
                 rows[self.row_dims[0]] = self.groups
             centre = centre * self._over_groups(self.keep(noise.uniform(rows, self.loc)))
-        return torch.addcmul(centre, self.scale, noise.normal(shape, self.loc))
+        return centre
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.draw(TorchNoise(), sample_shape)

@@ -1,22 +1,27 @@
 """`adopt`: the posterior that ordinary dropout training has already found."""
 
-import copy
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.checks import check_choice, check_count, check_positive
 from pyro_mcd._utils.devices import resolve_device
+from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.turns import in_turn
+from pyro_mcd.data.arrays import as_array, column_names
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.dense import Reading, check_not_inputs, dense_targets
+from pyro_mcd.data.inputs import output_shape
+from pyro_mcd.data.pairing import split_off
 from pyro_mcd.data.problem import Problem, as_problem
 from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.data.stream import DEFAULT_KEY, Stream
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.family.weight_decay import Loss, WeightDecay
 from pyro_mcd.guides.dropout import AutoDropout
@@ -27,6 +32,8 @@ from pyro_mcd.models.batch import floats_as, take
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.introspection.checks import check_network
 from pyro_mcd.models.introspection.own_dropout import find_own_dropout
+from pyro_mcd.models.layers import copied
+from pyro_mcd.models.layout import is_observed
 from pyro_mcd.models.roles import Role, assign_roles
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.draws import Member
@@ -55,6 +62,9 @@ def adopt(
     tau: float | None = None,
     lengthscale: float | None = None,
     data_size: int | None = None,
+    keep_dropout: bool | None = None,
+    class_axis: int | None = None,
+    ignore_index: int | None = None,
     device: str | torch.device = "auto",
 ) -> Posterior:
     """Read a network that was trained with dropout and weight decay as a posterior. Nothing trains.
@@ -63,7 +73,7 @@ def adopt(
         posterior.tau, posterior.settings.lengthscale, posterior.predict(x_new)
 
     Each dropout call becomes the rate of the weight whose rows it drops. A call that drops no
-    one weight's rows is left off, with a `Notice`.
+    one weight's rows is left off, with a `Notice`, unless `keep_dropout`.
 
     Args:
         net: the trained network, which is copied.
@@ -76,6 +86,9 @@ def adopt(
         lengthscale: or else the prior's l on the first dropped layer, which fixes τ. With
             neither, τ is fitted to `x` and `y`, so these should be held-out rows.
         data_size: N, the number of training rows, if `x` is not those rows.
+        keep_dropout: whether those other calls stay on, as when dropout is run by hand. By default
+            they do for images and sequences as targets, whose networks have little other dropout.
+        class_axis, ignore_index: as for `fit`.
         device: "auto" takes CUDA if there is one.
     """
     check_choice("loss", loss, _KIND_OF_LOSS)
@@ -84,30 +97,34 @@ def adopt(
     kind = _KIND_OF_LOSS[loss]
     if (tau is not None) + (lengthscale is not None) > (kind == "real"):
         raise ValueError("give tau or lengthscale, not both, and only for a regression")
-    Settings(net=net)
-    # Labels are first read as numbers, since the classes are the network's and not the data's.
-    data = Dataset.of(x, y, "real", net)
+    reading = Settings(net=net, class_axis=class_axis, ignore_index=ignore_index).reading
+    data = as_trained_on(net, x, y, reading._replace(kind=kind))
+    layout, width = data.targets.layout, output_shape(net, data.x)[-1]
     problem = as_problem(data, net, (None, Scaling.unchanged()), resolve_device(device))
     roles = assign_roles(_unfrozen(net))
-    rates, width = _rates(net, roles, problem)
+    keeps = layout is not None if keep_dropout is None else keep_dropout
+    rates, replaced = _rates(net, roles, problem, keeps)
     likelihood: Likelihood = Gaussian(1.0)
-    if kind == "real" and width > 1 == data.targets.columns:
+    if kind == "real" and layout is None and width > 1 == data.targets.columns:
         raise ValueError(
             f"the network has {width} outputs, but y has one column; "
             "for a classifier, pass loss='cross-entropy'"
         )
     if kind != "real":
-        data = as_classes(data, width)
         likelihood = as_likelihood("categorical" if data.targets.kind == "class" else "bernoulli")
     size = len(data) if data_size is None else check_count("data_size", data_size)
+    # A dense loss is a mean over elements, where the likelihood is their sum.
+    elements = 1.0 if layout is None else float(is_observed(data.y).sum() / len(data.y))
+    rows, outputs = round(size * elements), width if layout is None else 1
     decays = {
-        site: WeightDecay(rows=size, drop_rate=rate, loss=loss, outputs=width)
+        site: WeightDecay(rows=rows, drop_rate=rate, loss=loss, outputs=outputs)
         for site, rate in rates.items()
     }
 
     def posterior(likelihood: Likelihood, lengthscales: Any) -> Posterior:
         model = BNN(net, lengthscales, likelihood, data_size=size, layers=roles)
         model.to(problem.like.device).eval().reports_dropout = False
+        model.layout, model.replaced_dropout = layout, replaced
         check_network(model, problem.x, data.targets.columns)
         guide = AutoDropout(model, rates, scale=ADOPTED_SCALE)
         guide.rescale()
@@ -126,7 +143,7 @@ def adopt(
         )
 
     if lengthscale is not None:
-        tau = next(d for d in decays.values() if d.drop_rate).tau(weight_decay, lengthscale)
+        tau = max(decays.values(), key=lambda d: d.drop_rate > 0).tau(weight_decay, lengthscale)
     elif kind == "real" and tau is None:
         with collected_notices():
             tau = _fitted_tau(posterior(likelihood, 1.0), data)
@@ -147,36 +164,61 @@ def adopt(
 def _unfrozen(net: nn.Module) -> nn.Module:
     """A network is often frozen once it is trained, which says nothing of its training."""
     frozen = not any(parameter.requires_grad for parameter in net.parameters())
-    return copy.deepcopy(net).requires_grad_() if frozen else net
+    return copied(net).requires_grad_() if frozen else net
 
 
 def _rates(
-    net: nn.Module, roles: Mapping[str, Role], problem: Problem
-) -> tuple[dict[str, float], int]:
-    """The rate of every site, and the network's number of outputs."""
+    net: nn.Module, roles: Mapping[str, Role], problem: Problem, keeps: bool
+) -> tuple[dict[str, float], tuple[int, ...] | None]:
+    """The rate of every site and, if other dropout stays on, the calls that they replace."""
     model = BNN(net, layers=roles).to(problem.like.device).double()
     model.reports_dropout = False
-    x = floats_as(problem.network_x(take(problem.given_x, slice(PROBED_ROWS))), torch.float64)
+    x = floats_as(
+        problem.network_x(take(problem.given_x, slice(2 if problem.layout else PROBED_ROWS))),
+        torch.float64,
+    )
     found = find_own_dropout(model, x)
     unmatched = ", ".join(dict.fromkeys(found.unmatched))
+    rates = dict.fromkeys(model.sites, 0.0) | found.rates
+    if keeps and unmatched:
+        return rates, found.matched
     if not found.rates:
         raise ValueError(
             f"none of the network's dropout ({unmatched or 'it has none'}) drops whole input units "
             "or channels of one layer, so there is no posterior to adopt; train one with fit"
+            + ", or pass keep_dropout=True"
+            * bool(unmatched)
         )
     if unmatched:
         notify(f"This dropout does not drop the rows of one weight, and is left off: {unmatched}.")
-    with torch.no_grad():
-        width = model.eval().outputs(model.initial_weights(), x).shape[-1]
-    return dict.fromkeys(model.sites, 0.0) | found.rates, width
+    return rates, None
 
 
-def as_classes(data: Dataset, width: int) -> Dataset:
-    real = data.targets
-    kind: Kind = "binary" if width == real.columns else "class"
-    classes = np.arange(2 if kind == "binary" else width)
-    targets = Targets(kind, width, real.flat, real.names, classes)
-    return replace(data, y=targets.encode(data.y.numpy()), targets=targets)
+def as_trained_on(net: nn.Module, x: Any, y: Any, reading: Reading) -> Dataset:
+    """Rows whose labels are the indices of the network's outputs, whichever of them occur."""
+    if reading.kind in ("real", "count"):
+        return Dataset.of(x, y, reading, net)
+    with seeded(0):
+        first = (
+            next(Stream(x, y or DEFAULT_KEY).epoch(0), None)
+            if isinstance(x, DataLoader)
+            else split_off(x, y)
+        )
+    if first is None or first[1] is None:
+        return Dataset.of(x, y, reading, net)  # It says what is wrong.
+    labels = as_array("y", first[1])
+    inputs = Dataset.of(first[0], np.zeros(len(labels)), Reading("real"), net)
+    output, form = output_shape(net, inputs.x), inputs.inputs
+    kind: Kind = "binary" if math.prod(output[1:]) == labels[:1].size else "class"
+    if max(len(output), labels.ndim) > 2:
+        targets = dense_targets(labels, output, reading._replace(kind=kind))
+        check_not_inputs(take(inputs.x, slice(8)), targets.encode(labels[:8]), targets)
+    else:
+        classes = np.arange(2 if kind == "binary" else output[-1])
+        names = column_names(first[1])
+        targets = Targets(kind, output[-1], labels.ndim == 1, names, classes, reading.ignore_index)
+    with collected_notices():  # Nothing trains, so the order of a loader is of no account.
+        return Dataset.of(x, y, form=(form, targets))
 
 
 def _fitted_tau(posterior: Posterior, data: Dataset) -> float:
@@ -185,13 +227,16 @@ def _fitted_tau(posterior: Posterior, data: Dataset) -> float:
 
     def errors(x: Any, y: Tensor) -> Tensor:
         draws = torch.from_numpy(posterior.predict(x, NOISE_DRAWS).mean_draws())
-        return (draws.reshape(NOISE_DRAWS, *y.shape) - y).square().sum(-1)
+        squares = (draws.reshape(NOISE_DRAWS, *y.shape) - y).square()
+        # A dense target's elements are taken alone, since a few draws cannot cover them jointly.
+        return squares[:, is_observed(y)] if data.targets.layout else squares.sum(-1)
 
+    wanted = math.ceil(NOISE_ROWS * 25 / data.y[0].numel()) if data.targets.layout else NOISE_ROWS
     if data.stream is None:
-        rows = slice(None, None, math.ceil(len(data) / NOISE_ROWS))
+        rows = slice(None, None, math.ceil(len(data) / wanted))
         squares = errors(take(data.x, rows), data.y[rows])
     else:
-        batches = math.ceil(NOISE_ROWS / len(next(data.epoch(0))[1]))
+        batches = math.ceil(wanted / len(next(data.epoch(0))[1]))
         pairs = zip(range(batches), data.epoch(0), strict=False)
         squares = torch.cat([errors(*batch) for _, batch in pairs], 1)
     columns = data.targets.columns

@@ -13,19 +13,20 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.dense import Reading
 from pyro_mcd.data.for_model import dataset_for, problem_for
-from pyro_mcd.data.inputs import output_width
-from pyro_mcd.fitting.adopt import as_classes
+from pyro_mcd.fitting.adopt import as_trained_on
 from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.fitted import FittedGuide
 from pyro_mcd.guides.named import registered_name
 from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.methods.svi.method import SVIFit
 from pyro_mcd.models.base import Model
-from pyro_mcd.models.batch import Batch, take, to_device
+from pyro_mcd.models.batch import Batch, to_device
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.parameters import trained_guide
 from pyro_mcd.models.hand_written.plates import whole_plates
+from pyro_mcd.models.layout import IGNORED
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.settings.settings import Settings
@@ -67,7 +68,12 @@ def as_posterior(
     own: Model
     if isinstance(model, BNN):
         own = copy.deepcopy(model).eval()
-        data = _network_data(own, x, y)
+        width, ignored = own.likelihood.width(1), own.ignore_index
+        reading = Reading(
+            own.likelihood.kind, width, own.class_axis, IGNORED if ignored is None else ignored
+        )
+        data = as_trained_on(own.net, x, y, reading)
+        own.layout = data.targets.layout
         described: dict[str, Any] = {"net": own.net, "likelihood": own.likelihood}
     else:
         device = y.device if isinstance(y, torch.Tensor) else torch.device("cpu")
@@ -90,14 +96,6 @@ def as_posterior(
             members=[Member(own, fitted)],
         )
     )
-
-
-def _network_data(model: BNN, x: Any, y: Any) -> Dataset:
-    kind = model.likelihood.kind
-    if kind in ("real", "count"):
-        return Dataset.of(x, y, kind, model.net)
-    data = Dataset.of(x, y, "real", model.net)
-    return as_classes(data, output_width(model.net, take(data.x, slice(2))))
 
 
 def _copied(guide: Any, model: Model, x: Batch, data: Dataset, draws: int) -> FittedGuide:

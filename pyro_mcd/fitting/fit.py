@@ -1,13 +1,13 @@
 """`fit`: any network in one call."""
 
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.data.for_model import dataset_for
-from pyro_mcd.data.pairing import split_off
+from pyro_mcd.data.training_rows import training_rows
 from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.io.checkpoint_file import Checkpoint, began_in_format_1, identity_of
@@ -24,6 +24,11 @@ class _Arguments(Options, Settings):
     _: KW_ONLY
     groups: Any = None
     time_ordered: Any = False
+    sample_weight: Any = None
+    validation: Any = None
+
+
+_ABOUT_ROWS = "groups", "time_ordered", "sample_weight", "validation"
 
 
 @signature_of(_Arguments)
@@ -44,29 +49,33 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         y: targets. Floats regress; strings, booleans and categoricals classify. Integers classify
             if there are two values, or they number up to 20 classes from 0 or 1. Or the name of the
             target's column in `x`, or of its key in a loader's dicts ("labels" by default).
+            With `net`, each row's target may be an image or a sequence, of labels or numbers.
         groups: a label for each row, or the name of a column of them, which is then no input.
             Tuning holds out whole groups.
         time_ordered: True if later rows come after earlier ones; or each row's time, or the name of
             a column of times. Tuning then holds out the latest rows.
+        sample_weight: how many times each row counts, or the name of a column of that. A weight of
+            2 is the row twice, and 0 leaves it out.
+        validation: a pair (x, y) or a `DataLoader`, on which tuning scores its candidates in place
+            of its own folds. `history` and `callback` get the fit's score on it.
         {keywords}
     """
-    path, unnamed = keywords.get("checkpoint"), keywords.get("guide") is None
-    if unnamed and path is not None and began_in_format_1(path):
+    path = keywords.get("checkpoint")
+    is_first_release = path is not None and began_in_format_1(path)
+    if is_first_release and keywords.get("guide") is None:
         keywords["guide"] = "dropout"  # It was begun when that was the default, and ends so.
-    fitter, shard = Fitter.of(keywords), None
+    fitter, shard = replace(Fitter.of(keywords), is_first_release=is_first_release), None
     settings, options = fitter.settings, fitter.options
     if options.distributed:
         shard = Shard.join(fitter.device)
-    x, groups = split_off(x, keywords.get("groups"))
-    if settings.model is None:
-        data = Dataset.of(x, y, settings.kind, settings.net, gather=shard.gather if shard else None)
-    else:
-        data = dataset_for(settings.model, x, y, device=fitter.device)
-    data = data.depending(x, groups, keywords.get("time_ordered", False))
+    about_rows = {name: keywords[name] for name in _ABOUT_ROWS if name in keywords}
+    data = training_rows(
+        partial(fitter.read, gather=shard.gather if shard else None), x, y, **about_rows
+    )
     if shard is not None:
         shard = replace(shard, presharded=data.stream is not None and data.stream.is_sharded)
         if shard.rank:
-            fitter = Fitter(settings, replace(options, progress=False))
+            fitter = replace(fitter, options=replace(options, progress=False))
     task = fitter.task(data, int(options.seed))
     (result,) = fitter.fit_each([task], shard, _checkpoint(settings, options, data, shard))
     if isinstance(result, DivergenceError):

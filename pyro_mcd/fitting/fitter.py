@@ -8,8 +8,8 @@ import torch
 
 from pyro_mcd._utils.devices import model_device, resolve_device
 from pyro_mcd._utils.notices import DivergenceError
-from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.data.for_model import problem_for
+from pyro_mcd.data.dataset import Dataset, Gather
+from pyro_mcd.data.for_model import dataset_for, problem_for
 from pyro_mcd.data.problem import as_problem, scalings
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.trainer import Engine
@@ -17,6 +17,7 @@ from pyro_mcd.io.checkpoint_file import Checkpoint
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.methods.base import Method, Run, Task
 from pyro_mcd.methods.registry import METHODS
+from pyro_mcd.models.layers import was_spared_scaling
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.settings.keywords import take_keywords
 from pyro_mcd.settings.options import Options
@@ -29,6 +30,8 @@ class Fitter:
 
     settings: Settings
     options: Options
+    # Whether it resumes a checkpoint from the first release, which scaled inputs by its own rule.
+    is_first_release: bool = False
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -47,13 +50,24 @@ class Fitter:
         )
         return resolve_device(device, distributed=self.options.distributed)
 
+    def read(self, x: Any, y: Any, gather: Gather | None = None) -> Dataset:
+        settings = self.settings
+        if settings.model is not None:
+            return dataset_for(settings.model, x, y, device=self.device)
+        return Dataset.of(x, y, settings.reading, settings.net, gather=gather)
+
     @torch.inference_mode(False)
     def task(self, data: Dataset, seed: int) -> Task:
         """It refuses at once what could not be fitted."""
-        settings, options = self.settings, self.options
+        settings, options, data = self.settings, self.options, data.repeated()
+        standardise = options.standardise
+        if self.is_first_release and standardise is None and settings.net is not None:
+            standardise = None if was_spared_scaling(settings.net) else True
+        if data.targets.layout is not None:
+            data = data.for_network(settings.reading, settings.net)
         if settings.model is None:
             likelihood = as_likelihood(settings.likelihood or "gaussian")
-            units = scalings(data, settings.net, likelihood, options.standardise)
+            units = scalings(data, settings.net, likelihood, standardise)
             problem = as_problem(data, settings.net, units, self.device)
         elif options.standardise:
             raise ValueError("a model gets its rows as they are, so standardise them yourself")
@@ -73,6 +87,8 @@ class Fitter:
         options, profile = self.options, tasks[0].problem.profile
         cost = profile.multiplications if profile else None
         engine = Engine(options.compile, bf16=options.precision == "bf16", multiplications=cost)
-        run = Run(engine, options.progress, shard, checkpoint, options.equal_budget)
+        run = Run(
+            engine, options.progress, shard, checkpoint, options.equal_budget, options.callback
+        )
         fits = self.method.fit_each(self.settings, tasks, run)
         return [fit if isinstance(fit, DivergenceError) else Posterior(fit) for fit in fits]

@@ -164,6 +164,20 @@ class RowGuide(FittedGuide, AutoGuide):
         snapshots = {factor.site.name: factor.snapshot() for factor in self._factors()}
         return independent_sampler([snapshots[site] for site in sites], seed)
 
+    def one_by_one(
+        self, sites: Sequence[str], count: int, seed: int
+    ) -> Callable[[int], list[Tensor]]:
+        factors = {factor.site.name: factor for factor in self._factors()}
+        each = [factors[site].drawer() for site in sites]
+        like = [factors[site].loc for site in sites]
+
+        def draw(number: int) -> list[Tensor]:
+            weights = sum(loc.numel() for loc in like)
+            noise = TorchNoise(generator_for(weights, like[0].device, spawn_seed(seed, number)))
+            return [drawer(noise) for drawer in each]
+
+        return draw
+
     def mean_weights(self, sites: Sequence[str]) -> list[Tensor]:
         means = {factor.site.name: factor.snapshot().mean for factor in self._factors()}
         return [means[site] for site in sites]

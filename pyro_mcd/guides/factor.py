@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pyro_mcd._utils.plain import Plain
 from pyro_mcd.family.constrained import ConstrainedNormal
+from pyro_mcd.family.noise import Noise
 from pyro_mcd.family.point_mass import PointMass
 from pyro_mcd.family.relaxed import RelaxedRowMixture
 from pyro_mcd.family.row_mixture import KLForm, RowMixture
@@ -20,6 +21,7 @@ from pyro_mcd.guides.uses import Rows
 
 # Keeps a learned rate strictly inside (0, 1) in float32.
 MAX_LOGIT = 14.0
+NEGLIGIBLE_SCALE = 2e-9
 
 
 class Factor(nn.Module):
@@ -87,6 +89,13 @@ class Factor(nn.Module):
     def snapshot(self) -> Any:
         """The distribution as it is now, which Pyro does not see and training does not change."""
         return self._distribution(lambda name: getattr(self, name).detach().clone())
+
+    def drawer(self) -> Callable[[Noise], Tensor]:
+        """One draw, with no work on a σ that float32 loses or on a rate of zero."""
+        q: Any = self._distribution(lambda name: getattr(self, name).detach())
+        if self.learn_scale or self.scale > NEGLIGIBLE_SCALE:
+            return q.draw
+        return q.draw_centre if self.drops and q.drop_rate else lambda noise: q.loc
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
         q = self.snapshot()

@@ -21,6 +21,13 @@ class FittedGuide(nn.Module):
         """A function from a range of the `count` draws to their values at each of `sites`."""
         raise NotImplementedError
 
+    def one_by_one(
+        self, sites: Sequence[str], count: int, seed: int
+    ) -> Callable[[int], list[Tensor]]:
+        """The same for a single draw, with no leading axis."""
+        sampler = self.sampler(sites, count, seed)
+        return lambda draw: [values[0] for values in sampler(range(draw, draw + 1))]
+
     def likelihood_draws(self, count: int, seed: int) -> Tensors:
         """The likelihood's parameters in those draws, by name, if the guide has drawn them too."""
         return {}

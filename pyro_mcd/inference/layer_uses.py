@@ -61,7 +61,7 @@ def _gradients(output: Tensor, uses: Sequence[Use]) -> list[Tensor | None]:
     if not (tensors and output.requires_grad):
         return [None] * len(uses)
     # Unequal weights, since a plain sum of normalised outputs is constant.
-    weights = torch.arange(len(output), device=output.device).cos().to(output.dtype)
+    weights = torch.arange(output.numel(), device=output.device).cos().to(output).view(output.shape)
     gradients = iter(torch.autograd.grad(output, tensors, weights, allow_unused=True))
     return [next(gradients) if use.output.requires_grad else None for use in uses]
 

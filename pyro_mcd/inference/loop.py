@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -23,7 +23,7 @@ from pyro_mcd.inference.engine.trainer import (
     Trainer,
 )
 from pyro_mcd.inference.replica import Record, Replica
-from pyro_mcd.inference.schedule import Schedule
+from pyro_mcd.inference.schedule import Rates, Schedule
 from pyro_mcd.models.bnn import SLOW_VMAP_WARNING
 
 # The host reads the losses this often, and waits for a GPU at no other time.
@@ -37,6 +37,11 @@ class Snapshots(Protocol):
     def record(self, seed: int, trainer: Trainer, *, finished: bool) -> None: ...
 
 
+class Monitor(Protocol):
+    def check(self, replicas: Sequence[Replica], step: int, terms: NDArray[np.float64]) -> bool:
+        """Look at the replicas, given their recent terms, and say whether they are to stop."""
+
+
 def train(
     replicas: Sequence[Replica],
     schedules: Schedule | Sequence[Schedule],
@@ -45,6 +50,7 @@ def train(
     progress: bool | None = False,
     label: str = "fit",
     checkpoint: Snapshots | None = None,
+    monitor: Monitor | None = None,
 ) -> list[Record]:
     """Train replicas of one shape in place: together if they can be, else one after another.
 
@@ -65,6 +71,7 @@ def train(
             bar=bar,
             every=every,
             checkpoint=checkpoint,
+            monitor=monitor,
         )
         if first.guide.is_pure and not (expensive or first.epochs):
             try:
@@ -124,6 +131,7 @@ def _train_together(
     bar: Any,
     every: int,
     checkpoint: Snapshots | None,
+    monitor: Monitor | None,
 ) -> list[Record]:
     start, interrupted, total = time.perf_counter(), False, schedules[0].steps
     for replica in replicas:
@@ -135,6 +143,9 @@ def _train_together(
             checkpoint.restore(seed, trainer)
             bar.update(trainer.steps_taken)
     alive = np.isfinite(trainer.terms()).all((0, 2))
+    # Scoring an expensive network every few steps would cost more than training it.
+    epoch = min(replicas[0].size // schedules[0].batch_size, total // 10, STEPS_PER_CHECK)
+    watched = every * max(1, epoch // every)
     try:
         for done in range(trainer.steps_taken, total, every):
             steps = min(every, total - done)
@@ -151,6 +162,13 @@ def _train_together(
             if checkpoint is not None:
                 checkpoint.record(seed, trainer, finished=done + steps == total)
             give_way()
+            is_due = (done + steps) % watched == 0 or done + steps == total
+            if (
+                monitor is not None
+                and is_due
+                and _stops(monitor, trainer, replicas, schedules[0], watched)
+            ):
+                break
     except KeyboardInterrupt:
         interrupted = True
         if not trainer.steps_taken:
@@ -176,6 +194,21 @@ def _train_together(
         )
         for index in range(len(replicas))
     ]
+
+
+def _stops(
+    monitor: Monitor, trainer: Trainer, replicas: Sequence[Replica], schedule: Schedule, since: int
+) -> bool:
+    step = trainer.steps_taken
+    trainer.step.write_back()
+    share = Rates.of(schedule.table()[step - 1]).noise_warmup.to(trainer.step.state[0])
+    with ExitStack() as stack:
+        for replica in replicas:
+            stack.enter_context(replica.model.warming_up(share.cpu().squeeze()))
+        stops = monitor.check(replicas, step, trainer.terms(max(0, step - since)))
+    for replica in replicas if stops and share < 1 else ():
+        replica.model.stop_warming_up(share)
+    return stops
 
 
 def _failure(terms: NDArray[np.float64], finite_weights: bool, schedule: Schedule) -> str | None:

@@ -1,6 +1,6 @@
 """One independent fit, and the record of its training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,8 @@ from pyro_mcd.models.batch import Batch, Epochs
 class Replica:
     """A model, its guide, and the data (or the examples at `indices`) that they are trained on.
 
-    With `epochs` the batches come from there, and `x` is only the first of them.
+    With `epochs` the batches come from there, and `x` is only the first of them, and
+    `count` is the number of all. An example comes into batches in proportion to its weight.
     """
 
     model: Model
@@ -25,15 +26,20 @@ class Replica:
     seed: int
     indices: Tensor | None = None
     epochs: Epochs | None = None
+    count: int | None = None
+    weights: Tensor | None = None
 
     @property
     def size(self) -> int:
-        return len(self.y if self.indices is None else self.indices)
+        return self.count or len(self.y if self.indices is None else self.indices)
 
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """What happened to a replica. `terms` holds each step's log-likelihood and KL."""
+    """What happened to a replica. `terms` holds each step's log-likelihood and KL.
+
+    `validation` has the log density per validation row, by the step at which it was taken.
+    """
 
     terms: NDArray[np.float64]
     mode: str
@@ -42,6 +48,7 @@ class Record:
     interrupted: bool = False
     failure: str | None = None
     per_example: tuple[str, ...] = ()
+    validation: dict[int, float] = field(default_factory=dict)
 
 
 Trained = tuple[Replica, Record]

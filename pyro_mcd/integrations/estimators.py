@@ -1,16 +1,20 @@
 """`fit` as scikit-learn estimators."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
+from pyro_mcd._utils.limits import MAX_NUMBERS, check_limit
 from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.training_rows import checked_weights
 from pyro_mcd.fitting.fit import fit
 from pyro_mcd.settings.settings import has_curvature, takes
 
@@ -31,6 +35,7 @@ class _Estimator(BaseEstimator):
         steps: int | None = 1000,
         batch_size: int | None = None,
         learning_rate: float | None = None,
+        standardise: bool | None = None,
         draws: int = 200,
         device: str = "auto",
         random_state: Any = 0,
@@ -39,11 +44,49 @@ class _Estimator(BaseEstimator):
         self.drop_rate, self.lengthscale, self.likelihood = drop_rate, lengthscale, likelihood
         self.ensemble, self.steps, self.batch_size = ensemble, steps, batch_size
         self.learning_rate, self.draws = learning_rate, draws
+        self.standardise = standardise
         self.curvature, self.device, self.random_state = curvature, device, random_state
 
-    def _fit(self, x: Array, y: Array, likelihood: str) -> Self:
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _validated(self, x: Any, y: Any = "no_validation", **checks: Any) -> Any:
+        """A DataFrame that is more than numbers stays as it is, for `fit` to encode."""
+        reset = not isinstance(y, str)
+        if reset:
+            self._takes_tables = isinstance(x, pd.DataFrame) and (
+                any(dtype.kind not in "biuf" for dtype in x.dtypes) or bool(x.isna().any(axis=None))
+            )
+        if self._takes_tables:
+            y = validate_data(self, y=y, **checks) if reset else y
+            x = validate_data(self, x, reset=reset, skip_check_array=True)
+        else:
+            valid = validate_data(
+                self, x, y, reset=reset, accept_sparse="csr", dtype=np.float64, **checks
+            )
+            x, y = valid if reset else (valid, y)
+        if hasattr(x, "toarray"):
+            check_limit("rows × inputs", math.prod(x.shape), MAX_NUMBERS, "use fewer categories")
+            x = x.toarray()
+        return x, y
+
+    def _fit(self, x: Any, y: Array, sample_weight: Any, likelihood: str) -> Self:
+        weights = None if sample_weight is None else checked_weights(x, np.asarray(sample_weight))
+        if not self._takes_tables:
+            # In one order, a weight of 2 gives exactly what the row twice does, wherever it stood.
+            codes = np.unique(y, axis=0 if y.ndim > 1 else None, return_inverse=True)[1]
+            order = np.lexsort([codes.ravel(), *x.T])
+            x, y, weights = x[order], y[order], None if weights is None else weights[order]
         settings = self.get_params(deep=False)
-        for name in ("draws", "device", "random_state", *["hidden"] * (self.net is not None)):
+        for name in (
+            "draws",
+            "device",
+            "random_state",
+            "standardise",
+            *["hidden"] * (self.net is not None),
+        ):
             del settings[name]
         if isinstance(self.likelihood, str) and self.likelihood == "auto":
             settings["likelihood"] = likelihood
@@ -53,7 +96,16 @@ class _Estimator(BaseEstimator):
                 settings["curvature_prior"] = "evidence"
         settings = {name: value for name, value in settings.items() if takes(self.guide, name)}
         self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
-        self.posterior_ = fit(x, y, **settings, seed=self.seed_, device=self.device, progress=False)
+        self.posterior_ = fit(
+            x,
+            y,
+            **settings,
+            sample_weight=weights,
+            standardise=self.standardise,
+            seed=self.seed_,
+            device=self.device,
+            progress=False,
+        )
         # In float32, a row's prediction would depend in its last digits on the rows beside it.
         for model, guide in self.posterior_.members:
             if isinstance(self.guide, str | None) and self.net is None:
@@ -62,7 +114,7 @@ class _Estimator(BaseEstimator):
 
     def _predict(self, x: Any, *results: str) -> list[Array]:
         check_is_fitted(self)
-        x = validate_data(self, x, reset=False, dtype=np.float64)
+        x = self._validated(x)[0]
         prediction = self.posterior_.predict(x, self.draws, self.seed_)
         return [getattr(prediction, result) for result in results]
 
@@ -76,9 +128,9 @@ class MCDRegressor(RegressorMixin, _Estimator):
     evidence. `posterior_` is the fitted `Posterior`.
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, multi_output=True)
-        return self._fit(X, y.astype(np.float64), "gaussian")
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = self._validated(X, y, y_numeric=True, multi_output=True)
+        return self._fit(X, y.astype(np.float64), sample_weight, "gaussian")
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean and, with `return_std`, the standard deviation of a new observation."""
@@ -94,11 +146,11 @@ class MCDRegressor(RegressorMixin, _Estimator):
 class MCDClassifier(ClassifierMixin, _Estimator):
     """The classifier that goes with `MCDRegressor`, and has the same parameters."""
 
-    def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, X, y, dtype=np.float64)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y = self._validated(X, y)
         check_classification_targets(y)
-        self.classes_ = np.unique(y)
-        return self._fit(X, y, "categorical")
+        self.classes_ = self._fit(X, y, sample_weight, "categorical").posterior_.classes
+        return self
 
     def predict_proba(self, X: Any) -> Array:
         return self._predict(X, "probs")[0]

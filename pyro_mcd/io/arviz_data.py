@@ -13,6 +13,7 @@ from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.io import arviz_versions
 from pyro_mcd.models.batch import parts
+from pyro_mcd.models.layout import IGNORED
 from pyro_mcd.predictive.prediction import Prediction
 
 Variable = tuple[Sequence[str], Array]
@@ -33,8 +34,19 @@ def to_arviz(
     one_column = targets.flat or targets.kind == "class"
     y_dims = ["row"] if one_column else ["row", "output"]
     mean_dims = ["row", "class"] if targets.kind == "class" else y_dims
+    if (layout := targets.layout) is not None:
+        one_column, y_dims = False, ["row", *(f"y_dim_{axis}" for axis in range(layout.axes))]
+        mean_dims = list(y_dims)
+        if targets.kind == "class" and layout.axis is not None:
+            place = len(y_dims) + layout.axis + (not layout.shares_axis)
+            mean_dims[place : place + layout.shares_axis] = ["class"]
     # ArviZ tells discrete from continuous data by type.
     y_type = np.float64 if targets.kind == "real" else np.int64
+
+    def typed(values: Array) -> Array:
+        return (values if targets.kind == "real" else np.nan_to_num(values, nan=IGNORED)).astype(
+            y_type
+        )
 
     def drawn(dims: Sequence[str], values: Array) -> Variable:
         return ["chain", "draw", *dims], values.reshape(chains, -1, *values.shape[1:])
@@ -44,13 +56,13 @@ def to_arviz(
         if prediction is None:
             continue
         groups[name] = {"mean": drawn(mean_dims, prediction.mean_draws())}
-        groups[f"{name}_predictive"] = {"y": drawn(y_dims, prediction.sample().astype(y_type))}
+        groups[f"{name}_predictive"] = {"y": drawn(y_dims, typed(prediction.sample()))}
     for site, (dims, values) in sites.items():
         own = [name + "_" * (name in ("mean", "row", "output", "class")) for name in (site, *dims)]
         groups["posterior"][own[0]] = drawn(own[1:], values.cpu().numpy())
     if y is not None:
         groups["log_likelihood"] = {"y": drawn(["row"], posterior.log_likelihoods(y))}
-        observed = targets.encode(y).numpy().astype(y_type)
+        observed = typed(targets.encode(y).numpy())
         groups["observed_data"] = {
             "y": (y_dims, observed.reshape(rows) if one_column else observed)
         }

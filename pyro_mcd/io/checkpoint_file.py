@@ -25,6 +25,11 @@ def identity_of(settings: Settings, options: Options, data: Dataset) -> str:
     # A loader's first batch need not be the same twice, nor in every process.
     rows = [*parts(data.x), data.y] if data.stream is None else [data.y.sort(0).values]
     rows += [torch.tensor(v) for v in vars(data.dependence).values() if v is not None]
+    if data.dense is not None:
+        sums = [data.dense.rows, *([data.dense.moments.mean.item()] if data.dense.moments else [])]
+        rows = [torch.tensor(sums, dtype=torch.float32)]
+    rows += [] if data.weights is None else [data.weights]
+    rows += [] if data.validation is None else [torch.tensor(len(data.validation))]
     return digest(repr((asked, settings.net)), rows)
 
 

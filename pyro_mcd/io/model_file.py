@@ -15,6 +15,7 @@ from pyro_mcd.io.saved_member import of_member, to_member
 from pyro_mcd.methods.base import Fit
 from pyro_mcd.methods.registry import METHODS
 from pyro_mcd.models.hand_written.model import HandWritten
+from pyro_mcd.models.layout import IGNORED
 from pyro_mcd.settings.settings import Settings
 
 
@@ -44,7 +45,11 @@ def write_model(fit: Fit, path: PathLike) -> None:
         "given": sorted(fit.given),
         "members": members,
         "curvatures": curvatures,
-        "records": [schemas.RECORD.write(record) | {"terms": None} for record in fit.records],
+        "records": [
+            schemas.RECORD.write(record)
+            | {"terms": None, "validation": [*record.validation.items()]}
+            for record in fit.records
+        ],
         "convergence": None,
         "gp": None,
     }
@@ -64,7 +69,11 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
         inputs=inputs,
         targets=schemas.to_targets(content),
         records=[
-            schemas.RECORD.read(values, terms=tensors[f"history/{index}"].numpy())
+            schemas.RECORD.read(
+                values,
+                terms=tensors[f"history/{index}"].numpy(),
+                validation=dict(values.get("validation", ())),
+            )
             for index, values in enumerate(content["records"])
         ],
         members=[
@@ -85,7 +94,12 @@ def _from_format_1(content: Plain) -> Plain:
     """What it lacks. Settings that no search tried count as the user's, unless nothing trained."""
     tried = content["tuning"]["table"] if content["tuning"] else ()
     given = [k for k, value in content["settings"].items() if value is not None and k not in tried]
-    return {"given": given if content["records"] else [], "curvatures": []}
+    return {
+        "given": given if content["records"] else [],
+        "curvatures": [],
+        "layout": None,
+        "ignore_index": IGNORED,
+    }
 
 
 def _name_stand_ins(content: Plain, own: Plain) -> None:

@@ -1,6 +1,5 @@
 """One Pyro model and guide as JSON values and named tensors, and back."""
 
-import copy
 from functools import partial
 
 import pyro
@@ -8,13 +7,14 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded
-from pyro_mcd._utils.plain import Plain, Tensors, named_tensors, prefixed, within
+from pyro_mcd._utils.plain import Plain, Tensors, as_tuple, named_tensors, prefixed, within
 from pyro_mcd.guides.uses import Rows
 from pyro_mcd.io.saved_guide import to_guide
 from pyro_mcd.io.schemas import of_likelihood, to_likelihood
 from pyro_mcd.models.batch import Batch, floats_as, parts, rebuilt, to_device
 from pyro_mcd.models.bnn import BNN
-from pyro_mcd.models.layers import evaluating
+from pyro_mcd.models.layers import copied, evaluating
+from pyro_mcd.models.layout import Layout
 from pyro_mcd.models.mlp import MLP
 from pyro_mcd.models.roles import Role
 from pyro_mcd.predictive.draws import Member
@@ -43,6 +43,8 @@ def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
         "learns_prior": model.learns_prior,
         "likelihood": of_likelihood(model.likelihood),
         "guide": described,
+        "layout": model.layout,
+        "replaced_dropout": model.replaced_dropout,
     }
     return content, tensors
 
@@ -53,6 +55,8 @@ def to_member(
     """`own` holds the network, likelihood and guide, where they are the user's own code."""
     with seeded(0, device):
         model = _model(content, own)
+        model.layout = content.get("layout") and Layout(*content["layout"])
+        model.replaced_dropout = as_tuple(content.get("replaced_dropout"))
         _fill(model, within(tensors, "model/"), content["guide"]["kind"] == "rows")
         model.to(device).eval().reports_dropout = False
         guide = to_guide(
@@ -92,13 +96,13 @@ def _fingerprint(model: BNN, weights: list[Tensor], example: Batch) -> Tensors:
             return {}
     if not torch.allclose(outputs[0], outputs[1], rtol=1e-4):
         return {}
-    return {f"example/{i}": part for i, part in enumerate(parts(x))} | {
-        "example/output": outputs[0]
-    }
+    # A dense output may be far larger than the network.
+    output = outputs[0].flatten()[:: 1 + outputs[0].numel() // 4096] if model.layout else outputs[0]
+    return {f"example/{i}": part for i, part in enumerate(parts(x))} | {"example/output": output}
 
 
 def _model(content: Plain, own: Settings) -> BNN:
-    net = copy.deepcopy(own.net) if content["mlp"] is None else MLP(*content["mlp"])
+    net = copied(own.net) if own.net is not None else MLP(*content["mlp"])
     assert net is not None
     shapes = {name: list(tensor.shape) for name, tensor in net.named_parameters()}
     for name in {**content["shapes"], **shapes}:
@@ -139,4 +143,4 @@ def _fill(model: BNN, tensors: Tensors, sites_come_later: bool) -> None:
 def _example_pair(model: BNN, example: Batch) -> tuple[Batch, Tensor]:
     x = to_device(example, model.device)
     with torch.no_grad(), pyro.validation_enabled(False), pyro.poutine.block():
-        return x, model.likelihood(model.outputs(model.initial_weights(), x)).sample()
+        return x, model.observation(model.outputs(model.initial_weights(), x)).sample()

@@ -18,6 +18,7 @@ from pyro_mcd.data.targets import Targets
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.likelihoods.named import likelihood_class, likelihood_name
+from pyro_mcd.models.layout import Layout
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.search import Tuning
 
@@ -28,6 +29,7 @@ _CURVATURE = Schema(Curvature, "structure", "prior_precision", "effective_parame
 _CURVATURE_TENSORS = "scale", "basis", "shrinkage", "outputs"
 _TUNING = Schema(Tuning, "folds", "replica_steps", "seconds", "compile_seconds")
 _TARGETS = Schema(Targets, "kind", "columns", "flat", "names")
+_LAYOUT = Schema(Layout, "axes", "width", "axis", "shares_axis")
 _ARRAYS = Schema(ArrayInputs, "names", "keys", "several")
 _TABLE = Schema(TableInputs, "given")
 _COLUMN = Schema(
@@ -113,6 +115,8 @@ def of_targets(targets: Targets) -> Plain:
     labels = None if classes is None else list(map(_of_label, classes))
     return {
         "targets": {**_TARGETS.write(targets), "classes": labels},
+        "ignore_index": targets.ignore_index,
+        "layout": targets.layout and _LAYOUT.write(targets.layout),
         "class_type": None if classes is None else classes.dtype.str,
     }
 
@@ -120,7 +124,10 @@ def of_targets(targets: Targets) -> Plain:
 def to_targets(content: Plain) -> Targets:
     labels = content["targets"]["classes"]
     classes = labels and np.array(list(map(_to_label, labels)), dtype=content["class_type"])
-    return _TARGETS.read(content["targets"], classes=classes)
+    layout = content["layout"] and _LAYOUT.read(content["layout"])
+    return _TARGETS.read(
+        content["targets"], classes=classes, ignore_index=content["ignore_index"], layout=layout
+    )
 
 
 def _of_label(label: Any) -> Any:

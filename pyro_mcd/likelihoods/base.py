@@ -23,8 +23,19 @@ class Likelihood(nn.Module):
     kind: ClassVar[Kind] = "real"
     # Whether `fit` standardises the targets for it.
     standardises_targets: ClassVar[bool] = False
-    # Rises from 0 to 1 as `fit` trains, for parts that should wait until the mean is fitted.
-    noise_warmup: Tensor | float = 1.0
+    _warmup_in_training: Tensor | None = None
+    # Where the warm-up stood, if training was stopped before its end.
+    warmup_reached: Tensor | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("warmup_reached", None)
+
+    @property
+    def noise_warmup(self) -> Tensor | float:
+        """Rises from 0 to 1 as `fit` trains, for parts that should wait for the mean."""
+        shares = self._warmup_in_training, self.warmup_reached
+        return next((share for share in shares if share is not None), 1.0)
 
     @property
     def warmth(self) -> Tensor | float:
@@ -33,11 +44,11 @@ class Likelihood(nn.Module):
 
     @contextmanager
     def warming_up(self, share: Tensor) -> Iterator[None]:
-        self.noise_warmup = share
+        self._warmup_in_training = share
         try:
             yield
         finally:
-            self.noise_warmup = 1.0
+            self._warmup_in_training = None
 
     @property
     def learns_noise(self) -> bool:

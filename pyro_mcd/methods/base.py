@@ -1,10 +1,11 @@
 """The protocol of a method: settings and data go in, and a `Fit` comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from pyro_mcd._utils.checks import check_choice
@@ -20,7 +21,6 @@ from pyro_mcd.inference.loop import Snapshots
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.predictive.model_draws import draws_of
-from pyro_mcd.predictive.prediction import DrawSource
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.search import Choice, Tuning
@@ -50,6 +50,7 @@ class Run:
     shard: Shard | None = None
     checkpoint: Checkpointing | None = None
     equal_budget: bool = False
+    callback: Callable[[int, dict[str, float]], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Fit:
         check_choice("member", index, range(len(self.members)))
         return self.members[index]
 
-    def draws(self, count: int, seed: int, prior: bool = False) -> DrawSource:
+    def draws(self, count: int, seed: int, prior: bool = False) -> Any:
         return draws_of(self.members, count, seed, prior, () if prior else self.curvatures)
 
     def chain_layout(self, draws: int) -> tuple[int, int]:
@@ -105,6 +106,13 @@ class Fit:
                 "tau is for a Gaussian likelihood, and your model has its own noise"
             )
         return self.member().network.likelihood.noise_precision(self.targets.columns)
+
+    def standardised(self) -> dict[str, bool]:
+        if self.settings.model is not None:
+            return {"x": False, "y": False}
+        model = self.member().network
+        unit = torch.as_tensor(model.likelihood.target_unit())
+        return {"x": model.input_centre is not None, "y": bool((unit != 1).any())}
 
     def parameter_count(self) -> int:
         points = [p for model, _ in self.members for p in model.parameters() if p.requires_grad]
@@ -154,6 +162,13 @@ class Method(Protocol):
         """The method's own fit, from what all files have and what its `saved_form` added."""
 
 
-def check_single_process(settings: Settings, options: Options) -> None:
+def check_exact(settings: Settings, problem: Problem, options: Options) -> None:
+    """Refuse what only training by steps has a use for."""
     if options.distributed or options.checkpoint:
         raise ValueError(f"{settings.guide!r} has no checkpoints, and runs in one process")
+    if options.callback or problem.has_validation:
+        raise ValueError(
+            f"{settings.guide!r} takes no training steps, so no validation or callback"
+        )
+    if problem.weights is not None:
+        raise ValueError(f"{settings.guide!r} takes only small whole numbers as sample_weight")

@@ -45,6 +45,9 @@ class Model(nn.Module):
     def warming_up(self, share: Tensor) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def stop_warming_up(self, share: Tensor | None) -> None:
+        """Keep the likelihood as it was at this share of its warm-up. None lets it go on."""
+
     def prior_sampler(self, seed: int) -> Sampler:
         raise NotImplementedError
 

@@ -9,6 +9,7 @@ from torch import Tensor
 Batch = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 # Given its number, one pass over data that is not held in memory.
 Epochs = Callable[[int], Iterator[tuple[Batch, Tensor]]]
+SHUFFLED_NUMBERS = 2**24
 
 
 def parts(x: Batch) -> list[Tensor]:
@@ -55,3 +56,11 @@ def describe(x: Batch) -> str:
         f"with rows of shape {tuple(part.shape[1:])}"
         for part in parts(x)
     )
+
+
+def shuffled_rows(x: Batch, seed: int, rows: Tensor | None = None) -> Sequence[Tensor]:
+    """The positions of `x`, or `rows` among them, as shuffled blocks that are cheap to copy."""
+    count = count_examples(x) if rows is None else len(rows)
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+    size = max(1, SHUFFLED_NUMBERS // sum(part[0].numel() for part in parts(x)))
+    return (order if rows is None else rows[order]).split(size)

@@ -3,8 +3,8 @@
 import copy
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, Self
 
 import pandas as pd
@@ -25,7 +25,14 @@ from pyro_mcd.likelihoods.base import Likelihood, as_likelihood
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, count_examples, floats_as
 from pyro_mcd.models.bindings import Bindings
-from pyro_mcd.models.layers import evaluating, fix_padding, frozen_normalisers
+from pyro_mcd.models.layers import (
+    copied,
+    evaluating,
+    fix_padding,
+    frozen_normalisers,
+    tolerating_one_row,
+)
+from pyro_mcd.models.layout import IGNORED, Layout
 from pyro_mcd.models.roles import Layers, assign_roles, summary_table
 from pyro_mcd.models.runner import runner_for
 
@@ -42,7 +49,8 @@ class BNN(Model):
         svi.step(x_batch, y_batch)
 
     Its latent sites are named after the network's parameters, as in "net.0.weight". The observed
-    site is "y", of shape (rows, columns), or (rows,) for classes. It returns the network's output,
+    site is "y", of shape (rows, columns), or (rows,) for classes, or that of a dense target.
+    It returns the network's output,
     with means and log rates in the targets' units. `x` is a tensor, or a tuple or dict of the
     network's arguments.
 
@@ -54,6 +62,8 @@ class BNN(Model):
         data_size: N, the number of training rows. A minibatch of B rows then counts N/B times.
         layers: which layers are random: "all", "last" (here, the last one declared), or names,
             patterns such as "encoder.*.fc", and types. The others get point estimates.
+        class_axis: where a dense output has its classes. By default the first `y` shows it.
+        ignore_index: the label that plays no part in the likelihood. In a dense real target, NaN.
     """
 
     fixed_prior_scales: Tensor
@@ -68,12 +78,14 @@ class BNN(Model):
         *,
         data_size: int | None = None,
         layers: Layers = "all",
+        class_axis: int | None = None,
+        ignore_index: int | None = IGNORED,
     ) -> None:
         super().__init__()
         if not isinstance(net, nn.Module):
             raise TypeError(f"net must be a torch.nn.Module, got {type(net).__name__}")
         self.roles = assign_roles(net, layers)
-        self.net = copy.deepcopy(net)
+        self.net = copied(net)
         self.runner = runner_for(self.net)
         self.sites = {f"net.{n}": t.rows for n, t in self.roles.items() if t.rows is not None}
         # What stays in the network are the guide's starting values, which nothing trains.
@@ -84,6 +96,11 @@ class BNN(Model):
         self.vectorises = all(weight.dim() <= 2 for weight in initial)
         self._frozen = frozen_normalisers(self.net)
         self.reports_dropout = True
+        self.class_axis, self.ignore_index = class_axis, ignore_index
+        self.layout: Layout | None = None
+        # If some of the network's own dropout stays on, the calls that the guide has replaced.
+        self.replaced_dropout: tuple[int, ...] | None = None
+        self._drops_own = False
 
         like = initial[0]
         self.likelihood = copy.deepcopy(as_likelihood(likelihood)).to(like.device)
@@ -132,6 +149,9 @@ class BNN(Model):
 
     def warming_up(self, share: Tensor) -> AbstractContextManager[None]:
         return self.likelihood.warming_up(share)
+
+    def stop_warming_up(self, share: Tensor | None) -> None:
+        self.likelihood.warmup_reached = share
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -211,19 +231,50 @@ class BNN(Model):
         weights = self._sample_weights()
         # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
         predicting = poutine.get_mask() is False
+        y, rows = None if predicting else y, count_examples(x)
         mode = evaluating(self) if predicting else nullcontext()
-        with self._points.bound_to(self._point_values()), mode:
+        lone = tolerating_one_row(self.net) if rows == 1 else nullcontext()
+        with self._points.bound_to(self._point_values()), mode, lone, self.drawing():
             output = self.outputs(weights, x)
-            observation = self.likelihood(output)
-        if self.likelihood.kind != "class":
-            observation = observation.to_event(1)
-            y = y if y is None or y.is_floating_point() else y.to(output.dtype)
-        y = None if y is None or predicting else self._shaped(y, observation)
+            self._find_layout(output, weights, y)
+            observation = self.observation(output)
+        events = self.layout.axes if self.layout else int(self.likelihood.kind != "class")
+        if y is not None:
+            y, observation = self._masked(self._shaped(y, observation, events), observation)
+            y = (
+                y
+                if self.likelihood.kind == "class" or y.is_floating_point()
+                else y.to(output.dtype)
+            )
         size = self.data_size
-        weighting = nullcontext() if size is None else poutine.scale(scale=size / count_examples(x))
+        weighting = nullcontext() if size is None else poutine.scale(scale=size / rows)
         with pyro.plate("data", dim=-1), weighting:
-            pyro.sample("y", observation, obs=y)
-        return self.likelihood.in_users_units(output)
+            pyro.sample("y", observation.to_event(events), obs=y)
+        if self.layout is None:
+            return self.likelihood.in_users_units(output)
+        return self.layout.as_output(self.likelihood.in_users_units(self.layout.by_element(output)))
+
+    def observation(self, output: Tensor) -> Any:
+        """The distribution of each element of the targets."""
+        if self.layout is not None:
+            output = self.layout.for_likelihood(output, self.likelihood.kind)
+        return self.likelihood(output)
+
+    def _find_layout(self, output: Tensor, weights: Sequence[Any], y: Tensor | None) -> None:
+        if self.layout is not None or self.is_traceable:
+            return
+        shape = output.shape[len(self._leading(weights)[1]) :]
+        if len(shape) > 2:
+            width = None if self.likelihood.kind == "class" else self.likelihood.width(1)
+            self.layout = Layout.of(shape, None if y is None else y.shape, width, self.class_axis)
+
+    def _masked(self, y: Tensor, observation: Any) -> tuple[Tensor, Any]:
+        labelled = self.likelihood.kind in ("class", "binary") and self.ignore_index is not None
+        if not (labelled or self.layout):
+            return y, observation
+        observed = ~y.isnan() & (y != self.ignore_index) if labelled else ~y.isnan()
+        # Even a masked value must be in the support, or its gradient would be NaN.
+        return torch.where(observed, y, 0 if labelled else 1), observation.mask(observed)
 
     def as_argument(self, x: Batch) -> Batch:
         # Inputs that are still to be standardised need all their digits until then.
@@ -238,17 +289,24 @@ class BNN(Model):
     def outputs(self, weights: Sequence[Any], x: Batch) -> Tensor:
         """Outputs of shape (..., rows, width), for weights with leading axes (...)."""
         initial, x = self.initial_weights(), self.network_input(x)
-        shapes = [w.shape[: len(w.shape) - s.dim()] for w, s in zip(weights, initial, strict=True)]
-        if not any(shapes):
+        shapes, leading = self._leading(weights)
+        if not leading:
             return self.run(weights, x)
-        # Vectorised particles leave an axis of one for the data plate; `Predictive` does not.
-        shapes = [shape[:-1] if shape[-1:] == (1,) and shape[1:] else shape for shape in shapes]
-        leading = torch.broadcast_shapes(*shapes)
         stacked = [
             w.reshape(shape + s.shape).expand(leading + s.shape).reshape(-1, *s.shape)
             for w, shape, s in zip(weights, shapes, initial, strict=True)
         ]
         return self._run_each(stacked, x, math.prod(leading)).unflatten(0, leading)
+
+    def _leading(self, weights: Sequence[Any]) -> tuple[list[torch.Size], torch.Size]:
+        """The leading axes of each weight, and of them all."""
+        pairs = zip(weights, self.initial_weights(), strict=True)
+        shapes = [w.shape[: len(w.shape) - s.dim()] for w, s in pairs]
+        if not any(shapes):
+            return shapes, torch.Size()
+        # Vectorised particles leave an axis of one for the data plate; `Predictive` does not.
+        shapes = [shape[:-1] if shape[-1:] == (1,) and shape[1:] else shape for shape in shapes]
+        return shapes, torch.broadcast_shapes(*shapes)
 
     def _point_values(self) -> list[Tensor]:
         pairs = zip(self._point_names, self._points.values(), strict=True)
@@ -266,22 +324,33 @@ class BNN(Model):
                 pass  # Some networks cannot be vectorised. A real fault raises again in the loop.
         return torch.stack([self.run([w[i] for w in stacked], x) for i in range(count)])
 
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        """Within this, any dropout that the network has kept is on."""
+        before, self._drops_own = self._drops_own, True
+        try:
+            yield
+        finally:
+            self._drops_own = before
+
     def run(self, weights: Sequence[Any], x: Batch) -> Tensor:
         """The network alone, with one set of weights."""
         with self._weights.bound_to(weights):
-            output, skipped_dropout = self.runner.run(x)
+            output, skipped_dropout = self.runner.run(
+                x, self.replaced_dropout if self._drops_own else None
+            )
         if skipped_dropout and self.reports_dropout:
             self.reports_dropout = False
             notify("The network's own dropout is skipped: the guide's drop_rate replaces it.")
         return output.float() if output.dtype == torch.bfloat16 else output
 
     @staticmethod
-    def _shaped(y: Tensor, observation: Any) -> Tensor:
+    def _shaped(y: Tensor, observation: Any, events: int) -> Tensor:
         """Match (n,) with (n, 1), which would otherwise broadcast to (n, n)."""
-        expected = observation.batch_shape[-1:] + observation.event_shape
+        expected = observation.batch_shape[-1 - events :]
         if y.shape == expected:
             return y
-        if y.shape[:1] != expected[:1] or y.numel() != expected.numel():
+        if y.shape[:1] != expected[:1] or y.squeeze().shape != tuple(n for n in expected if n != 1):
             raise ValueError(
                 f"y has shape {tuple(y.shape)}, but the network and likelihood give "
                 f"{tuple(expected)}"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 # Two samples of one distribution fail a Kolmogorov–Smirnov test at this level once in 10,000.
 SAME_DISTRIBUTION = 1e-4
@@ -48,8 +48,50 @@ def differentiable(model: nn.Module) -> AbstractContextManager[Any]:
     return torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext()
 
 
-def expects_own_scale(net: nn.Module) -> bool:
-    """Whether standardised inputs would mislead it: it was trained before, or looks up codes."""
+@contextmanager
+def dropping(net: nn.Module) -> Iterator[None]:
+    """Training mode for all but normalisation layers, which is what turns dropout on."""
+    resting = [m for m in net.modules() if not (m.training or isinstance(m, _NormBase))]
+    try:
+        for module in resting:
+            module.training = True
+        yield
+    finally:
+        for module in resting:
+            module.training = False
+
+
+@contextmanager
+def tolerating_one_row(net: nn.Module) -> Iterator[None]:
+    """Batch normalisation uses its running statistics where one value has none of its own."""
+
+    def before(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        layer.training = inputs[0].numel() > inputs[0].shape[1]
+
+    layers = [layer for layer in net.modules() if isinstance(layer, _BatchNorm) and layer.training]
+    hooks = [layer.register_forward_pre_hook(before) for layer in layers]
+    try:
+        yield
+    finally:
+        for layer, hook in zip(layers, hooks, strict=True):
+            layer.training = True
+            hook.remove()
+
+
+def derived_tensors(net: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Attributes that a hook works out before each call, as `weight_norm` does the weight."""
+    hooked = (layer for layer in net.modules() if layer._forward_pre_hooks)
+    return [(m, name) for m in hooked for name, t in vars(m).items() if isinstance(t, Tensor)]
+
+
+def copied(net: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses a tensor that has been computed from parameters."""
+    tensors = (t for m in net.modules() for t in vars(m).values() if isinstance(t, Tensor))
+    return copy.deepcopy(net, {id(t): t.detach().clone() for t in tensors if not t.is_leaf})
+
+
+def was_spared_scaling(net: nn.Module) -> bool:
+    """The first release's rule for its inputs, which that release's checkpoints still need."""
     return (
         not all(parameter.requires_grad for parameter in net.parameters())
         or any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in net.modules())
@@ -87,7 +129,7 @@ def reinitialised(net: nn.Module) -> tuple[nn.Module, bool]:
     """
     from scipy.stats import ks_2samp
 
-    net, kept = copy.deepcopy(net).cpu(), False
+    net, kept = copied(net).cpu(), False
     for layer in net.modules():
         own = list(layer.parameters(recurse=False))
         reset = getattr(layer, "reset_parameters", None)

@@ -151,6 +151,6 @@ def _role(places: Sequence[_Place], chosen: set[nn.Module]) -> Role:
             why = f"one mask per {unit}" if rows.dims else "never dropped, like any bias"
             tied = "".join(f"; tied to {other}" for other in places[1:])
             return Role("random", why + tied, rows)
-    if isinstance(places[0].layer, _NORMALISERS):
+    if isinstance(places[0].layer, _NORMALISERS) or places[0].name.endswith("weight_g"):
         return Role("point estimate", "a normalisation or activation layer")
     return Role("point estimate", _NO_RULE if wanted else "not among the chosen layers")

@@ -1,10 +1,11 @@
 """What a row is, for each type of layer."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from pyro_mcd.guides.uses import Rows
 from pyro_mcd.models.mlp import InputGate
@@ -90,6 +91,12 @@ def register_layer(layer_type: type[nn.Module], **row_axes: int | tuple[int, ...
 
 def rows_of(layer: nn.Module, name: str) -> tuple[Rows, str] | None:
     """By the rule of the layer's nearest class that has one."""
+    # `weight_norm` and `spectral_norm` rescale these to make the weight, so their rows are its.
+    derived = re.sub(r"_(v|orig)$", "", name)
+    if layer._forward_pre_hooks and isinstance(vars(layer).get(derived), Tensor):
+        name = derived
+    elif name.endswith("_g") and isinstance(vars(layer).get(name[:-2]), Tensor):
+        return None
     for kind in type(layer).__mro__:
         if rule := REGISTERED.get(kind) or _BUILT_IN.get(kind):
             return rule(layer, name)

@@ -1,14 +1,16 @@
 """The two ways to run a network: our MLP, whose code is known, and a user's, whose code is not."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 
 from pyro_mcd.models.batch import Batch
+from pyro_mcd.models.layers import derived_tensors, dropping
 from pyro_mcd.models.mlp import FEWEST_DRAWS, MLP
 from pyro_mcd.models.profile import Profile
-from pyro_mcd.models.running import DropoutOff, run_network
+from pyro_mcd.models.running import DropoutOff, SomeDropoutOff, run_network
 
 
 class Runner:
@@ -19,11 +21,22 @@ class Runner:
 
     def __init__(self, net: Any) -> None:
         self.net = net
+        self._derived = [(m, name, getattr(m, name)) for m, name in derived_tensors(net)]
 
-    def run(self, x: Batch) -> tuple[Tensor, bool]:
-        """Its outputs, and whether dropout of its own was skipped on the way."""
-        with DropoutOff() as dropout:
-            return run_network(self.net, x), dropout.found
+    def run(self, x: Batch, replaced: Sequence[int] | None = None) -> tuple[Tensor, bool]:
+        """Its outputs, and whether dropout of its own was skipped on the way.
+
+        All of that is skipped, unless `replaced` lists the only calls that are to be.
+        """
+        try:
+            if replaced is None:
+                with DropoutOff() as dropout:
+                    return run_network(self.net, x), dropout.found
+            with dropping(self.net), SomeDropoutOff(replaced) if replaced else nullcontext():
+                return run_network(self.net, x), False
+        finally:  # Or they would hold this call's graph, which cannot be copied.
+            for layer, name, value in self._derived:
+                setattr(layer, name, value)
 
     def run_each(self, stacked: Sequence[Tensor], x: Batch) -> Tensor | None:
         """The outputs for many sets of weights, if there is a faster way than `vmap`."""
@@ -49,7 +62,7 @@ class Runner:
 class MLPRunner(Runner):
     is_traceable = True
 
-    def run(self, x: Batch) -> tuple[Tensor, bool]:
+    def run(self, x: Batch, replaced: Sequence[int] | None = None) -> tuple[Tensor, bool]:
         return self.net(x), False
 
     def run_each(self, stacked: Sequence[Tensor], x: Batch) -> Tensor | None:

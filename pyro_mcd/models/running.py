@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ _WITH_DROPOUT |= {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 def run_network(net: nn.Module, x: Batch) -> Tensor:
-    """Outputs of shape (rows, width). A tuple or dict is spread if `forward` can take it so."""
+    """Outputs of shape (rows, ...). A tuple or dict is spread if `forward` can take it so."""
     x = each(torch.clone, x)  # An in-place first layer must not change the data.
     kind: Any = type(net)
     if isinstance(x, dict) and _accepts(kind, 0, tuple(x)):
@@ -30,9 +31,9 @@ def run_network(net: nn.Module, x: Batch) -> Tensor:
         output = net(x)
     rows = count_examples(x)
     output = as_matrix(output, rows)
-    if output.dim() != 2 or output.shape[0] != rows:
+    if output.shape[0] != rows:
         raise ValueError(
-            f"the network must return shape (rows, outputs), but gave {tuple(output.shape)} for "
+            f"the network must return shape (rows, ...), but gave {tuple(output.shape)} for "
             f"{rows} rows. Rows lie along the first axis of x, also for a time-first layer."
         )
     return output
@@ -73,6 +74,10 @@ class DropoutOff(TorchFunctionMode):
         self.found = True
         return input
 
+    def keeps(self) -> bool:
+        """Whether the dropout call that has just come is to run as it is."""
+        return False
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -85,9 +90,13 @@ class DropoutOff(TorchFunctionMode):
         if name in _DROPOUTS:
             input = args[0] if args else kwargs["input"]
             rate = args[1] if len(args) > 1 else kwargs.get("p", 0.5)
+            if rate and self.keeps():
+                return func(*args, **kwargs)
             return self.instead(name, rate, input) if rate else input
         if name in _WITH_DROPOUT:
             place = next((i for i, value in enumerate(args) if isinstance(value, float)), None)
+            if (kwargs.get("dropout_p") or (place is not None and args[place])) and self.keeps():
+                return func(*args, **kwargs)
             if rate := kwargs.get("dropout_p"):
                 kwargs = {**kwargs, "dropout_p": 0.0}
             elif place is not None and (rate := args[place]):
@@ -102,3 +111,14 @@ class DropoutOff(TorchFunctionMode):
             raise ValueError(
                 f"x has a token or position outside an embedding's 0 to {args[1].shape[0] - 1}"
             ) from error
+
+
+class SomeDropoutOff(DropoutOff):
+    """Skips only the dropout calls at these places in the order of all of them."""
+
+    def __init__(self, skipped: Collection[int]) -> None:
+        super().__init__()
+        self._skipped, self._calls = skipped, itertools.count()
+
+    def keeps(self) -> bool:
+        return next(self._calls) not in self._skipped

@@ -34,7 +34,11 @@ def plot_bands(
     default `feature` is the numeric one most correlated with the predictions.
     """
     inputs, targets = posterior.inputs, posterior.targets
-    if targets.classes is not None or not (numeric := numeric_features(posterior)):
+    if (
+        targets.classes is not None
+        or targets.layout
+        or not (numeric := numeric_features(posterior))
+    ):
         raise ValueError("bands are for numeric targets and a table with a numeric column")
     check_choice("output", output, range(targets.columns))
     x, y = labelled(x, y)

@@ -122,6 +122,8 @@ def _pictures(comparison: Results, keep: Keep | None) -> Iterator[Picture]:
         yield picture("abstention", plot_abstention(comparison))
     if any(len(fits[0].history) for fits in comparison.posteriors.values()):
         yield picture("training", plot_training(comparison))
+    if comparison.data.targets.layout is not None:
+        return  # ArviZ's checks would take every draw of every pixel.
     test = comparison.held_out(0)
     for guide, (posterior, *_) in comparison.posteriors.items():
         data = comparison.to_arviz(guide, draws=_export_draws(comparison))

@@ -27,8 +27,12 @@ def plot_calibration(source: Results | Posterior, x: Any = None, y: Any = None) 
     for name, rows in scores.items():
         if "pit" in rows:
             levels = np.linspace(0, 1, 21)
-            needed = 2 * np.abs(rows["pit"].ravel() - 0.5)
-            axes.plot(levels, [np.mean(needed <= level) for level in levels], label=name)
+            needed = 2 * np.abs(rows["pit"][~np.isnan(rows["pit"])] - 0.5)
+            axes.plot(
+                levels,
+                [np.mean(needed <= level) if len(needed) else np.nan for level in levels],
+                label=name,
+            )
             axes.set(xlabel="level of the central interval", ylabel="share of targets covered")
         else:
             confidence, accuracy, share = reliability(rows["confidence"], rows["accuracy"])
@@ -49,7 +53,8 @@ def plot_abstention(source: Results | Posterior, x: Any = None, y: Any = None) -
         raise ValueError("abstention is for classifiers")
     figure, axes = pyplot.subplots(figsize=SIZE, layout="constrained")
     for name, rows in scores.items():
-        curve = abstention_curve(rows["entropy"].ravel(), rows["accuracy"].ravel())
+        known = ~np.isnan(entropy := rows["entropy"].ravel())
+        curve = abstention_curve(entropy[known], rows["accuracy"].ravel()[known])
         axes.plot(curve.abstained, curve.accuracy, label=name)
     axes.set(xlabel="share of rows abstained on", ylabel="accuracy on the rest")
     add_legend(axes)

@@ -15,14 +15,21 @@ TUNING_RANGE = 2.0
 
 
 def plot_training(source: Results | Posterior) -> Figure:
-    """The ELBO's two terms during training, smoothed, with one line for each fit."""
+    """The ELBO's two terms, smoothed, and any validation score, with one line for each fit."""
     fits: Mapping[str, list[Posterior]] = (
         source.posteriors if isinstance(source, Results) else {"posterior": [source]}
     )
     if not any(len(posteriors[0].history) for posteriors in fits.values()):
         raise ValueError("nothing here was trained by SVI, so there are no curves to draw")
-    figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
-    for column, (axes, label) in enumerate(zip(panels, ("log-likelihood", "KL"), strict=True)):
+    scored = [
+        r.validation for each in fits.values() for p in each for r in p.records if r.validation
+    ]
+    count = 3 if scored else 2
+    figure, panels = pyplot.subplots(1, count, figsize=(4.5 * count, 3.6), layout="constrained")
+    for scores in scored:
+        panels[2].plot(list(scores), list(scores.values()), ".-", color="C0", linewidth=0.8)
+        panels[2].set(xlabel="step", ylabel="log density per validation row")
+    for column, (axes, label) in enumerate(zip(panels, ("log-likelihood", "KL"), strict=False)):
         settled = []
         for colour, (name, posteriors) in enumerate(fits.items()):
             for index, record in enumerate(r for p in posteriors for r in p.records):

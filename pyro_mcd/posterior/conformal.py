@@ -24,6 +24,10 @@ class Conformal:
     ) -> None:
         if targets.kind == "binary" and targets.columns > 1:
             raise ValueError("conformal class sets need a single column of labels")
+        if targets.layout is not None:
+            raise ValueError(
+                "conformal sets need exchangeable targets, which pixels and tokens are not"
+            )
         self._predict, self._targets = predict, targets
         prediction, observed = predict(x), targets.encode(y).numpy()
         check_same_rows(y, len(prediction), index_of(x))
@@ -31,7 +35,8 @@ class Conformal:
             mean = prediction.mean
             scores = np.abs(observed.reshape(mean.shape) - mean) / prediction.std
         else:
-            scores = -prediction.probs[np.arange(len(observed)), observed.ravel().astype(int)]
+            rows = np.flatnonzero(observed.ravel() >= 0)
+            scores = -prediction.probs[rows, observed.ravel()[rows].astype(int)]
         self._scores = np.sort(scores, axis=0)
 
     def interval(self, x: Any, level: float = 0.9) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pyro_mcd.data.scaling import Scaling, take_units
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import release_padding
+from pyro_mcd.models.layout import Layout
 from pyro_mcd.models.running import as_matrix
 
 
@@ -33,14 +34,17 @@ class InUsersUnits(nn.Module):
     centre: Tensor
     unit: Tensor
 
-    def __init__(self, net: nn.Module, scaling: Scaling, columns: int) -> None:
+    def __init__(
+        self, net: nn.Module, scaling: Scaling, columns: int, layout: Layout | None
+    ) -> None:
         super().__init__()
-        self.net, self.columns = net, columns
+        self.net, self.columns, self.output_layout = net, columns, layout
         self.register_buffer("centre", scaling.centre)
         self.register_buffer("unit", scaling.unit)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        output = as_matrix(self.net(*args, **kwargs))[:, : self.columns]
+        output, layout = as_matrix(self.net(*args, **kwargs)), self.output_layout
+        output = output[:, : self.columns] if layout is None else layout.by_element(output)[..., 0]
         return (output * self.unit + self.centre).to(output.dtype)
 
 
@@ -61,5 +65,5 @@ def plain_network(model: BNN, weights: Mapping[str, Tensor], columns: int) -> nn
         y_scaling = Scaling(offset, y_scaling.unit)
     rescales = y_scaling.centre.any() or (y_scaling.unit != 1).any()
     if rescales or (likelihood.standardises_targets and likelihood.width(columns) > columns):
-        net = InUsersUnits(net, y_scaling, columns)
+        net = InUsersUnits(net, y_scaling, columns, model.layout)
     return net.to(like.device).eval()

@@ -22,6 +22,7 @@ from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.inputs import ArrayInputs
 from pyro_mcd.data.pairing import labelled
 from pyro_mcd.data.stream import Stream
+from pyro_mcd.data.training_rows import training_rows
 from pyro_mcd.io.arviz_data import to_arviz
 from pyro_mcd.io.model_file import read_model, write_model
 from pyro_mcd.likelihoods.base import Likelihood
@@ -31,6 +32,7 @@ from pyro_mcd.models.bnn import as_network
 from pyro_mcd.models.hand_written.model import NoPriorDrawsError
 from pyro_mcd.posterior.conformal import Conformal
 from pyro_mcd.posterior.plain_network import plain_network
+from pyro_mcd.predictive.dense_prediction import DensePrediction
 from pyro_mcd.predictive.draws import site_values
 from pyro_mcd.predictive.prediction import Prediction
 from pyro_mcd.settings.settings import Settings
@@ -91,19 +93,32 @@ class Posterior:
         return {column.name: column.kind for column in self.inputs.columns}
 
     @property
+    def standardised(self) -> dict[str, bool]:
+        """Whether the network sees "x", and "y", with mean 0 and spread 1."""
+        return self._fit.standardised()
+
+    @property
     def interrupted(self) -> bool:
         return any(record.interrupted for record in self.records)
 
     @property
     def history(self) -> pd.DataFrame:
-        """The ELBO's two terms at each step of each member, for the whole training set."""
+        """The ELBO's two terms at each step of each member, for the whole training set.
+
+        A fit with `validation` also has `validation_log_density`, per row, at some of the steps.
+        """
         tables = [
             pd.DataFrame(record.terms, columns=["log_likelihood", "kl"]).assign(
-                member=member, step=np.arange(1, len(record.terms) + 1)
+                member=member,
+                step=np.arange(1, len(record.terms) + 1),
+                validation_log_density=[
+                    record.validation.get(step + 1, np.nan) for step in range(len(record.terms))
+                ],
             )
             for member, record in enumerate(self.records)
         ]
         columns = ["member", "step", "log_likelihood", "kl"]
+        columns += ["validation_log_density"] * any(record.validation for record in self.records)
         return (
             pd.concat(tables, ignore_index=True)[columns]
             if tables
@@ -168,6 +183,8 @@ class Posterior:
         hand-written model's other latent variables are always there, with its plates as dimensions.
         """
         x, y = labelled(x, y)
+        if weights and self.targets.layout is not None:
+            raise ValueError("weights=True is not available for images or sequences as targets")
         chains, draws = self._fit.chain_layout(check_count("draws", draws))
         posterior = self.predict(x, draws, seed)
         axes = self.model.site_axes(weights) if self.members or weights else {}
@@ -187,6 +204,7 @@ class Posterior:
         x: Any,
         y: Any = None,
         *,
+        sample_weight: Any = None,
         steps: int | None = None,
         batch_size: int | None = None,
         learning_rate: float | None = None,
@@ -200,7 +218,7 @@ class Posterior:
         of the learning rate. If it has a curvature, that is worked out again.
         """
         given = Settings(steps=steps, batch_size=batch_size, learning_rate=learning_rate)
-        data = Dataset.of(x, y, form=(self.inputs, self.targets))
+        data = self._rows(x, y, sample_weight)
         seed = check_count("seed", seed, minimum=0)
         return Posterior(self._fit.trained_further(data, given, seed, progress))
 
@@ -209,6 +227,7 @@ class Posterior:
         x: Any,
         y: Any = None,
         *,
+        sample_weight: Any = None,
         curvature: Literal[True] | str = True,
         curvature_prior: float | str | None = None,
         curvature_scale: float | None = None,
@@ -223,7 +242,7 @@ class Posterior:
 
         Args:
             x, y: the training rows, or a `DataLoader` of them.
-            curvature, curvature_prior, curvature_scale, seed: as for `fit`.
+            sample_weight, curvature, curvature_prior, curvature_scale, seed: as for `fit`.
 
         Returns:
             A new posterior. Any curvature that this one has is replaced.
@@ -233,7 +252,7 @@ class Posterior:
         )
         if not asked.curvature:
             raise ValueError("curvature must be True or a structure's name")
-        data = Dataset.of(x, y, form=(self.inputs, self.targets))
+        data = self._rows(x, y, sample_weight)
         return Posterior(
             self._fit.with_curvature(data, asked, check_count("seed", seed, minimum=0))
         )
@@ -241,6 +260,10 @@ class Posterior:
     def save(self, path: PathLike) -> None:
         """Write all that prediction needs to one safetensors file, which `load` reads."""
         write_model(self._fit, path)
+
+    def _rows(self, x: Any, y: Any, sample_weight: Any) -> Dataset:
+        read = partial(Dataset.of, form=(self.inputs, self.targets))
+        return training_rows(read, x, y, sample_weight=sample_weight).repeated(relearns=False)
 
     def _predict(self, x: Any, draws: int, seed: int, *, prior: bool) -> Prediction:
         draws, seed = check_count("draws", draws), check_count("seed", seed, minimum=0)
@@ -257,7 +280,7 @@ class Posterior:
             raise ValueError("the loader is empty")
         check_work(draws, rows)
         check_rows = partial(check_same_rows, rows=rows, index=index_of(x))
-        return Prediction(
+        return (Prediction if self.targets.layout is None else DensePrediction)(
             self._fit.draws(draws, seed, prior),
             chunks,
             rows,

@@ -178,6 +178,7 @@ class _Source:
             torch.no_grad(),
             self._bindings.bound_to(self._state),
             evaluating(self.model),
+            self.model.drawing(),
             own_noise,
         ):
             widths = [self._widths(x) for x in batches]

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Categorical, Normal, Poisson, StudentT
+
+from pyro_mcd.models.layout import is_observed
 
 MAX_ITERATIONS = 200
 # The share of a Gaussian's variance that Student-t noise can absorb and keep nearly its shape.
@@ -57,7 +60,8 @@ class Mixture:
 
     def log_likelihoods(self, y: Tensor) -> Tensor:
         """log p(y | draw), of shape (draws, rows): joint over the target's columns."""
-        terms = self._each(lambda part: part.log_prob(y))
+        observed = is_observed(y)
+        terms = self._each(lambda part: part.log_prob(y.where(observed, 0))).where(observed, 0)
         return terms if self.is_categorical else terms.sum(-1)
 
     def log_prob(self, y: Tensor) -> Tensor:
@@ -97,6 +101,13 @@ class Mixture:
         guess = mean + std * torch.special.ndtri(mean.new_tensor(level))
         guess = torch.where((low < guess) & (guess < high), guess, (low + high) / 2)
         return self._newton(level, guess, low, high, tolerance=1e-9 * std)
+
+    def interval(self, tail: float, noise: bool) -> tuple[Tensor, Tensor]:
+        """With `tail` left out at each end: of a new observation or, without `noise`, its mean."""
+        if noise:
+            return self.quantile(tail), self.quantile(1 - tail)
+        low, high = np.quantile(self.means().numpy(), [tail, 1 - tail], axis=0)
+        return torch.from_numpy(low), torch.from_numpy(high)
 
     def _bisect_counts(self, level: float, low: Tensor, high: Tensor) -> Tensor:
         for _ in range(MAX_ITERATIONS):

@@ -15,6 +15,7 @@ from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.models.batch import Batch, blocks, count_examples
 from pyro_mcd.models.hand_written.checks import elementwise
 from pyro_mcd.models.hand_written.model import HandWritten, NoPriorDrawsError
+from pyro_mcd.predictive.dense_draws import DenseDraws
 from pyro_mcd.predictive.draws import (
     OUTPUT_BUDGET,
     Draws,
@@ -24,7 +25,6 @@ from pyro_mcd.predictive.draws import (
     shares,
 )
 from pyro_mcd.predictive.mixture import Mixture
-from pyro_mcd.predictive.prediction import DrawSource
 from pyro_mcd.predictive.sampled import SampledMixture
 
 # The families whose mixtures are exact, and their parameters.
@@ -43,9 +43,11 @@ def draws_of(
     seed: int,
     prior: bool = False,
     curvatures: Sequence[Curvature] = (),
-) -> DrawSource:
+) -> Any:
     if isinstance(members[0].model, HandWritten):
         return ModelDraws(members, count, seed, prior)
+    if members[0].network.layout is not None:
+        return DenseDraws(members, count, seed, prior)
     return Draws(members, count, seed, prior, curvatures)
 
 

@@ -18,6 +18,7 @@ from pyro_mcd._utils.turns import takes_turns
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.models.batch import Batch
+from pyro_mcd.models.layout import is_observed
 from pyro_mcd.predictive.mixture import Mixture
 
 CRPS_SAMPLES = 1000
@@ -83,11 +84,15 @@ class Prediction:
         """The observation noise: what more data would not reduce."""
         return self._shaped(self._moments[2].sqrt())
 
-    def interval(self, level: float = 0.9) -> tuple[Array, Array]:
-        """(lower, upper): the central interval that holds a new observation this often."""
-        self._require_numbers("interval")
+    def interval(self, level: float = 0.9, *, noise: bool = True) -> tuple[Array, Array]:
+        """(lower, upper): the central interval that holds a new observation this often.
+
+        Without `noise` it is that of the function itself: the quantiles of `mean_draws`.
+        """
+        if noise:
+            self._require_numbers("interval")
         tail = (1 - check_fraction("level", level)) / 2
-        ends = self._gather(lambda m, _: torch.stack([m.quantile(tail), m.quantile(1 - tail)], 1))
+        ends = self._gather(lambda mixture, _: torch.stack(mixture.interval(tail, noise), 1))
         return self._shaped(ends[:, 0]), self._shaped(ends[:, 1])
 
     def log_prob(self, y: Any) -> Array:
@@ -110,17 +115,11 @@ class Prediction:
         """The continuous ranked probability score, E|Y − y| − E|Y − Y′|/2, by Monte Carlo."""
         self._require_numbers("crps")
         observed = self._encode(y)
-        repeats = math.ceil(CRPS_SAMPLES / self._draws.count)
-
-        def score(mixture: Mixture, rows: slice) -> Tensor:
-            total = torch.zeros_like(observed[rows])
-            for _ in range(repeats):
-                first, second = mixture.sample_each_row(), mixture.sample_each_row().sort(0).values
-                total += (first - observed[rows]).abs().mean(0) - _mean_gap(first, second) / 2
-            return total / repeats
-
         with seeded(spawn_seed(self._seed, 1, 1)):
-            return self._shaped(self._gather(score))
+            count = self._draws.count
+            return self._shaped(
+                self._gather(lambda m, rows: sampled_crps(m, observed[rows], count))
+            )
 
     @property
     def probs(self) -> Array:
@@ -170,10 +169,11 @@ class Prediction:
         `by` is "entropy" or "mutual_information", and `threshold` is its largest value answered.
         """
         check_choice("by", by, ("entropy", "mutual_information"))
-        doubt, observed = getattr(self, by), self._encode(y).numpy()
+        doubt, observed = getattr(self, by), self._encode(y).flatten()
         assert self._targets.classes is not None
-        correct = self.labels.ravel() == self._targets.classes[observed.astype(int)].ravel()
-        return abstention_curve(doubt.ravel(), correct)
+        known = is_observed(observed).numpy()
+        correct = self.labels.ravel()[known] == self._targets.classes[observed[known].long()]
+        return abstention_curve(doubt.ravel()[known], correct)
 
     def to_frame(self, level: float = 0.9) -> pd.DataFrame:
         """The main results, with the index of `x`. Several targets each put their name in front."""
@@ -278,6 +278,14 @@ def abstention_curve(doubt: Array, correct: Array) -> pd.DataFrame:
     # No threshold can part rows that are equally in doubt.
     table = pd.DataFrame(curve).drop_duplicates("threshold", keep="last")
     return table[::-1].reset_index(drop=True)
+
+
+def sampled_crps(mixture: Mixture, y: Tensor, draws: int) -> Tensor:
+    total, repeats = torch.zeros_like(y), math.ceil(CRPS_SAMPLES / draws)
+    for _ in range(repeats):
+        first, second = mixture.sample_each_row(), mixture.sample_each_row().sort(0).values
+        total += (first - y).abs().mean(0) - _mean_gap(first, second) / 2
+    return total / repeats
 
 
 def _mean_gap(first: Tensor, ordered: Tensor) -> Tensor:

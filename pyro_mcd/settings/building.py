@@ -20,6 +20,7 @@ from pyro_mcd.models.base import Model
 from pyro_mcd.models.bnn import BNN, Lengthscale
 from pyro_mcd.models.introspection.checks import check_likelihood, check_network
 from pyro_mcd.models.layers import reinitialised
+from pyro_mcd.models.layout import IGNORED, is_observed
 from pyro_mcd.models.mlp import MLP
 from pyro_mcd.models.roles import last_layer
 from pyro_mcd.settings.settings import Settings
@@ -34,34 +35,53 @@ def build_replica(
     reset: bool = False,
 ) -> Replica:
     """An untrained fit. With `reset`, the user's network gets new starting weights."""
-    x, y, device = problem.x, problem.y, problem.like.device
-    size = len(y if indices is None else indices)
+    device = problem.like.device
+    size = problem.total_weight(indices)
     with seeded(seed, device):
         model: Model
         if problem.hand_written is None:
-            model = _bnn(settings, problem, size, reset)
+            model = _bnn(settings, problem, reset)
         else:
             model = copy.deepcopy(problem.hand_written)
-            model.data_size = problem.like.new_tensor(size)
-        return Replica(model, _guide(settings, model, problem), x, y, seed, indices, problem.epochs)
+        model.data_size = problem.like.new_tensor(size)
+        return replica_of(model, _guide(settings, model, problem), problem, seed, indices)
 
 
-def _bnn(settings: Settings, problem: Problem, size: int, reset: bool) -> BNN:
+def replica_of(
+    model: Model, guide: FittedGuide, problem: Problem, seed: int, indices: Tensor | None = None
+) -> Replica:
+    rows = problem.size if indices is None else len(indices)
+    return Replica(
+        model, guide, problem.x, problem.y, seed, indices, problem.epochs, rows, problem.weights
+    )
+
+
+def _bnn(settings: Settings, problem: Problem, reset: bool) -> BNN:
     assert settings.likelihood is not None
     x, y, device = problem.x, problem.y, problem.like.device
     likelihood = copy.deepcopy(as_likelihood(settings.likelihood))
+    if problem.layout is not None:
+        y = y[is_observed(y)] if problem.kind == "class" else y[is_observed(y)][:, None]
     likelihood.adapt(y, problem.y_scaling.unit)
     width = likelihood.width(problem.columns)
     net = _network(settings, x, width, reset)
     layers = settings.layers or "all"
     if layers == "last" and problem.profile is not None:
         layers = last_layer(net, problem.profile.widths)
-    model = BNN(net, 1.0, likelihood, data_size=size, layers=layers).to(device)
+    model = BNN(
+        net, 1.0, likelihood, layers=layers, ignore_index=IGNORED if needs_masks(problem) else None
+    )
+    model.to(device).layout = problem.layout
     model.set_prior(_lengthscales(settings, model))
     if settings.net is not None:
         check_network(model, x, width)
     check_likelihood(model, width)
     return model
+
+
+def needs_masks(problem: Problem) -> bool:
+    """Masking costs a small step much, so it is only for rows that may need it."""
+    return bool(problem.layout or problem.epochs or not is_observed(problem.given_y).all())
 
 
 def prior_units(settings: Settings, model: BNN) -> tuple[Tensor, float | None]:

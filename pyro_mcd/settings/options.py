@@ -1,8 +1,9 @@
 """The keywords of `fit` that say how it runs. No search chooses them, and no file holds them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -11,12 +12,16 @@ from pyro_mcd._utils.writing import PathLike
 from pyro_mcd.settings.keywords import check_keywords, keyword, one_of
 
 
+def _check_callback(name: str, callback: Any) -> None:
+    if not callable(callback):
+        raise TypeError(f"{name} must be a function of the step and the scores, got {callback!r}")
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Options:
     standardise: bool | None = keyword(
         "whether the network sees inputs and real targets with mean 0 and spread 1. By default it "
-        "does, except for the inputs of a network that has embeddings, frozen weights or running "
-        "statistics.",
+        "does, except that your own network gets arrays of inputs as they are.",
         one_of(True, False, None),
     )
     equal_budget: bool = keyword(
@@ -51,6 +56,11 @@ class Options:
     )
     checkpoint_seconds: float = keyword(
         "the least time between two writes of that file.", check_positive, default=60.0
+    )
+    callback: Callable[[int, dict[str, float]], Any] | None = keyword(
+        "called as `callback(step, scores)` every 100 steps of the final fit, or more often if "
+        "steps are expensive. If it returns True, training stops there.",
+        _check_callback,
     )
     progress: bool | None = keyword(
         "whether to show a bar; by default, in terminals and notebooks."

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from numbers import Integral
 from typing import Any, Self
 
 from torch import nn
@@ -16,11 +17,13 @@ from pyro_mcd._utils.checks import (
 )
 from pyro_mcd._utils.names import name_of
 from pyro_mcd.curvature.structure import STRUCTURES
+from pyro_mcd.data.dense import Reading
 from pyro_mcd.guides.named import GUIDES, GuideTraits, guide_names, split_name, traits_of
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.likelihoods.named import LIKELIHOODS
 from pyro_mcd.models.bnn import Lengthscale
+from pyro_mcd.models.layout import IGNORED
 from pyro_mcd.models.mlp import ACTIVATIONS
 from pyro_mcd.models.roles import Layers
 from pyro_mcd.settings.keywords import check_keywords, keyword, one_of
@@ -33,7 +36,7 @@ _NETWORKS, _ALL = ("svi", "nuts"), ("svi", "nuts", "gp")
 # What a hand-written model says for itself, or has no use for.
 _NOT_WITH_MODEL = (
     *("net", "layers", "hidden", "activation", "gate"),
-    *("likelihood", "noise_scale", "lengthscale", "curvature"),
+    *("likelihood", "noise_scale", "lengthscale", "curvature", "class_axis", "ignore_index"),
 )
 
 
@@ -45,6 +48,11 @@ def _check_net(name: str, net: Any) -> None:
 def _check_model(name: str, model: Any) -> None:
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a function or module, called as model(x, y), got {model!r}")
+
+
+def _check_integer(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, got {value!r}")
 
 
 def _check_layers(name: str, layers: Any) -> None:
@@ -133,6 +141,17 @@ class Settings:
         lambda _, likelihood: as_likelihood(likelihood),
         methods=_ALL,
     )
+    class_axis: int | None = keyword(
+        "where a dense output has its classes, or its means and scales, if its shape leaves doubt: "
+        "1 for (N, C, H, W), and -1 for (N, T, V).",
+        _check_integer,
+        methods=_NETWORKS,
+    )
+    ignore_index: int | None = keyword(
+        "the label that plays no part in fitting or scoring; -100, as in torch, by default.",
+        _check_integer,
+        methods=_NETWORKS,
+    )
     noise_scale: float | None = keyword(
         "a factor on the learned noise, applied after training.", check_positive
     )
@@ -157,6 +176,7 @@ class Settings:
     )
     ensemble: int | None = keyword("how many independent fits to mix.", check_count)
     steps: int | None = keyword("how many Adam steps to take.", check_count)
+    epochs: int | None = keyword("or else how many passes over the rows to make.", check_count)
     batch_size: int | None = keyword("rows per step.", check_count)
     learning_rate: float | None = keyword(
         "Adam's starting rate, which decays to zero.", check_positive
@@ -191,6 +211,8 @@ class Settings:
         for name in _NOT_WITH_MODEL:
             if self.model is not None and getattr(self, name) is not None:
                 raise ValueError(f"{name} is for a network that fit wraps, and not for model=")
+        if self.steps and self.epochs:
+            raise ValueError("pass steps or epochs, not both")
         by_site = isinstance(self.drop_rate, Mapping) or isinstance(self.lengthscale, Mapping)
         if by_site and self.is_built_in and self.hidden is None:
             raise ValueError("settings by site name need a known network: pass net or hidden")
@@ -259,6 +281,12 @@ class Settings:
     @property
     def kind(self) -> Kind | None:
         return None if self.likelihood is None else as_likelihood(self.likelihood).kind
+
+    @property
+    def reading(self) -> Reading:
+        width = as_likelihood(self.likelihood or "gaussian").width(1)
+        ignored = IGNORED if self.ignore_index is None else int(self.ignore_index)
+        return Reading(self.kind, width, self.class_axis, ignored)
 
     @property
     def schedule(self) -> Schedule:

@@ -12,12 +12,17 @@ from pyro_mcd.data.problem import Problem
 MAX_VALIDATION_ROWS = 3000
 MAX_SEARCH_ROWS = 100_000
 
-Fold = tuple[Tensor, Tensor]
+# Training rows, or None for a loader's; and validation rows, or None for the user's own.
+Fold = tuple[Tensor | None, Tensor | None]
 
 
 def validation_folds(problem: Problem, count: int, seed: int) -> list[Fold]:
     """The training and validation rows of up to `count` folds."""
-    generator, folds = torch.Generator().manual_seed(seed), []
+    generator = torch.Generator().manual_seed(seed)
+    if problem.has_validation:
+        order = torch.randperm(problem.size, generator=generator)[:MAX_SEARCH_ROWS]
+        return [(None if problem.epochs else order, None)]
+    folds: list[Fold] = []
     times = _if_varied(problem.dependence.times, "time")
     for part in _held_out(problem, times, count, seed):
         held_out = torch.from_numpy(part)

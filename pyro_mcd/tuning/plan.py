@@ -1,7 +1,7 @@
 """How much validation a problem gets, and the starting value of every unset setting."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Self
 
@@ -62,7 +62,7 @@ class Plan:
     def of(cls, given: Settings, problem: Problem, seed: int) -> Self:
         rows = problem.size
         large = rows >= LARGE_ROWS
-        built_in = given.is_built_in and isinstance(given.guide, str)
+        built_in = given.is_built_in and isinstance(given.guide, str) and not problem.epochs
         thorough = built_in and _weights(given, problem) <= CHEAP_WEIGHTS
         cheap = thorough or (given.model is not None and isinstance(given.guide, str))
         count = 1 if large or not cheap else 4 if rows <= FOUR_FOLD_ROWS else 2
@@ -122,6 +122,15 @@ def _model_defaults(given: Settings, model: HandWritten, rows: int) -> dict[str,
     if given.traits.rates and model.matrices:
         defaults["drop_rate"] = DEFAULT_RATE
     return defaults
+
+
+def with_steps(given: Settings, problem: Problem) -> Settings:
+    """With `epochs` turned into steps."""
+    if given.epochs is None:
+        return given
+    unset = replace(given, epochs=None)
+    epoch = math.ceil(problem.size / with_defaults(unset, problem).schedule.batch_size)
+    return replace(unset, steps=given.epochs * epoch)
 
 
 def step_multiplications(batch_size: int, problem: Problem) -> float:

@@ -138,8 +138,8 @@ def _final_settings(best: Result, validator: Validator, steps: int | None) -> Se
 def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:
     if (rows := len(problem.distinct_rows)) < MIN_ROWS_TO_TUNE:
         return f"{rows} {'distinct ' * (rows < problem.size)}rows are too few to tune on"
-    if problem.epochs is not None:
-        return "A DataLoader's rows cannot be held out for tuning"
+    if problem.epochs is not None and not problem.has_validation:
+        return "A DataLoader's rows cannot be held out for tuning, and there is no validation="
     cost = step_multiplications(start.schedule.batch_size, problem) * start.schedule.steps
     # A fit that has been cut to the budget leaves none for a search.
     return "This network is too expensive to tune" if cost > 0.9 * FIT_MULTIPLICATIONS else None

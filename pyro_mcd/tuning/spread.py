@@ -1,14 +1,15 @@
 """Choosing how wide the curvature and the noise are, with both in place."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyro_mcd.curvature.covariance import Curvature
-from pyro_mcd.curvature.gauss_newton import Spectrum, gauss_newton, shuffled_rows
+from pyro_mcd.curvature.gauss_newton import Spectrum, gauss_newton
+from pyro_mcd.data.problem import Rows
 from pyro_mcd.models.batch import Batch, take
 from pyro_mcd.predictive.draws import Draws, Member
 from pyro_mcd.settings.building import prior_units
@@ -31,6 +32,7 @@ class Scored(NamedTuple):
     curvatures: Sequence[Curvature]
     x: Batch
     y: Tensor
+    weights: Tensor | None = None
 
 
 def tune_spread(
@@ -45,27 +47,34 @@ def tune_spread(
     # The folds' own structure follows their rows, so that it is never the more expensive one.
     structure = "diagonal" if settings.curvature == "diagonal" else True
 
-    def spectrum(member: Member, rows: Tensor) -> Spectrum:
-        batches = (take(problem.x, block) for block in shuffled_rows(problem.x, seed, rows))
-        return gauss_newton(member.jacobian(), batches, len(rows), structure, units, seed, RANK)
+    def spectrum(member: Member, rows: Tensor | None) -> Spectrum:
+        batches = ((x, weights) for x, _, weights in problem.batches(rows, seed))
+        count = problem.size if rows is None else len(rows)
+        return gauss_newton(member.jacobian(), batches, count, structure, units, seed, RANK)
+
+    def scored_rows(rows: Tensor | None) -> Iterator[Rows]:
+        wanted = SCORED_ROWS
+        if rows is not None:
+            rows = rows[:: math.ceil(len(rows) * len(folds) / SCORED_ROWS)]
+        for x, y, weights in problem.held_out(rows):
+            yield take(x, slice(wanted)), y[:wanted], None if weights is None else weights[:wanted]
+            if (wanted := wanted - len(y)) <= 0:
+                return
 
     spectra = [
         [spectrum(m, fold[0]) for m in own] for own, fold in zip(by_fold, folds, strict=True)
     ]
-    held_out = [rows[:: math.ceil(len(rows) * len(folds) / SCORED_ROWS)] for _, rows in folds]
+    held_out = [list(scored_rows(rows)) for _, rows in folds]
     scales = CURVATURE_SCALES if prior is None else (1.0,)
     scales = (settings.curvature_scale,) if settings.curvature_scale else scales
     factors = NOISE_FACTORS if "noise_scale" in validator.free else (1.0,)
     noise = settings.noise_scale or 1.0
     for _ in range(2):
+        curvatures = [[Curvature.of(s, prior, noise) for s in found] for found in spectra]
         scored = [
-            Scored(
-                own,
-                [Curvature.of(s, prior, noise) for s in found],
-                take(problem.x, r),
-                problem.y[r],
-            )
-            for own, found, r in zip(by_fold, spectra, held_out, strict=True)
+            Scored(own, found, *batch)
+            for own, found, batches in zip(by_fold, curvatures, held_out, strict=True)
+            for batch in batches
         ]
         noises = [noise * factor for factor in factors]
         scale, place = choose_spread(scored, scales, noises, DRAWS, seed)
@@ -85,7 +94,7 @@ def choose_spread(
 ) -> tuple[float, int]:
     """The first of `scales`, and then the place of the first of `noises`, that is nearly best."""
     densities = []
-    for members, curvatures, x, y in scored:
+    for members, curvatures, x, y, _ in scored:
         source = Draws(members, draws, seed, curvatures=curvatures)
         with source.running(len(y)):
             mixtures = map(source.mixture_by_scale(x), scales)
@@ -94,6 +103,8 @@ def choose_spread(
             ]
         densities.append(torch.stack(grid).unflatten(0, (len(scales), len(noises))))
     by_row = torch.cat(densities, -1).nan_to_num(-1e30, neginf=-1e30)
+    weights = torch.cat([torch.ones(len(s.y)) if s.weights is None else s.weights for s in scored])
+    by_row = by_row * (weights / weights.mean())
     means = by_row.mean(-1)
     at_best_noise = by_row[range(len(scales)), means.argmax(1)]
     losses = at_best_noise[means.amax(1).argmax()] - at_best_noise

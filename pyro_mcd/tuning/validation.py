@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,14 +16,15 @@ from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Replica, Trained
 from pyro_mcd.likelihoods.any_noise import AnyNoise
 from pyro_mcd.likelihoods.base import as_likelihood
-from pyro_mcd.models.batch import take
+from pyro_mcd.models.batch import Batch
+from pyro_mcd.predictive.dense_draws import dense_scores
 from pyro_mcd.predictive.draws import Member, NonFiniteOutputError
 from pyro_mcd.predictive.model_draws import draws_of
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.plan import Plan
 
-VALIDATION_DRAWS = 64
+VALIDATION_DRAWS, FEWER_DRAWS = 64, 16
 NOISE_SCALES = 1.0, 0.5, 0.6, 0.7, 0.85, 1.15, 1.3, 1.5, 1.75, 2.0, 2.5, 3.0, 5.0
 
 
@@ -110,29 +111,58 @@ class Validator:
 
     def _score(self, groups: list[tuple[int, list[Trained]]]) -> Score:
         """Pool the held-out rows of each fold's fits, which are mixed within a group."""
-        problem = self.problem
+        if any(record.failure for _, fits in groups for _, record in fits):
+            return Score()
         scales = NOISE_SCALES if "noise_scale" in self.free else NOISE_SCALES[:1]
-        densities: list[Tensor] = []
-        errors: list[Tensor] = []
-        for fold, fits in groups:
-            if any(record.failure for _, record in fits):
-                return Score()
-            rows = self.plan.folds[fold][1]
-            x, y = take(problem.x, rows), problem.y[rows].cpu()
-            draws = draws_of(
-                [Member(r.model, r.guide) for r, _ in fits], VALIDATION_DRAWS, self.seed
-            )
+        scored = [
+            (self.plan.folds[fold][1], [Member(r.model, r.guide) for r, _ in fits])
+            for fold, fits in groups
+        ]
+        draws = FEWER_DRAWS if self.problem.layout else VALIDATION_DRAWS
+        return held_out_score(self.problem, scored, scales, draws, self.seed)
+
+
+def held_out_score(
+    problem: Problem,
+    groups: Sequence[tuple[Tensor | None, Sequence[Member]]],
+    scales: Sequence[float],
+    count: int,
+    seed: int,
+) -> Score:
+    """Of each group's mixture on its own rows, at the best of these `scales` of the noise."""
+    densities, squares, elements, weights = [], 0.0, 0.0, []
+    for rows, members in groups:
+        draws = draws_of(members, count, seed)
+        for x, y, given in problem.held_out(rows):
+            y, weight = y.cpu(), torch.ones(len(y)).double() if given is None else given
             try:
-                with draws.running(len(y)):
-                    for block, mixture in draws.mixtures([x], problem.columns):
-                        variants = [mixture.with_noise_scale(scale) for scale in scales]
-                        densities.append(torch.stack([m.log_prob(y[block]) for m in variants]))
-                        if problem.kind == "real":
-                            errors.append(mixture.means().mean(0) - y[block])
+                density, mean = _scored(draws, x, y, problem, scales)
             except NonFiniteOutputError:
                 return Score()
-        density, best = torch.cat(densities, 1).mean(1).nan_to_num(-math.inf).max(0)
-        rmse = np.nan
-        if errors:
-            rmse = float((torch.cat(errors) * problem.y_scaling.unit).square().mean().sqrt())
-        return Score(float(density) + problem.log_jacobian, rmse, scales[int(best)])
+            densities.append(density + problem.log_jacobians(y))
+            weights.append(weight)
+            if mean is not None:
+                errors = ((mean - y) * problem.y_scaling.unit).flatten(1)
+                squares += float(weight @ errors.square().nansum(1))
+                elements += float(weight @ (~errors.isnan()).sum(1).double())
+    shares = torch.cat(weights) / torch.cat(weights).sum()
+    density, best = (torch.cat(densities, 1) * shares).sum(1).nan_to_num(-math.inf).max(0)
+    return Score(
+        float(density), math.sqrt(squares / elements) if elements else math.nan, scales[int(best)]
+    )
+
+
+def _scored(
+    draws: Any, x: Batch, y: Tensor, problem: Problem, scales: Sequence[float]
+) -> tuple[Tensor, Tensor | None]:
+    """Each row's log density at each scale, and its mean if it is a real target's."""
+    is_real = problem.kind == "real"
+    if problem.layout is not None:
+        return dense_scores(draws, x, y, scales, is_real)
+    densities, means = [], []
+    with draws.running(len(y)):
+        for block, mixture in draws.mixtures([x], problem.columns):
+            variants = [mixture.with_noise_scale(scale) for scale in scales]
+            densities.append(torch.stack([m.log_prob(y[block]) for m in variants]))
+            means += [mixture.means().mean(0)] if is_real else []
+    return torch.cat(densities, 1), torch.cat(means) if is_real else None

@@ -435,10 +435,10 @@ def test_a_comparison_gives_equal_budgets_and_a_reference():
 
 @pytest.mark.slow
 def test_a_comparison_on_workers_has_a_report():
-    options = {"learning_rate": 0.02, "drop_rate": 0.01, "splits": 2, "draws": 50}
-    serial, parallel = (mcd.compare(X, Y, model=hierarchical, n_jobs=n, **options) for n in (1, 2))
+    options = {"learning_rate": 0.02, "splits": 2, "draws": 50}
+    serial, parallel = (mcd.compare(X, Y, model=linear(), n_jobs=n, **options) for n in (1, 2))
     assert parallel.table.log_density.tolist() == pytest.approx(serial.table.log_density.tolist())
-    assert "hierarchical" in parallel.report().html
+    assert parallel.verdict.split(" ")[0] in parallel.report().html
 
 
 def with_svi(model, guide, *args):

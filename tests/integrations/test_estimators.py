@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import pyro_mcd as mcd
@@ -37,3 +37,14 @@ def test_a_grid_search_finds_the_better_setting(line, n_jobs):
     np.testing.assert_array_equal(
         search.classes_[search.predict_proba(x).argmax(1)], search.predict(x)
     )
+
+
+def test_categories_may_come_encoded_and_sparse_or_as_they_are(orchard):
+    table = orchard(120)
+    x, y = table[["kind", "watered"]], table.crop
+    group_means = y.groupby([x.kind, x.watered]).transform("mean")
+    regressor = mcd.MCDRegressor(**QUICK | {"steps": 200})
+    for estimator in (make_pipeline(OneHotEncoder(), regressor), regressor):
+        assert np.std(estimator.fit(x, y).predict(x) - group_means) < 0.5
+    classifier = mcd.MCDClassifier(**QUICK).fit(table.drop(columns="watered"), x.watered)
+    assert classifier.predict_proba(table.drop(columns="watered")[:3]).shape == (3, 2)

@@ -11,6 +11,9 @@ from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.models.batch import Batch, Epochs, count_examples, each, parts, rebuilt
 
+# Its multiples fill the unit interval more evenly than any other number's.
+_GOLDEN = (5**0.5 - 1) / 2
+
 
 class Batches:
     """Endless epochs of each replica's examples, in its own random order, cut into equal batches.
@@ -32,26 +35,39 @@ class Batches:
             offsets[key], total = total, total + len(source.y)
 
         by_size = defaultdict(dict)  # type: ignore[var-annotated]
+        weighted, shares = any(replica.weights is not None for replica in replicas), {}
         for index, replica in enumerate(replicas):
             generator = torch.Generator().manual_seed(replica.seed)
             examples = torch.randperm(replica.size, generator=generator)
             if replica.indices is not None:
                 examples = replica.indices[examples]
+            if weighted:
+                every = torch.ones(len(replica.y)) if replica.weights is None else replica.weights
+                shares[index] = every[examples].double().cumsum(0) / every[examples].sum()
             by_size[replica.size][index] = examples + offsets[id(replica.x), id(replica.y)]
         device = self.y.device
         self._groups = [
             (_Shuffles(size), torch.stack(list(examples.values()), 1).to(device))
             for size, examples in by_size.items()
         ]
+        self._shares = [
+            torch.stack([shares[index] for index in examples]).to(device) if weighted else None
+            for examples in by_size.values()
+        ]
+        self._drawn = 0
         grouped = [index for examples in by_size.values() for index in examples]
         self._ungroup = torch.tensor(grouped).argsort().to(device)
 
     def draw(self, steps: int) -> tuple[Batch, Tensor]:
         """Inputs and targets of shape (steps, replicas, batch, ...)."""
-        picks = [
-            examples.index_select(0, to_device(shuffles.take(steps * self.size), examples.device))
-            for shuffles, examples in self._groups
-        ]
+        picks = []
+        for (shuffles, examples), shares in zip(self._groups, self._shares, strict=True):
+            places = to_device(shuffles.take(steps * self.size), examples.device)
+            if shares is None:
+                picks.append(examples.index_select(0, places))
+            else:
+                picks.append(examples.gather(0, self._by_weight(places, shares)))
+        self._drawn += steps * self.size
         index = picks[0] if len(picks) == 1 else torch.cat(picks, 1)[:, self._ungroup]
         index = index.view(steps, self.size, self._count).mT.flatten()
         shape = steps, self._count, self.size
@@ -60,7 +76,16 @@ class Batches:
             self.y.index_select(0, index).unflatten(0, shape),
         )
 
+    def _by_weight(self, places: Tensor, shares: Tensor) -> Tensor:
+        """Systematic resampling: an epoch takes evenly spaced points of the summed `shares`."""
+        size = shares.shape[1]
+        epochs = (self._drawn + torch.arange(len(places), device=places.device)) // size
+        points = (places + (epochs.double() * _GOLDEN + 0.5) % 1) / size
+        found = torch.searchsorted(shares, points.expand(len(shares), -1).contiguous())
+        return found.clamp_max(size - 1).T
+
     def skip(self, steps: int) -> None:
+        self._drawn += steps * self.size
         for shuffles, _ in self._groups:
             shuffles.take(steps * self.size)
 

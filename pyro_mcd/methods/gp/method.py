@@ -18,7 +18,7 @@ from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.likelihoods.named import likelihood_name
-from pyro_mcd.methods.base import Fit, Run, Task, check_single_process
+from pyro_mcd.methods.base import Fit, Run, Task, check_exact
 from pyro_mcd.methods.gp.kernel import FEATURES
 from pyro_mcd.methods.gp.process import GaussianProcess, Hyperparameters, Process, ProcessDraws
 from pyro_mcd.settings.options import Options
@@ -31,7 +31,7 @@ MAX_ROWS = {"relu": 4000, "erf": 4000, "tanh": 1500}
 
 
 def check(settings: Settings, problem: Problem, options: Options) -> None:
-    check_single_process(settings, options)
+    check_exact(settings, problem, options)
     activation = settings.activation or "relu"
     check_choice("the GP's activation", activation, FEATURES)
     gaussian = likelihood_name(as_likelihood(settings.likelihood or "gaussian")) == "gaussian"
@@ -66,6 +66,10 @@ class GPFit(Fit):
 
     def noise_precision(self) -> Tensor:
         return self.gp.noise_std**-2
+
+    def standardised(self) -> dict[str, bool]:
+        scalings = {"x": self.gp.x_scaling, "y": self.gp.y_scaling}
+        return {name: bool((scaling.unit != 1).any()) for name, scaling in scalings.items()}
 
     def parameter_count(self) -> int:
         return len(Hyperparameters._fields) * len(self.gp.processes)

@@ -9,7 +9,7 @@ from torch import Tensor
 from pyro_mcd._utils.plain import Plain, Schema, Tensors
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND, likelihood_name
-from pyro_mcd.methods.base import Convergence, Fit, Run, Task, check_single_process
+from pyro_mcd.methods.base import Convergence, Fit, Run, Task, check_exact
 from pyro_mcd.methods.nuts.potentials import point_estimates
 from pyro_mcd.methods.nuts.sampling import sample, start_settings
 from pyro_mcd.settings.building import build_replica
@@ -49,7 +49,7 @@ class NutsFit(Fit):
 
 
 def check(settings: Settings, problem: Problem, options: Options) -> None:
-    check_single_process(settings, options)
+    check_exact(settings, problem, options)
     if problem.epochs is not None:
         raise ValueError("NUTS reads all the rows at every step, so it cannot take a DataLoader")
     if settings.lengthscale == "learned":

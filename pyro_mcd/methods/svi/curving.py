@@ -1,7 +1,7 @@
 """Giving trained members their curvature."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd._utils.turns import give_way
 from pyro_mcd.curvature.covariance import Curvature
-from pyro_mcd.curvature.gauss_newton import Spectrum, gauss_newton, shuffled_rows
+from pyro_mcd.curvature.gauss_newton import Spectrum, Weighted, gauss_newton
 from pyro_mcd.curvature.precision import solve_precision
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.models.batch import Batch, take, to_device
@@ -35,7 +35,7 @@ def curve(
     for index, member in enumerate(members):
         give_way()
         own_seed = spawn_seed(seed, index, 3)
-        batches = (x for x, _ in _batches(data, own_seed))
+        batches = ((x, weights) for x, _, weights in data.batches(own_seed))
         curvatures.append(Curvature.of(*_spectrum(member, batches, len(data), settings, own_seed)))
     scale = settings.curvature_scale
     if (
@@ -58,7 +58,7 @@ def widen_for_few_rows(
     x, y, scales = take(data.x, rows), data.y[rows], [1.0]
     for member in members:
         _widen_noise(member, x, y, settings)
-        spectrum, prior = _spectrum(member, [x], len(y), settings, 0)
+        spectrum, prior = _spectrum(member, [(x, None)], len(y), settings, 0)
         if prior is None:
             # At the rows, the mean of J Jᵀ / λ over the noise's variance.
             precision = solve_precision(spectrum, spectrum.values, None).prior
@@ -76,7 +76,9 @@ def _widen_noise(member: Member, x: Batch, y: Tensor, settings: Settings) -> Non
 
     likelihood, jacobian, rows = member.network.likelihood, member.jacobian(), len(y)
     for _ in range(NOISE_ITERATIONS):
-        fitted = Curvature.of(*_spectrum(member, [x], rows, settings, 0)).effective_parameters
+        fitted = Curvature.of(
+            *_spectrum(member, [(x, None)], rows, settings, 0)
+        ).effective_parameters
         freedom = 1 + max(0.0, rows - fitted / y.shape[1])
         with jacobian.differentiating():
             noise = likelihood(jacobian.outputs(jacobian.prepared(x)).double())
@@ -86,18 +88,12 @@ def _widen_noise(member: Member, x: Batch, y: Tensor, settings: Settings) -> Non
 
 
 def _spectrum(
-    member: Member, batches: Iterable[Batch], rows: int, settings: Settings, seed: int
+    member: Member, batches: Iterable[Weighted], rows: int, settings: Settings, seed: int
 ) -> tuple[Spectrum, float | None]:
     units, prior = prior_units(settings, member.network)
     return gauss_newton(
         member.jacobian(), batches, rows, settings.curvature or True, units, seed
     ), prior
-
-
-def _batches(data: Dataset, seed: int) -> Iterator[tuple[Batch, Tensor]]:
-    if data.stream is not None:
-        return ((data.inputs.encode(x), data.targets.encode(y)) for x, y in data.stream.whole())
-    return ((take(data.x, rows), data.y[rows]) for rows in shuffled_rows(data.x, seed))
 
 
 def _scale_for_labels(
@@ -106,7 +102,7 @@ def _scale_for_labels(
     """The widest that costs the training rows little. Rows that are fitted surely give little G."""
     model, scored, rows = members[0].network, [], 0
     with seeded(seed):
-        for x, y in _batches(data, seed):
+        for x, y, _ in data.batches(seed):
             example = model.network_input(to_device(take(x, slice(2)), curvatures[0].scale.device))
             activations = sum(model.runner.widths(example).values())
             wanted = min(LABEL_ROWS, math.ceil(LABEL_ACTIVATIONS / max(1, activations))) - rows

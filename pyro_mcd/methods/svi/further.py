@@ -15,11 +15,13 @@ from pyro_mcd.data.problem import Problem, as_problem
 from pyro_mcd.data.scaling import take_units
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
-from pyro_mcd.inference.replica import Record, Replica
+from pyro_mcd.inference.replica import Record
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.model import HandWritten
+from pyro_mcd.models.layout import IGNORED
 from pyro_mcd.predictive.draws import Member
+from pyro_mcd.settings.building import needs_masks, replica_of
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.plan import with_defaults
 
@@ -50,6 +52,8 @@ def train_further(
     else:
         units, *_ = [take_units(member.network) for member in members]
         problem = as_problem(data, members[0].network.net, units, first.device)
+        for member in members:
+            member.network.ignore_index = IGNORED if needs_masks(problem) else None
         assert problem.profile is not None
         cost = None if first.is_traceable else problem.profile.multiplications
     usual = with_defaults(fitted, problem).schedule
@@ -63,11 +67,12 @@ def train_further(
     )
     replicas = []
     for index, (model, guide) in enumerate(members):
-        model.data_size = problem.like.new_tensor(problem.size)
+        model.data_size = problem.like.new_tensor(problem.total_weight())
+        model.stop_warming_up(None)
         if fitted.noise_scale:
             members[index].network.likelihood.scale_noise(1 / fitted.noise_scale)
         own_seed = spawn_seed(seed, index, 2)
-        replicas.append(Replica(model, guide, problem.x, problem.y, own_seed, None, problem.epochs))
+        replicas.append(replica_of(model, guide, problem, own_seed))
     records = train(replicas, schedule, Engine(multiplications=cost), progress=progress)
     if failures := [record.failure for record in records if record.failure]:
         raise DivergenceError(f"Training diverged: {failures[0]}.")
@@ -86,5 +91,5 @@ def finish(model: Model, problem: Problem, settings: Settings) -> None:
 
 
 def in_users_units(record: Record, problem: Problem) -> Record:
-    shift = np.array([problem.log_jacobian * problem.size, 0.0])
+    shift = np.array([problem.total_log_jacobian, 0.0])
     return replace(record, terms=record.terms + shift)

@@ -21,14 +21,16 @@ from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.methods.base import Fit, Run, Task
 from pyro_mcd.methods.svi.curving import curve, widen_for_few_rows
 from pyro_mcd.methods.svi.further import finish, in_users_units, train_further
+from pyro_mcd.methods.svi.monitor import FitMonitor
 from pyro_mcd.methods.svi.settled import report_unsettled
 from pyro_mcd.models.batch import parts
 from pyro_mcd.models.hand_written.model import HandWritten
+from pyro_mcd.models.layout import Layout
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
-from pyro_mcd.tuning.plan import MIN_ROWS_TO_TUNE, with_defaults
+from pyro_mcd.tuning.plan import MIN_ROWS_TO_TUNE, with_defaults, with_steps
 from pyro_mcd.tuning.search import Choice, choose
 
 # The ELBO's terms are noisy from step to step, so they are averaged over the last steps.
@@ -42,7 +44,7 @@ class SVIFit(Fit):
         members, records = train_further(self.members, data, self.settings, given, seed, progress)
         for index, earlier in enumerate(self.records[: len(records)]):
             terms = np.concatenate([earlier.terms, records[index].terms])
-            records[index] = replace(records[index], terms=terms)
+            records[index] = replace(records[index], terms=terms, validation=earlier.validation)
         fit = replace(self, members=members, records=records + self.records[len(records) :])
         if not self.settings.curvature:
             return fit
@@ -53,9 +55,11 @@ class SVIFit(Fit):
 
     def with_curvature(self, data: Dataset, asked: Settings, seed: int) -> Self:
         size = self.members[0].network.data_size
-        if size is not None and size != size.new_tensor(len(data)):
+        _check_not_dense(data.targets.layout)
+        if size is not None and size != size.new_tensor(data.total_weight):
             notify(
-                f"The fit had {size:.0f} rows, and its curvature is that of these {len(data)}. "
+                f"The fit had {size:.0f} rows, and its curvature is that of these "
+                f"{data.total_weight:.0f}. "
                 "Rows that are left out make it wider."
             )
         own = "lengthscale" in self.given and self.settings.lengthscale != "learned"
@@ -95,6 +99,8 @@ def check(settings: Settings, problem: Problem, options: Options) -> None:
     noisy = problem.kind == "real" and as_likelihood(settings.likelihood or "gaussian").learns_noise
     if settings.noise_scale is not None and not noisy:
         raise ValueError("noise_scale needs a likelihood whose noise is learned")
+    if settings.curvature:
+        _check_not_dense(problem.layout)
     if isinstance(settings.curvature, str):  # Its limits should not be met only after training.
         weights = build_replica(with_defaults(settings, problem), problem, 0).model.weight_count
         choose_structure(settings.curvature, problem.size * problem.columns, weights)
@@ -102,6 +108,11 @@ def check(settings: Settings, problem: Problem, options: Options) -> None:
         raise ValueError("a DataLoader makes its own batches, so leave batch_size out")
     if problem.hand_written is not None:
         _check_model(settings, problem.hand_written, problem.size)
+
+
+def _check_not_dense(layout: Layout | None) -> None:
+    if layout is not None:
+        raise ValueError("curvature is not available for images or sequences as targets")
 
 
 def _check_model(settings: Settings, model: HandWritten, rows: int) -> None:
@@ -131,6 +142,7 @@ def restore(common: Fit, content: Plain, tensors: Tensors) -> SVIFit:
 
 def _choose(given: Settings, task: Task, run: Run) -> Choice:
     """Search, unless a checkpoint has the result. Of several processes, the first decides."""
+    given = with_steps(given, task.problem)
     if run.checkpoint and (choice := run.checkpoint.restore_choice(given, run.engine)):
         return choice
     choice = choose(
@@ -161,11 +173,21 @@ def _train(choices: Sequence[Choice], tasks: Sequence[Task], run: Run) -> dict[i
     for group in groups.values():
         indices, replicas = zip(*group, strict=True)
         schedules = [choices[index].settings.schedule for index in indices]
+        # Only `fit` has validation rows or a callback, and it has one task.
+        monitor = FitMonitor(tasks[0].problem, choices[0].settings, run)
+        watched = monitor if run.callback or tasks[0].problem.has_validation else None
         records = train(
-            replicas, schedules, engine, progress=run.progress, checkpoint=run.checkpoint
+            replicas,
+            schedules,
+            engine,
+            progress=run.progress,
+            checkpoint=run.checkpoint,
+            monitor=watched,
         )
         for index, replica, record in zip(indices, replicas, records, strict=False):
-            trained[index].append((replica, record))
+            trained[index].append(
+                (replica, replace(record, validation=monitor.validation[replica]))
+            )
         if records[-1].interrupted:
             break
     return trained
@@ -186,7 +208,7 @@ def _assemble(
             members.append(Member(replica.model, replica.guide))
             records.append(in_users_units(record, task.problem))
     members[0].guide.report_on_training()
-    if not records[0].interrupted:
+    if len(records[0].terms) == choice.settings.steps and task.problem.weights is None:
         report_unsettled(members[0], task.problem, task.seed)
     fit = SVIFit(
         settings=choice.settings,

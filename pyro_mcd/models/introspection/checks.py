@@ -23,7 +23,9 @@ def check_network(model: BNN, x: Batch, width: int) -> None:
         weights = [weight.detach().requires_grad_() for weight in model.initial_weights()]
         output = model.outputs(weights, take(x, slice(2)))
     kind, name = model.likelihood.kind, type(model.likelihood).__name__
-    if output.shape[-1] != width:
+    if model.layout is None and output.dim() > 2:
+        raise ValueError(f"the network gives the shape {tuple(output.shape)}, but y is not dense")
+    if model.layout is None and output.shape[-1] != width:
         one_logit = kind == "class" and output.shape[-1] == 1
         hint = " For one logit, pass likelihood='bernoulli'." * one_logit
         raise ValueError(

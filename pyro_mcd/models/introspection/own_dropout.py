@@ -29,9 +29,10 @@ class _Call(NamedTuple):
 
 @dataclass(frozen=True)
 class OwnDropout:
-    """The rate that it gives each site, and the names of the calls that fit no site."""
+    """The rate that it gives each site, the places of those calls, and the names of the others."""
 
     rates: dict[str, float]
+    matched: tuple[int, ...]
     unmatched: list[str]
 
 
@@ -65,7 +66,7 @@ def find_own_dropout(model: BNN, x: Batch) -> OwnDropout:
         watcher, plain = _watch(net, x)
         sites = [f"net.{path}.weight".replace("..", ".") for path in watcher.finished]
         kept: dict[str, float] = {}
-        unmatched = []
+        matched, unmatched = [], []
         for number, call in enumerate(watcher.calls):
             later = [
                 site for site in sites[call.reads_before :] if model.sites.get(site, Rows()).dims
@@ -75,7 +76,10 @@ def find_own_dropout(model: BNN, x: Batch) -> OwnDropout:
                 unmatched.append(f"{call.function} in {call.layer or 'net'!r}")
             else:
                 kept[site] = kept.get(site, 1.0) * (1 - call.rate)
-    return OwnDropout({site: round(1 - keep, 12) for site, keep in kept.items()}, unmatched)
+                matched.append(number)
+    return OwnDropout(
+        {site: round(1 - keep, 12) for site, keep in kept.items()}, tuple(matched), unmatched
+    )
 
 
 def _watch(net: nn.Module, x: Batch) -> tuple[_Watcher, Tensor]:
@@ -99,6 +103,9 @@ def _matching_site(
     if call.mask_shape is None:
         return None
     units = math.prod(call.mask_shape)
+    ones = plain.new_ones(units)
+    if all(_over_rows(ones, model.get_parameter(s), model.sites[s]) is None for s in sites):
+        return None
     uniform = torch.rand(2, units, generator=torch.Generator().manual_seed(0)).to(plain)
     # Every kept unit gets a factor of its own, so that no other arrangement can pass.
     mask = (uniform[0] > 0.3) * (1.5 + uniform[1])

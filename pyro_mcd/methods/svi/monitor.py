@@ -1,0 +1,47 @@
+"""Scoring a fit on the user's validation rows as it trains, and telling their callback."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.inference.replica import Replica
+from pyro_mcd.methods.base import Run
+from pyro_mcd.predictive.draws import Member
+from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.validation import held_out_score
+
+DRAWS = 16
+
+
+class FitMonitor:
+    """Members that train one after another all stop at the step where the first was stopped."""
+
+    def __init__(self, problem: Problem, settings: Settings, run: Run) -> None:
+        self._problem, self._run, self._noise = problem, run, settings.noise_scale or 1.0
+        self._last_step: int | None = None
+        self.validation: defaultdict[Replica, dict[int, float]] = defaultdict(dict)
+
+    def check(self, replicas: Sequence[Replica], step: int, terms: NDArray[np.float64]) -> bool:
+        problem, callback = self._problem, self._run.callback
+        log_likelihood, kl = np.nanmean(terms, (0, 1))
+        scores = {
+            "log_likelihood": float(log_likelihood + problem.total_log_jacobian),
+            "kl": float(kl),
+        }
+        if problem.has_validation:
+            for replica in replicas:
+                groups = [(None, [Member(replica.model, replica.guide)])]
+                score = held_out_score(problem, groups, [self._noise], DRAWS, replica.seed)
+                self.validation[replica][step] = score.log_density
+            mean = np.mean([self.validation[replica][step] for replica in replicas])
+            scores["validation_log_density"] = float(mean)
+        if callback is not None and self._last_step is None:
+            # Only True stops it, since a logger may return a count of what it wrote.
+            answer = callback(step, scores)
+            stops = np.asarray(answer).dtype == bool and bool(answer)
+            if stops if self._run.shard is None else any(self._run.shard.gather(stops)):
+                self._last_step = step
+        return self._last_step is not None and step >= self._last_step
