@@ -79,6 +79,12 @@ class Likelihood(nn.Module):
         """The network's outputs, with those that have the targets' units put into them."""
         return output
 
+    def function_of(self, output: Tensor) -> Tensor:
+        """The expected observation or, for labels, the logits."""
+        if self.kind in ("class", "binary"):
+            return self(output).logits
+        return self(output).mean
+
     def scale_noise(self, factor: float | Tensor) -> None:
         """Multiply the learned noise, if it `learns_noise`, by one factor or one per column."""
 

@@ -8,7 +8,12 @@ from torch import Tensor
 from pyro_mcd.likelihoods.base import Likelihood
 
 
-class Categorical(Likelihood):
+class _Labels(Likelihood):
+    def function_of(self, output: Tensor) -> Tensor:
+        return output
+
+
+class Categorical(_Labels):
     """One class per row. The network gives a logit for each class."""
 
     kind = "class"
@@ -19,7 +24,7 @@ class Categorical(Likelihood):
         return dist.Categorical(logits=output)
 
 
-class Bernoulli(Likelihood):
+class Bernoulli(_Labels):
     """Yes or no in each target column. The network gives a logit for each."""
 
     kind = "binary"

@@ -48,6 +48,9 @@ class LocationScale(Likelihood):
         means = (self.centre + self.unit * output[..., :columns]).to(output.dtype)
         return torch.cat([means, output[..., columns:]], -1)
 
+    def function_of(self, output: Tensor) -> Tensor:
+        return self.in_users_units(output)[..., : output.shape[-1] // self.width(1)]
+
     def scale_noise(self, factor: float | Tensor) -> None:
         if self.learns_noise:
             self.log_noise.data += factor.log() if isinstance(factor, Tensor) else math.log(factor)

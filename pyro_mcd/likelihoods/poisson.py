@@ -24,11 +24,13 @@ class Poisson(Likelihood):
         self.offset = y.mean(0).clamp_min(0.5 / len(y)).log()
 
     def forward(self, output: Tensor) -> Any:
-        log_rate = (output + self.offset).clamp(-self.MAX_LOG_RATE, self.MAX_LOG_RATE)
-        return dist.Poisson(log_rate.exp())
+        return dist.Poisson(self.function_of(output))
 
     def output_offset(self) -> Tensor:
         return self.offset
 
     def in_users_units(self, output: Tensor) -> Tensor:
         return output + self.offset
+
+    def function_of(self, output: Tensor) -> Tensor:
+        return self.in_users_units(output).clamp(-self.MAX_LOG_RATE, self.MAX_LOG_RATE).exp()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import DivergenceError
@@ -20,6 +20,7 @@ from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import Snapshots
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.predictive.draws import Member
+from pyro_mcd.predictive.functions import functions_of
 from pyro_mcd.predictive.model_draws import draws_of
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
@@ -95,6 +96,10 @@ class Fit:
 
     def draws(self, count: int, seed: int, prior: bool = False) -> Any:
         return draws_of(self.members, count, seed, prior, () if prior else self.curvatures)
+
+    def functions(self, count: int, seed: int) -> list[nn.Module]:
+        """Modules that between them give `count` draws, each as (draws, rows, outputs)."""
+        return functions_of(self.members, self.curvatures, count, seed)
 
     def chain_layout(self, draws: int) -> tuple[int, int]:
         """The chains, and the draws in all, to export when `draws` are asked for."""

@@ -72,6 +72,36 @@ class MLP(nn.Sequential):
             outputs.append(units)
         return torch.cat(outputs).mT
 
+    def draws(
+        self,
+        stacked: Sequence[Tensor],
+        x: Tensor,
+        means: Sequence[Tensor],
+        tangents: Sequence[Tensor],
+    ) -> Tensor:
+        """`run_each` plus J(x) δ at `means`, if there are `tangents`, in a form that exports."""
+        drawn, plain, shift, place = x, x, torch.zeros_like(x), 0
+        for layer in self:
+            if isinstance(layer, InputGate):
+                drawn = drawn * stacked[0].unsqueeze(1)
+                if tangents:
+                    plain, shift = plain * means[0], plain * tangents[0].unsqueeze(1)
+                place += 1
+            elif isinstance(layer, nn.Linear):
+                drawn = drawn @ stacked[place].mT + stacked[place + 1].unsqueeze(1)
+                if tangents:
+                    own = plain @ tangents[place].mT + tangents[place + 1].unsqueeze(1)
+                    shift, plain = (
+                        own + shift @ means[place].T,
+                        plain @ means[place].T + means[place + 1],
+                    )
+                place += 2
+            else:
+                drawn = layer(drawn)
+                if tangents:
+                    plain, shift = layer(plain), shift * _SLOPES[self.activation](plain)
+        return drawn + shift if tangents else drawn
+
     def __getitem__(self, index: int | slice) -> nn.Module:
         layers = list(self)
         return nn.Sequential(*layers[index]) if isinstance(index, slice) else layers[index]
@@ -82,4 +112,10 @@ _IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
     "silu": lambda units: nn.functional.silu(units, inplace=True),
     "tanh": torch.tanh_,
+}
+_SLOPES: dict[str, Callable[[Tensor], Tensor]] = {
+    "erf": lambda units: (-units.square()).exp() * (2 / torch.pi**0.5),
+    "relu": lambda units: units > 0,
+    "silu": lambda units: units.sigmoid() * (1 + units * (-units).sigmoid()),
+    "tanh": lambda units: 1 - units.tanh().square(),
 }

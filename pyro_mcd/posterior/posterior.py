@@ -1,5 +1,6 @@
 """A fitted model."""
 
+import pkgutil
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -27,13 +28,14 @@ from pyro_mcd.io.arviz_data import to_arviz
 from pyro_mcd.io.model_file import read_model, write_model
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.methods.base import Fit
-from pyro_mcd.models.batch import count_examples, to_device
+from pyro_mcd.models.batch import count_examples, parts, to_device
 from pyro_mcd.models.bnn import as_network
 from pyro_mcd.models.hand_written.model import NoPriorDrawsError
 from pyro_mcd.posterior.conformal import Conformal
 from pyro_mcd.posterior.plain_network import plain_network
 from pyro_mcd.predictive.dense_prediction import DensePrediction
 from pyro_mcd.predictive.draws import site_values
+from pyro_mcd.predictive.functions import Functions
 from pyro_mcd.predictive.prediction import Prediction
 from pyro_mcd.settings.settings import Settings
 
@@ -167,6 +169,53 @@ class Posterior:
     def predict_prior(self, x: Any, draws: int = 500, seed: int = 0) -> Prediction:
         """The same with weights from the prior, and the fitted observation noise."""
         return self._predict(x, draws, seed, prior=True)
+
+    @torch.inference_mode(False)
+    def sample_functions(self, n: int, seed: int = 0) -> nn.Module:
+        """`n` fixed draws of the predictive mean, with the curvature and every member included.
+
+        An input gets the same output in any call or batch, and gradients reach it.
+
+        Args:
+            n: how many functions to draw.
+            seed: fixes them.
+
+        Returns:
+            A module from a tensor (rows, features) in your units, such as `encode` gives, to
+            (n, rows) or (n, rows, outputs). Classes have logits. `torch.export` takes it.
+
+        Examples:
+            >>> import torch
+            >>> x = torch.randn(30, 2)
+            >>> functions = mcd.fit(x, x[:, 0], guide="gp").sample_functions(8)
+            >>> functions(torch.zeros(5, 2)).shape
+            torch.Size([8, 5])
+        """
+        each = self._fit.functions(check_count("n", n), check_count("seed", seed, minimum=0))
+        example = self.inputs.example()
+        is_table = self.inputs.is_table and isinstance(example, torch.Tensor)
+        return Functions(each, self.targets, parts(example)[0].shape[1] if is_table else None)
+
+    def to_botorch(self, draws: int = 128, seed: int = 0) -> Any:
+        """This posterior as a model for BoTorch's Monte Carlo acquisition functions.
+
+        At any points it is the Gaussian with the mean and covariance of the function's draws.
+
+        Args:
+            draws: how many of `sample_functions` it holds.
+            seed: fixes them.
+
+        Returns:
+            A `botorch.models.model.Model` with one output for each target column. It needs the
+            `botorch` extra.
+        """
+        if not self.inputs.is_table or self.targets.layout or self.targets.classes is not None:
+            raise ValueError("BoTorch needs a table of inputs, and numbers as targets")
+        try:
+            model_class = pkgutil.resolve_name("pyro_mcd.predictive.botorch_model:DrawsModel")
+        except ImportError as error:
+            raise ImportError("to_botorch needs BoTorch: pip install botorch") from error
+        return model_class(self.sample_functions(draws, seed), draws, self.targets.columns)
 
     def conformal(self, x: Any, y: Any, draws: int = 500, seed: int = 0) -> Conformal:
         """Calibrate intervals or class sets on rows that `fit` has not seen."""

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_mcd as mcd
-from pyro_mcd.curvature import gauss_newton, jacobian, shifts
+from pyro_mcd.curvature import jacobian, shifts
 from pyro_mcd.curvature.structure import choose_structure
 from pyro_mcd.methods.svi import method
 
@@ -239,7 +239,7 @@ def test_a_loaded_fit_knows_whether_its_lengthscale_was_the_users(line, tmp_path
 
 def test_no_tensor_grows_with_the_rows(quick_fit, line, monkeypatch):
     monkeypatch.setattr(jacobian, "GRADIENT_BUDGET", 8100)
-    monkeypatch.setattr(gauss_newton, "SHUFFLED_NUMBERS", 900)
+    monkeypatch.setattr("pyro_mcd.models.batch.SHUFFLED_NUMBERS", 900)
     sizes, backward = [], jacobian.Jacobian.backward
 
     def noting(self, x, vectors, group=1):

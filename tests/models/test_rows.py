@@ -161,6 +161,6 @@ def test_an_ensemble_keeps_trained_layers_and_restarts_fresh_ones(quick_fit, lin
     nn.init.normal_(net[0].weight, std=2.0)
     with pytest.warns(mcd.Notice, match="look trained"):
         fitted = quick_fit(*line(), net=net, ensemble=2, learning_rate=1e-9)
-    second = fitted.mean_network(1).net.net
+    second = fitted.mean_network(1).net
     np.testing.assert_allclose(second[0].weight.detach(), net[0].weight.detach(), atol=1e-5)
     assert (second[1].weight - net[1].weight).abs().max() > 0.05

@@ -51,6 +51,8 @@ def test_fit_shows_and_describes_every_keyword():
         *declared,
         "groups",
         "time_ordered",
+        "sample_weight",
+        "validation",
     ]
     assert all(f"\n    {name}: " in mcd.fit.__doc__ for name in declared)
     with pytest.raises(TypeError, match="unexpected keyword argument 'stepz'"):

@@ -65,7 +65,7 @@ def network_kernel(
 
 def augmented(x: Tensor, lengthscale: Tensor | float, bias_std: Tensor | float) -> Tensor:
     """u = (x / l, σ₀), so that a unit's input is u times a standard normal vector."""
-    return torch.cat([x / lengthscale, bias_std * x.new_ones(len(x), 1)], 1)
+    return torch.cat([x / lengthscale, bias_std * x.new_ones(x.shape[0], 1)], 1)
 
 
 def covariance(u: Tensor, v: Tensor, activation: str) -> Tensor:

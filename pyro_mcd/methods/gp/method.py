@@ -9,9 +9,10 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_mcd._utils.checks import check_choice
+from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd._utils.plain import Plain, Schema, Tensors
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.scaling import Scaling
@@ -19,6 +20,7 @@ from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.likelihoods.named import likelihood_name
 from pyro_mcd.methods.base import Fit, Run, Task, check_exact
+from pyro_mcd.methods.gp.functions import UNITS, ProcessFunctions
 from pyro_mcd.methods.gp.kernel import FEATURES
 from pyro_mcd.methods.gp.process import GaussianProcess, Hyperparameters, Process, ProcessDraws
 from pyro_mcd.settings.options import Options
@@ -63,6 +65,10 @@ class GPFit(Fit):
 
     def draws(self, count: int, seed: int, prior: bool = False) -> ProcessDraws:
         return ProcessDraws(self.gp, count, seed, prior)
+
+    def functions(self, count: int, seed: int) -> list[nn.Module]:
+        check_numbers("the functions' weights", count, UNITS * len(self.gp.processes))
+        return [ProcessFunctions(self.gp, count, seed)]
 
     def noise_precision(self) -> Tensor:
         return self.gp.noise_std**-2

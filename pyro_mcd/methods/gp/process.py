@@ -103,7 +103,11 @@ class Process:
 
     @cached_property
     def _alpha(self) -> Tensor:
-        return torch.cholesky_solve(self.y.unsqueeze(1), self._factor).squeeze(1)
+        return self.solve(self.y.unsqueeze(1)).squeeze(1)
+
+    def solve(self, columns: Tensor) -> Tensor:
+        """(K + σ² I)⁻¹ times these."""
+        return torch.cholesky_solve(columns, self._factor)
 
     @property
     def log_marginal_likelihood(self) -> float:

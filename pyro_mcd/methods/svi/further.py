@@ -24,9 +24,11 @@ from pyro_mcd.predictive.draws import Member
 from pyro_mcd.settings.building import needs_masks, replica_of
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.plan import with_defaults
+from pyro_mcd.tuning.search import FINAL_REUSE
 
 # Starting again at the full rate would undo much of what the first schedule's decay achieved.
 RATE_SHARE = 0.3
+FEWEST_SHARE = 0.5
 
 
 @torch.inference_mode(False)
@@ -45,6 +47,11 @@ def train_further(
             "this posterior holds only a guide's draws; train the guide itself further"
         )
     first = members[0].model
+    if first.data_size is not None and data.total_weight < FEWEST_SHARE * first.data_size:
+        notify(
+            f"The fit had {first.data_size:.0f} rows, and training on these "
+            f"{data.total_weight:.0f} alone forgets them. Pass the old rows with the new."
+        )
     if isinstance(first, HandWritten):
         problem, cost = problem_with(first, data), None
         if not first.form.takes_batches:
@@ -73,7 +80,9 @@ def train_further(
             members[index].network.likelihood.scale_noise(1 / fitted.noise_scale)
         own_seed = spawn_seed(seed, index, 2)
         replicas.append(replica_of(model, guide, problem, own_seed))
-    records = train(replicas, schedule, Engine(multiplications=cost), progress=progress)
+    records = train(
+        replicas, schedule, Engine(reuse=FINAL_REUSE, multiplications=cost), progress=progress
+    )
     if failures := [record.failure for record in records if record.failure]:
         raise DivergenceError(f"Training diverged: {failures[0]}.")
     if records[-1].interrupted:
