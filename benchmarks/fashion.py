@@ -54,7 +54,7 @@ def run(settings: dict[str, Any], args: argparse.Namespace, checkpoint: Path) ->
     else:
         x_test, y_test = read(args.folder, "t10k")
     torch.manual_seed(0)
-    posterior = mcd.fit(x, y, net=lenet(), checkpoint=checkpoint, **settings)
+    posterior = mcd.fit(x, y, net=lenet(), standardise=True, checkpoint=checkpoint, **settings)
     draws = 1 if settings.get("guide") == "map" else DRAWS
     clothes = posterior.predict(x_test, draws)
     scores = score_rows(clothes, y_test, posterior.targets)

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyro
+import pyro.distributions as dist
 import pytest
+import torch
 
 import pyro_mcd as mcd
 from pyro_mcd.inference.engine.trainer import Trainer
@@ -38,3 +41,24 @@ def test_a_checkpoint_resumes_and_gets_its_curvature(tmp_path, monkeypatch):
     path = shutil.copy(FOLDER / "checkpoint.safetensors", tmp_path)
     check(mcd.fit(X, Y, checkpoint=path, **HALF_FINISHED), "checkpoint", rtol=1e-3)
     assert resumed == [100]
+
+
+def hand_written(x, y=None):
+    w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([3, 2]).to_event(2))
+    with pyro.plate("group", 4):
+        effect = pyro.sample("effect", dist.Normal(0.0, 1.0))
+    noise = pyro.param("noise", torch.ones(()), constraint=dist.constraints.positive)
+    mean = (x @ w).tanh().sum(-1) + effect[x[:, 0].long() % 4]
+    with pyro.plate("data", len(x)):
+        pyro.sample("y", dist.Normal(mean, noise), obs=y)
+
+
+def test_a_hand_written_model_loads():
+    check(mcd.load(FOLDER / "hand_written.safetensors", model=hand_written), "hand_written")
+
+
+def test_a_dense_model_loads_with_its_validation_scores():
+    posterior = mcd.load(FOLDER / "dense.safetensors", net=torch.nn.Conv1d(3, 4, 1))
+    expected = json.loads((FOLDER / "expected.json").read_text())["dense"]
+    np.testing.assert_allclose(posterior.predict(X.reshape(6, 3, 5), 20).entropy, expected, 1e-4)
+    assert posterior.history.validation_log_density.count() == 1
