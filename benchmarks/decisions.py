@@ -26,22 +26,34 @@ import pyro_mcd as mcd
 
 GUIDES = "dropout", "mean-field", "dropout+curvature"
 EPSILON, FIRST_ROUNDS, ROUNDS_PER_FIT = 0.05, 30, 30
-# From trials on seeds 100 and 101, which the benchmark does not use.
-FOR_BANDITS = {"dropout+curvature": {"drop_rate": (0.0, 0.01), "curvature_scale": 0.1}}
-FOR_OPTIMISING = {"dropout+curvature": {"drop_rate": 0.0, "curvature_scale": 0.2}}
+# Each task's settings for every network, and for the curvature. They come from trials of
+# "dropout+curvature" on seeds 100 to 104, which the benchmark does not use.
+SETTINGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    # Noise learned before the first prize would be tiny, and end all exploration.
+    "wheel": (
+        {"likelihood": mcd.Gaussian(1.0)},
+        {"drop_rate": 0.0, "curvature_prior": 1.0, "curvature_scale": 1.0},
+    ),
+    "wine": ({}, {"drop_rate": (0.0, 0.01), "curvature_scale": 0.1}),
+    "optimise": ({"steps": 1500, "ensemble": 3}, {"drop_rate": 0.0, "curvature_scale": 0.05}),
+    "digits": ({}, {}),
+}
 
 # From a generator to each round's context, each arm's mean reward, and the rewards' noise.
 Bandit = Callable[[np.random.Generator], tuple[np.ndarray, np.ndarray, float]]
 
 
-def fitted(x: Any, y: Any, guide: str, seed: int, **own: Any) -> mcd.Posterior:
+def fitted(task: str, x: Any, y: Any, guide: str, seed: int, **own: Any) -> mcd.Posterior:
     """One network for every guide, with all its settings given, so that nothing is searched."""
     options: dict[str, Any] = {"hidden": (32, 32), "activation": "silu", "batch_size": 32}
     options |= {"steps": 800, "likelihood": "gaussian" if y.dtype.kind == "f" else "categorical"}
-    options |= {"lengthscale": "learned" if guide == "mean-field" else 1.0}
+    # On so few rows, mean-field with a learned prior or a short warm-up prunes every unit.
+    options |= {"lengthscale": 1.0, "kl_warmup": 1.0 if guide == "mean-field" else 0.5}
     options |= {"drop_rate": (0.0, 0.05)} if "dropout" in guide else {}
     options |= {"curvature_prior": "evidence"} if "curvature" in guide else {}
-    return mcd.fit(x, y, guide=guide, seed=seed, **options | own)
+    shared, curved = SETTINGS[task]
+    options |= shared | (curved if "curvature" in guide else {}) | own
+    return mcd.fit(x, y, guide=guide, seed=seed, **options)
 
 
 def wheel(rng: np.random.Generator, rounds: int = 600) -> tuple[np.ndarray, np.ndarray, float]:
@@ -73,8 +85,9 @@ def regret(bandit: Bandit, method: str, seed: int) -> float:
             values = _linear_draws(contexts, arms, rewards[past], coming, rng)
         else:
             guide = "map" if method == "ε-greedy" else method
-            own = FOR_BANDITS.get(guide, {})
-            posterior = fitted(inputs[past], rewards[past], guide, seed * 1000 + done, **own)
+            posterior = fitted(
+                bandit.__name__, inputs[past], rewards[past], guide, seed * 1000 + done
+            )
             x = torch.tensor(inputs[coming])
             draws = posterior.sample_functions(len(x), done)(x.flatten(0, 1))
             values = draws.view(len(x), len(x), count).diagonal().T.numpy()  # A draw per round.
@@ -119,8 +132,8 @@ def optimise(name: str, method: str, seed: int) -> float:
             fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
         else:
             noiseless = mcd.Gaussian(tau=float(100 / y.std()) ** 2)
-            own = {"likelihood": noiseless, "steps": 1500, **FOR_OPTIMISING.get(method, {})}
-            model = fitted(x[:done], y.numpy(), method, seed * 1000 + done, **own).to_botorch(32)
+            rows, own_seed = (x[:done], y.numpy()), seed * 1000 + done
+            model = fitted("optimise", *rows, method, own_seed, likelihood=noiseless).to_botorch(32)
         function = qLogExpectedImprovement(model, y.max())
         x[done] = optimize_acqf(function, cube, 1, 4, 128, options={"maxiter": 25})[0]
     return float(problem(low + (high - low) * x).min() - problem.optimal_value)
@@ -135,10 +148,10 @@ def digits(method: str, seed: int) -> float:
     while len(known) < 120:
         rest = pool[~np.isin(pool, known)]
         if choice != "random":
-            posterior = fitted(x[known], y[known], guide, seed * 1000 + len(known))
+            posterior = fitted("digits", x[known], y[known], guide, seed * 1000 + len(known))
             rest = rest[posterior.predict(x[rest], 50).most_informative()]
         known = np.r_[known, rest[:10]]
-    labels = fitted(x[known], y[known], guide, seed).predict(x[test], 50).labels
+    labels = fitted("digits", x[known], y[known], guide, seed).predict(x[test], 50).labels
     return float(np.mean(labels != y[test]))
 
 
