@@ -51,16 +51,25 @@ def pit_check(data: Any) -> Any:
     arviz = _arviz()
     if _is_legacy():
         return np.ravel(arviz.plot_bpv(data, kind="u_value"))[0].figure
-    # Its test of uniformity takes one axis of observations, so outputs are pooled.
+    # Its test of uniformity takes one axis of observations, so they are pooled.
     groups = {name: datasets(data)[name] for name in ("posterior_predictive", "observed_data")}
-    if "output" in groups["observed_data"].dims:
-        groups = {
-            name: group.drop_vars(["row", "output"]).stack(
-                cell=["row", "output"], create_index=False
-            )
-            for name, group in groups.items()
-        }
+    axes = {name: list(values.dims) for name, values in groups["observed_data"].items()}
+    groups = {name: _pooled(group, axes) for name, group in groups.items()}
     return arviz.plot_ppc_pit(build(groups), backend="matplotlib").viz["figure"].item()
+
+
+def _pooled(group: Any, axes: Mapping[Any, list[Any]]) -> Any:
+    """With one axis for each variable's `axes`."""
+    import xarray
+
+    variables = {}
+    for name, own in axes.items():
+        values = group[name].transpose(..., *own)
+        leading = values.ndim - len(own)
+        flat = values.values.reshape(*values.shape[:leading], -1)
+        variables[name] = (*values.dims[:leading], f"{name}_cell"), flat
+    pooled = xarray.Dataset(variables)
+    return pooled.assign_coords({dim: np.arange(size) for dim, size in pooled.sizes.items()})
 
 
 def pointwise_loo(data: Any) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -435,8 +435,12 @@ def test_a_comparison_gives_equal_budgets_and_a_reference():
 
 @pytest.mark.slow
 def test_a_comparison_on_workers_has_a_report():
+    def model(x, y=None):  # Workers cannot import this file, so it names nothing of it.
+        beta = pyro.sample("beta", dist.Normal(0.0, 1.0).expand([3]).to_event(1))
+        pyro.sample("y", dist.Normal(x @ beta, 0.5), obs=y)
+
     options = {"learning_rate": 0.02, "splits": 2, "draws": 50}
-    serial, parallel = (mcd.compare(X, Y, model=linear(), n_jobs=n, **options) for n in (1, 2))
+    serial, parallel = (mcd.compare(X, Y, model=model, n_jobs=n, **options) for n in (1, 2))
     assert parallel.table.log_density.tolist() == pytest.approx(serial.table.log_density.tolist())
     assert parallel.verdict.split(" ")[0] in parallel.report().html
 
