@@ -25,7 +25,7 @@ from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.models.batch import Batch, count_examples, floats_as, parts, shuffled_rows, take
 from pyro_mcd.models.layers import copied
-from pyro_mcd.models.layout import is_observed
+from pyro_mcd.models.layout import has_target, is_observed
 from pyro_mcd.models.profile import Profile
 
 Inputs = ArrayInputs | TableInputs
@@ -181,7 +181,7 @@ class Dataset:
             return
         for x, y in self.stream.whole():
             x, y = self.inputs.encode(x), self.targets.encode(y)
-            if (kept := is_observed(y).reshape(len(y), -1).any(1)).any():
+            if (kept := has_target(y)).any():
                 yield take(x, kept), y[kept], None
 
     @cached_property

@@ -111,7 +111,7 @@ class Problem:
                 return
             yield self.network_x(batch[0]), self._network_y(batch[1]), batch[2]
 
-    @property
+    @cached_property
     def total_log_jacobian(self) -> float:
         """The same for the whole training set."""
         if self.data is not None and self.layout is not None and self.log_jacobian:

@@ -14,7 +14,7 @@ from pyro_mcd.data.arrays import Array, as_array, as_numbers, check_same_rows, i
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.inputs import is_several
 from pyro_mcd.data.pairing import split_off
-from pyro_mcd.models.layout import is_observed
+from pyro_mcd.models.layout import has_target
 
 
 def training_rows(
@@ -50,7 +50,7 @@ def with_labels(data: Dataset) -> Dataset:
     """Without the rows whose whole target is ignored. Those of a loader are masked instead."""
     if data.stream is not None:
         return data
-    labelled = is_observed(data.y).reshape(len(data), -1).any(1).numpy()
+    labelled = has_target(data.y).numpy()
     if not labelled.any():
         raise ValueError("every element of y is ignored or missing")
     if labelled.all():

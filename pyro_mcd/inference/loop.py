@@ -23,7 +23,7 @@ from pyro_mcd.inference.engine.trainer import (
     Trainer,
 )
 from pyro_mcd.inference.replica import Record, Replica
-from pyro_mcd.inference.schedule import Rates, Schedule
+from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.models.bnn import SLOW_VMAP_WARNING
 
 # The host reads the losses this often, and waits for a GPU at no other time.
@@ -163,11 +163,7 @@ def _train_together(
                 checkpoint.record(seed, trainer, finished=done + steps == total)
             give_way()
             is_due = (done + steps) % watched == 0 or done + steps == total
-            if (
-                monitor is not None
-                and is_due
-                and _stops(monitor, trainer, replicas, schedules[0], watched)
-            ):
+            if monitor is not None and is_due and _stops(monitor, trainer, replicas, watched):
                 break
     except KeyboardInterrupt:
         interrupted = True
@@ -196,12 +192,10 @@ def _train_together(
     ]
 
 
-def _stops(
-    monitor: Monitor, trainer: Trainer, replicas: Sequence[Replica], schedule: Schedule, since: int
-) -> bool:
+def _stops(monitor: Monitor, trainer: Trainer, replicas: Sequence[Replica], since: int) -> bool:
     step = trainer.steps_taken
     trainer.step.write_back()
-    share = Rates.of(schedule.table()[step - 1]).noise_warmup.to(trainer.step.state[0])
+    share = trainer.noise_warmup()
     with ExitStack() as stack:
         for replica in replicas:
             stack.enter_context(replica.model.warming_up(share.cpu().squeeze()))

@@ -50,9 +50,8 @@ class BNN(Model):
 
     Its latent sites are named after the network's parameters, as in "net.0.weight". The observed
     site is "y", of shape (rows, columns), or (rows,) for classes, or that of a dense target.
-    It returns the network's output,
-    with means and log rates in the targets' units. `x` is a tensor, or a tuple or dict of the
-    network's arguments.
+    It returns the network's output, with means and log rates in the targets' units. `x` is a
+    tensor, or a tuple or dict of the network's arguments.
 
     Args:
         net: any module that maps a batch of rows to a batch of outputs. It is copied.

@@ -92,3 +92,8 @@ class Layout(NamedTuple):
 
 def is_observed(y: Tensor) -> Tensor:
     return ~y.isnan() if y.is_floating_point() else y != IGNORED
+
+
+def has_target(y: Tensor) -> Tensor:
+    """For each row, whether any of its target is observed."""
+    return is_observed(y).reshape(len(y), -1).any(1)

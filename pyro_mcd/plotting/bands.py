@@ -81,8 +81,7 @@ def plot_bands(
     grid = np.linspace(along.min() - margin, along.max() + margin, 200)
     prediction = predict_along(grid)
     outer = [pick(end) for end in prediction.interval(level)]
-    tails = (1 - level) / 2, (1 + level) / 2
-    inner = [pick(end) for end in np.quantile(prediction.mean_draws(), tails, axis=0)]
+    inner = [pick(end) for end in prediction.interval(level, noise=False)]
 
     axes = ax or pyplot.subplots(figsize=SIZE, layout="constrained")[1]
     for (low, high), alpha, kind in [(outer, 0.2, "with noise"), (inner, 0.4, "epistemic")]:

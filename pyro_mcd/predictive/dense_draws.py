@@ -1,6 +1,5 @@
 """Posterior draws of a network with a dense output, run one at a time so that none is kept."""
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,12 +9,14 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed
+from pyro_mcd._utils.plain import named_tensors, prefixed
 from pyro_mcd.likelihoods.named import likelihood_name
 from pyro_mcd.models.batch import Batch, blocks, count_examples, parts, take, to_device
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.layers import evaluating
 from pyro_mcd.models.layout import is_observed
 from pyro_mcd.predictive.draws import Member, NonFiniteOutputError, shares
+from pyro_mcd.predictive.mixture import rescaled
 
 # The most numbers that a block of rows has in one layer.
 BLOCK_NUMBERS = {"cpu": 2**23, "cuda": 2**27}
@@ -81,9 +82,7 @@ class _Source:
         likelihood = self.model.likelihood
 
         def observation(output: Tensor, is_arranged: bool = False) -> Any:
-            own = dict(likelihood.named_parameters("likelihood")) | dict(
-                likelihood.named_buffers("likelihood")
-            )
+            own = prefixed(named_tensors(likelihood), "likelihood.")
             values = [
                 (self._drawn[n][draw] if n in self._drawn else t).to(output.device)
                 for n, t in own.items()
@@ -114,17 +113,10 @@ def dense_scores(
     for rows, block in draws.blocks([x]):
         terms, total = [], 0
         for observation in draws.observations(block, rows.start, precise=True):
-            variants = (_with_noise_scale(observation, scale) for scale in scales)
+            variants = (rescaled(observation, scale) for scale in scales)
             each = [element_log_likelihoods(v, y[rows]).flatten(1).sum(1) for v in variants]
             terms.append(torch.stack(each))
             total += observation.mean if is_real else 0
         densities.append(torch.stack(terms).logsumexp(0) - math.log(draws.count))
         means += [torch.as_tensor(total) / draws.count] if is_real else []
     return torch.cat(densities, 1), torch.cat(means) if is_real else None
-
-
-def _with_noise_scale(observation: Any, scale: float) -> Any:
-    if scale != 1:
-        observation = copy.copy(observation)
-        observation.scale = observation.scale * scale
-    return observation

@@ -72,7 +72,7 @@ class Draws:
     def mixtures(self, chunks: Iterable[Batch], width: int) -> Iterator[tuple[slice, Mixture]]:
         """The predictive distribution of consecutive blocks of rows; `width` outputs per row."""
         done = 0
-        for batches in gathered(chunks, max(1, OUTPUT_BUDGET // (self.count * width))):
+        for batches in _gathered(chunks, max(1, OUTPUT_BUDGET // (self.count * width))):
             block = slice(done, done := done + sum(map(count_examples, batches)))
             yield block, self.mixture_by_scale(*batches)(1.0)
 
@@ -153,7 +153,7 @@ class _Source:
         self.weights = SiteDraws(member, count, seed, keep, prior)
         state = model.state()
         self._bindings, self._state = Bindings(model, state), [t.detach().clone() for t in state]
-        self._device = model.initial_weights()[0].device
+        self._device = model.device
         self._shifts: Shifts | None = None
         self._likelihood_state = [tensor.cpu() for tensor in self._state]
         if prior:
@@ -223,7 +223,7 @@ def _joined(tensors: list[Tensor], axis: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, axis)
 
 
-def gathered(chunks: Iterable[Batch], rows: int) -> Iterator[list[Batch]]:
+def _gathered(chunks: Iterable[Batch], rows: int) -> Iterator[list[Batch]]:
     """Up to `rows` rows at a time. A loader's batches go together, so as to share their draws."""
     batches: list[Batch] = []
     held = numbers = 0

@@ -37,7 +37,7 @@ class Mixture:
         """This mixture with the scale of each location-scale likelihood multiplied by `factor`."""
         if factor == 1:
             return self
-        return Mixture([_moved(part, part.loc, part.scale * factor) for part in self._parts])
+        return Mixture([rescaled(part, factor) for part in self._parts])
 
     def means(self) -> Tensor:
         """Each draw's expected observation; for classes, their probabilities."""
@@ -173,6 +173,11 @@ class Shifted(Mixture):
 
     def quantile(self, level: float) -> Tensor:
         return self._integrated.quantile(level)
+
+
+def rescaled(part: Any, factor: float) -> Any:
+    """A likelihood with its scale multiplied. With a factor of 1, it need have none."""
+    return part if factor == 1 else _moved(part, part.loc, part.scale * factor)
 
 
 def _moved(part: Any, location: Tensor, scale: Tensor) -> Any:

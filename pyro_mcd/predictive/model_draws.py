@@ -89,7 +89,7 @@ class ModelDraws:
                 raise NonFiniteOutputError("the model's distribution is NaN for some rows")
             if "df" not in stacked or stacked["df"].min() > 2:  # Or it has no variance.
                 return Mixture([family(**stacked)])
-        return SampledMixture(each, rows, width, self._seed, self._sources[0][0].example[1].device)
+        return SampledMixture(each, rows, width, self._seed, self._sources[0][0].device)
 
     def _observations(self, x: Batch) -> Iterator[Any]:
         for model, draws in self._sources:

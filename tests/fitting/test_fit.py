@@ -7,6 +7,7 @@ import pandas as pd
 import pyro
 import pytest
 import torch
+from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoNormal, AutoNormalMessenger
 from pyro.optim import Adam
@@ -285,3 +286,15 @@ def test_fit_works_where_gradients_are_switched_off(quick_fit, context):
     with context():
         inside = quick_fit(X, Y).predict(X).mean
     np.testing.assert_array_equal(inside, quick_fit(X, Y).predict(X).mean)
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "heteroscedastic", "poisson"])
+def test_a_fitted_network_returns_the_users_units(quick_fit, line, likelihood):
+    rows, y = line(240)
+    posterior = quick_fit(rows, np.round(100 + 2 * y), likelihood=likelihood)
+    x = posterior.encode(rows)
+    replay = poutine.replay(posterior.model, poutine.trace(posterior.guide).get_trace(x))
+    nodes = poutine.trace(replay).get_trace(x).nodes
+    output, mean = nodes["_RETURN"]["value"][:, :1], nodes["y"]["fn"].mean
+    torch.testing.assert_close(output.exp() if likelihood == "poisson" else output, mean)
+    assert mean.mean().item() == pytest.approx(100, abs=10)

@@ -478,14 +478,3 @@ def test_the_users_own_loop_becomes_a_posterior(make, make_guide, train, tmp_pat
     code = {"net": nn.Linear(3, 1)} if isinstance(model, mcd.BNN) else {"model": make()}
     for each in (posterior, mcd.load(tmp_path / "model", **code)):
         assert each.predict(x[:50], 100).mean == pytest.approx(prediction.mean)
-
-
-@pytest.mark.parametrize("likelihood", ["gaussian", "heteroscedastic", "poisson"])
-def test_a_fitted_network_returns_the_users_units(quick_fit, likelihood):
-    posterior = quick_fit(X, np.round(100 + 5 * Y), likelihood=likelihood)
-    x = posterior.encode(X)
-    replay = poutine.replay(posterior.model, poutine.trace(posterior.guide).get_trace(x))
-    nodes = poutine.trace(replay).get_trace(x).nodes
-    output, mean = nodes["_RETURN"]["value"][:, :1], nodes["y"]["fn"].mean
-    torch.testing.assert_close(output.exp() if likelihood == "poisson" else output, mean)
-    assert mean.mean().item() == pytest.approx(100, abs=10)

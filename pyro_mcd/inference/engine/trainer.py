@@ -21,7 +21,7 @@ from pyro_mcd.inference.engine.noise_buffer import NoiseSource
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.step import ExternalStep, ReplicaStep
 from pyro_mcd.inference.replica import Replica
-from pyro_mcd.inference.schedule import Schedule
+from pyro_mcd.inference.schedule import Rates, Schedule
 from pyro_mcd.models.batch import parts, rebuilt, take
 
 # Noise and batches are drawn for several steps at once, in about this many numbers: enough to
@@ -165,6 +165,10 @@ class Trainer:
             self._steps_drawn += self._block
         if self._steps_drawn < self.steps_taken:
             self._draw_block()
+
+    def noise_warmup(self) -> Tensor:
+        """The share that the last step had."""
+        return Rates.of(self._rates[self.steps_taken - 1, 0]).noise_warmup.clone()
 
     def terms(self, start: int = 0) -> NDArray[np.float64]:
         """The ELBO's terms of the steps taken, from `start` on, as (steps, replicas, 2)."""
