@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from boosters import BOOSTERS
 from joblib import Parallel, delayed
 from peers import PEERS
 from scipy.stats import norm
@@ -42,7 +43,7 @@ def run(method: str, name: str, index: int, table: np.ndarray, rows: Split) -> d
     torch.set_num_threads(1)
     train, test = (table[side] for side in rows)
     start, y = time.perf_counter(), test[:, -1]
-    if method in PEERS:
+    if method in PEERS | BOOSTERS:
         normal = peer_prediction(method, train, test[:, :-1], index)
         seconds, settings = time.perf_counter() - start, ""
         mean, log_density, pit = normal.mean(), normal.logpdf(y), normal.cdf(y)
@@ -66,6 +67,11 @@ def run(method: str, name: str, index: int, table: np.ndarray, rows: Split) -> d
 
 
 def peer_prediction(method: str, train: np.ndarray, x_new: np.ndarray, seed: int) -> Any:
+    if method in BOOSTERS:
+        # They hold out the first rows, and a gap split's rows are in the file's order.
+        train = np.random.default_rng(seed).permutation(train)
+        _, (mean, variance) = BOOSTERS[method](train[:, :-1], train[:, -1], x_new)
+        return norm(mean, np.sqrt(variance))
     scaler, centre, unit = StandardScaler(), train[:, -1].mean(), train[:, -1].std()
     x, y = scaler.fit_transform(train[:, :-1]), (train[:, -1] - centre) / unit
     mean, variance = PEERS[method](*map(torch.tensor, (x, y, scaler.transform(x_new))), seed)
@@ -113,13 +119,13 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="results/uci.jsonl, or results/gaps.jsonl")
     parser.add_argument("--gaps", action="store_true", help="the gap splits, not the standard ones")
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    parser.add_argument("--methods", nargs="+", choices=[*METHODS, *PEERS])
+    parser.add_argument("--methods", nargs="+", choices=[*METHODS, *PEERS, *BOOSTERS])
     parser.add_argument("--splits", type=int, default=20, help="at most this many per set")
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
 
     args.results = args.results or Path(f"results/{'gaps' if args.gaps else 'uci'}.jsonl")
-    methods = args.methods or [*METHODS, *(PEERS if args.gaps else ())]
+    methods = args.methods or [*METHODS, *(PEERS if args.gaps else BOOSTERS)]
     args.results.parent.mkdir(parents=True, exist_ok=True)
     args.results.touch()
     done = [json.loads(line) for line in args.results.read_text().splitlines()]
