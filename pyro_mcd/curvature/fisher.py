@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, Normal, Poisson, StudentT
+from torch.distributions import Bernoulli, Categorical, NegativeBinomial, Normal, Poisson, StudentT
 
 from pyro_mcd.likelihoods.base import Likelihood
+from pyro_mcd.likelihoods.densities import LeanLogNormal, NormalMixture
 
 SCORE_SAMPLES = 2000
 
@@ -65,11 +66,16 @@ def _closed_form(observation: Any) -> tuple[Tensor, Root] | None:
             return weighted - probs * weighted.sum(-1, keepdim=True)
 
         return observation.logits, root
-    if isinstance(observation, Normal):
+    if isinstance(observation, Normal | LeanLogNormal):
         parameter, information = observation.loc, observation.scale**-2
     elif isinstance(observation, StudentT):
         df = observation.df
         parameter, information = observation.loc, (df + 1) / (df + 3) / observation.scale**2
+    elif isinstance(observation, NormalMixture):
+        # That of a Gaussian with the components' mean variance, for a shift of them all.
+        parameter, information = observation.loc, 1 / observation.average(observation.scale**2)
+    elif isinstance(observation, NegativeBinomial):
+        parameter, information = observation.logits, observation.total_count * observation.probs
     elif isinstance(observation, Bernoulli):
         parameter, information = observation.logits, observation.variance
     elif isinstance(observation, Poisson):

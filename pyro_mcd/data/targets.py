@@ -104,7 +104,7 @@ class Targets:
         numbers = as_numbers("y", table, self.names).astype(np.float64, order="C")
         if self.kind == "count" and (wrong := (numbers < 0) | (numbers % 1 != 0)).any():
             raise ValueError(
-                f"a Poisson likelihood needs whole, non-negative counts, but y has "
+                f"a likelihood for counts needs whole, non-negative counts, but y has "
                 f"{numbers[wrong][0]:g} at row {wrong.any(1).argmax()}"
             )
         return torch.from_numpy(numbers)
@@ -175,7 +175,7 @@ def _infer_kind(y: Any, table: Array, ignore_index: int) -> Kind:
         return labels
     notify(
         "y holds integers that do not look like class numbers, so this is a regression. "
-        "Pass likelihood='categorical' for classes, or 'poisson' for counts."
+        "Pass likelihood='categorical' for classes, or 'negative-binomial' for counts."
     )
     return "real"
 

@@ -23,6 +23,10 @@ class Likelihood(nn.Module):
     kind: ClassVar[Kind] = "real"
     # Whether `fit` standardises the targets for it.
     standardises_targets: ClassVar[bool] = False
+    # Whether a few wild targets leave its fit as it would be without them.
+    tolerates_outliers: ClassVar[bool] = False
+    # False if the expected observation takes more than a change of the first outputs' units.
+    location_is_mean: ClassVar[bool] = True
     _warmup_in_training: Tensor | None = None
     # Where the warm-up stood, if training was stopped before its end.
     warmup_reached: Tensor | None
@@ -57,6 +61,9 @@ class Likelihood(nn.Module):
     def width(self, columns: int) -> int:
         """How many network outputs it takes to describe this many target columns or classes."""
         return columns
+
+    def check_targets(self, y: Tensor) -> None:
+        """Refuse the user's targets if it can give them no density."""
 
     def adapt(self, y: Tensor, unit: Tensor) -> None:
         """Prepare to train on `y`, which is the user's targets divided by `unit`."""

@@ -1,14 +1,17 @@
-"""Pyro's Normal and Student-t with cheaper `log_prob`s, which shows in a small network's step."""
+"""Distributions with a `loc` and a `scale`, and cheap `log_prob`s, which shows in a small step."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 from torch.distributions.utils import broadcast_all
+
+# exp of this is finite in float32, and its fourth power in float64.
+MAX_LOG = 80.0
 
 
 class LeanNormal(dist.Normal):
@@ -41,3 +44,86 @@ class LeanStudentT(dist.StudentT):
         df, z = self._one_df, (value - self.loc) / self.scale
         constant = torch.lgamma((df + 1) / 2) - torch.lgamma(df / 2) - (df * math.pi).log() / 2
         return constant - self.scale.log() - (df + 1) / 2 * torch.log1p(z * z / df)
+
+
+class LeanLogNormal(dist.TorchDistribution):
+    """exp of a Gaussian with this `loc` and `scale`. Only positive values have a density."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.positive
+
+    def __init__(self, loc: Tensor, scale: Tensor) -> None:
+        self.loc, self.scale = broadcast_all(loc, scale)
+        super().__init__(self.loc.shape, validate_args=False)
+
+    def in_logs(self) -> LeanNormal:
+        return LeanNormal(self.loc, self.scale, validate_args=False)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "LeanLogNormal":
+        return LeanLogNormal(self.loc.expand(batch_shape), self.scale)
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.loc + self.scale.square() / 2).clamp_max(MAX_LOG).exp()
+
+    @property
+    def variance(self) -> Tensor:
+        return self.mean.square() * self.scale.square().clamp_max(MAX_LOG).expm1()
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.in_logs().sample(sample_shape).clamp_max(MAX_LOG).exp()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        logs = value.masked_fill(value <= 0, 1).log()
+        return (self.in_logs().log_prob(logs) - logs).masked_fill(value <= 0, -math.inf)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return torch.special.ndtr((value.clamp_min(0).log() - self.loc) / self.scale)
+
+
+class NormalMixture(dist.TorchDistribution):
+    """`loc` plus a mixture of Gaussians, whose other arguments have a last axis of components."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.real
+
+    def __init__(self, loc: Tensor, offsets: Tensor, scale: Tensor, log_weights: Tensor) -> None:
+        self.loc, self.offsets, self.scale, self.log_weights = loc, offsets, scale, log_weights
+        super().__init__(loc.shape, validate_args=False)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "NormalMixture":
+        return NormalMixture(
+            self.loc.expand(batch_shape), self.offsets, self.scale, self.log_weights
+        )
+
+    def average(self, by_component: Tensor) -> Tensor:
+        return (self.log_weights.exp() * by_component).sum(-1)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc + self.average(self.offsets)
+
+    @property
+    def variance(self) -> Tensor:
+        centred = self.offsets - self.average(self.offsets).unsqueeze(-1)
+        return self.average(centred.square() + self.scale.square()).expand(self.batch_shape)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        shape = *sample_shape, *self.batch_shape, self.offsets.shape[-1]
+        picks = dist.Categorical(logits=self.log_weights.expand(shape)).sample().unsqueeze(-1)
+        offset, scale = (
+            t.expand(shape).gather(-1, picks)[..., 0] for t in (self.offsets, self.scale)
+        )
+        return torch.normal(self.loc + offset, scale)
+
+    def _z(self, value: Tensor) -> Tensor:
+        return ((value - self.loc).unsqueeze(-1) - self.offsets) / self.scale
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        z = self._z(value)
+        terms = torch.addcmul(self.log_weights - self.scale.log(), z, z, value=-0.5)
+        return terms.logsumexp(-1) - math.log(2 * math.pi) / 2
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return self.average(torch.special.ndtr(self._z(value)))

@@ -49,6 +49,8 @@ class LocationScale(Likelihood):
         return torch.cat([means, output[..., columns:]], -1)
 
     def function_of(self, output: Tensor) -> Tensor:
+        if not self.location_is_mean:
+            return self(output).mean
         return self.in_users_units(output)[..., : output.shape[-1] // self.width(1)]
 
     def scale_noise(self, factor: float | Tensor) -> None:

@@ -9,9 +9,13 @@ LIKELIHOODS = {
     "heteroscedastic": "heteroscedastic:Heteroscedastic",
     "student-t": "student_t:StudentT",
     "heteroscedastic-t": "heteroscedastic:HeteroscedasticT",
+    "log-normal": "log_normal:LogNormal",
+    "heteroscedastic-log-normal": "log_normal:HeteroscedasticLogNormal",
+    "mixture-density": "mixture_density:MixtureDensity",
     "categorical": "classes:Categorical",
     "bernoulli": "classes:Bernoulli",
     "poisson": "poisson:Poisson",
+    "negative-binomial": "negative_binomial:NegativeBinomial",
 }
 LIKELIHOOD_OF_KIND = {
     "real": "gaussian",

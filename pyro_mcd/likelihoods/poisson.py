@@ -32,5 +32,8 @@ class Poisson(Likelihood):
     def in_users_units(self, output: Tensor) -> Tensor:
         return output + self.offset
 
+    def log_mean(self, output: Tensor) -> Tensor:
+        return self.in_users_units(output).clamp(-self.MAX_LOG_RATE, self.MAX_LOG_RATE)
+
     def function_of(self, output: Tensor) -> Tensor:
-        return self.in_users_units(output).clamp(-self.MAX_LOG_RATE, self.MAX_LOG_RATE).exp()
+        return self.log_mean(output).exp()

@@ -17,6 +17,8 @@ HEAVY_TAIL_DF = 5.0
 class StudentT(LocationScale):
     """y = f + s·t, for noise with outliers. `df` is learned unless given, and exceeds 2."""
 
+    tolerates_outliers = True
+
     def __init__(self, df: float | None = None, *, outputs: int = 1) -> None:
         super().__init__(outputs)
         if df is not None and check_positive("df", df) <= 2:

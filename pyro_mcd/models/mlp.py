@@ -9,6 +9,9 @@ from torch.nn.functional import pad
 
 # On a CPU, draws go through the layers in groups whose activations stay in the cache.
 CACHED_NUMBERS, FEWEST_DRAWS = 2**17, 8
+# A ramp runs between ∓RAMP. A bin narrower than this, in standardised units, holds only ties.
+RAMP, NARROWEST_BIN = 0.25, 1e-6
+QUANTILE_ROWS = 100_000
 
 
 class Erf(nn.Module):
@@ -39,21 +42,56 @@ class InputGate(nn.Module):
         return x * self.gain
 
 
+class Bins(nn.Module):
+    """Adds to each input a ramp across each of its quantile bins (Gorishniy et al., 2022).
+
+    A network can then bend sharply along one input. The inputs themselves stay, so that distances
+    beyond the last bin do too.
+    """
+
+    start: Tensor
+    slope: Tensor
+
+    def __init__(self, inputs: int, count: int) -> None:
+        super().__init__()
+        self.register_buffer("start", torch.zeros(inputs, count))
+        self.register_buffer("slope", torch.zeros(inputs, count))
+
+    def place(self, x: Tensor) -> None:
+        """At the quantiles of these rows. A bin between equal quantiles gives a constant."""
+        ordered = x[:: 1 + len(x) // QUANTILE_ROWS].sort(0).values
+        places = torch.linspace(0, len(ordered) - 1, self.start.shape[1] + 1, device=x.device)
+        edges = ordered[places.round().long()].T.contiguous()
+        widths = edges.diff()
+        self.start = (edges[:, :-1] + widths / 2).contiguous()
+        self.slope = torch.where(widths > NARROWEST_BIN, 2 * RAMP / widths, 0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        ramps = ((x.unsqueeze(-1) - self.start) * self.slope).clamp(-RAMP, RAMP)
+        return torch.cat([x, ramps.flatten(-2)], -1)
+
+
 class MLP(nn.Sequential):
     """Linear layers of the given widths, inputs first and outputs last."""
 
-    def __init__(self, widths: Sequence[int], activation: str = "relu", gate: bool = False) -> None:
-        layers: list[nn.Module] = [InputGate(widths[0])] if gate else []
-        for inputs, outputs in pairwise(widths):
+    def __init__(
+        self, widths: Sequence[int], activation: str = "relu", gate: bool = False, bins: int = 0
+    ) -> None:
+        features = widths[0] * (1 + bins)
+        layers: list[nn.Module] = [Bins(widths[0], bins)] if bins else []
+        layers += [InputGate(features)] if gate else []
+        for inputs, outputs in pairwise([features, *widths[1:]]):
             layers += [nn.Linear(inputs, outputs), ACTIVATIONS[activation]()]
         super().__init__(*layers[:-1])
         self.widths, self.activation, self.gate = tuple(widths), activation, gate
+        self.bins = bins
 
     def run_each(self, stacked: Sequence[Tensor], x: Tensor) -> Tensor:
         """Outputs (draws, rows, width), given every parameter with a leading axis of draws.
 
         This is `vmap` of the forward pass with half the memory traffic, which bounds prediction.
         """
+        x = self[0](x) if self.bins else x
         weight, bias, *later = stacked[self.gate :]
         if self.gate:
             weight = weight * stacked[0].unsqueeze(1)
@@ -80,8 +118,9 @@ class MLP(nn.Sequential):
         tangents: Sequence[Tensor],
     ) -> Tensor:
         """`run_each` plus J(x) δ at `means`, if there are `tangents`, in a form that exports."""
+        x = self[0](x) if self.bins else x
         drawn, plain, shift, place = x, x, torch.zeros_like(x), 0
-        for layer in self:
+        for layer in list(self)[bool(self.bins) :]:
             if isinstance(layer, InputGate):
                 drawn = drawn * stacked[0].unsqueeze(1)
                 if tangents:

@@ -82,7 +82,7 @@ class MLPRunner(Runner):
         return nn.Sequential(*self.net)
 
     def saved_arguments(self) -> list[Any]:
-        return [self.net.widths, self.net.activation, self.net.gate]
+        return [self.net.widths, self.net.activation, self.net.gate, self.net.bins]
 
 
 def runner_for(net: nn.Module) -> Runner:

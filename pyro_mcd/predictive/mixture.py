@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, Normal, Poisson, StudentT
+from torch.distributions import Categorical, NegativeBinomial, Normal, Poisson, StudentT
 
+from pyro_mcd.likelihoods.densities import MAX_LOG, LeanLogNormal, NormalMixture
 from pyro_mcd.models.layout import is_observed
 
 MAX_ITERATIONS = 200
@@ -86,6 +87,9 @@ class Mixture:
 
     def quantile(self, level: float) -> Tensor:
         """The smallest y with cdf(y) ≥ level, for each row and column."""
+        if isinstance(self._parts[0], LeanLogNormal):  # Its moments would bracket too loosely.
+            in_logs = Mixture([part.in_logs() for part in self._parts])
+            return in_logs.quantile(level).clamp(-MAX_LOG, MAX_LOG).exp()
         mean, epistemic, aleatoric = self.moments()
         std = (epistemic + aleatoric).sqrt()
         # Cantelli's inequality brackets a quantile of any distribution.
@@ -148,16 +152,18 @@ class Shifted(Mixture):
 
     @classmethod
     def of(cls, parts: Sequence[Any], plain: Sequence[Any]) -> Mixture:
-        return cls(parts, plain) if isinstance(parts[0], Normal | StudentT) else Mixture(parts)
+        located = isinstance(parts[0], Normal | StudentT | LeanLogNormal | NormalMixture)
+        return cls(parts, plain) if located else Mixture(parts)
 
     @cached_property
     def _integrated(self) -> Mixture:
         parts = []
         for part, plain in zip(self._parts, self._plain, strict=True):
             shifts = part.loc - plain.loc
-            df = math.inf if isinstance(part, Normal) else max(2.0, float(part.df.min()))
+            df = max(2.0, float(part.df.min())) if isinstance(part, StudentT) else math.inf
             share = 1.0 if df > NEARLY_GAUSSIAN_DF else ABSORBED_SHARE
             absorbed = share * (1 - 2 / df) * shifts.square().mean(0)
+            absorbed = absorbed.unsqueeze(-1) if isinstance(part, NormalMixture) else absorbed
             location = plain.loc.add(shifts, alpha=math.sqrt(1 - share))
             parts.append(_moved(part, location, (part.scale.square() + absorbed).sqrt()))
         return Mixture(parts)
@@ -195,6 +201,13 @@ def _cdf(part: Any, y: Tensor) -> Tensor:
         return torch.from_numpy(stdtr(part.df.numpy(), ((y - part.loc) / part.scale).numpy()))
     if isinstance(part, Poisson):
         return torch.special.gammaincc(y.floor().clamp_min(0) + 1, part.rate) * (y >= 0)
+    if isinstance(part, NegativeBinomial):
+        from scipy.special import betainc
+
+        shape, failure = part.total_count.numpy(), (-part.logits).sigmoid().numpy()
+        return torch.from_numpy(betainc(shape, y.floor().clamp_min(0).numpy() + 1, failure)) * (
+            y >= 0
+        )
     if part.support.is_discrete:
         counts = (y.new_tensor(count) for count in range(int(y.max()) + 1))
         return sum((part.log_prob(k).exp() * (k <= y) for k in counts), torch.zeros_like(part.mean))

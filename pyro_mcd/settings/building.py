@@ -99,15 +99,12 @@ def prior_units(settings: Settings, model: BNN) -> tuple[Tensor, float | None]:
 
 def _lengthscales(settings: Settings, model: BNN) -> Lengthscale:
     assert settings.lengthscale is not None
-    if (
-        "net.0.gain" not in model.sites
-        or settings.gate is None
-        or isinstance(settings.lengthscale, str)
-    ):
+    gain = f"net.{int(bool(settings.bins))}.gain"
+    if gain not in model.sites or settings.gate is None or isinstance(settings.lengthscale, str):
         return settings.lengthscale
     if isinstance(settings.lengthscale, Mapping):
-        return {"net.0.gain": settings.gate, **settings.lengthscale}
-    return dict.fromkeys(model.sites, settings.lengthscale) | {"net.0.gain": settings.gate}
+        return {gain: settings.gate, **settings.lengthscale}
+    return dict.fromkeys(model.sites, settings.lengthscale) | {gain: settings.gate}
 
 
 def _network(settings: Settings, x: Any, width: int, reset: bool) -> nn.Module:
@@ -115,7 +112,11 @@ def _network(settings: Settings, x: Any, width: int, reset: bool) -> nn.Module:
         if x.dim() != 2:
             raise ValueError(f"x has shape {tuple(x.shape)}: flatten its rows, or pass net=")
         widths = [x.shape[1], *(settings.hidden or ()), width]
-        return MLP(widths, settings.activation or "relu", settings.gate is not None).to(x.dtype)
+        gate, bins = settings.gate is not None, settings.bins or 0
+        mlp: Any = MLP(widths, settings.activation or "relu", gate, bins).to(x.dtype)
+        if bins:
+            mlp[0].place(x)
+        return mlp
     if not reset:
         return settings.net
     net, kept = reinitialised(settings.net)

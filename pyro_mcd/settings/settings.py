@@ -35,7 +35,7 @@ DropRate = float | tuple[float, float] | Mapping[str, float]
 _NETWORKS, _ALL = ("svi", "nuts"), ("svi", "nuts", "gp")
 # What a hand-written model says for itself, or has no use for.
 _NOT_WITH_MODEL = (
-    *("net", "layers", "hidden", "activation", "gate"),
+    *("net", "layers", "hidden", "activation", "gate", "bins"),
     *("likelihood", "noise_scale", "lengthscale", "curvature", "class_axis", "ignore_index"),
 )
 
@@ -135,6 +135,12 @@ class Settings:
         check_positive,
         methods=_NETWORKS,
     )
+    bins: int | None = keyword(
+        "if set, the MLP also gets each input as ramps across this many quantile bins, which lets "
+        "it bend sharply along one input.",
+        partial(check_count, minimum=0),
+        methods=_NETWORKS,
+    )
     likelihood: str | Likelihood | None = keyword(
         f"one of {', '.join(map(repr, LIKELIHOODS))}; or a `Likelihood`, such as "
         "`Gaussian(tau=4.0)`.",
@@ -205,7 +211,7 @@ class Settings:
                 raise ValueError(
                     f"{name} has no meaning for the guide {self.guide!r}; it goes with {takers}"
                 )
-        for name in ("hidden", "activation", "gate"):
+        for name in ("hidden", "activation", "gate", "bins"):
             if self.net is not None and getattr(self, name) is not None:
                 raise ValueError(f"pass net or {name}, not both: {name} describes a new network")
         for name in _NOT_WITH_MODEL:
@@ -296,7 +302,7 @@ class Settings:
     @property
     def shape(self) -> tuple[Any, ...]:
         """Equal for settings whose replicas can train in one step."""
-        network = self.net, self.model, self.hidden, self.activation, self.gate is None
+        network = self.net, self.model, self.hidden, self.activation, self.gate is None, self.bins
         learned = isinstance(self.lengthscale, str)
         return self.guide, network, self.likelihood, learned, self.steps, self.batch_size
 
