@@ -29,11 +29,12 @@ def _columns(help: str) -> Any:
 
 
 TUNED = "Tuned if not given."
-DATA = "A CSV, TSV or Parquet file."
+DATA = "A CSV or TSV file, which may be compressed, an Excel workbook or a Parquet file."
 Encoding = Annotated[str, Option(help="The file's text encoding, such as cp1252 or utf-16.")]
 Separator = Annotated[str | None, Option(help="What parts the columns, if in doubt; or tab.")]
 Decimal = Annotated[str | None, Option(help="The decimal mark, . or , if in doubt.")]
 DateOrder = Annotated[str | None, Option(help="dmy or mdy, if dates leave it in doubt.")]
+Sheet = Annotated[str | None, Option(help="The workbook's sheet to read; by default, the first.")]
 Drop = Annotated[list[str] | None, _columns("Leave it out.")]
 Categorical = Annotated[list[str] | None, _columns("Use it as labels, exactly as spelled.")]
 Numeric = Annotated[list[str] | None, _columns("Use it as a quantity, whatever it looks like.")]
@@ -94,6 +95,7 @@ def compare(
     separator: Separator = None,
     decimal: Decimal = None,
     date_order: DateOrder = None,
+    sheet: Sheet = None,
 ) -> None:
     """Cross-validate guides on a table, and report which predicts best."""
     if (data is None) != (target is None):
@@ -121,7 +123,7 @@ def compare(
             away or (None if groups else "bmi"),
         )
     else:
-        file = TableFile(data, encoding, separator, decimal, date_order)
+        file = TableFile(data, encoding, separator, decimal, date_order, sheet)
         x, y = file.for_fitting(str(target), drop or (), categorical or (), numeric or ())
     check_writable(out / "report.html")
     splitter: Any = splits
@@ -190,6 +192,7 @@ def fit(
     separator: Separator = None,
     decimal: Decimal = None,
     date_order: DateOrder = None,
+    sheet: Sheet = None,
 ) -> None:
     """Fit a model to a table, and save it."""
     widths = _widths(hidden)
@@ -197,7 +200,7 @@ def fit(
     import pyro_mcd as mcd
     from pyro_mcd.data.file_roles import TableFile
 
-    file = TableFile(data, encoding, separator, decimal, date_order)
+    file = TableFile(data, encoding, separator, decimal, date_order, sheet)
     posterior = mcd.fit(
         *file.for_fitting(target, drop or (), categorical or (), numeric or ()),
         guide=guide,  # type: ignore[arg-type]
@@ -238,6 +241,7 @@ def predict(
     separator: Separator = None,
     decimal: Decimal = None,
     date_order: DateOrder = None,
+    sheet: Sheet = None,
 ) -> None:
     """Predict a table's rows with a saved model."""
     _check_output(out, data, model)
@@ -246,7 +250,7 @@ def predict(
     from pyro_mcd.data.tables.table_files import write_table
 
     posterior = mcd.load(model, device=device)
-    file = TableFile(data, encoding, separator, decimal, date_order)
+    file = TableFile(data, encoding, separator, decimal, date_order, sheet)
     x, copied = file.for_predicting(posterior.inputs, copy or ())
     results = posterior.predict(x, draws, seed).to_frame(level).reset_index(drop=True)
     write_table(copied.join(results, lsuffix="_input"), out)

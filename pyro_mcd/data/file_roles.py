@@ -7,10 +7,11 @@ from typing import Any
 
 import pandas as pd
 
+from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.tables import cells
 from pyro_mcd.data.tables.columns import same_spelling
-from pyro_mcd.data.tables.sanity_checks import check_labels, has_na_as_code
+from pyro_mcd.data.tables.sanity_checks import check_labels, has_na_as_code, rows_above_summaries
 from pyro_mcd.data.tables.table_files import read_table
 from pyro_mcd.data.tables.table_inputs import TableInputs, match_columns
 
@@ -22,6 +23,7 @@ class TableFile:
     separator: str | None = None
     decimal: str | None = None
     date_order: str | None = None
+    sheet: str | None = None
 
     def for_fitting(
         self,
@@ -37,7 +39,10 @@ class TableFile:
         )
         if target in drop:
             raise ValueError(f"the target {target!r} cannot be dropped")
-        table = table.drop(columns=list(drop))
+        if "" in table:
+            notify(f"The first column of {self.path} has no name: it is left out, as row labels.")
+        table = table.iloc[: rows_above_summaries(table, categorical)]
+        table = table.drop(columns=["", *drop], errors="ignore")
         kinds: dict[str, cells.ColumnKind] = dict.fromkeys(numeric, "number")
         typed = cells.typed_table(table, spelling, kinds | dict.fromkeys(categorical, "category"))
         for name in set(numeric) & set(typed):
@@ -61,12 +66,12 @@ class TableFile:
         if isinstance(inputs, TableInputs):
             return inputs.read(table, spelling), kept
         # A model that was fitted on an array has no names, and takes the other columns in order.
-        table = table.drop(columns=kept.columns)
+        table = table.drop(columns=["", *kept.columns], errors="ignore")
         return cells.typed_table(table, spelling, dict.fromkeys(table, "number")), kept
 
     def _read(self) -> tuple[pd.DataFrame, cells.Spelling]:
         separator = "\t" if self.separator in ("tab", r"\t") else self.separator
-        table, separator = read_table(self.path, encoding=self.encoding, separator=separator)
+        table, separator = read_table(self.path, self.encoding, separator, self.decimal, self.sheet)
         return table, cells.Spelling(self.decimal, self.date_order, semicolons=separator == ";")
 
 

@@ -1,5 +1,6 @@
 """What the text in a table's cells means: a number, a date, yes or no, a label, or nothing."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -16,8 +17,8 @@ Cells = Any  # A Series. Its stubs cannot follow the nullable types.
 
 TEXT = "string[pyarrow]"
 MISSING = {"", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "\\n", "."}
-# These stand for a missing value too, unless a column of labels has another way to say so.
-MISSING_OR_LABEL = {"none", "nil", "missing", "?", "-", "--", "–", "—"}
+# The others stand for a missing value too, unless a column of labels has another way to say so.
+ANY_MISSING = MISSING | {"none", "nil", "missing", "?", "-", "--", "–", "—"}
 _YES_OR_NO = {"true": True, "yes": True, "false": False, "no": False}
 _SHORT_YES_OR_NO = {"y": True, "t": True, "1": True, "n": False, "f": False, "0": False}
 
@@ -25,7 +26,12 @@ _PLAIN = r"[+-]?(?:[0-9]+[{mark}]?[0-9]*|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?"
 _GROUPED = r"[+-]?[1-9][0-9]{{0,2}}(?:[{groups}][0-9]{{3}})+(?:[{mark}][0-9]*)?"
 _GROUP_MARKS = {".": ", '’", ",": ". '’"}
 _FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－", "0123456789.,-")
-_SIGNS = r" ?[$€£¥%] ?"
+# A currency's code or rarer sign, a number, and a unit. Other words in front are labels: Zone 3.
+_QUANTITY = re.compile(
+    r"^([A-Z]{3} |[A-Z]{1,2}\$ ?|[₠-₫₭-₿] ?)?([-+−]?[\d.,'’ ]*\d)"
+    r"( ?(?:[^\W\d]|[°₠-₫₭-₿])\D{0,15}(?:(?<=m)[23])?)?$"
+)
+_IF_LABELS = "If the column holds labels, make it categorical (--categorical)."
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
@@ -61,13 +67,15 @@ def typed_table(
     columns = {name: _plainly_typed(table[name], kinds.get(name)) for name in table.columns}
     texts = {name: cells for name, cells in columns.items() if cells.dtype == TEXT}
     present = {name: cells.mask(is_missing(cells)) for name, cells in texts.items()}
+    present |= {n: _without_unit(c) for n, c in present.items() if kinds.get(n) in (None, "number")}
     found = {name: kinds.get(name) or _kind_of_text(cells) for name, cells in present.items()}
     numbers = [_bare(present[name]) for name, kind in found.items() if kind == "number"]
     spelling = replace(spelling, decimal=spelling.decimal or _decimal_mark(numbers, spelling))
     parsers = {"number": _numbers, "boolean": _booleans, "date": _dates}
     for name, kind in found.items():
-        if kind == "number" and name not in kinds:
-            _note_leading_zeros(present[name])
+        guessed = kind == "number" and name not in kinds
+        if guessed and (padded := matches(present[name], r"0[0-9]{2,}")).any():
+            notify(f"{where(present[name], padded)}, which is read as a quantity. {_IF_LABELS}")
         parse = parsers.get(kind)
         columns[name] = parse(present[name], spelling) if parse else texts[name]
     return pd.DataFrame(columns, index=table.index)
@@ -89,7 +97,7 @@ def as_text(cells: Cells) -> Cells:
     return text.str.replace("[\u00a0\u202f\u2009]", " ", regex=True).str.strip()
 
 
-def is_missing(text: Cells, words: set[str] = MISSING | MISSING_OR_LABEL) -> Cells:
+def is_missing(text: Cells, words: set[str] = ANY_MISSING) -> Cells:
     return text.isna() | text.str.lower().isin(words)
 
 
@@ -106,6 +114,14 @@ def where(cells: Cells, faulty: Any) -> str:
     others = f" (and {count - 1} more like it)" * (count > 1)
     value = value.item() if isinstance(value, np.generic) else value
     return f"{row}: the column {cells.name!r} holds {value!r}{others}"
+
+
+def _refuse(text: Cells, unread: Cells, wanted: str) -> None:
+    if (stray := text.notna() & unread).any():
+        raise ValueError(
+            f"{where(text, stray)}, which is not {wanted}. Correct it or, if the row holds units, "
+            f"a note or a summary, delete the row. {_IF_LABELS}"
+        )
 
 
 def _plainly_typed(cells: Cells, kind: ColumnKind | None) -> Cells:
@@ -134,7 +150,7 @@ def _kind_of_text(text: Cells) -> ColumnKind:
     text = text.dropna()
     if text.empty:
         return "category"
-    if _matches(text, _COMPACT).all():
+    if matches(text, _COMPACT).all():
         return "date"
     bare = _bare(text)
     if (_is_number(bare, ".") | _is_number(bare, ",")).mean() > 0.5:
@@ -142,11 +158,25 @@ def _kind_of_text(text: Cells) -> ColumnKind:
     lower = text.str.lower()
     if lower.isin(_YES_OR_NO).all() or set(lower.unique()) == {"y", "n"}:
         return "boolean"
-    return "date" if _matches(lower, _DATE).mean() > 0.5 else "category"
+    return "date" if matches(lower, _DATE).mean() > 0.5 else "category"
 
 
-def _matches(text: Cells, pattern: str) -> Cells:
+def matches(text: Cells, pattern: str) -> Cells:
     return text.str.fullmatch(f"(?:{pattern})", na=False).astype(bool)
+
+
+def _without_unit(text: Cells) -> Cells:
+    """Only if every cell has the same unit, since 2 kg beside 300 g or 1.2k beside 500 differ."""
+    known = text.dropna()
+    if known.empty or not (first := _QUANTITY.match(known.iloc[0])) or first[2] == first[0]:
+        return text
+    before, number, after = (part.str.strip() for _, part in text.str.extract(_QUANTITY).items())
+    # A room is like Rooms, but m is not like ms, nor mW like MW.
+    units = (before.fillna("") + after.fillna(""))[text.notna()].unique()
+    if len({unit.lower().removesuffix("s") if len(unit) > 2 else unit for unit in units}) > 1:
+        return text
+    notify(f"{text.name!r} is read as numbers in the unit {units[0]!r}. {_IF_LABELS}")
+    return number.rename(text.name).astype(TEXT)
 
 
 def _bare(text: Cells) -> Cells:
@@ -155,12 +185,12 @@ def _bare(text: Cells) -> Cells:
         return text
     text = text.str.translate(_FULL_WIDTH)
     text = text.str.replace(r"^[$€£¥] *-$|^- *[$€£¥]$", "0", regex=True)  # An accountant's zero.
-    text = text.str.replace(_SIGNS, "", regex=True).str.replace("−", "-")
+    text = text.str.replace(r" ?[$€£¥%] ?", "", regex=True).str.replace("−", "-")
     return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
 
 
 def _is_number(text: Cells, mark: str) -> Cells:
-    return _matches(text, f"{_PLAIN}|{_GROUPED}".format(mark=mark, groups=_GROUP_MARKS[mark]))
+    return matches(text, f"{_PLAIN}|{_GROUPED}".format(mark=mark, groups=_GROUP_MARKS[mark]))
 
 
 def _decimal_mark(columns: list[Cells], spelling: Spelling) -> str:
@@ -181,15 +211,9 @@ def _decimal_mark(columns: list[Cells], spelling: Spelling) -> str:
 
 def _numbers(text: Cells, spelling: Spelling) -> Cells:
     mark, bare = spelling.decimal or ".", _bare(text)
-    if (stray := text.notna() & ~_is_number(bare, mark)).any():
-        raise ValueError(
-            f"{where(text, stray)}, which is not a number with {mark!r} as its decimal mark. "
-            "Correct or clear it. If the column holds labels, make it categorical (--categorical)."
-        )
-    plain = bare.str.replace(f"[{_GROUP_MARKS[mark]}]", "", regex=True).str.replace(mark, ".")
-    numbers = (
-        plain.str.removeprefix("+").astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
-    )
+    _refuse(text, ~_is_number(bare, mark), f"a number with {mark!r} as its decimal mark")
+    plain = bare.str.replace(rf"^\+|[{_GROUP_MARKS[mark]}]", "", regex=True).str.replace(mark, ".")
+    numbers = plain.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
     per_cent = text.str.contains("%", na=False).to_numpy(bool)
     _check_one_unit(text, per_cent, numbers)
     numbers = np.where(per_cent, numbers / 100, numbers)
@@ -208,50 +232,31 @@ def _check_one_unit(text: Cells, per_cent: Any, numbers: Any) -> None:
         raise ValueError(f"{where(text, used[0])}, among amounts in another currency")
 
 
-def _note_leading_zeros(text: Cells) -> None:
-    if (padded := _matches(text, r"0[0-9]{2,}")).any():
-        notify(
-            f"{where(text, padded)}, which is read as a quantity. If it is a code, make the "
-            "column categorical (--categorical)."
-        )
-
-
 def _booleans(text: Cells, spelling: Spelling) -> Cells:
     values = text.str.lower().astype(object).map(_YES_OR_NO | _SHORT_YES_OR_NO)
-    if (stray := text.notna() & values.isna()).any():
-        raise ValueError(f"{where(text, stray)}, which is neither yes nor no")
+    _refuse(text, values.isna(), "yes or no")
     return values.astype("boolean")
 
 
 def _dates(text: Cells, spelling: Spelling) -> Cells:
     lower = text.str.lower()
-    year_last = _matches(lower, rf"(?:{_YEAR_LAST})(?:\D.*)?")
+    year_last = matches(lower, rf"(?:{_YEAR_LAST})(?:\D.*)?")
+    iso = text.copy()
     if year_last.any():
         # Rewritten with the month's place fixed, since a parser would swap what does not fit.
-        day_first = _is_day_first(text[year_last], spelling)
-        fields = text[year_last].str.extract(r"(\d+)\D+(\d+)\D+(\d+)(.*)")
-        day, month = (fields[0], fields[1]) if day_first else (fields[1], fields[0])
-        year = fields[2].where(fields[2].str.len() == 4, _century(fields[2]) + fields[2])
-        iso = text.copy()
-        iso[year_last.to_numpy()] = (
-            year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + fields[3]
-        ).to_numpy()
-    else:
-        iso = text
-    shaped = iso.where(_matches(lower, f"{_DATE}|{_COMPACT}"))
+        order = r"\3-\2-\1" if _is_day_first(text[year_last], spelling) else r"\3-\1-\2"
+        turned = text[year_last].str.replace(r"^(\d+)\D+(\d+)\D+(\d+)", order, regex=True)
+        # Two-digit years run from 1969 to 2068, as in POSIX.
+        turned = turned.str.replace(r"^((?:69|[7-9]\d)-)", r"19\1", regex=True)
+        iso[year_last.to_numpy()] = turned.str.replace(r"^(\d\d-)", r"20\1", regex=True).to_numpy()
+    shaped = iso.where(matches(lower, f"{_DATE}|{_COMPACT}"))
     dates = pd.to_datetime(shaped, format="ISO8601", errors="coerce", utc=True).dt.as_unit("us")
-    swappable = _matches(shaped, r"\d{4}\D(?:1[3-9]|[2-9]\d)\D.*")
+    swappable = matches(shaped, r"\d{4}\D(?:1[3-9]|[2-9]\d)\D.*")
     if (others := (dates.isna() & shaped.notna() & ~swappable).to_numpy()).any():
         parsed = pd.to_datetime(shaped[others], format="mixed", errors="coerce", utc=True)
         dates[others] = parsed.dt.as_unit("us").array
-    if (stray := text.notna() & dates.isna()).any():
-        raise ValueError(f"{where(text, stray)}, which is not a date")
+    _refuse(text, dates.isna(), "a date")
     return dates.dt.tz_localize(None)
-
-
-def _century(year: Cells) -> Cells:
-    """Two-digit years run from 1969 to 2068, as in POSIX."""
-    return (year < "69").map({True: "20", False: "19"}).astype(TEXT)
 
 
 def _is_day_first(text: Cells, spelling: Spelling) -> bool:
@@ -261,7 +266,7 @@ def _is_day_first(text: Cells, spelling: Spelling) -> bool:
     if (first > 12).any() or (second > 12).any():
         return bool((first > 12).sum() >= (second > 12).sum())
     # No country writes the month first with full stops.
-    if (doubtful := (first != second) & ~_matches(text, r"\d+\..*")).any():
+    if (doubtful := (first != second) & ~matches(text, r"\d+\..*")).any():
         raise ValueError(
             f"{where(text, doubtful)}, which could have the day or the month first; "
             "say which, with --date-order dmy or --date-order mdy "

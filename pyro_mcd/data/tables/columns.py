@@ -1,6 +1,5 @@
 """How one column of a table becomes inputs of a network, as learned from the training rows."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Self
@@ -13,12 +12,11 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.tables import cells as spelled
 from pyro_mcd.data.tables.cells import Cells, ColumnKind, folded
-from pyro_mcd.data.tables.sanity_checks import check_labels, check_range, check_serial_dates
+from pyro_mcd.data.tables.sanity_checks import check_labels, check_range
 
 # In days. A date gets each cycle that its training rows cover twice and can resolve.
 CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
 FEWEST_IDENTIFIERS = 20
-_IDENTIFYING_WORDS = {"id", "uuid", "key", "index", "no", "nr", "number"}
 _NO_LABEL = ""
 
 
@@ -45,22 +43,18 @@ class Column:
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
-        from sklearn.impute import SimpleImputer
-
         name, kind = str(cells.name), spelled.kind_of(cells)
         if kind == "category":
-            counts = _level_counts(cells)
+            shares = spelled.as_text(cells).fillna(_NO_LABEL).value_counts(normalize=True)
             remedy = "group the rare ones, or leave the column out"
-            check_limit(f"categories in {name!r}", len(counts), MAX_CATEGORIES, remedy)
-            shares = tuple(count / len(cells) for count in counts.values())
-            return cls(name, kind, levels=tuple(counts), shares=shares)
+            check_limit(f"categories in {name!r}", len(shares), MAX_CATEGORIES, remedy)
+            # In an order that does not depend on how the labels are spelled.
+            levels = sorted(shares.index, key=lambda level: (folded(level), level))
+            return cls(name, kind, levels=tuple(levels), shares=tuple(shares[levels].tolist()))
         values = _as_floats(cells)
-        if kind == "number":
-            check_serial_dates(name, values)
-        (fill,) = SimpleImputer(strategy="median").fit(values[:, None]).statistics_
         cycles = _cycles(values) if kind == "date" else ()
         span = (float(np.nanmin(values)), float(np.nanmax(values))) if kind == "number" else ()
-        return cls(name, kind, float(fill), span, bool(np.isnan(values).any()), cycles)
+        return cls(name, kind, float(np.nanmedian(values)), span, bool(cells.isna().any()), cycles)
 
     @property
     def bounded(self) -> list[bool]:
@@ -87,22 +81,13 @@ class Column:
         return np.column_stack([values, *waves, *[missing] * self.flags_missing])
 
     def _one_hot(self, cells: Cells) -> Array:
-        from sklearn.preprocessing import OneHotEncoder
-
         codes, labels = pd.factorize(spelled.as_text(cells).fillna(_NO_LABEL))
         exact = {level: place for place, level in enumerate(self.levels)}
         alike = Counter(map(folded, self.levels))
-        loose = {
-            folded(level): place for level, place in exact.items() if alike[folded(level)] == 1
-        }
-        nothing = dict.fromkeys(
-            spelled.MISSING | spelled.MISSING_OR_LABEL, exact.get(_NO_LABEL, -1)
-        )
-        loose = nothing | loose
+        loose = dict.fromkeys(spelled.ANY_MISSING, exact.get(_NO_LABEL, -1))
+        loose |= {folded(level): exact[level] for level in exact if alike[folded(level)] == 1}
         places = np.array([exact.get(label, loose.get(folded(label), -1)) for label in labels])
-        known = [np.arange(len(self.levels))]
-        encoder = OneHotEncoder(categories=known, handle_unknown="ignore", sparse_output=False)
-        inputs: Array = encoder.fit_transform(places[codes][:, None])
+        inputs: Array = (places[codes][:, None] == np.arange(len(self.levels))).astype(float)
         if (unseen := places[codes] < 0).any():
             notify(
                 f"{self.name!r} has values that training never saw in {unseen.sum()} row(s), such "
@@ -112,32 +97,32 @@ class Column:
         return inputs
 
 
+def tidied(cells: Cells) -> Cells:
+    """Text with its gaps marked and each label in one spelling. A category type stays as it is."""
+    if cells.dtype != spelled.TEXT:
+        return cells
+    check_labels(cells)
+    missing = spelled.is_missing(cells, spelled.MISSING)
+    return same_spelling(cells.mask(missing if missing.any() else spelled.is_missing(cells)))
+
+
 def why_useless(cells: Cells) -> str | None:
-    """Whether a column is "constant" or "identifier-like". The category type vouches for one."""
-    kind = spelled.kind_of(cells)
-    declared = isinstance(cells.dtype, pd.CategoricalDtype)
-    if kind == "category" and not declared:
-        cells = cells.mask(spelled.is_missing(cells, spelled.MISSING))
-        alike = cells.map({label: folded(label) for label in cells.dropna().unique()})
-        if alike.nunique(dropna=False) < 2:
-            same_spelling(cells)  # Its notice says why labels such as AA and aa are constant.
-        cells = alike
+    """Whether it is "constant", or "identifier-like": text whose labels seldom come again."""
+    is_text = cells.dtype == spelled.TEXT
     if cells.nunique(dropna=False) < 2:
         return "constant"
-    known = cells.dropna()
-    if (
-        declared
-        or kind in ("date", "boolean")
-        or (distinct := known.nunique()) <= FEWEST_IDENTIFIERS
-    ):
+    counts, rows = cells.value_counts(), cells.count()
+    if not (is_text or cells.dtype.kind in "iu") or len(counts) <= FEWEST_IDENTIFIERS:
         return None
-    if kind == "category":
-        return "identifier-like" if distinct > len(known) / 3 else None
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(cells.name))
-    named = bool(words) and words[-1].lower() in _IDENTIFYING_WORDS and distinct > len(known) / 4
-    # It counts the rows, or did before some of them were held out.
-    counts = distinct == len(cells) and 0 <= known.min() <= 10 and known.max() < 2.5 * distinct
-    return "identifier-like" if cells.dtype.kind in "iu" and (named or counts) else None
+    sparse = is_text and len(counts) > rows / 3
+    if sparse and ((counts == 1).sum() > rows / 2 or len(counts) > MAX_CATEGORIES):
+        return "identifier-like"
+    if sparse or (not is_text and len(counts) == rows == int(cells.max()) - int(cells.min()) + 1):
+        notify(
+            f"{cells.name!r} is used as an input, with {len(counts)} different values in {rows} "
+            "rows. If it only names or counts the rows, leave it out (--drop)."
+        )
+    return None
 
 
 def same_spelling(cells: Cells) -> Cells:
@@ -153,19 +138,6 @@ def same_spelling(cells: Cells) -> Cells:
         f"as {label!r} and {usual!r}. Make the column categorical to keep them apart."
     )
     return cells.map(spelling).astype(cells.dtype)
-
-
-def _level_counts(cells: Cells) -> dict[str, int]:
-    """In an order that does not depend on how the labels are spelled."""
-    text = spelled.as_text(cells)
-    if not isinstance(cells.dtype, pd.CategoricalDtype):
-        check_labels(text)
-        missing = spelled.is_missing(text, spelled.MISSING)
-        text = same_spelling(text.mask(missing if missing.any() else spelled.is_missing(text)))
-    counts = text.fillna(_NO_LABEL).value_counts()
-    return {
-        level: int(counts[level]) for level in sorted(counts.index, key=lambda k: (folded(k), k))
-    }
 
 
 def _as_floats(cells: Cells) -> Array:

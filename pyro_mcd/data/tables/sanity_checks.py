@@ -1,57 +1,54 @@
 """Signs that a table can be read, but does not mean what it seems to."""
 
 import re
+from collections.abc import Collection
 
 import numpy as np
+import pandas as pd
 
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array
-from pyro_mcd.data.tables.cells import Cells, where
+from pyro_mcd.data.tables.cells import Cells, as_text, matches, where
 
 # A total is this many times any of its terms, which have at least this many distinct values.
 TOTAL_OVER_TERM, FEWEST_TERMS = 3, 6
-# Relative. The terms may have been rounded for display after they were summed.
-TOTAL_TOLERANCE = 1e-4
-FEWEST_QUANTITIES = 10
 RANGES_AWAY = 5
-# A spreadsheet's numbers for the years 1954 to 2091.
-SERIAL_DATES = 20_000, 70_000
+_SUMMARY = r"(?:grand |sub[ -]?|overall )?(?:totals?|sum|average|avg|mean|median)[.:]?"
+_STATISTIC = rf"{_SUMMARY}|(?:min|max|minimum|maximum|std|sd|stdev|count)[.:]?"
+_LIKE_QUANTITY = r"(?!\d+(?:st|nd|rd|th)\b)(?:[<>~] ?|[A-Z]{3} )?[+-]?\d[\d.,]* ?[^\d.,]{0,16}"
 
 
-def find_total(values: Array) -> int | None:
-    """The place of a value that is the sum of all above it, or of all the others."""
-    values = np.nan_to_num(values)
-    sizes = np.abs(values)
-    above = np.cumsum(values) - values
-    largest_above = np.concatenate([[0], np.maximum.accumulate(sizes)[:-1]])
-    sums = np.isclose(values, above, TOTAL_TOLERANCE, 0) & (sizes > TOTAL_OVER_TERM * largest_above)
-    for place in np.flatnonzero(sums):
-        if len(np.unique(values[:place])) >= FEWEST_TERMS:
-            return int(place)
-    top = int(sizes.argmax())
-    others = np.delete(values, top)
-    if (
-        np.isclose(values[top], others.sum(), TOTAL_TOLERANCE, 0)
-        and sizes[top] > TOTAL_OVER_TERM * np.abs(others).max(initial=0)
-        and len(np.unique(others)) >= FEWEST_TERMS
-    ):
-        return top
-    return None
+def rows_above_summaries(table: pd.DataFrame, declared: Collection[str] = ()) -> int:
+    """How many rows precede last ones that are labelled, as no other is, Total or the like."""
+    for name, cells in [("index", table.index.to_series()), *table.items()] if len(table) else ():
+        if name in declared or not re.fullmatch(_STATISTIC, str(cells.iloc[-1]).strip(), re.I):
+            continue
+        labels = as_text(cells).str.lower()
+        ordinary = (~matches(labels, _STATISTIC) | labels.duplicated(keep=False)).to_numpy()
+        closing = ~np.logical_or.accumulate(ordinary[::-1])[::-1]
+        if cells.dtype != "category" and matches(labels[closing], _SUMMARY).any():
+            notify(
+                f"{where(cells.rename(name), closing)}, so the row is set aside as a summary. "
+                "If it is data, make the column categorical (--categorical)."
+            )
+            return int((~closing).sum())
+    return len(table)
 
 
-def check_totals(cells: Cells, *, is_target: bool) -> None:
-    """Among many inputs one may match by chance, so only the target's total is an error."""
+def check_totals(cells: Cells, *, is_target: bool = False) -> None:
+    """Only a notice, even for the target, since the match may be chance."""
     if cells.dtype.kind not in "iuf":
         return
-    if (place := find_total(cells.to_numpy(float, na_value=np.nan))) is None:
-        return
-    message = (
-        f"{where(cells, np.arange(len(cells)) == place)}, which is the sum of other rows. "
-        "Remove any rows of totals."
-    )
-    if is_target:
-        raise ValueError(message)
-    notify(message)
+    values = np.nan_to_num(cells.to_numpy(float, na_value=np.nan))
+    top = np.abs(values).argmax()
+    if any(
+        np.isclose(values[top], terms.sum(), 1e-4, 0)  # The terms may have been rounded since.
+        and len(np.unique(terms)) >= FEWEST_TERMS
+        and abs(values[top]) > TOTAL_OVER_TERM * np.abs(terms).max()
+        for terms in (values[:top], np.delete(values, top))
+    ):
+        total = where(cells, np.arange(len(cells)) == top)
+        notify(f"{total}, which is the sum of other rows. If it is a total, remove the row.")
 
 
 def has_na_as_code(text: Cells) -> bool:
@@ -64,27 +61,19 @@ def check_labels(text: Cells) -> None:
     """Of a column that is about to be read as labels, though nobody said that it holds them."""
     if has_na_as_code(text):
         notify(
-            f"In {text.name!r}, NA counts as missing. If it is a code like the others, make the "
-            "column categorical (--categorical)."
+            f"NA counts as missing in {text.name!r}. If it is a code, make the column categorical."
         )
-    counts = text.value_counts()
-    numeric = counts[counts.index.str.fullmatch(r"[<>~]? ?[+-]?\d[\d.,]* ?[^\d.,]{0,8}")]
-    if len(numeric) > FEWEST_QUANTITIES and numeric.sum() > counts.sum() / 4:
+    like = text.isin([t for t in text.dropna().unique() if re.fullmatch(_LIKE_QUANTITY, t)])
+    if like.mean() > 1 / 4 and text[like].nunique() > 1:
         notify(
-            f"{text.name!r} is read as labels, though many look like quantities, such as "
-            f"{numeric.index[0]!r}. To use it as a number, remove the units and words."
+            f"{where(text, like)}. These look like quantities, but are read as labels, because "
+            "the column has other units or words too. To use numbers, give them all one unit."
         )
-
-
-def check_serial_dates(name: str, values: Array) -> None:
-    """They are not converted, since programs count their days from different years."""
-    low, high = SERIAL_DATES
-    named = re.search(r"(?<![a-z])date|Date|DATE", name)
-    if named and low <= np.nanmin(values) and np.nanmax(values) <= high:
-        notify(
-            f"{name!r} is read as a quantity, though it may hold a spreadsheet's serial dates. "
-            "To have seasons and weekdays count, save it formatted as dates."
-        )
+    # An Average that recurs is a grade, but a Total that recurs is a subtotal.
+    lower = text.str.lower()
+    once = matches(lower, rf"{_SUMMARY}(?: .*)?|.* {_SUMMARY}") & ~text.duplicated(keep=False)
+    if (summary := once | matches(lower, r"(?:sub-?)?totals?:?")).any():
+        notify(f"{where(text, summary)}. If that row sums up others, remove it.")
 
 
 def check_range(name: str, values: Array, low: float, high: float) -> None:

@@ -14,8 +14,11 @@ from pyro_mcd._utils.limits import MAX_COLUMNS, MAX_NUMBERS, check_limit
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import as_array
 from pyro_mcd.data.tables.cells import Spelling, as_text, folded, typed_table
-from pyro_mcd.data.tables.columns import Column, why_useless
+from pyro_mcd.data.tables.columns import Column, tidied, why_useless
 from pyro_mcd.data.tables.sanity_checks import check_per_cent
+
+_TO_KEEP = " To use one, make it categorical (--categorical), or remove any words around numbers."
+_REMEDIES = {"constant": "", "identifier-like": _TO_KEEP}
 
 
 @dataclass(frozen=True)
@@ -31,24 +34,15 @@ class TableInputs:
     @classmethod
     def of(cls, table: pd.DataFrame) -> Self:
         """From training rows that have been through `checked_table`."""
-        reasons = {name: why_useless(table[name]) for name in table}
-        if all(reasons.values()):  # A lone counter is more likely a time than a name.
-            reasons = {
-                n: None if table[n].dtype.kind in "iu" and r != "constant" else r
-                for n, r in reasons.items()
-            }
-        left_out = defaultdict(list)
-        for name, reason in reasons.items():
-            if reason is not None:
-                left_out[reason].append(name)
+        tidy = {name: tidied(table[name]) for name in table}
+        reasons = {name: why_useless(cells) for name, cells in tidy.items()}
+        groups = {why: [n for n in tidy if reasons[n] == why] for why in _REMEDIES}
+        said = [f"The {w} columns {n} are left out.{_REMEDIES[w]}" for w, n in groups.items() if n]
         if all(reasons.values()):
-            raise ValueError(f"x has no column to learn from: {dict(left_out)}")
-        for reason, names in left_out.items():
-            remedy = " To use one, make it categorical or a float (--categorical, --numeric)." * (
-                reason != "constant"
-            )
-            notify(f"The {reason} columns {names} are left out.{remedy}")
-        columns = tuple(Column.of(table[name]) for name, reason in reasons.items() if not reason)
+            raise ValueError(" ".join(["x has no column to learn from.", *said]))
+        for notice in said:
+            notify(notice)
+        columns = tuple(Column.of(tidy[name]) for name, reason in reasons.items() if not reason)
         inputs = cls(columns, tuple(table.columns))
         remedy = "leave out columns with many categories"
         check_limit("inputs after encoding", len(inputs.bounded), MAX_COLUMNS, remedy)
@@ -125,7 +119,5 @@ def match_columns(table: pd.DataFrame, names: Sequence[str]) -> list[int]:
             f"the table lacks the columns {missing}; it has {list(table.columns)[:40]}"
         )
     if repeated := [name for name, found in places.items() if len(found) > 1]:
-        raise ValueError(
-            f"the table cannot be matched by name: the columns {repeated} are repeated"
-        )
+        raise ValueError(f"the columns {repeated} are repeated, so cannot be matched by name")
     return [places[name][0] for name in names]

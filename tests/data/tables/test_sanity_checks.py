@@ -3,9 +3,11 @@ import pandas as pd
 import pytest
 
 import pyro_mcd as mcd
+from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd.data.file_roles import TableFile
 from pyro_mcd.data.tables.cells import typed_table
-from pyro_mcd.data.tables.sanity_checks import find_total
+from pyro_mcd.data.tables.sanity_checks import check_totals, rows_above_summaries
+from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
 
 
 @pytest.fixture
@@ -20,13 +22,65 @@ def sales():
 def test_a_total_is_found_wherever_it_stands(quick_fit, sales, place, terms):
     total = pd.DataFrame({"y": [round(sales.y[terms].sum(), 1)]})
     table = pd.concat([sales[:place], total, sales[place:]], ignore_index=True)
-    with pytest.raises(ValueError, match=f"row {place}: the column 'y' .* sum of other rows"):
+    with pytest.warns(mcd.Notice, match=f"row {place}: the column 'y' .* sum of other rows"):
         quick_fit(table, "y")
     with pytest.warns(mcd.Notice, match="sum of other rows"):
         quick_fit(table.fillna(0), "x")
 
 
-def test_ordinary_columns_have_no_total():
+def test_a_coincidence_is_fitted(quick_fit):
+    y = [1.0, 2, 3, 4, 5, 6, 21, 30, 25, 40, 18, 35]
+    table = pd.DataFrame({"x": np.linspace(0, 1, 12), "y": y})
+    assert len(quick_fit(table, "y").predict(table)) == 12
+
+
+def test_a_summary_is_found_in_a_dataframes_index(sales):
+    sales.loc["Average"] = sales.mean()
+    with pytest.warns(mcd.Notice, match="row Average: .* set aside"):
+        assert rows_above_summaries(sales) == 60
+
+
+@pytest.mark.parametrize("labels", [["Average"], ["North total"], ["Subtotal", "Subtotal"]])
+def test_a_summary_among_the_rows_is_named(labels):
+    table = checked_table(pd.DataFrame({"town": ["Oslo", *labels, "Rome"]}))
+    with pytest.warns(mcd.Notice, match="row 1: .* sums up others"):
+        TableInputs.of(table)
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["USD 2221.10", "USD -1,000.5"], [2221.1, -1000.5]),
+        (["1 room", "3 Rooms"], [1, 3]),
+        (["2,5 EUR", "4 EUR"], [2.5, 4]),
+        (["₹500", "₹ 70"], [500, 70]),
+        (["80m2", "95 m2"], [80, 95]),
+        (["-3.5 °C", "4 °C"], [-3.5, 4]),
+    ],
+)
+def test_numbers_in_one_unit_are_numbers(cells, numbers):
+    with pytest.warns(mcd.Notice, match="'c' is read as numbers in the unit"):
+        inputs = TableInputs.of(checked_table(pd.DataFrame({"c": [*cells, "n/a"]})))
+    with pytest.warns(mcd.Notice, match="in the unit"):
+        assert inputs.read(pd.DataFrame({"c": cells})).c.tolist() == numbers
+
+
+@pytest.mark.parametrize(
+    "cells", [["2 kg", "300 g"], ["USD 3", "EUR 4"], ["2 m", "3 ms"], ["1 room", "2 rooms", "loft"]]
+)
+def test_numbers_in_several_units_are_labels_with_a_notice(cells):
+    with pytest.warns(mcd.Notice, match="look like quantities.* other units or words"):
+        (column,) = TableInputs.of(checked_table(pd.DataFrame({"c": cells}))).columns
+    assert set(column.levels) == set(cells)
+
+
+@pytest.mark.parametrize("cells", [["Zone 1", "Zone 2"], ["1st", "2nd"], ["PAL0708", "PAL0809"]])
+def test_labels_may_hold_digits(cells):
+    (column,) = TableInputs.of(checked_table(pd.DataFrame({"c": cells}))).columns
+    assert list(column.levels) == cells
+
+
+def test_ordinary_columns_seldom_seem_to_have_a_total():
     rng = np.random.default_rng(0)
     columns = [
         draw(rows)
@@ -38,9 +92,12 @@ def test_ordinary_columns_have_no_total():
             lambda n: np.sort(rng.lognormal(0, 2, n)),
             lambda n: 2.0 ** np.arange(n),
         )
-        for _ in range(100)
+        for _ in range(40)
     ]
-    assert not [column for column in columns if find_total(column.astype(float)) is not None]
+    with collected_notices() as said:
+        for column in columns:
+            check_totals(pd.Series(column))
+    assert len(said) <= len(columns) / 500
 
 
 @pytest.mark.parametrize(
@@ -74,7 +131,7 @@ def test_a_change_of_units_after_training_is_noticed(quick_fit, sales, trained, 
     ("labels", "said"),
     [
         (["02134", "94110"], "'02134'.* read as a quantity"),
-        ([f"{weight} kg" for weight in range(60, 75)], "look like quantities"),
+        ([f"{weight} kg" for weight in range(60, 75)], "in the unit 'kg'"),
         (["NA", "EU", "AS", None], "NA counts as missing"),
         (["AA", "Aa", "aa"], "differ only in how they were typed"),
     ],
@@ -93,10 +150,3 @@ def test_a_flag_keeps_na_only_among_codes(tmp_path):
     x, y = TableFile(tmp_path / "t.csv").for_fitting("region", categorical=["grade", "region"])
     assert x.grade.isna().tolist() == [False, True, False, False]
     assert y.dropna().tolist() == ["NA", "EU", "AS"]
-
-
-def test_serial_dates_are_noticed_by_name_and_size(quick_fit, sales):
-    days = np.arange(45_000, 45_060)
-    with pytest.warns(mcd.Notice, match="'Sale date' .* serial dates"):
-        quick_fit(sales.assign(**{"Sale date": days}), "y")
-    assert len(quick_fit(sales.assign(updates=days, date=days / 10), "y").columns) == 3

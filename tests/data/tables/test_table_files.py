@@ -1,3 +1,7 @@
+import bz2
+import gzip
+
+import openpyxl
 import pandas as pd
 import pytest
 
@@ -132,7 +136,11 @@ def test_a_stray_word_is_placed_unless_the_column_is_declared_labels(read):
         (CLEAN.replace(",y\n", ",z\n"), r"lacks the columns \['Y'\]"),
         (CLEAN.replace("04-01", "02-30"), "line 3: .* not a date"),
         (with_dates("25/03/2021", "04/13/2021", "31/12/2020"), "line 3: .* not a date"),
-        (CLEAN + "Total,,,,1244.5\n", "line 5: .* totals"),
+        (CLEAN.replace("y\n", "y\ncm,%,,,kg\n"), "line 2: .*'cm'.* holds units"),
+        (CLEAN.replace("y\n", "y\n,,yyyy-mm-dd,,\n"), "line 2: .* holds units"),
+        (CLEAN + "Collected by us, in 2021\n", "line 5: .* if it is a note"),
+        (CLEAN.replace("\n7", "\nSource: us\n7"), "line 4: .* if it is a note"),
+        (CLEAN + "8\n", "line 5: it has 1 values"),
     ],
 )
 def test_faults_are_placed(read, text, cause):
@@ -144,7 +152,112 @@ def test_a_file_over_the_limit_is_not_read(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
         file.truncate(table_files.MAX_FILE_BYTES + 1)
     with pytest.raises(ValueError, match="over the limit"):
-        table_files.read_table(tmp_path / "huge.csv")
+        TableFile(tmp_path / "huge.csv").for_fitting("y")
+
+
+@pytest.mark.parametrize(("separator", "within"), [",|", ",;", ",\t", ";,", "|,", "\t;"])
+def test_a_mark_within_cells_is_not_the_separator(read, separator, within):
+    rows = [("a", "tags", "y"), *((str(i), f"p{i % 3}{within}q", "0") for i in range(30))]
+    table = read("\n".join(map(separator.join, rows)))
+    assert table.a.tolist() == list(range(30))
+    assert table.tags.iloc[0] == f"p0{within}q"
+
+
+@pytest.mark.parametrize(
+    "footer",
+    [
+        "Source: the census",
+        "\nSource: the census, 2021\nhttp://example.org",
+        "Notes:,,,,\nSizes are rounded,,,,",
+        "* provisional,,,,",
+        "Exported on Monday",
+    ],
+)
+def test_notes_below_the_table_are_set_aside(read, footer):
+    with pytest.warns(mcd.Notice, match="up to the note on line [56]"):
+        check(read(CLEAN + footer))
+
+
+def test_last_rows_with_gaps_are_data(read):
+    table = read("town,a,y\nOslo,1,2\nNew York,,\nSan Jose,,3\nLa Paz,,\n")
+    assert table.town.tolist() == ["Oslo", "New York", "San Jose", "La Paz"]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ["Average,,,,414.8", "TOTAL:,,,,1244.5", "2.9,,,Mean,414.8", "Sum,,,,1244.5\nMax,,,,1234.5"],
+)
+def test_last_rows_that_sum_up_are_set_aside(read, rows):
+    with pytest.warns(mcd.Notice, match="line 5: .* set aside as a summary"):
+        check(read(CLEAN + rows))
+
+
+def test_a_summary_is_found_among_row_labels(read):
+    with pytest.warns(mcd.Notice) as caught:
+        check(read(EXPECTED.to_csv() + "mean,2.9,,,,414.8"))
+    assert "set aside as a summary" in str(caught[1].message)
+
+
+@pytest.mark.parametrize(
+    ("labels", "roles"),
+    [
+        (["Average", "Good", "Average"], {}),
+        (["Ann", "Bo", "Max"], {}),
+        (["Shell", "BP", "Total"], {"categorical": ["kind"]}),
+    ],
+)
+def test_a_label_is_not_always_a_summary(read, labels, roles):
+    text = EXPECTED.assign(kind=labels).to_csv(index=False)
+    assert read(text, roles=roles).kind.tolist() == labels
+
+
+@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("BZ2", bz2)])
+def test_compressed_files(tmp_path, monkeypatch, suffix, module):
+    path, packed = tmp_path / f"data.csv.{suffix}", module.compress(CLEAN.encode() + b"\n" * 999)
+    path.write_bytes(packed)
+    x, y = TableFile(path).for_fitting("y")
+    check(x.assign(y=y))
+    path.write_bytes(packed[:-20])
+    with pytest.raises(ValueError, match="cannot be read"):
+        TableFile(path).for_fitting("y")
+    path.write_bytes(packed)
+    monkeypatch.setattr(table_files, "MAX_FILE_BYTES", 999)
+    with pytest.raises(ValueError, match=r"bytes unpacked .* over the limit"):
+        TableFile(path).for_fitting("y")
+
+
+def test_workbooks(tmp_path, monkeypatch):
+    path = tmp_path / "data.xlsx"
+    with pd.ExcelWriter(path, engine="openpyxl") as book:
+        EXPECTED.to_excel(book, sheet_name="trial", index=False, startrow=3, startcol=1)
+        book.sheets["trial"]["A2"] = "Trial 4"
+        EXPECTED.assign(y=[1, "oops", 3]).to_excel(
+            book, sheet_name="faulty", startrow=2, index=False
+        )
+        book.book.create_sheet("blank")
+    with pytest.warns(mcd.Notice, match="the first is read"):
+        x, y = TableFile(path).for_fitting("y")
+    check(x.assign(y=y))
+    for sheet, cause in {"faulty": "line 5: .*'oops'", "blank": "empty", "x": "'trial'"}.items():
+        with pytest.raises(ValueError, match=cause):
+            TableFile(path, sheet=sheet).for_fitting("y")
+    monkeypatch.setattr(table_files, "MAX_FILE_BYTES", path.stat().st_size)
+    with pytest.raises(ValueError, match=r"bytes unpacked .* over the limit"):
+        TableFile(path).for_fitting("y")
+    path.write_text(CLEAN)
+    with pytest.raises(ValueError, match="cannot be read"):
+        TableFile(path).for_fitting("y")
+
+
+def test_a_workbooks_numbers_never_take_the_decimal_mark_of_its_text(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["a", "y"], ["1,5", 1.234], ["2,5", 5.678]):
+        book.active.append(row)
+    book.save(path := tmp_path / "data.xlsx")
+    with pytest.raises(ValueError, match="decimal mark"):
+        TableFile(path).for_fitting("y")
+    x, y = TableFile(path, decimal=",").for_fitting("y")
+    assert (x.a.tolist(), y.tolist()) == ([1.5, 2.5], [1.234, 5.678])
 
 
 def test_formulas_are_written_as_text(tmp_path):

@@ -5,6 +5,7 @@ from torch import nn
 
 import pyro_mcd as mcd
 from pyro_mcd._utils import limits
+from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
 from pyro_mcd.io import arviz_versions
 
 
@@ -30,17 +31,31 @@ def test_text_in_a_dataframe_is_read_as_in_a_file(quick_fit, orchard):
 
 def test_useless_columns_and_rows_are_left_out_with_notices(quick_fit, orchard):
     table = orchard()
-    messy = table.assign(row=range(80), tag=[f"T{i}" for i in range(80)], farm="North")
+    messy = table.assign(tag=[f"T{i}" for i in range(80)], farm="North")
     messy.loc[:2, "farm"] = ["north", "Ｎorth", "North."]
     messy = pd.concat([messy, messy[:3].assign(crop=np.nan, kind="fig")], ignore_index=True)
     with pytest.warns(mcd.Notice) as caught:
         posterior = quick_fit(messy, "crop")
     said = " ".join(str(notice.message) for notice in caught)
-    for expected in ("3 of 83 rows", "identifier-like columns ['row', 'tag']", "['farm']"):
+    for expected in ("3 of 83 rows", "identifier-like columns ['tag']", "['farm']"):
         assert expected in said
     np.testing.assert_array_equal(
         posterior.predict(table).mean, quick_fit(table, "crop").predict(table).mean
     )
+
+
+@pytest.mark.parametrize("name", ["Air Quality Index", "Reynolds number", "NO", "customer id"])
+def test_numbers_are_kept_whatever_their_name(name):
+    values = np.random.default_rng(0).integers(5000, size=100)
+    inputs = TableInputs.of(checked_table(pd.DataFrame({name: values, "b": values % 2})))
+    np.testing.assert_array_equal(inputs.encode(np.c_[values, values % 2])[:, 0], values)
+
+
+@pytest.mark.parametrize("values", [range(1, 366), range(90), [f"t{i % 40}" for i in range(100)]])
+def test_a_column_that_may_name_the_rows_is_kept_with_a_notice(values):
+    table = checked_table(pd.DataFrame({"a": values, "b": np.sin(np.arange(len(values)))}))
+    with pytest.warns(mcd.Notice, match="'a' is used as an input"):
+        assert TableInputs.of(table).names == ("a", "b")
 
 
 def test_an_unseen_category_is_the_average_of_the_seen_ones(quick_fit, orchard):
