@@ -181,12 +181,12 @@ def _without_unit(text: Cells) -> Cells:
 
 def _bare(text: Cells) -> Cells:
     """Without a currency or per cent sign, and with one spelling of a minus."""
-    if not text.str.contains(r"[$€£¥%−(０-９]", na=False).any():
+    if not text.str.contains(r"[$€£¥%−(０-９]|\d-$", na=False).any():
         return text
     text = text.str.translate(_FULL_WIDTH)
     text = text.str.replace(r"^[$€£¥] *-$|^- *[$€£¥]$", "0", regex=True)  # An accountant's zero.
     text = text.str.replace(r" ?[$€£¥%] ?", "", regex=True).str.replace("−", "-")
-    return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True)
+    return text.str.replace(r"^\((.*)\)$|^(.*\d)-$", r"-\1\2", regex=True)
 
 
 def _is_number(text: Cells, mark: str) -> Cells:
@@ -202,9 +202,8 @@ def _decimal_mark(columns: list[Cells], spelling: Spelling) -> str:
         doubtful = point & text.str.contains("[.,]" if spelling.semicolons else ",", na=False)
         if doubtful.any():
             raise ValueError(
-                f"{where(text, doubtful)}, which could have a decimal or a thousands mark; "
-                "say which is the decimal mark, with --decimal . or --decimal , "
-                "(in Python, convert the column to numbers)"
+                f"{where(text, doubtful)}, which could have a decimal or a thousands mark; give "
+                "--decimal . or --decimal , (in Python, convert the column to numbers)"
             )
     return "."
 
@@ -215,21 +214,17 @@ def _numbers(text: Cells, spelling: Spelling) -> Cells:
     plain = bare.str.replace(rf"^\+|[{_GROUP_MARKS[mark]}]", "", regex=True).str.replace(mark, ".")
     numbers = plain.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
     per_cent = text.str.contains("%", na=False).to_numpy(bool)
-    _check_one_unit(text, per_cent, numbers)
+    # Beside 37%, a plain 0.37 is what a spreadsheet holds, but a plain 37 is in doubt.
+    if per_cent.any() and (large := ~per_cent & (np.abs(numbers) > 1)).any():
+        raise ValueError(f"{where(text, large)}, among values with a % sign; write them all alike")
+    currencies = [text.str.contains(sign, regex=False, na=False) for sign in "$€£¥"]
+    if len(used := sorted(filter(np.any, currencies), key=np.sum)) > 1:
+        raise ValueError(f"{where(text, used[0])}, among amounts in another currency")
     numbers = np.where(per_cent, numbers / 100, numbers)
     known = numbers[~np.isnan(numbers)]
     # A file cannot tell 1 from 1.0.
     whole = np.isfinite(known).all() and ((known % 1 == 0) & (np.abs(known) < 2**53)).all()
     return pd.Series(numbers, text.index, name=text.name).astype("Int64" if whole else float)
-
-
-def _check_one_unit(text: Cells, per_cent: Any, numbers: Any) -> None:
-    # Beside 37%, a plain 0.37 is what a spreadsheet holds, but a plain 37 is in doubt.
-    if per_cent.any() and (plain := ~per_cent & (np.abs(numbers) > 1)).any():
-        raise ValueError(f"{where(text, plain)}, among values with a % sign; write them all alike")
-    currencies = [text.str.contains(sign, regex=False, na=False) for sign in "$€£¥"]
-    if len(used := sorted(filter(np.any, currencies), key=np.sum)) > 1:
-        raise ValueError(f"{where(text, used[0])}, among amounts in another currency")
 
 
 def _booleans(text: Cells, spelling: Spelling) -> Cells:
@@ -268,8 +263,7 @@ def _is_day_first(text: Cells, spelling: Spelling) -> bool:
     # No country writes the month first with full stops.
     if (doubtful := (first != second) & ~matches(text, r"\d+\..*")).any():
         raise ValueError(
-            f"{where(text, doubtful)}, which could have the day or the month first; "
-            "say which, with --date-order dmy or --date-order mdy "
-            "(in Python, convert the column with pandas.to_datetime)"
+            f"{where(text, doubtful)}, which could have the day or the month first; say which, "
+            "with --date-order dmy or --date-order mdy (in Python, use pandas.to_datetime)"
         )
     return True

@@ -1,5 +1,6 @@
 """How one column of a table becomes inputs of a network, as learned from the training rows."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Self
@@ -54,6 +55,9 @@ class Column:
         values = _as_floats(cells)
         cycles = _cycles(values) if kind == "date" else ()
         span = (float(np.nanmin(values)), float(np.nanmax(values))) if kind == "number" else ()
+        # A spreadsheet's numbers for 1954 to 2091. Programs count from different years.
+        if span and 2e4 <= span[0] <= span[1] <= 7e4 and re.search(r"\bdate|_date|Date|DATE", name):
+            notify(f"{name!r} is read as a quantity. If it holds serial dates, save it as dates.")
         return cls(name, kind, float(np.nanmedian(values)), span, bool(cells.isna().any()), cycles)
 
     @property

@@ -54,10 +54,10 @@ def read_table(
     check_limit(f"bytes unpacked from {path}", len(data), MAX_FILE_BYTES, "split the file")
     try:
         if "\0" in (text := io.TextIOWrapper(io.BytesIO(data), encoding).read()):
-            raise UnicodeError
+            raise UnicodeError("it holds a NUL character")
     except (UnicodeError, LookupError) as error:
         raise ValueError(
-            f"{path} cannot be read as {encoding} text; give its encoding, "
+            f"{path} cannot be read as {encoding} text ({error}); give its encoding, "
             "as in --encoding cp1252 or --encoding utf-16"
         ) from error
     del data

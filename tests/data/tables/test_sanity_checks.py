@@ -150,3 +150,10 @@ def test_a_flag_keeps_na_only_among_codes(tmp_path):
     x, y = TableFile(tmp_path / "t.csv").for_fitting("region", categorical=["grade", "region"])
     assert x.grade.isna().tolist() == [False, True, False, False]
     assert y.dropna().tolist() == ["NA", "EU", "AS"]
+
+
+def test_serial_dates_are_noticed_by_name_and_size(quick_fit, sales):
+    days = np.arange(45_000, 45_120, 2)
+    with pytest.warns(mcd.Notice, match="'Sale date' .* serial dates"):
+        quick_fit(sales.assign(**{"Sale date": days}), "y")
+    assert len(quick_fit(sales.assign(updates=days, date=days / 10), "y").columns) == 3

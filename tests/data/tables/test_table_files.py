@@ -64,6 +64,8 @@ def read(tmp_path):
         CLEAN.replace("1234.5", '"$1,234.5"').replace("-2,", "−2,"),
         CLEAN.replace("\n", "\n\n,,,,\n"),
         CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("-2,", "2-,"),
+        CLEAN.replace("-2,", "(2),"),
         CLEAN.replace("y\n", "y\n-,-,---,,-\n"),
         "Trial 4, exported today\n\n" + CLEAN,
         "Trial 4;;;;\n" + SEMICOLONS,
