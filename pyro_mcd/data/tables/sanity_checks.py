@@ -28,7 +28,7 @@ def rows_above_summaries(table: pd.DataFrame, declared: Collection[str] = ()) ->
         closing = ~np.logical_or.accumulate(ordinary[::-1])[::-1]
         if cells.dtype != "category" and matches(labels[closing], _SUMMARY).any():
             notify(
-                f"{where(cells.rename(name), closing)}, so the row is set aside as a summary. "
+                f"{where(cells.rename(str(name)), closing)}, so the row is set aside as a summary. "
                 "If it is data, make the column categorical (--categorical)."
             )
             return int((~closing).sum())
