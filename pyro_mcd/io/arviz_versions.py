@@ -1,7 +1,7 @@
 """Everything that differs between ArviZ 0.23 and 1.x. No other file asks for the version."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -36,40 +36,54 @@ def datasets(data: Any) -> dict[str, Any]:
     return {name: node.to_dataset() for name, node in data.children.items()}
 
 
-def predictive_check(data: Any, samples: int, *, discrete: bool) -> Any:
-    """A Matplotlib figure of the observed distribution over replicated ones."""
+def predictive_check(data: Any, samples: int, *, cumulative: bool) -> list[Any]:
+    """Matplotlib axes, one for each variable: its distribution in black, over replicated ones."""
     arviz = _arviz()
     if _is_legacy():
-        return np.ravel(arviz.plot_ppc(data, num_pp_samples=samples, random_seed=0))[0].figure
-    kind = "ecdf" if discrete else "kde"
-    plots = arviz.plot_ppc_dist(data, num_samples=samples, kind=kind, backend="matplotlib")
-    return plots.viz["figure"].item()
+        return _stacked(
+            arviz.plot_ppc,
+            data,
+            kind="cumulative" if cumulative else "kde",
+            num_pp_samples=samples,
+            random_seed=0,
+            mean=False,
+            legend=False,
+        )
+    kind = "ecdf" if cumulative else "kde"
+    visuals = {"remove_axis": False}
+    return _stacked(arviz.plot_ppc_dist, data, num_samples=samples, kind=kind, visuals=visuals)
 
 
-def pit_check(data: Any) -> Any:
-    """A Matplotlib figure of the PIT values against the uniform distribution."""
-    arviz = _arviz()
+def pit_check(data: Any) -> tuple[list[Any], str, str]:
+    """The axes of the PIT values against uniform ones, what their height is, and how to read it."""
     if _is_legacy():
-        return np.ravel(arviz.plot_bpv(data, kind="u_value"))[0].figure
-    # Its test of uniformity takes one axis of observations, so they are pooled.
-    groups = {name: datasets(data)[name] for name in ("posterior_predictive", "observed_data")}
-    axes = {name: list(values.dims) for name, values in groups["observed_data"].items()}
-    groups = {name: _pooled(group, axes) for name, group in groups.items()}
-    return arviz.plot_ppc_pit(build(groups), backend="matplotlib").viz["figure"].item()
+        reading = (
+            "A calibrated curve stays near 1, mostly in the grey band. A U shape means that the "
+            "intervals are too narrow, a hump that they are too wide, and a slope that they are "
+            "biased."
+        )
+        return _stacked(_arviz().plot_bpv, data, kind="u_value"), "density", reading
+    reading = (
+        "A calibrated curve stays near 0, and a small p is evidence of a fault. Above 0 and then "
+        "below means that the intervals are too narrow, the reverse that they are too wide, and "
+        "one arch that they are biased."
+    )
+    panels = _stacked(_arviz().plot_ppc_pit, data)
+    for axes in panels:  # The curve would touch the frame, and run through the p-value.
+        low, high = axes.get_ylim()
+        axes.set_ylim(1.1 * low, 1.35 * high)
+        for text in axes.texts:
+            text.set_y(1.1 * high)
+    return panels, "ECDF − uniform", reading
 
 
-def _pooled(group: Any, axes: Mapping[Any, list[Any]]) -> Any:
-    """With one axis for each variable's `axes`."""
-    import xarray
-
-    variables = {}
-    for name, own in axes.items():
-        values = group[name].transpose(..., *own)
-        leading = values.ndim - len(own)
-        flat = values.values.reshape(*values.shape[:leading], -1)
-        variables[name] = (*values.dims[:leading], f"{name}_cell"), flat
-    pooled = xarray.Dataset(variables)
-    return pooled.assign_coords({dim: np.arange(size) for dim, size in pooled.sizes.items()})
+def _stacked(plot: Callable[..., Any], data: Any, **options: Any) -> list[Any]:
+    """One panel for each variable, in their order and in one column."""
+    names = list(datasets(data)["observed_data"])
+    if _is_legacy():
+        return list(np.ravel(plot(data, var_names=names, grid=(len(names), 1), **options)))
+    plots = plot(data, backend="matplotlib", col_wrap=1, **options)
+    return [plots.viz["plot"][name].item() for name in names]
 
 
 def pointwise_loo(data: Any) -> tuple[NDArray[Any], NDArray[Any]]:

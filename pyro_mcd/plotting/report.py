@@ -1,60 +1,25 @@
 """A comparison as one self-contained HTML page."""
 
-import base64
-import io
 import platform
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from html import escape
 from importlib import metadata, resources
 from typing import Any
 
 import jinja2
 import pandas as pd
-from matplotlib import pyplot
-from matplotlib.figure import Figure
 
 from pyro_mcd import __version__
+from pyro_mcd._utils.notices import DivergenceError
 from pyro_mcd._utils.writing import PathLike, replacing
 from pyro_mcd.evaluation.results import Results, as_text
+from pyro_mcd.evaluation.stretches import Stretch, without_stretches
 from pyro_mcd.evaluation.verdict import CONFIDENCE
-from pyro_mcd.plotting.arviz_checks import plot_pit, plot_ppc
-from pyro_mcd.plotting.bands import numeric_features, plot_bands
-from pyro_mcd.plotting.scores import plot_abstention, plot_calibration, plot_comparison
-from pyro_mcd.plotting.training import plot_training
+from pyro_mcd.evaluation.weaknesses import GROWTH
+from pyro_mcd.plotting import pictures
+from pyro_mcd.plotting.style import target_name
 
 PACKAGES = "torch", "pyro-ppl", "arviz", "numpy", "pandas", "scikit-learn"
-# ArviZ data holds draws × rows numbers several times over, so large tables get fewer draws.
-MAX_DRAWS, MIN_DRAWS, NUMBERS_PER_VARIABLE = 500, 20, 10**7
-_CAPTIONS = {
-    "comparison": "A bar that reaches zero is within noise of the best.",
-    "calibration": "On held-out rows. A curve below the diagonal is overconfident.",
-    "away": "On the rows held out here. A curve below the diagonal is overconfident.",
-    "abstention": "A curve that rises shows that the uncertainty finds the mistakes.",
-    "training": "Curves that still climb at the end call for more steps.",
-    "ppc": "The observed targets should look like one of the simulated sets.",
-    "pit": "A calibrated curve stays near the reference line.",
-    "bands": "Along one feature, by the fit of the first split.",
-}
-
-Keep = Callable[[str, Any], None]
-
-
-@dataclass(frozen=True)
-class Picture:
-    """A plot as a PNG. `guide` is None for one of all the guides."""
-
-    kind: str
-    guide: str | None
-    png: bytes = field(repr=False)
-
-    @property
-    def caption(self) -> str:
-        return _CAPTIONS[self.kind]
-
-    @property
-    def url(self) -> str:
-        return "data:image/png;base64," + base64.b64encode(self.png).decode()
 
 
 class Report:
@@ -62,19 +27,32 @@ class Report:
 
     It shows itself in a notebook. `html` is the whole page, which needs no other file.
     `keep` is given each guide's name and ArviZ data, which are slow to make and too large to hold.
+    Unless the comparison has an `away` or `refit` is off, the guides are fitted again, without
+    tuning, to show what they do away from their training rows.
     """
 
     def __init__(
-        self, comparison: Results, command: str | None = None, keep: Keep | None = None
+        self,
+        comparison: Results,
+        command: str | None = None,
+        keep: pictures.Keep | None = None,
+        *,
+        refit: bool = True,
     ) -> None:
-        self.pictures = list(_pictures(comparison, keep))
+        stretches, why_not = _stretches(comparison, refit)
+        sections = [_section(stretch) for stretch in stretches]
+        scores = list(pictures.score_pictures(comparison))
+        away_pictures = list(pictures.away_pictures(comparison.away)) if comparison.away else []
+        checks = list(pictures.guide_pictures(comparison, keep))
+        self.pictures = scores + away_pictures + checks
+        self.pictures += [picture for section in sections for picture in section["pictures"]]
         source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
         template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
         reference, table, away = comparison.reference, comparison.table, comparison.away
         compared = reference is not None and len(comparison.posteriors) > 1
         self.html = template.render(
             comparison=comparison,
-            target=", ".join(comparison.data.targets.names or ["y"]),
+            target=target_name(comparison.data.targets),
             rows=len(comparison.data),
             confidence=f"{CONFIDENCE:.0%}",
             table=_cells(table.T),
@@ -82,7 +60,12 @@ class Report:
             away_table=away and _cells(away.table.T),
             away_remarks=away and list(_remarks(away)),
             distances=_cells(comparison.distances().round(10)) if compared else None,
-            pictures=self.pictures,
+            scores=scores,
+            away_pictures=away_pictures,
+            checks=checks,
+            stretches=sections,
+            why_not=why_not,
+            growth=GROWTH,
             command=command,
             settings=_cells(_settings(comparison)),
             versions={"pyro_mcd": __version__, "Python": platform.python_version()}
@@ -101,39 +84,44 @@ class Report:
         )
 
 
-def _export_draws(comparison: Results) -> int:
-    numbers = sum(map(len, comparison.test_rows)) * comparison.data.targets.columns
-    return max(MIN_DRAWS, min(MAX_DRAWS, NUMBERS_PER_VARIABLE // numbers))
+def _stretches(comparison: Results, refit: bool) -> tuple[list[Stretch], str]:
+    """Or else why there are none: the rest of the report is worth having without them."""
+    if comparison.away is not None or not refit:
+        return [], "the guides were not fitted again"
+    try:
+        return without_stretches(comparison), ""
+    except (ValueError, DivergenceError) as error:
+        return [], str(error).removesuffix(".")
 
 
-def _pictures(comparison: Results, keep: Keep | None) -> Iterator[Picture]:
-    def picture(kind: str, figure: Figure, guide: str | None = None) -> Picture:
-        png = io.BytesIO()
-        figure.savefig(png, format="png", dpi=100, bbox_inches="tight")
-        pyplot.close(figure)
-        return Picture(kind, guide, png.getvalue())
-
-    numeric = comparison.data.targets.classes is None
-    yield picture("comparison", plot_comparison(comparison))
-    yield picture("calibration", plot_calibration(comparison))
-    if comparison.away is not None:
-        yield picture("away", plot_calibration(comparison.away))
-    if not numeric:
-        yield picture("abstention", plot_abstention(comparison))
-    if any(len(fits[0].history) for fits in comparison.posteriors.values()):
-        yield picture("training", plot_training(comparison))
-    if comparison.data.targets.layout is not None:
-        return  # ArviZ's checks would take every draw of every pixel.
-    test = comparison.held_out(0)
-    for guide, (posterior, *_) in comparison.posteriors.items():
-        data = comparison.to_arviz(guide, draws=_export_draws(comparison))
-        if keep is not None:
-            keep(guide, data)
-        yield picture("ppc", plot_ppc(data), guide)
-        if numeric:
-            yield picture("pit", plot_pit(data), guide)
-        if numeric and numeric_features(posterior) and test.y.shape[0] > 1:
-            yield picture("bands", plot_bands(posterior, test.rows, test.labels), guide)
+def _section(stretch: Stretch) -> dict[str, Any]:
+    results, table = stretch.results, stretch.table
+    rows = {
+        name: [
+            f"{before:{form}} → {after:{form}}" if pd.notna(after) else ""
+            for before, after in table[[f"{name} before", f"{name} after"]].to_numpy()
+        ]
+        for name in ("coverage", "accuracy", "confidence", "log_density")
+        for form in [".2f" if name == "log_density" else ".0%"]
+        if f"{name} after" in table
+    }
+    rows["epistemic_spread"] = [f"× {g:.2f}" if pd.notna(g) else "none" for g in table["growth"]]
+    remarks = list(_remarks(results))
+    for guide, growth in table["growth"].dropna().items():
+        change = "grew" if growth >= GROWTH else "hardly grew" if growth > 1 else "did not grow"
+        remarks.append(f"{guide}: its epistemic spread {change} (×\N{NO-BREAK SPACE}{growth:.2f}).")
+    remarks += [f"{guide} diverged." for guide in results.table.index.difference(table.index)]
+    remarks += [f"{guide} takes too long to be run again." for guide in stretch.left_out]
+    return {
+        "name": stretch.name,
+        "features": list(dict.fromkeys(cut.feature for cut in stretch.cuts)),
+        "folds": len(stretch.cuts),
+        "rows": sum(map(len, results.test_rows)),
+        "remarks": remarks,
+        "notices": results.notices,
+        "table": _cells(pd.DataFrame(rows, index=table.index).T),
+        "pictures": list(pictures.stretch_pictures(stretch)),
+    }
 
 
 def _remarks(comparison: Results) -> Iterator[str]:
@@ -153,10 +141,9 @@ def _settings(comparison: Results) -> pd.DataFrame:
         shown = [fit.settings.shown() for fit in fits]
         choices = {name: dict.fromkeys(as_text(each[name]) for each in shown) for name in shown[0]}
         columns[guide] = {name: " | ".join(filter(None, seen)) for name, seen in choices.items()}
-    table = pd.DataFrame(columns)
-    return table[(table != "").any(axis=1)]
+    return pd.DataFrame(columns)
 
 
 def _cells(table: pd.DataFrame) -> Mapping[str, Any]:
     rows = zip(table.index, table.map(as_text).to_numpy().tolist(), strict=True)
-    return {"head": list(table.columns), "body": list(rows)}
+    return {"head": list(table.columns), "body": [row for row in rows if any(row[1])]}

@@ -3,82 +3,168 @@
 from typing import Any
 
 import numpy as np
-from matplotlib import pyplot
 from matplotlib.figure import Figure
 
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.pairing import labelled
 from pyro_mcd.evaluation.results import Results
 from pyro_mcd.evaluation.verdict import CONFIDENCE
-from pyro_mcd.plotting.style import SIZE, add_legend, titled
+from pyro_mcd.plotting.style import (
+    LINE,
+    add_legend,
+    explained,
+    label_axes,
+    new_figure,
+    target_name,
+    wrapped,
+)
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.prediction import abstention_curve
-from pyro_mcd.predictive.scores import reliability, score_rows
+from pyro_mcd.predictive.scores import mean_of, reliability, score_rows
 
 
 def plot_calibration(source: Results | Posterior, x: Any = None, y: Any = None) -> Figure:
-    """Coverage against an interval's level or, for classes, accuracy against confidence.
+    """Plot how often the intervals hold the target, or how often a confident label is right.
 
-    A comparison uses its held-out rows. A posterior needs some: `x` and `y`.
+    For numbers, the plot shows the coverage of the central interval at every level. For classes,
+    it shows the accuracy in ten bins of confidence. A curve below the diagonal is overconfident.
+
+    Args:
+        source: A `Comparison`, whose held-out rows are used, or a `Posterior`.
+        x: For a posterior, rows that it was not trained on.
+        y: Their targets, or the name of that column of `x`.
+
+    Returns:
+        The Matplotlib figure, with one curve for each guide.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 60))
+        >>> y = x + 0.3 * noise
+        >>> posterior = mcd.fit(x[:30], y[:30], guide="gp")
+        >>> figure = mcd.plot_calibration(posterior, x[30:], y[30:])
+        >>> figure.axes[0].get_ylabel()
+        'share of targets covered'
     """
     scores = _held_out_scores(source, x, y)
-    figure, axes = pyplot.subplots(figsize=SIZE, layout="constrained")
-    axes.plot([0, 1], [0, 1], color="0.6", linestyle="--", label="calibrated")
+    figure, (axes,) = new_figure()
+    (diagonal,) = axes.plot([0, 1], [0, 1], color="0.6", linestyle="--", label="calibrated")
+    entries = {}
     for name, rows in scores.items():
         if "pit" in rows:
-            levels = np.linspace(0, 1, 21)
-            needed = 2 * np.abs(rows["pit"][~np.isnan(rows["pit"])] - 0.5)
-            axes.plot(
-                levels,
-                [np.mean(needed <= level) if len(needed) else np.nan for level in levels],
-                label=name,
-            )
-            axes.set(xlabel="level of the central interval", ylabel="share of targets covered")
+            levels, needed = np.linspace(0, 1, 21), 2 * np.abs(rows["pit"] - 0.5)
+            # Heaviside's step keeps the NaN of an element that is ignored.
+            covered = [
+                mean_of(rows | {"covered": np.heaviside(level - needed, 1)}, "covered")
+                for level in levels
+            ]
+            (entries[name],) = axes.plot(levels, covered, label=name)
+            label_axes(axes, "level of the central interval", "share of targets covered")
+            reading = "Below the diagonal, the intervals are too narrow. Above it, they are wider "
+            reading += "than they need be."
         else:
-            confidence, accuracy, share = reliability(rows["confidence"], rows["accuracy"])
-            (line,) = axes.plot(confidence, accuracy, label=name)
-            axes.scatter(confidence, accuracy, 10 + 200 * share, color=line.get_color())
-            axes.set(xlabel="confidence (marker area: share of rows)", ylabel="accuracy")
-    add_legend(axes)
-    return titled(figure, "Calibration")
+            confidence, accuracy, share = reliability(
+                rows["confidence"], rows["accuracy"], rows.get("weight")
+            )
+            (entries[name],) = axes.plot(confidence, accuracy, label=name)
+            axes.scatter(confidence, accuracy, 10 + 200 * share, color=entries[name].get_color())
+            label_axes(axes, "confidence in the predicted class", "accuracy")
+            reading = "Below the diagonal, the model is overconfident. A larger dot stands for "
+            reading += "more rows, so it counts for more."
+    add_legend(axes, {"calibrated": diagonal} | entries)
+    return explained(figure, f"Calibration: {_target(source)}", reading)
 
 
 def plot_abstention(source: Results | Posterior, x: Any = None, y: Any = None) -> Figure:
-    """A classifier's accuracy on the rest, as it abstains on the rows of highest entropy.
+    """Plot a classifier's accuracy as it declines to answer its most doubtful rows.
 
-    A comparison uses its held-out rows. A posterior needs some: `x` and `y`.
+    Rows are declined in the order of their entropy, the highest first. A curve that rises shows
+    that the uncertainty finds the mistakes. Every row counts once, whatever its weight.
+
+    Args:
+        source: A `Comparison`, whose held-out rows are used, or a `Posterior`.
+        x: For a posterior, rows that it was not trained on.
+        y: Their labels, or the name of that column of `x`.
+
+    Returns:
+        The Matplotlib figure, with one curve for each guide.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 80))
+        >>> y = np.where(x > noise, "yes", "no")
+        >>> posterior = mcd.fit(
+        ...     x[:40], y[:40], guide="dropout", hidden=(8,), drop_rate=0.1, lengthscale=1, steps=30
+        ... )
+        >>> figure = mcd.plot_abstention(posterior, x[40:], y[40:])
+        >>> figure.axes[0].get_ylabel()
+        'accuracy on the rest'
     """
     scores = _held_out_scores(source, x, y)
     if not all("entropy" in rows for rows in scores.values()):
         raise ValueError("abstention is for classifiers")
-    figure, axes = pyplot.subplots(figsize=SIZE, layout="constrained")
+    figure, (axes,) = new_figure()
+    entries = {}
     for name, rows in scores.items():
         known = ~np.isnan(entropy := rows["entropy"].ravel())
         curve = abstention_curve(entropy[known], rows["accuracy"].ravel()[known])
-        axes.plot(curve.abstained, curve.accuracy, label=name)
-    axes.set(xlabel="share of rows abstained on", ylabel="accuracy on the rest")
-    add_legend(axes)
-    return titled(figure, "Accuracy against abstention")
+        (entries[name],) = axes.plot(curve.abstained, curve.accuracy, label=name)
+    label_axes(axes, "share of rows abstained on", "accuracy on the rest")
+    add_legend(axes, entries)
+    return explained(
+        figure,
+        f"Abstention: {_target(source)}",
+        "The most doubtful rows are declined first. A curve that rises shows that the uncertainty "
+        "finds the mistakes.",
+    )
 
 
 def plot_comparison(comparison: Results) -> Figure:
-    """Each guide's paired difference from the best. A bar that reaches zero is within noise."""
-    names, differences = zip(*comparison.differences.items(), strict=True)
-    figure, axes = pyplot.subplots(figsize=(6, 1.6 + 0.45 * len(names)), layout="constrained")
+    """Plot how far each guide's held-out log density falls behind the best guide's.
+
+    The differences are paired by split, and each has a 95% confidence interval. A bar that
+    reaches zero is within noise of the best. A single split gives no bars.
+
+    Args:
+        comparison: What `compare` returned, or its `away`.
+
+    Returns:
+        The Matplotlib figure.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> x, noise = np.random.default_rng(0).normal(size=(2, 60))
+        >>> guides = {name: {"guide": "gp", "activation": name} for name in ("relu", "erf")}
+        >>> comparison = mcd.compare(x, x + 0.3 * noise, guides, splits=2, draws=50)
+        >>> figure = mcd.plot_comparison(comparison)
+        >>> [label.get_text() for label in figure.axes[0].get_yticklabels()]
+        ['relu', 'erf']
+    """
+    differences = comparison.differences.values()
+    names = [wrapped(name, 20) for name in comparison.differences]
+    lines = max(len(name.splitlines()) for name in names)
+    figure, (axes,) = new_figure(height=1 + LINE * (1 + lines) * len(names))
     means, places = [d.mean for d in differences], np.arange(len(names))
     axes.axvline(0, color="0.6", linestyle="--")
-    axes.errorbar(
-        means,
-        places,
-        xerr=[d.margin if d.margin < np.inf else 0 for d in differences],
-        fmt="o",
-        capsize=4,
-    )
-    axes.set_yticks(places, [name.replace("$", r"\$") for name in names])
+    margins = [d.margin if d.margin < np.inf else 0 for d in differences]
+    axes.errorbar(means, places, xerr=margins, fmt="o", capsize=4)
+    axes.set_yticks(places, names, parse_math=False)
     axes.set_ylim(len(names) - 0.5, -0.5)
-    axes.set_xlabel(f"nats per row, with a {CONFIDENCE:.0%} confidence interval")
-    figure.suptitle("Held-out log density, relative to the best")
-    return figure
+    axes.locator_params("x", nbins=4)
+    label_axes(axes, "nats per row, from the best", "guide")
+    reading = "Further right is better. " + (
+        f"A guide whose {CONFIDENCE:.0%} bar reaches zero is within noise of the best."
+        if len(comparison.test_rows) > 1
+        else "One split cannot tell a difference from noise, so there are no bars."
+    )
+    return explained(figure, f"Held-out log density: {_target(comparison)}", reading)
+
+
+def _target(source: Results | Posterior) -> str:
+    return target_name(source.data.targets if isinstance(source, Results) else source.targets)
 
 
 def _held_out_scores(source: Results | Posterior, x: Any, y: Any) -> dict[str, dict[str, Array]]:

@@ -4,8 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from matplotlib.dates import date2num
 
 import pyro_mcd as mcd
+from pyro_mcd.plotting import pictures
 
 MARKUP = '<script>alert("x")</script> $\\nonsense{$'
 
@@ -44,16 +46,34 @@ def test_the_report_stands_alone_and_names_stay_text(line, fixed, tmp_path, clas
 
     assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
-    assert len(sources) == (6 if classes else 9)
+    assert len(sources) == (8 if classes else 13)
     assert all(source.startswith("data:image/png") for source in sources)
+    assert all(picture.caption for picture in report.pictures)
     for expected in (
         y.name,
         comparison.verdict,
         *comparison.notices,
         torch.__version__.partition("+")[0],
         "seed = 0",
+        f"Without the highest fifth of {MARKUP}",
+        f"Without the middle third of {MARKUP}",
     ):
         assert expected in page.text
     assert ("Distance from exact" in page.text) != classes
     ((tag, frame),) = Page(report._repr_html_()).tags
     assert (tag, frame["srcdoc"]) == ("iframe", report.html)
+
+
+@pytest.mark.slow
+def test_the_guides_are_drawn_on_one_scale_over_the_range_that_away_held_out(
+    orchard, fixed, monkeypatch
+):
+    table = orchard()
+    comparison = mcd.compare(table, "crop", splits=2, away="picked", draws=20, **fixed)
+    monkeypatch.setattr(pictures.Picture, "of", lambda kind, figure, guide=None: figure.axes[0])
+    *bands, _ = pictures.away_pictures(comparison.away)
+    assert [axes.get_xlabel() for axes in bands] == ["picked", "picked"]
+    assert bands[0].get_ylim() == bands[1].get_ylim()
+    held_out, (shade,) = table.picked[comparison.away.test_rows[0]], bands[0].patches
+    shaded = bands[0].transData.inverted().transform(shade.get_verts())[:, 0]
+    assert [shaded.min(), shaded.max()] == pytest.approx(date2num([held_out.min(), held_out.max()]))
