@@ -116,7 +116,9 @@ def _cuts(data: Dataset, fold: Split) -> list[Cut]:
     values, cuts = feature_values(data.table, feature), []
     for name, part in zip(STRETCHES, parts, strict=True):
         removed = fold.train[part.test]
-        low, high = values[removed].min(), np.inf if not cuts else values[removed].max()
+        low, high = values[removed].min(), values[removed].max()
+        if high == np.nanmax(values[fold.train]):  # The end of the range stays open.
+            high = np.inf
         test = fold.test[(low <= values[fold.test]) & (values[fold.test] <= high)]
         if not len(test):
             raise NoStretchError(f"a fold tests no row in the {name} of {feature}")

@@ -52,7 +52,8 @@ def add_legend(axes: Axes, entries: Mapping[str, Any], above: bool = True) -> No
     """Above the panel it hides no data, and the figure grows to make room."""
     labels = [wrapped(label, 44) for label in entries]
     columns = 2 if above and sum(sorted(map(len, labels))[-2:]) <= 38 else 1
-    place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0} if above else {}
+    # From the right, so that a wide one runs over the margin and not off the figure.
+    place: dict[str, Any] = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
     # The labels are set afterwards, because Matplotlib would leave out one that starts with "_".
     legend = axes.legend(
         list(entries.values()),
@@ -62,7 +63,7 @@ def add_legend(axes: Axes, entries: Mapping[str, Any], above: bool = True) -> No
         handlelength=1.2,
         columnspacing=1,
         labelspacing=0.25,
-        **place,
+        **(place if above else {}),
     )
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False)

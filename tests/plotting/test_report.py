@@ -25,7 +25,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.parametrize("classes", [False, True])
+@pytest.mark.parametrize("classes", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_report_stands_alone_and_names_stay_text(line, fixed, tmp_path, classes):
     x, y = line(40)
     table = pd.DataFrame(x, columns=[f"{MARKUP} {i}" for i in range(3)]).assign(**{MARKUP: 1})
