@@ -30,31 +30,65 @@ def compare(
     progress: bool | None = None,
     **options: Any,
 ) -> Comparison:
-    """Cross-validate several guides on the same splits and seeds; rank by held-out log density.
+    r"""Cross-validate several guides, and rank them by their log density on held-out rows.
 
-        compare(x, y, ["dropout", "mean-field", AutoNormal])
-        compare(x, y, ["dropout", "dropout+curvature"], away="age")
-        compare(x, y, {"low": {"drop_rate": 0.01}, "high": {"drop_rate": 0.2}}, hidden=(50,))
+    Every guide gets the same splits and seeds. Whatever you leave unset is tuned inside each
+    training split, and each guide may try the same number of candidates. A guide that diverges on
+    any split gets no score.
+
+    A guide's difference from the best is taken on each of the K splits. Because the splits share
+    training rows, its standard error has the correction of Nadeau and Bengio:
+
+    .. math::
+
+        \mathrm{se} = s \sqrt{\frac{1}{K} + \frac{n_\mathrm{test}}{n_\mathrm{train}}}
+
+    Here s is the standard deviation of the K differences, and each n is a mean number of rows. A
+    difference is within noise if its 95% t-interval reaches zero.
 
     Args:
-        x, y: as for `fit`.
-        guides: names or functions from a model to a guide; or a mapping from each row's name to
-            one of those, or to that row's own keywords of `fit`.
-        splits: how many folds, which are stratified by class; or a splitter, such as `GapSplit()`,
-            `RangeSplit("age", low=65)` or scikit-learn's; or pairs of training and test positions.
-        away: splits that are unlike the training rows, for a second comparison that comes as
-            `comparison.away`: a splitter or pairs, or a column's name for its highest fifth.
-        groups: a label for each row, or the name of a column of them, which is then no input.
-            Rows with one label stay on one side of every split, and of tuning's folds.
+        x, y: the rows and their targets, as for `fit`, except that `x` cannot be a `DataLoader`.
+        guides: a list of guides, each a name or a function from a model to a guide. It may instead
+            map names of your choice to guides, or to dicts of keywords for `fit`.
+        splits: the number of folds, which are stratified by class. It may instead be a splitter,
+            such as `GapSplit`, `RangeSplit` or one from scikit-learn, or a list of pairs of
+            training and test positions.
+        away: further splits whose test rows are unlike their training rows. They make a second
+            comparison, which comes as `comparison.away`. Give a splitter, pairs of positions, or
+            the name of a column whose highest fifth is to be held out.
+        groups: a label for each row, or the name of a column of labels, which is then not used as
+            an input. Rows with one label stay on one side of every split, and of tuning's folds.
         time_ordered: as for `fit`. Each fold then tests on a block of rows that is later than all
             its training rows, and `splits=1` holds out the latest fifth.
         sample_weight: as for `fit`. The held-out scores are weighted too.
-        draws: posterior draws per prediction.
+        draws: how many posterior draws each prediction takes.
         level: the probability of the intervals whose coverage and width are reported.
-        seed: fixes the splits and every fit.
-        n_jobs: joblib workers. Under `joblib.parallel_config("dask")`, they are a cluster's.
-        progress: whether to show bars; by default, in terminals and notebooks.
-        options: keywords of `fit`, which go to every row that has a use for them.
+        seed: the seed of the splits and of every fit.
+        n_jobs: how many joblib workers to use. Under `joblib.parallel_config("dask")`, they are
+            those of a cluster.
+        progress: whether to show progress bars. By default they show in terminals and notebooks.
+        options: further keywords of `fit`. Each goes to every guide that has a use for it.
+
+    Returns:
+        A `Comparison`, whose `table` has a row for each guide.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.uniform(-2, 2, size=(200, 1))
+        >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+        >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+        >>> guides = ["dropout", "gp"]
+        >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
+        >>> comparison.table["rmse"].round(1).to_dict()  # The noise is 0.5.
+        {'dropout': 0.5, 'gp': 0.5}
+
+        A mapping compares settings instead of guides.
+
+        >>> rows = {"light": {"drop_rate": 0.01}, "heavy": {"drop_rate": 0.6}}
+        >>> mcd.compare(x, y, rows, splits=2, likelihood="gaussian", **settings).best
+        'light'
     """
     check_fraction("level", level)
     experiment = Experiment.of(guides, options)

@@ -8,14 +8,41 @@ from pyro_mcd.predictive.prediction import Prediction
 
 
 def distance(prediction: Prediction, reference: Prediction) -> "pd.Series[float]":
-    """Three measures of a prediction against a reference for the same rows, such as NUTS's.
+    r"""Measure how far a prediction is from a reference for the same rows, such as that of NUTS.
 
-    All are about the function, and leave the observation noise out. For classes the function is
-    the vector of probabilities.
+    The measures are about the function, and leave the observation noise out. For classes, the
+    function is the vector of probabilities. With μ for a row's mean, σ for its epistemic standard
+    deviation, Q for the quantile function of its draws, and a star for the reference, they are
 
-    - `mean_error`: the root mean square difference of the means, in the targets' units.
-    - `spread_ratio`: the median ratio of the epistemic standard deviations. Below 1 is too sure.
-    - `wasserstein`: the mean 1-Wasserstein distance between a row's draws, in the targets' units.
+    .. math::
+
+        \text{mean error} = \sqrt{\mathrm{mean} \, (\mu - \mu^*)^2}
+
+        \text{spread ratio} = \mathrm{median} \, (\sigma / \sigma^*)
+
+        \text{Wasserstein} = \mathrm{mean} \int_0^1 |Q(u) - Q^*(u)| \, du
+
+    Args:
+        prediction: the `Prediction` to judge.
+        reference: the `Prediction` of the same rows that is taken for the truth.
+
+    Returns:
+        A Series of three numbers. `mean_error` and `wasserstein` are in the targets' units, and 0
+        is best. `spread_ratio` is best at 1, and below 1 the prediction is too sure.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.uniform(-2, 2, size=(200, 1))
+        >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+        >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+        >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+        >>> exact = mcd.fit(x, y, guide="gp").predict(x)
+        >>> print(mcd.distance(posterior.predict(x), exact)["mean_error"] < 0.3)
+        True
+        >>> mcd.distance(exact, exact).to_dict()
+        {'mean_error': 0.0, 'spread_ratio': 1.0, 'wasserstein': 0.0}
     """
     return pd.Series(summarise_distances(row_distances(prediction, reference)))
 

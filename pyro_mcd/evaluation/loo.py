@@ -22,7 +22,35 @@ class Loo:
 
 
 def loo(data: Any) -> Loo:
-    """PSIS-LOO from `posterior.to_arviz(x, y)` of the training rows. Do not rank guides by it."""
+    r"""Estimate the leave-one-out log density by Pareto-smoothed importance sampling (PSIS-LOO).
+
+    .. math::
+
+        \frac{1}{N} \sum_{n=1}^{N} \log p(y_n \mid x_n, \text{the other rows})
+
+    Each of the N terms is estimated by reweighting the draws of the one fit. For a network those
+    weights are usually too uneven, so do not rank guides by the result, but use `compare`. A
+    `Notice` comes if the estimate failed for any row.
+
+    Args:
+        data: the result of `Posterior.to_arviz` for the training rows, with their targets.
+
+    Returns:
+        An object with three attributes. `log_density` is the estimate. `pareto_k` is each row's
+        diagnostic, of shape (rows,). `failed_share` is the share of rows whose diagnostic is above
+        0.7 or not finite.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.uniform(-2, 2, size=(200, 1))
+        >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+        >>> posterior = mcd.fit(x, y, guide="gp")
+        >>> result = mcd.loo(posterior.to_arviz(x, y))
+        >>> -0.9 < result.log_density < -0.6, result.pareto_k.shape
+        (True, (200,))
+    """
     if "log_likelihood" not in arviz_versions.datasets(data):
         raise ValueError("LOO needs the log-likelihood: pass y to to_arviz")
     pointwise, k = arviz_versions.pointwise_loo(data)

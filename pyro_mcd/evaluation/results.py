@@ -80,7 +80,31 @@ class Results:
         self.verdict = "\n".join(others)
 
     def scores(self, guide: str) -> dict[str, Array]:
-        """The held-out scores in the data's order. A row appears as often as it was held out."""
+        """Give one guide's scores on each held-out row.
+
+        Args:
+            guide: the guide's name in the table.
+
+        Returns:
+            A dict of arrays whose first axis is the held-out rows, in the order of the data. A row
+            appears as often as it was held out. The example shows the keys for numeric targets.
+            Classes have "log_density", "accuracy", "brier", "confidence" and "entropy".
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> guides = ["dropout", "gp"]
+            >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
+            >>> scores = comparison.scores("dropout")
+            >>> list(scores)
+            ['log_density', 'squared_error', 'crps', 'coverage', 'width', 'pit']
+            >>> scores["log_density"].shape
+            (200,)
+        """
         check_choice("guide", guide, self._trials)
         trials, order = self._trials[guide], np.concatenate(self.test_rows).argsort(kind="stable")
         return {k: np.concatenate([t.scores[k] for t in trials])[order] for k in trials[0].scores}
@@ -90,12 +114,36 @@ class Results:
 
     @property
     def reference(self) -> str | None:
-        """The row that others are measured from by default: NUTS or, failing that, the GP."""
+        """The name of the guide from which `distances` measures by default.
+
+        It is that of NUTS or, failing that, of the Gaussian process. With neither, it is None.
+        """
         kinds = [(fits[0].settings.traits.method, name) for name, fits in self.posteriors.items()]
         return next((name for want in ("nuts", "gp") for kind, name in kinds if kind == want), None)
 
     def distances(self, reference: str | None = None) -> pd.DataFrame:
-        """Each guide's `distance` from `reference`, over all the held-out rows."""
+        """Measure how far each guide's predictions are from a reference, on the held-out rows.
+
+        Args:
+            reference: the name of the guide to measure from. By default it is NUTS or, failing
+                that, the Gaussian process.
+
+        Returns:
+            A DataFrame with a row for each other guide, and the measures of `distance` as columns.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> guides = ["dropout", "gp"]
+            >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
+            >>> table = comparison.distances()
+            >>> list(table.index), list(table.columns)
+            (['dropout'], ['mean_error', 'spread_ratio', 'wasserstein'])
+        """
         if (reference := reference or self.reference) is None:
             raise ValueError("no row is 'nuts' or 'gp', so name the reference")
         check_choice("reference", reference, self._trials)
@@ -118,7 +166,30 @@ class Results:
         return pd.DataFrame.from_dict(table, orient="index").rename_axis("guide")
 
     def to_arviz(self, guide: str, *, draws: int = 500, seed: int = 0) -> Any:
-        """ArviZ data for every held-out row, predicted by the first fit that held it out."""
+        """Export one guide's predictions of the held-out rows as ArviZ data.
+
+        Each row is predicted by the first fit that held it out, so no fit has seen its own rows.
+
+        Args:
+            guide: the guide's name in the table.
+            draws, seed: as for `Posterior.predict`.
+
+        Returns:
+            ArviZ data with the groups of `Posterior.to_arviz`. The coordinate `row` holds the
+            rows' positions in the data.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> guides = ["dropout", "gp"]
+            >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
+            >>> comparison.to_arviz("dropout", draws=50).log_likelihood["y"].shape
+            (1, 50, 200)
+        """
         import xarray
 
         check_choice("guide", guide, self._trials)

@@ -20,17 +20,35 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class GapSplit:
-    """A splitter that holds out the middle third of a feature, once for each of `features`.
+    """A splitter that holds out the middle third of a feature, to test a fit inside a gap.
 
-        compare(x, y, splits=GapSplit())            # every numeric column in turn
-        compare(x, y, splits=GapSplit("age"))
+    Pass it to `compare` as `splits` or as `away`. It makes one split for each feature, and rows
+    with equal values stay on one side.
 
-    Features are names or positions. Rows with equal values stay on one side.
+    Args:
+        features: the name or position of a column of numbers or dates, or a list of them. By
+            default it takes every numeric column that has enough distinct values.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import pandas as pd
+        >>> x = pd.DataFrame({"age": [20, 30, 40, 50, 60, 70]})
+        >>> [(train.tolist(), test.tolist()) for train, test in mcd.GapSplit("age").split(x)]
+        [([0, 1, 4, 5], [2, 3])]
     """
 
     features: int | str | Sequence[int | str] | None = None
 
     def split(self, x: Any, y: Any = None, groups: Any = None) -> Iterator[Split]:
+        """Make the splits, as a scikit-learn splitter does.
+
+        Args:
+            x: a table of shape (rows, features).
+            y, groups: not used.
+
+        Returns:
+            An iterator over a pair (train, test) of row positions for each feature.
+        """
         features = [self.features] if isinstance(self.features, int | str) else self.features
         for feature in features or gap_features(x):
             inside = middle_third(feature_values(x, feature))
@@ -39,22 +57,34 @@ class GapSplit:
             yield Split(np.flatnonzero(~inside), np.flatnonzero(inside))
 
     def get_n_splits(self, x: Any, y: Any = None, groups: Any = None) -> int:
+        """Count the splits.
+
+        Args:
+            x, y, groups: as for `split`.
+
+        Returns:
+            The number of features that get a gap.
+        """
         return len(list(self.split(x)))
 
 
 @dataclass(frozen=True)
 class RangeSplit:
-    """A splitter that holds out the rows whose `feature` lies from `low` to `high`, inclusive.
+    """A splitter that holds out the rows whose feature lies in a range, to test extrapolation.
 
-    >>> import pandas as pd
-    >>> x = pd.DataFrame({"age": [31, 70, 45, 82]})
-    >>> [split.test.tolist() for split in RangeSplit("age", low=65).split(x)]
-    [[1, 3]]
+    Pass it to `compare` as `splits` or as `away`.
 
     Args:
         feature: the name or position of a column of numbers or dates.
-        low, high: the ends of the range, in the column's own units. One may be left open. With
-            neither, it is the highest fifth: for a date, the latest rows.
+        low, high: the ends of the range, which belong to it, in the column's own units. One may be
+            left open. With neither, the range is the highest fifth, or for a date the latest.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import pandas as pd
+        >>> x = pd.DataFrame({"age": [31, 70, 45, 82]})
+        >>> [test.tolist() for train, test in mcd.RangeSplit("age", low=65).split(x)]
+        [[1, 3]]
     """
 
     feature: int | str
@@ -62,6 +92,15 @@ class RangeSplit:
     high: Any = None
 
     def split(self, x: Any, y: Any = None, groups: Any = None) -> Iterator[Split]:
+        """Make the split, as a scikit-learn splitter does.
+
+        Args:
+            x: a table of shape (rows, features).
+            y, groups: not used.
+
+        Returns:
+            An iterator over one pair (train, test) of row positions.
+        """
         table = as_table(x)
         values = feature_values(table, self.feature)
         column = table.iloc[:, feature_place(table, self.feature)]
@@ -78,6 +117,14 @@ class RangeSplit:
         yield Split(np.flatnonzero(~inside), np.flatnonzero(inside))
 
     def get_n_splits(self, x: Any, y: Any = None, groups: Any = None) -> int:
+        """Count the splits.
+
+        Args:
+            x, y, groups: not used.
+
+        Returns:
+            The number 1.
+        """
         return 1
 
     def __str__(self) -> str:

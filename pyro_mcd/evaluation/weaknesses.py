@@ -47,20 +47,37 @@ def check_uncertainty(
     progress: bool | None = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """Does each guide's epistemic uncertainty grow where it should?
+    """Check whether each guide's epistemic uncertainty grows where it should.
 
-    Each check has a `ratio`: the spread on held-out rows under a harder condition, over that of a
-    fit to all the other rows. It `passed` if that is at least 1.2, and above 1 in every repeat.
-    A guide with no epistemic spread has no ratio.
+    Each check measures the spread on held-out rows under a harder condition, and divides it by the
+    spread of a fit to all the other rows. There are three checks:
 
-    - "less data": a fit to a quarter of the rows. An exact posterior gives up to about 2.
-    - "gap": a fit without the middle third of `feature`, on the held-out rows in that third.
-    - "far away": the same fit, with `feature` three standard deviations beyond its range.
+    - "less data" fits a quarter of the rows. An exact posterior gives a ratio of up to about 2.
+    - "gap" fits without the middle third of `feature`, and predicts the held-out rows inside it.
+    - "far away" keeps the fit, and moves `feature` three standard deviations beyond its range.
 
     Args:
-        x, y, guides, draws, seed, n_jobs, progress, options: as for `compare`.
-        feature: a numeric or date column. By default, the number most correlated with a target.
+        x, y: the rows and their targets. `x` must be one table, with at least 40 rows.
+        guides, draws, seed, n_jobs, progress, options: as for `compare`.
+        feature: the name or position of a column of numbers or dates. By default it is the numeric
+            column that is most correlated with a target.
         repeats: how many different fifths of the rows to hold out. Each costs three fits.
+
+    Returns:
+        A DataFrame with a row for each guide and check. `ratio` is the geometric mean over the
+        repeats, `lowest` and `highest` are their extremes, and `feature` names the column. A check
+        has `passed` if its ratio is at least 1.2, and is above 1 in every repeat. A guide with no
+        epistemic spread has no ratio.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.uniform(-2, 2, size=(200, 1))
+        >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+        >>> table = mcd.check_uncertainty(x, y, ["gp"])
+        >>> table.loc["gp", "passed"].to_dict()
+        {'less data': True, 'gap': True, 'far away': True}
     """
     if check_count("repeats", repeats) > FOLDS:
         raise ValueError(f"repeats can be at most {FOLDS}, got {repeats}")

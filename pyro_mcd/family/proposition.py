@@ -16,14 +16,69 @@ LOG_2PI = math.log(2 * math.pi)
 
 
 def mixture_entropy(weights: Tensor, locs: Tensor, scales: Tensor) -> Tensor:
-    """Σ πᵢ entropy(Nᵢ) + H(π), eq. A.3: an upper bound on the mixture's entropy."""
+    r"""Approximate the entropy of a mixture of diagonal Gaussians, as in eq. A.3 of Gal's thesis.
+
+    .. math::
+
+        H(q) \le \sum_{i=1}^{L} \pi_i H(q_i) + H(\pi)
+
+    Here q has L components in K dimensions. Component i is the Gaussian :math:`q_i`, and has the
+    weight :math:`\pi_i`. The bound becomes exact as the components cease to overlap.
+
+    Args:
+        weights: π, a tensor of shape (..., L) that sums to 1 along its last axis.
+        locs: the components' means, of shape (..., L, K).
+        scales: their standard deviations, which broadcast with `locs`.
+
+    Returns:
+        The upper bound in nats, as a tensor of shape (...).
+
+    Examples:
+        Two equal components that lie far apart have log 2 more entropy than one of them.
+
+        >>> import pyro_mcd as mcd
+        >>> import torch
+        >>> weights, locs = torch.tensor([0.5, 0.5]), torch.tensor([[0.0], [2.0]])
+        >>> scales = torch.tensor(0.1)
+        >>> one = torch.distributions.Normal(0.0, 0.1).entropy()
+        >>> mcd.mixture_entropy(weights, locs, scales) - one
+        tensor(0.6931)
+    """
     locs, scales = _checked(weights, locs, scales)
     entropies = (scales.log() + (1 + LOG_2PI) / 2).sum(-1)
     return (weights * entropies).sum(-1) + _weight_entropy(weights)
 
 
 def mixture_kl(weights: Tensor, locs: Tensor, scales: Tensor, lengthscale: float = 1.0) -> Tensor:
-    """Σ πᵢ KL(Nᵢ ‖ N(0, I / l²)) − H(π): a lower bound on the mixture's KL from the prior."""
+    r"""Approximate the KL divergence of a mixture of diagonal Gaussians from a Gaussian prior.
+
+    This is Proposition 4 of Gal's thesis. The bound becomes exact as the components cease to
+    overlap.
+
+    .. math::
+
+        \mathrm{KL}(q \,\|\, p) \ge \sum_{i=1}^{L} \pi_i \mathrm{KL}(q_i \,\|\, p) - H(\pi)
+
+    Here component i of q is the Gaussian :math:`q_i` in K dimensions, with the weight
+    :math:`\pi_i`. The prior p is N(0, I / l²), and H is the entropy.
+
+    Args:
+        weights: π, a tensor of shape (..., L) that sums to 1 along its last axis.
+        locs: the components' means, of shape (..., L, K).
+        scales: their standard deviations, which broadcast with `locs`.
+        lengthscale: l, the prior's length-scale.
+
+    Returns:
+        The lower bound in nats, as a tensor of shape (...).
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import torch
+        >>> weights, locs = torch.tensor([0.5, 0.5]), torch.tensor([[0.0], [2.0]])
+        >>> scales = torch.tensor(0.1)
+        >>> mcd.mixture_kl(weights, locs, scales)
+        tensor(2.1144)
+    """
     check_positive("lengthscale", lengthscale)
     locs, scales = _checked(weights, locs, scales)
     kls = ((lengthscale * locs).square() + twice_scale_kl(lengthscale * scales)).sum(-1) / 2
@@ -31,11 +86,31 @@ def mixture_kl(weights: Tensor, locs: Tensor, scales: Tensor, lengthscale: float
 
 
 def mixture_kl_as_printed(weights: Tensor, locs: Tensor, scales: Tensor) -> Tensor:
-    """Eq. A.1 as the thesis prints it, for l = 1. It is (K/2) log 2π below `mixture_kl`.
+    r"""Evaluate eq. A.1 of Gal's thesis as it is printed there, for checking against the thesis.
 
-        Σ πᵢ/2 (mᵢᵀmᵢ + tr Σᵢ − K (1 + log 2π) − log |Σᵢ|) − H(π)
+    .. math::
 
-    Its gradients are right, but its value cannot stand beside another guide's KL.
+        \sum_{i=1}^{L} \frac{\pi_i}{2} \left( m_i^\top m_i + \mathrm{tr} \, \Sigma_i
+        - K (1 + \log 2\pi) - \log |\Sigma_i| \right) - H(\pi)
+
+    Here component i has the weight :math:`\pi_i`, the mean :math:`m_i` and the diagonal covariance
+    :math:`\Sigma_i` in K dimensions, and the prior is N(0, I). The printed equation leaves out the
+    prior's normalising constant, so it is (K/2) log 2π below `mixture_kl`. Its gradients are right,
+    but its value cannot be compared with another guide's KL.
+
+    Args:
+        weights, locs, scales: as for `mixture_kl`.
+
+    Returns:
+        A tensor of shape (...), for weights of shape (..., L).
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import torch
+        >>> weights, locs = torch.tensor([0.5, 0.5]), torch.tensor([[0.0], [2.0]])
+        >>> scales = torch.tensor(0.1)
+        >>> mcd.mixture_kl(weights, locs, scales) - mcd.mixture_kl_as_printed(weights, locs, scales)
+        tensor(0.9189)
     """
     locs, scales = _checked(weights, locs, scales)
     terms = (locs.square() + scales.square() - (1 + LOG_2PI) - 2 * scales.log()).sum(-1)

@@ -20,25 +20,49 @@ BISECTIONS = 64
 
 
 class RowMixture(TorchDistribution):
-    """Rows of weights, each drawn from two Gaussians of which one sits at zero.
+    r"""The distribution behind dropout, in which each row of weights is kept or dropped as a whole.
 
-        q(w) = (1 − p) N(w; m, diag σ²) + p N(w; 0, diag σ²)
+    A row w of K weights is drawn from two Gaussians, one of which sits at zero:
 
-    As σ → 0 this is dropout without its 1/(1 − p) rescaling; at p = 0 it is mean-field.
+    .. math::
 
-        q = RowMixture(torch.randn(3, 5), 1e-3, 0.1)         # three rows of five weights
-        kl_divergence(q, Normal(0.0, 1.0).expand([3, 5]).to_event(1))   # three values
+        q(w) = (1 - p) \, \mathcal{N}(w; m, \sigma^2) + p \, \mathcal{N}(w; 0, \sigma^2)
+
+    As σ goes to 0, this is dropout without its rescaling by 1/(1 − p). At p = 0 it is mean-field.
+    It is a Pyro distribution, and torch's `kl_divergence` knows its KL from a Gaussian prior. For
+    one row and the prior N(0, I / l²), the analytic form is
+
+    .. math::
+
+        \frac{l^2}{2} \left( (1 - p) \| m \|^2 + \sum_k \sigma_k^2 \right)
+        - \frac{K}{2} - \sum_k \log (l \sigma_k) - H(p)
+
+    where H(p) is the entropy of a coin that shows heads with probability p.
 
     Args:
-        loc: m, the mean of a row that is kept.
+        loc: m, the mean of a row that is kept. By default its shape is (..., rows, K).
         scale: σ, a standard deviation that broadcasts with `loc`.
-        drop_rate: p in [0, 1), the probability of dropping: one value, or one per row.
-        kl: "analytic" is Gal's lower bound; "exact" adds the overlap of the two Gaussians.
-        row_dims: the negative axes along which one row extends. A torch layer stores its
-            weight transposed, so its rows have `row_dims=(-2,)`.
-        groups: how many equal parts the first of those axes is cut into, each with rows of its
+        drop_rate: p, the probability of dropping a row, which is at least 0 and below 1. Give one
+            value, or one for each row.
+        kl: the form of the KL. "analytic" is Gal's lower bound, as above. "exact" adds what the
+            overlap of the two Gaussians contributes, by quadrature.
+        row_dims: the negative axes along which one row extends. A torch layer stores its weight
+            transposed, so its rows have `row_dims=(-2,)`.
+        groups: how many equal parts the first of those axes is cut into. Each part has rows of its
             own, as in a grouped convolution.
         event_dims: how many trailing axes make up one event.
+        validate_args: whether to check arguments and samples, as in torch's distributions.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import torch
+        >>> from pyro.distributions import Normal
+        >>> q = mcd.RowMixture(torch.ones(3, 5), scale=0.001, drop_rate=0.1)  # Three rows of five.
+        >>> q.sample().shape, q.mean[0]
+        (torch.Size([3, 5]), tensor([0.9000, 0.9000, 0.9000, 0.9000, 0.9000]))
+        >>> prior = Normal(0.0, 1.0).expand([3, 5]).to_event(1)
+        >>> torch.distributions.kl_divergence(q, prior)
+        tensor([33.9637, 33.9637, 33.9637])
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {
@@ -123,15 +147,24 @@ class RowMixture(TorchDistribution):
 
     @property
     def mean(self) -> Tensor:
+        """The mean of each weight, (1 − p) m, shaped like one draw."""
         return ((1 - self.row_rate) * self.loc).expand(self.shape())
 
     @property
     def variance(self) -> Tensor:
+        """The variance of each weight, p (1 − p) m² + σ², shaped like one draw."""
         p = self.row_rate
         return (p * (1 - p) * self.loc.square() + self.scale.square()).expand(self.shape())
 
     def quantile(self, level: float) -> Tensor:
-        """That of each weight's own distribution, a mixture of two Gaussians."""
+        """Find a quantile of each weight's own distribution, which is a mixture of two Gaussians.
+
+        Args:
+            level: the probability that lies below the quantile.
+
+        Returns:
+            A tensor shaped like one draw.
+        """
         loc, scale, p = self.loc.double(), self.scale.double(), self.row_rate.double()
         offset = scale * NormalDist().inv_cdf(level)
         if not self.drops:
@@ -179,9 +212,32 @@ class RowMixture(TorchDistribution):
         return centre
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        r"""Draw weights, through which gradients reach `loc` and `scale`.
+
+        .. math::
+
+            w = z m + \sigma \epsilon
+
+        Here ε is standard normal, and z is one number for the whole row, which is 0 with
+        probability p and otherwise 1.
+
+        Args:
+            sample_shape: the shape of the leading axes, along which draws are independent.
+
+        Returns:
+            A tensor of shape `sample_shape + batch_shape + event_shape`.
+        """
         return self.draw(TorchNoise(), sample_shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
+        """Give the exact log density of some weights.
+
+        Args:
+            value: the weights, which broadcast with one draw.
+
+        Returns:
+            A tensor with one value for each event, which by default is each row.
+        """
         if self._validate_args:
             self._validate_sample(value)
         value = value.expand(torch.broadcast_shapes(value.shape, self.shape()))
@@ -200,7 +256,12 @@ class RowMixture(TorchDistribution):
         return shares.expand(value.shape[: value.dim() - len(self.event_shape)])
 
     def separation(self) -> Tensor:
-        """‖m / σ‖ for each row: how many standard deviations part its two Gaussians."""
+        """Measure how many standard deviations lie between each row's two Gaussians, ‖m / σ‖.
+
+        Returns:
+            A tensor with a value for each row, shaped to broadcast with the weights. Where it is
+            large, the analytic KL is close to the exact one.
+        """
         ratio = (self.loc / self.scale).expand(self.shape())
         if not self.row_dims:
             return ratio.abs()

@@ -11,24 +11,40 @@ Loss = Literal["mse", "squared-error", "half-squared-error", "cross-entropy"]
 
 @dataclass(frozen=True, kw_only=True)
 class WeightDecay:
-    """How one layer is trained by ordinary dropout, which fixes what its weight decay means.
+    r"""Convert between one layer's weight decay, its prior's length-scale and the noise precision.
 
-    Every convention is a multiple of λ = (1 − p) l² / (2Nτ). The defaults describe `MSELoss`,
-    `nn.Dropout` and the `weight_decay` of SGD or Adam (not AdamW, which is no L2 penalty):
+    Ordinary dropout training with an L2 penalty has the gradient of the ELBO, if the coefficient
+    of the layer's squared weights is
 
-        layer = WeightDecay(rows=1000, drop_rate=0.1)
-        decay = layer.decay(lengthscale=0.5, tau=4.0)
-        layer.lengthscale(decay, tau=4.0), layer.tau(decay, lengthscale=0.5)    # 0.5, 4.0
+    .. math::
+
+        \lambda = \frac{(1 - p) \, l^2}{2 N \tau}
+
+    Here l is the length-scale of the prior N(0, I / l²), and τ is the precision of the noise. The
+    number in your training code is a multiple of λ that depends on the conventions below. Their
+    defaults describe `nn.MSELoss`, `nn.Dropout`, and the `weight_decay` of SGD or Adam. That of
+    AdamW is not an L2 penalty, and has no such meaning.
 
     Args:
         rows: N, the number of training rows.
-        drop_rate: p on the layer's input; 0 for a bias.
-        loss: the data term, averaged over rows: "half-squared-error" is ‖y − f‖²/2,
-            "squared-error" is ‖y − f‖², and "mse" also averages over the outputs.
+        drop_rate: p, the rate on the layer's input. It is 0 for a bias.
+        loss: the loss on the data, averaged over the rows. "half-squared-error" and
+            "cross-entropy" leave λ as it is. "squared-error" doubles it. "mse" also averages over
+            the D outputs, and multiplies it by 2/D.
         outputs: D, the number of outputs. Only "mse" depends on it.
-        rescaled: whether kept units are divided by 1 − p, as `nn.Dropout` does.
-        applied_by: "optimizer" for its `weight_decay`, or "penalty" for a coefficient of ‖W‖²
-            in the loss.
+        rescaled: whether kept units are divided by 1 − p, as `nn.Dropout` does. That divides λ by
+            (1 − p)².
+        applied_by: "penalty" if the decay is a coefficient of the squared weights in the loss, or
+            "optimizer" if it is the optimiser's `weight_decay`, which doubles λ.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> layer = mcd.WeightDecay(rows=1000, drop_rate=0.2)
+        >>> decay = layer.decay(lengthscale=2.0, tau=4.0)
+        >>> round(decay, 6)
+        0.0025
+        >>> round(layer.lengthscale(decay, tau=4.0), 6), round(layer.tau(decay, lengthscale=2.0), 6)
+        (2.0, 4.0)
     """
 
     rows: int
@@ -46,15 +62,39 @@ class WeightDecay:
         check_choice("applied_by", self.applied_by, ("optimizer", "penalty"))
 
     def decay(self, lengthscale: float, tau: float = 1.0) -> float:
-        """The weight decay that matches the prior N(0, I / lengthscale²)."""
+        """Find the weight decay that matches a prior.
+
+        Args:
+            lengthscale: l, of the prior N(0, I / l²).
+            tau: τ, the precision of the noise. With "cross-entropy" it must stay 1.
+
+        Returns:
+            The number to use in your training code.
+        """
         return self._factor() * check_positive("lengthscale", lengthscale) ** 2 / self._tau(tau)
 
     def lengthscale(self, decay: float, tau: float = 1.0) -> float:
-        """The length-scale of the prior that a weight decay implies."""
+        """Find the prior that a weight decay implies.
+
+        Args:
+            decay: the number in your training code.
+            tau: τ, the precision of the noise. With "cross-entropy" it must stay 1.
+
+        Returns:
+            The length-scale l of the prior N(0, I / l²).
+        """
         return math.sqrt(check_positive("decay", decay) * self._tau(tau) / self._factor())
 
     def tau(self, decay: float, lengthscale: float) -> float:
-        """The noise precision that a weight decay and a length-scale imply."""
+        """Find the noise that a weight decay and a prior imply, in a regression.
+
+        Args:
+            decay: the number in your training code.
+            lengthscale: l, of the prior N(0, I / l²).
+
+        Returns:
+            The precision τ, which is one over the variance of the noise.
+        """
         if self.loss == "cross-entropy":
             raise ValueError("cross-entropy has no noise precision tau to solve for")
         return self.decay(lengthscale) / check_positive("decay", decay)

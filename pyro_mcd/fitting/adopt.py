@@ -67,29 +67,57 @@ def adopt(
     ignore_index: int | None = None,
     device: str | torch.device = "auto",
 ) -> Posterior:
-    """Read a network that was trained with dropout and weight decay as a posterior. Nothing trains.
+    r"""Read a network that was trained with dropout and weight decay as a posterior.
 
-        posterior = adopt(net, x, y, weight_decay=1e-4)
-        posterior.tau, posterior.settings.lengthscale, posterior.predict(x_new)
+    Nothing is trained. Each dropout call becomes the rate of the weight whose rows it drops. A
+    call that drops anything else is left off, with a `Notice`, unless `keep_dropout` is set.
 
-    Each dropout call becomes the rate of the weight whose rows it drops. A call that drops no
-    one weight's rows is left off, with a `Notice`, unless `keep_dropout`.
+    The weight decay fixes the ratio of the prior's l² to the noise precision τ. With the default
+    loss, for a layer whose inputs are dropped at the rate p, and for N rows of D outputs,
+
+    .. math::
+
+        \text{weight decay} = \frac{2 \, l^2}{(1 - p) \, N D \tau}
+
+    `WeightDecay` has the other conventions.
 
     Args:
-        net: the trained network, which is copied.
-        x, y: rows as the network took them in training, or a `DataLoader`. Classes are the
-            indices of its outputs.
-        weight_decay: that of the optimiser, SGD or Adam. AdamW's is not an L2 penalty.
-        loss: the training loss: "mse", "squared-error", "half-squared-error", or
-            "cross-entropy", which is binary for a network with one output per target column.
-        tau: the noise's precision, in a regression. It fixes the prior that the decay implies.
-        lengthscale: or else the prior's l on the first dropped layer, which fixes τ. With
-            neither, τ is fitted to `x` and `y`, so these should be held-out rows.
+        net: the trained network. It is copied.
+        x, y: rows in the form that the network took in training, or a `DataLoader` of them.
+            Classes are the indices of the network's outputs.
+        weight_decay: that of the optimiser, which is SGD or Adam. AdamW's is not an L2 penalty.
+        loss: the training loss, which is "mse", "squared-error", "half-squared-error" or
+            "cross-entropy". The last is binary if the network has one output per target column.
+        tau: τ, the precision of the noise in a regression. The prior then follows from the decay.
+        lengthscale: the prior's l on the first dropped layer, from which τ then follows. If you
+            give neither this nor `tau`, τ is fitted to `x` and `y`, which should then be held out.
         data_size: N, the number of training rows, if `x` is not those rows.
-        keep_dropout: whether those other calls stay on, as when dropout is run by hand. By default
-            they do for images and sequences as targets, whose networks have little other dropout.
+        keep_dropout: whether the other dropout calls stay on, as they would if you ran dropout by
+            hand. By default they do if the targets are images or sequences, because such networks
+            have little other dropout.
         class_axis, ignore_index: as for `fit`.
-        device: "auto" takes CUDA if there is one.
+        device: where to put the posterior. "auto" takes CUDA if there is a GPU.
+
+    Returns:
+        A `Posterior` that predicts as the network does with its dropout on.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import torch
+        >>> from torch import nn
+        >>> x = torch.randn(100, 2)
+        >>> y = x[:, :1] + 0.5 * torch.randn(100, 1)
+        >>> net = nn.Sequential(nn.Linear(2, 20), nn.ReLU(), nn.Dropout(0.2), nn.Linear(20, 1))
+        >>> adam = torch.optim.Adam(net.parameters(), lr=0.01, weight_decay=0.001)
+        >>> for _ in range(100):
+        ...     adam.zero_grad()
+        ...     nn.functional.mse_loss(net(x), y).backward()
+        ...     adam.step()
+        >>> posterior = mcd.adopt(net, x, y, weight_decay=0.001, tau=4.0)
+        >>> round(posterior.settings.drop_rate["net.3.weight"], 3)
+        0.2
+        >>> round(posterior.settings.lengthscale["net.3.weight"], 3)
+        0.4
     """
     check_choice("loss", loss, _KIND_OF_LOSS)
     if weight_decay != 0:

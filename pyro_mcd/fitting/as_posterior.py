@@ -43,27 +43,35 @@ def as_posterior(
     draws: int = 2000,
     seed: int = 0,
 ) -> Posterior:
-    """A model and guide that you trained yourself, as a `Posterior`. Nothing trains.
+    """Turn a model and a guide that you have trained yourself into a `Posterior`.
+
+    Nothing is trained. This library's guides are copied whole. Any other guide is replaced by its
+    draws, which need no code to load, but cannot be trained further.
 
     Args:
-        model: a `BNN`, or a function `model(x, y=None)` as for `fit`.
+        model: a `BNN`, or a function `model(x, y=None)` such as `fit` takes.
         guide: its guide, trained by Pyro's `SVI` or by a torch optimiser.
         x, y: the training rows, as the model took them.
-        draws: how many draws stand in for a guide from outside this library. Ours are copied whole.
-        seed: fixes those draws.
+        draws: how many draws stand in for a guide from outside this library.
+        seed: the seed of those draws.
 
     Returns:
-        A posterior that predicts, exports and saves. It is a copy, so `guide` may train on.
+        A `Posterior` that predicts, exports and saves. It is a copy, so `guide` may go on training.
 
     Examples:
+        >>> import pyro_mcd as mcd
         >>> import pyro, torch
-        >>> x, y = torch.randn(40, 3), torch.randn(40)
-        >>> model = mcd.BNN(torch.nn.Linear(3, 1), data_size=40)
-        >>> guide = mcd.AutoDropout(model)
-        >>> svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
-        >>> losses = [svi.step(x, y) for _ in range(10)]
-        >>> mcd.as_posterior(model, guide, x, y).predict(x).mean.shape
-        (40,)
+        >>> pyro.set_rng_seed(0)
+        >>> x = torch.randn(100, 2)
+        >>> y = 3 * x[:, 0] + 0.5 * torch.randn(100)
+        >>> model = mcd.BNN(torch.nn.Linear(2, 1), data_size=100)
+        >>> guide = mcd.AutoMeanField(model)
+        >>> adam, elbo = pyro.optim.Adam({"lr": 0.03}), pyro.infer.TraceMeanField_ELBO()
+        >>> svi = pyro.infer.SVI(model, guide, adam, elbo)
+        >>> losses = [svi.step(x, y) for _ in range(300)]
+        >>> posterior = mcd.as_posterior(model, guide, x, y)
+        >>> posterior.predict(torch.tensor([[1.0, 0.0]])).mean.round()
+        array([3.])
     """
     own: Model
     if isinstance(model, BNN):

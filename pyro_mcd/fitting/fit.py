@@ -34,31 +34,87 @@ _ABOUT_ROWS = "groups", "time_ordered", "sample_weight", "validation"
 @signature_of(_Arguments)
 @in_turn()
 def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
-    """Fit a Bayesian neural network to the rows of `x` and `y` by minibatch SVI.
+    r"""Fit a Bayesian neural network, or your own Pyro model, to the rows of `x` and `y`.
 
-        posterior = fit(x, y)
-        lower, upper = posterior.predict(x_new).interval(0.9)
+    Whatever you set is used as given. The rest is chosen by the log density of rows that are held
+    out from `x`, and `Posterior.settings` and `Posterior.tuning` show the result. Unless you name
+    a guide, a network or a model, the fit is dropout with curvature, whose uncertainty grows away
+    from the training rows.
 
-    What you set is used as given. The rest is chosen by held-out log density on these rows, and
-    `posterior.settings` and `posterior.tuning` show the result. Unless you name a guide, a network
-    or a model, it is dropout with curvature, whose uncertainty grows away from the training rows.
+    Training maximises the evidence lower bound (ELBO) by stochastic variational inference:
+
+    .. math::
+
+        \frac{N}{B} \sum_{n=1}^{B} \mathbb{E}_{q(w)} \log p(y_n \mid x_n, w)
+        - \mathrm{KL}(q \,\|\, p)
+
+    Here N is the number of rows, B is the size of a batch, q is the guide's distribution over the
+    weights w, and the KL divergence is from their prior.
+
+    Real targets and the inputs of the built-in network are standardised for training, and constant
+    input columns are ignored. All results are in your own units. If you press Ctrl-C, `fit`
+    returns what it has trained so far, without curvature. It changes neither your network, nor
+    Pyro's parameter store, nor the random states, nor torch's thread count.
 
     Args:
-        x: inputs, one row each: an array, a tensor or a DataFrame; with `net`, also a tuple or
-            dict of arrays. Or a `DataLoader` of inputs and targets.
-        y: targets. Floats regress; strings, booleans and categoricals classify. Integers classify
-            if there are two values, or they number up to 20 classes from 0 or 1. Or the name of the
-            target's column in `x`, or of its key in a loader's dicts ("labels" by default).
-            With `net`, each row's target may be an image or a sequence, of labels or numbers.
-        groups: a label for each row, or the name of a column of them, which is then no input.
-            Tuning holds out whole groups.
-        time_ordered: True if later rows come after earlier ones; or each row's time, or the name of
-            a column of times. Tuning then holds out the latest rows.
-        sample_weight: how many times each row counts, or the name of a column of that. A weight of
-            2 is the row twice, and 0 leaves it out.
+        x: the inputs, with one row for each example, as an array, a tensor or a DataFrame. With
+            `net`, it may also be a tuple or dict of arrays. It may instead be a `DataLoader` that
+            gives both inputs and targets.
+        y: the targets, of shape (rows,) or (rows, columns). It may instead be the name of their
+            column in `x`, or of their key in a loader's dicts, which is "labels" by default. With
+            `net`, each row's target may be an image or a sequence, of labels or of numbers.
+        groups: a label for each row, or the name of a column of labels, which is then not used as
+            an input. Tuning holds out whole groups.
+        time_ordered: True if the rows are in order of time. It may instead give each row's time,
+            or name a column of times. Tuning then holds out the latest rows.
+        sample_weight: how many times each row counts, or the name of a column that says so. A
+            weight of 2 counts the row twice, and 0 leaves it out.
         validation: a pair (x, y) or a `DataLoader`, on which tuning scores its candidates in place
-            of its own folds. `history` and `callback` get the fit's score on it.
+            of its own folds. `Posterior.history` and `callback` get the fit's score on it.
         {keywords}
+
+    Returns:
+        A `Posterior`, which predicts, exports to ArviZ and saves.
+
+    Raises:
+        DivergenceError: if the loss stops being finite.
+
+    Notes:
+        If you name no likelihood, floats are regressed, and strings, booleans and categoricals are
+        classified. Integers are classified if they have two distinct values, or if they number up
+        to 20 classes from 0 or 1, with no gap and at least two rows per class on average. Other
+        integers are regressed. A `Notice` says which way integers were read.
+
+        Each likelihood expects certain targets, and certain outputs from your own network:
+
+        - "gaussian" is for real targets, and takes one output for each column. `Gaussian` can fix
+          its noise.
+        - "student-t" is for real targets with outliers, and takes one output for each column.
+          `StudentT` sets its degrees of freedom.
+        - "heteroscedastic" and "heteroscedastic-t" are for real targets whose noise varies from
+          row to row. They take all the means, and then all the log scales.
+        - "categorical" is for one column of labels, and takes one logit for each class.
+        - "bernoulli" is for one or more columns of two labels, and takes one logit for each.
+        - "poisson" is for counts, and takes one log rate for each column.
+        - Your own subclass of `Likelihood` says what it takes. By default its targets are not
+          standardised.
+
+    Examples:
+        The plain call is `mcd.fit(x, y)`. These settings leave nothing to search for.
+
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.uniform(-2, 2, size=(200, 1))
+        >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+        >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+        >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+        >>> prediction = posterior.predict([[1.0], [10.0]])
+        >>> round(prediction.mean[0])  # The truth is 3.
+        3
+        >>> near, far = prediction.epistemic_std
+        >>> print(far > 3 * near)
+        True
     """
     path = keywords.get("checkpoint")
     is_first_release = path is not None and began_in_format_1(path)

@@ -67,7 +67,27 @@ class RowGuide(FittedGuide, AutoGuide):
         raise NotImplementedError
 
     def setup(self, *args: Any, **kwargs: Any) -> Self:
-        """Create the parameters, if they do not exist yet, given the model's arguments."""
+        """Create the guide's parameters, if they do not exist yet.
+
+        The first call of the guide does this too, and the guide of a `BNN` has them from the
+        start. You need it only to reach the parameters before training, as a torch optimiser does.
+
+        Args:
+            args, kwargs: the model's arguments.
+
+        Returns:
+            The guide itself.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import pyro, torch
+            >>> from pyro.distributions import Normal
+            >>> def model(y):
+            ...     pyro.sample("y", Normal(pyro.sample("mean", Normal(0.0, 1.0)), 1.0), obs=y)
+            >>> guide = mcd.AutoMeanField(model).setup(torch.tensor(1.0))
+            >>> len(list(guide.parameters()))  # A mean and a scale.
+            2
+        """
         if not self.is_set_up:
             sites = find_sites(self.model, args, kwargs, self.init_loc_fn)
             self._check_plates_and_scales(sites)
@@ -105,7 +125,14 @@ class RowGuide(FittedGuide, AutoGuide):
             )
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """Sample every latent site. Takes the model's arguments."""
+        """Sample every latent site. This is what calling the guide does.
+
+        Args:
+            args, kwargs: the model's arguments.
+
+        Returns:
+            A dict from each site's name to one draw, which has the site's shape.
+        """
         self.setup(*args, **kwargs)
         plates = {} if self.master is None else self.master().plates
         if self.create_plates is not None:
@@ -129,19 +156,61 @@ class RowGuide(FittedGuide, AutoGuide):
         return values
 
     def distributions(self) -> dict[str, Any]:
-        """The approximate posterior of each site, by name."""
+        """Give the approximate posterior of each site.
+
+        Returns:
+            A dict from each site's name to its Pyro distribution.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import torch
+            >>> guide = mcd.AutoDropout(mcd.BNN(torch.nn.Linear(3, 2)), drop_rate=0.25)
+            >>> q = guide.distributions()["net.weight"]
+            >>> type(q).__name__, q.sample().shape
+            ('RowMixture', torch.Size([2, 3]))
+        """
         self._require_setup()
         with poutine.block():
             return {factor.site.name: factor.forward() for factor in self._factors()}
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """The posterior median of every element, by site. It needs no arguments once set up."""
+        """Give the posterior median of every element of every site.
+
+        Args:
+            args, kwargs: the model's arguments, which are needed only before the guide is set up.
+
+        Returns:
+            A dict from each site's name to a tensor of the site's shape.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import torch
+            >>> guide = mcd.AutoDropout(mcd.BNN(torch.nn.Linear(3, 2)), drop_rate=0.25)
+            >>> guide.median()["net.weight"].shape
+            torch.Size([2, 3])
+        """
         return {site: values[0] for site, values in self.quantiles([0.5], *args, **kwargs).items()}
 
     def quantiles(self, quantiles: Sequence[float], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """The posterior quantiles of every element, by site, along a leading axis.
+        """Give posterior quantiles of every element of every site.
 
-        Those of a dropped weight are its mixture's, so a low or high one may be near zero.
+        Those of a weight that can be dropped are its mixture's, so a low or high one may be near
+        zero.
+
+        Args:
+            quantiles: the probabilities, each between 0 and 1.
+            args, kwargs: the model's arguments, which are needed only before the guide is set up.
+
+        Returns:
+            A dict from each site's name to a tensor of the site's shape, with a leading axis for
+            the quantiles.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import torch
+            >>> guide = mcd.AutoDropout(mcd.BNN(torch.nn.Linear(3, 2)), drop_rate=0.25)
+            >>> guide.quantiles([0.05, 0.5, 0.95])["net.bias"].shape
+            torch.Size([3, 2])
         """
         levels = [check_fraction("a quantile", float(level)) for level in quantiles]
         if args or kwargs:
@@ -150,13 +219,36 @@ class RowGuide(FittedGuide, AutoGuide):
         return {f.site.name: f.quantiles(levels) for f in self._factors()}
 
     def summary(self) -> pd.DataFrame:
-        """One row per site: its role, its family, and whether its scale is learned or fixed."""
+        """Show which distribution each site has been given.
+
+        Returns:
+            A DataFrame with a row for each site. It gives the site's `shape`, `plates` and `role`,
+            its `family`, whether its `scale` is learned, its `mean_scale` and its `drop_rate`.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import torch
+            >>> guide = mcd.AutoDropout(mcd.BNN(torch.nn.Linear(3, 2)), drop_rate=0.25)
+            >>> guide.summary()["family"].to_dict()
+            {'net.weight': 'row mixture', 'net.bias': 'Gaussian'}
+        """
         self._require_setup()
         rows = {factor.site.name: factor.describe() for factor in self._factors()}
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("site")
 
     def drop_rates(self) -> dict[str, float]:
-        """The current rate of each site that has one."""
+        """Give the current drop rates.
+
+        Returns:
+            A dict from the name of each site that has a rate to that rate.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import torch
+            >>> guide = mcd.AutoDropout(mcd.BNN(torch.nn.Linear(3, 2)), drop_rate=0.25)
+            >>> guide.drop_rates()
+            {'net.weight': 0.25}
+        """
         self._require_setup()
         return {f.site.name: f.snapshot().drop_rate.item() for f in self._factors() if f.drops}
 

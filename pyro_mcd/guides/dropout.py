@@ -18,25 +18,50 @@ DEFAULT_RATE = 0.05
 
 
 class AutoDropout(RowGuide):
-    """MC dropout as a guide for any Pyro model: each row of weights follows a `RowMixture`.
+    r"""MC dropout as a guide for any Pyro model.
 
-        guide = AutoDropout(model, drop_rate={"w1": 0.0, "w2": 0.1})
-        svi = SVI(model, guide, Adam({"lr": 0.01}), TraceMeanField_ELBO())
+    Each row w of a network's weight matrices follows a `RowMixture`, whose mean m is trained while
+    its rate p and its width σ stay fixed:
 
-    A network's weight matrices have their rows dropped: along the last axis, as in `x @ w`, or by
-    input unit where the matrix is a torch layer's weight. Its biases are narrow, and never dropped.
-    Every other latent variable gets a Gaussian with a learned scale. `summary()` shows which is
-    which, and docs/pyro.md has the rule.
+    .. math::
+
+        q(w) = (1 - p) \, \mathcal{N}(w; m, \sigma^2) + p \, \mathcal{N}(w; 0, \sigma^2)
+
+    A row is the weights that leave one input unit. It lies along the last axis of a matrix that is
+    used as `x @ w`, and along the first axis of a torch layer's weight. Biases are narrow and are
+    never dropped. Every other latent variable gets a Gaussian with a learned scale. The guide
+    tells these roles apart by what the model does with each site, and `summary` shows the result.
+
+    The parameters live on the guide and not in Pyro's store, so save them with `state_dict`.
 
     Args:
-        model: a Pyro model, hand-written or a `PyroModule`.
-        drop_rate: the probability of dropping a row, for all matrices or by site name. Matrices
-            that a mapping leaves out get 0.05. Naming a vector drops its elements one by one.
-        scale: σ, the fixed width of both Gaussians.
-        kl: "analytic" or "exact"; see `RowMixture`.
-        row_dims: by site name, the axes along which one row extends, to override the rule.
-        roles: by site name, "weight", "bias" or "latent", to override the rule.
-        create_plates, init_loc_fn: as for Pyro's autoguides.
+        model: a Pyro model, which may be a function, a `PyroModule` or a `BNN`.
+        drop_rate: p, the probability of dropping a row. Give one rate for all the matrices, or a
+            mapping by site name, in which case the other matrices get 0.05. If you name a vector,
+            its elements are dropped one by one.
+        scale: σ, the fixed standard deviation of both Gaussians.
+        kl: the form of the KL, which is "analytic" or "exact", as in `RowMixture`.
+        row_dims: a mapping from a site's name to the axes along which one of its rows extends. It
+            overrides the guide's own choice.
+        roles: a mapping from a site's name to "weight", "bias" or "latent". It overrides the
+            guide's own choice.
+        create_plates: a function of the model's arguments that returns its plates, as for Pyro's
+            autoguides. It is needed if the model is given the rows that a plate subsamples.
+        init_loc_fn: a function that gives each site its starting value, as for Pyro's autoguides.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import pyro, torch
+        >>> pyro.set_rng_seed(0)
+        >>> x = torch.randn(100, 2)
+        >>> y = 3 * x[:, 0] + 0.5 * torch.randn(100)
+        >>> model = mcd.BNN(torch.nn.Linear(2, 1), data_size=100)
+        >>> guide = mcd.AutoDropout(model, drop_rate=0.01)
+        >>> adam, elbo = pyro.optim.Adam({"lr": 0.03}), pyro.infer.TraceMeanField_ELBO()
+        >>> svi = pyro.infer.SVI(model, guide, adam, elbo)
+        >>> losses = [svi.step(x, y) for _ in range(300)]
+        >>> round(guide.median()["net.weight"][0, 0].item())  # The true slope is 3.
+        3
     """
 
     def __init__(
@@ -118,7 +143,10 @@ class AutoDropout(RowGuide):
         return Factor(site, self._scale, learn_scale=False)
 
     def rescale(self) -> None:
-        """Divide kept rows by 1 − p as `nn.Dropout` does, so that the mean is the old `loc`."""
+        """Divide the kept rows by 1 − p, in place, as `nn.Dropout` does.
+
+        The mean of each weight then equals what its kept value was before.
+        """
         rates = self.drop_rates()
         for factor in self._factors():
             factor.loc.data /= 1 - rates.get(factor.site.name, 0.0)

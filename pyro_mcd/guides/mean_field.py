@@ -10,15 +10,35 @@ from pyro_mcd.guides.sites import Initialiser, Site
 
 
 class AutoMeanField(RowGuide):
-    """An independent Gaussian for every weight: the row mixture with p = 0 and σ learned.
+    r"""A guide that gives every weight an independent Gaussian.
 
-    Unlike Pyro's `AutoNormal`, it has an analytic KL and starts where `AutoDropout` starts.
+    .. math::
+
+        q(w) = \prod_k \mathcal{N}(w_k; m_k, \sigma_k^2)
+
+    Both the means m and the standard deviations σ are trained. This is the `RowMixture` with a
+    drop rate of 0. Its KL from a Gaussian prior is analytic, and it starts where `AutoDropout`
+    starts, so the two can be compared fairly.
 
     Args:
-        model: a Pyro model, hand-written or a `PyroModule`.
+        model: a Pyro model, which may be a function, a `PyroModule` or a `BNN`.
         init_scale: the starting value of every σ. By default it is 0.001 for a network's weights
             and biases, and 0.1 for other latent variables.
-        create_plates, init_loc_fn: as for Pyro's autoguides.
+        create_plates, init_loc_fn: as for `AutoDropout`.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import pyro, torch
+        >>> pyro.set_rng_seed(0)
+        >>> x = torch.randn(100, 2)
+        >>> y = 3 * x[:, 0] + 0.5 * torch.randn(100)
+        >>> model = mcd.BNN(torch.nn.Linear(2, 1), data_size=100)
+        >>> guide = mcd.AutoMeanField(model)
+        >>> adam, elbo = pyro.optim.Adam({"lr": 0.03}), pyro.infer.TraceMeanField_ELBO()
+        >>> svi = pyro.infer.SVI(model, guide, adam, elbo)
+        >>> losses = [svi.step(x, y) for _ in range(300)]
+        >>> round(guide.median()["net.weight"][0, 0].item())  # The true slope is 3.
+        3
     """
 
     def __init__(

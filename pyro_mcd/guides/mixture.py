@@ -11,10 +11,37 @@ from pyro_mcd.guides.sites import Initialiser, Site
 
 
 class AutoMixture(AutoDropout):
-    """The whole family: σ learned per weight, a rate learned per site, and the exact KL.
+    r"""A guide that learns both a standard deviation for each weight and a rate for each site.
 
-    Mean-field (p → 0) and dropout (σ → 0) are its limits, and its ELBO is a true bound that can
-    stand beside mean-field's.
+    .. math::
+
+        q(w) = (1 - p) \, \mathcal{N}(w; m, \sigma^2) + p \, \mathcal{N}(w; 0, \sigma^2)
+
+    Here w is one row of weights, and its mean m, its standard deviations σ and the rate p are all
+    trained. Mean-field is the limit as p goes to 0, and dropout is the limit as σ does. The guide
+    uses the exact KL, so its ELBO is a true bound, and can be compared with that of mean-field.
+
+    Args:
+        model: a Pyro model, which may be a function, a `PyroModule` or a `BNN`.
+        drop_rate: the rate to start from, for all the matrices or by site name. A rate of 0 is not
+            learned.
+        init_scale: the starting value of σ for a network's weights and biases.
+        row_dims, roles, create_plates, init_loc_fn: as for `AutoDropout`.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import pyro, torch
+        >>> pyro.set_rng_seed(0)
+        >>> x = torch.randn(100, 2)
+        >>> y = 3 * x[:, 0] + 0.5 * torch.randn(100)
+        >>> model = mcd.BNN(torch.nn.Linear(2, 1), data_size=100)
+        >>> guide = mcd.AutoMixture(model, drop_rate=0.3, init_scale=0.001)
+        >>> adam, elbo = pyro.optim.Adam({"lr": 0.03}), pyro.infer.TraceMeanField_ELBO()
+        >>> svi = pyro.infer.SVI(model, guide, adam, elbo)
+        >>> losses = [svi.step(x, y) for _ in range(300)]
+        >>> learned = guide.summary().loc["net.weight"]
+        >>> print(learned["drop_rate"] < 0.3, learned["mean_scale"] > 0.001)
+        True True
     """
 
     def __init__(

@@ -120,20 +120,75 @@ class _Estimator(BaseEstimator):
 
 
 class MCDRegressor(RegressorMixin, _Estimator):
-    """A Bayesian neural network for `Pipeline` and `GridSearchCV`.
+    """A Bayesian neural network as a scikit-learn regressor, for `Pipeline` and `GridSearchCV`.
 
-    Its parameters are those of `fit`, with fixed defaults since the search is usually yours. One
-    that is None is tuned. `net` replaces `hidden`, and those that a guide has no use for are
-    ignored. `lengthscale="auto"` trains with l = 1, and leaves the curvature's prior to the
-    evidence. `posterior_` is the fitted `Posterior`.
+    It passes scikit-learn's estimator checks. Its parameters are the main keywords of
+    `pyro_mcd.fit`, but their defaults are fixed, since the search is usually yours. Set `hidden`,
+    `drop_rate`, `lengthscale`, `likelihood` or `steps` to None, and it is tuned instead. A
+    parameter that the guide has no use for is ignored.
+
+    Args:
+        hidden: the widths of the hidden layers.
+        net: your own network, which replaces `hidden`.
+        activation: the activation of the hidden layers, which is ReLU by default.
+        guide: a guide's name, or a function from a model to a guide. By default it is dropout.
+        curvature: whether to add the curvature, or its structure. By default it is added unless
+            you name a guide or a network.
+        drop_rate: one rate, a pair (input layer, later layers), or a mapping by site name.
+        lengthscale: l, of the prior N(0, I / l²). "auto" trains with l = 1, and leaves the
+            curvature's prior to the evidence.
+        likelihood: a name or a `Likelihood`. "auto" is Gaussian here, and categorical in
+            `MCDClassifier`.
+        ensemble: how many independent fits to mix.
+        steps: how many Adam steps to take.
+        batch_size, learning_rate, standardise, device: as for `pyro_mcd.fit`.
+        draws: how many posterior draws each prediction takes.
+        random_state: an integer, a `RandomState` or None, from which the seed of the fit is drawn.
+
+    Attributes:
+        posterior_: the fitted `Posterior`.
+        seed_: the seed that fitting and prediction use.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.uniform(-2, 2, size=(200, 1))
+        >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+        >>> regressor = mcd.MCDRegressor(steps=300).fit(x, y)
+        >>> mean, std = regressor.predict([[-1.0], [1.0]], return_std=True)
+        >>> mean.round(), std.shape
+        (array([-3.,  3.]), (2,))
+        >>> from sklearn.model_selection import GridSearchCV
+        >>> GridSearchCV(regressor, {"drop_rate": [0.01, 0.6]}, cv=2).fit(x, y).best_params_
+        {'drop_rate': 0.01}
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the network.
+
+        Args:
+            X: the inputs, of shape (rows, features). They may be an array, a sparse matrix, or a
+                DataFrame, which may have categories, dates and gaps.
+            y: the targets, of shape (rows,) or (rows, columns).
+            sample_weight: how many times each row counts, of shape (rows,).
+
+        Returns:
+            The estimator itself.
+        """
         X, y = self._validated(X, y, y_numeric=True, multi_output=True)
         return self._fit(X, y.astype(np.float64), sample_weight, "gaussian")
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The mean and, with `return_std`, the standard deviation of a new observation."""
+        """Predict the targets of new rows.
+
+        Args:
+            X: the new rows, of shape (rows, features).
+            return_std: whether to return the standard deviation of a new observation too.
+
+        Returns:
+            The mean, which is shaped like the targets, or else the pair (mean, std).
+        """
         mean, std = self._predict(X, "mean", "std")
         return (mean, std) if return_std else mean
 
@@ -144,16 +199,69 @@ class MCDRegressor(RegressorMixin, _Estimator):
 
 
 class MCDClassifier(ClassifierMixin, _Estimator):
-    """The classifier that goes with `MCDRegressor`, and has the same parameters."""
+    """A Bayesian neural network as a scikit-learn classifier, for `Pipeline` and `GridSearchCV`.
+
+    It passes scikit-learn's estimator checks, and has the same parameters and defaults as
+    `MCDRegressor`.
+
+    Args:
+        hidden, net, activation: the network, as for `MCDRegressor`.
+        guide, curvature, drop_rate, lengthscale, ensemble: the posterior, as for `MCDRegressor`.
+        likelihood: a name or a `Likelihood`. "auto" is categorical.
+        steps, batch_size, learning_rate, standardise: the training, as for `MCDRegressor`.
+        draws, device, random_state: as for `MCDRegressor`.
+
+    Attributes:
+        classes_: the class labels, in the order of the columns of `predict_proba`.
+        posterior_: the fitted `Posterior`.
+        seed_: the seed that fitting and prediction use.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> from sklearn.datasets import load_iris
+        >>> x, y = load_iris(return_X_y=True)
+        >>> classifier = mcd.MCDClassifier(steps=300).fit(x[::2], y[::2])
+        >>> classifier.score(x[1::2], y[1::2]) > 0.9
+        True
+        >>> classifier.predict_proba(x[:5]).shape
+        (5, 3)
+    """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the network.
+
+        Args:
+            X: the inputs, of shape (rows, features). They may be an array, a sparse matrix, or a
+                DataFrame, which may have categories, dates and gaps.
+            y: the labels, of shape (rows,).
+            sample_weight: how many times each row counts, of shape (rows,).
+
+        Returns:
+            The estimator itself.
+        """
         X, y = self._validated(X, y)
         check_classification_targets(y)
         self.classes_ = self._fit(X, y, sample_weight, "categorical").posterior_.classes
         return self
 
     def predict_proba(self, X: Any) -> Array:
+        """Predict the class probabilities of new rows, averaged over the posterior's draws.
+
+        Args:
+            X: the new rows, of shape (rows, features).
+
+        Returns:
+            An array of shape (rows, classes), in the order of `classes_`.
+        """
         return self._predict(X, "probs")[0]
 
     def predict(self, X: Any) -> Array:
+        """Predict the most probable class of new rows.
+
+        Args:
+            X: the new rows, of shape (rows, features).
+
+        Returns:
+            The labels, of shape (rows,).
+        """
         return self._predict(X, "labels")[0]

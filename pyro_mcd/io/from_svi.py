@@ -40,33 +40,36 @@ def from_svi(
     seed: int = 0,
     **kwargs: Any,
 ) -> Any:
-    """ArviZ data for any Pyro model and a guide that has been trained for it.
+    """Make ArviZ data from any Pyro model and a guide that has been trained for it.
 
-    Plates become named dimensions, and one that subsamples is taken whole. Predictive draws are
-    always new, even though the targets are among the arguments.
+    Plates become named dimensions, and a plate that subsamples is taken whole. The predictive
+    draws are always new, even though the targets are among the model's arguments.
 
     Args:
-        model, guide: as they were given to `SVI`. Neither is changed.
-        args, kwargs: the model's arguments, with its observations.
-        draws: how many to take from the guide, and as many from the prior.
-        seed: fixes the draws. Global random states are left as they were.
+        model, guide: the two as they were given to `SVI`. Neither is changed.
+        args, kwargs: the model's arguments, including its observations.
+        draws: how many draws to take from the guide. As many are taken from the prior.
+        seed: the seed of the draws. Global random states are left as they were.
 
     Returns:
-        An `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x. `posterior` and `prior`
-        have the latent and deterministic sites. `posterior_predictive`, `prior_predictive`,
-        `log_likelihood` and `observed_data` have the observed ones.
+        An `InferenceData` under ArviZ 0.23, or a `DataTree` under ArviZ 1.x. The groups `posterior`
+        and `prior` hold the latent and deterministic sites. The groups `posterior_predictive`,
+        `prior_predictive`, `log_likelihood` and `observed_data` hold the observed sites. Whatever
+        is drawn has the dimensions chain and draw, followed by the site's own.
 
     Examples:
-        >>> import pyro, torch, pyro.distributions as dist
+        >>> import pyro_mcd as mcd
+        >>> import pyro, torch
+        >>> from pyro.distributions import Normal
         >>> def model(y):
-        ...     mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        ...     mean = pyro.sample("mean", Normal(0.0, 1.0))
         ...     with pyro.plate("patient", len(y)):
-        ...         pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
+        ...         pyro.sample("y", Normal(mean, 1.0), obs=y)
         >>> y, guide = torch.randn(20), mcd.AutoMeanField(model)
         >>> svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({}), pyro.infer.Trace_ELBO())
         >>> losses = [svi.step(y) for _ in range(10)]
-        >>> mcd.from_svi(model, guide, y, draws=50).log_likelihood["y"].dims
-        ('chain', 'draw', 'patient')
+        >>> dict(mcd.from_svi(model, guide, y, draws=50).log_likelihood["y"].sizes)
+        {'chain': 1, 'draw': 50, 'patient': 20}
     """
     draws, seed = check_count("draws", draws), check_count("seed", seed, minimum=0)
     run = partial(model, *args, **kwargs)

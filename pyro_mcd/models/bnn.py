@@ -42,27 +42,47 @@ SLOW_VMAP_WARNING = "There is a performance drop because we have not yet impleme
 
 
 class BNN(Model):
-    """The Pyro model w ~ N(0, I / l²), y ~ likelihood(net(x; w)), called as `model(x, y)`.
+    r"""A network, a Gaussian prior on its weights and a likelihood, together as one Pyro model.
 
-        model = BNN(net, lengthscale=1.0, likelihood="gaussian", data_size=len(x))
-        svi = SVI(model, AutoDropout(model), Adam({"lr": 0.01}), TraceMeanField_ELBO())
-        svi.step(x_batch, y_batch)
+    .. math::
 
-    Its latent sites are named after the network's parameters, as in "net.0.weight". The observed
-    site is "y", of shape (rows, columns), or (rows,) for classes, or that of a dense target.
-    It returns the network's output, with means and log rates in the targets' units. `x` is a
-    tensor, or a tuple or dict of the network's arguments.
+        w \sim \mathcal{N}(0, I / l^2), \quad y_n \sim p(y \mid \mathrm{net}(x_n; w))
+
+    Here w is the network's weights and biases, and p is the likelihood. Use this class to train
+    with Pyro's own `SVI`. `fit` builds one for you, which is `Posterior.model`.
+
+    The model is called as `model(x, y)`. Its latent sites are named "net." plus the name of a
+    parameter, as in "net.0.weight". Its observed site is "y".
 
     Args:
         net: any module that maps a batch of rows to a batch of outputs. It is copied.
-        lengthscale: l, for all sites or by site name (1 for the rest), or "learned" to fit one
-            per site by the ELBO.
-        likelihood: a name or a `Likelihood`.
+        lengthscale: l. Give one value for all the sites, or a mapping by site name, in which case
+            the others get 1. "learned" fits one value for each site by the ELBO.
+        likelihood: one of the names that `fit` takes, or a `Likelihood`.
         data_size: N, the number of training rows. A minibatch of B rows then counts N/B times.
-        layers: which layers are random: "all", "last" (here, the last one declared), or names,
-            patterns such as "encoder.*.fc", and types. The others get point estimates.
-        class_axis: where a dense output has its classes. By default the first `y` shows it.
-        ignore_index: the label that plays no part in the likelihood. In a dense real target, NaN.
+        layers: which layers are random. Give "all", or "last" for the last one that is declared,
+            or a list of names, patterns such as `encoder.*.fc`, and types. The other layers get
+            point estimates.
+        class_axis: the axis on which an image or a sequence of outputs has its classes. By default
+            it is found from the shape of the first `y`.
+        ignore_index: the label that plays no part in the likelihood. In an image or a sequence of
+            real targets, NaN is ignored instead.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import pyro, torch
+        >>> pyro.set_rng_seed(0)
+        >>> x = torch.randn(100, 2)
+        >>> y = 3 * x[:, 0] + 0.5 * torch.randn(100)
+        >>> model = mcd.BNN(torch.nn.Linear(2, 1), data_size=100)
+        >>> list(model.sites)
+        ['net.weight', 'net.bias']
+        >>> guide = mcd.AutoDropout(model)
+        >>> adam, elbo = pyro.optim.Adam({"lr": 0.03}), pyro.infer.TraceMeanField_ELBO()
+        >>> svi = pyro.infer.SVI(model, guide, adam, elbo)
+        >>> losses = [svi.step(x, y) for _ in range(300)]
+        >>> losses[-1] < losses[0]
+        True
     """
 
     fixed_prior_scales: Tensor
@@ -123,7 +143,12 @@ class BNN(Model):
                 fix_padding(layer)  # type: ignore[arg-type]
 
     def summary(self) -> pd.DataFrame:
-        """What each of the network's parameters got, and why."""
+        """Show how each of the network's parameters is treated.
+
+        Returns:
+            A DataFrame with a row for each parameter. It gives its `layer`, its `shape`, its
+            `treatment`, how many `rows` it has, and `why`.
+        """
         return summary_table(self.net, self.roles)
 
     def summary_under(self, guide: FittedGuide, per_example: Sequence[str] | None) -> pd.DataFrame:
@@ -227,6 +252,17 @@ class BNN(Model):
         return [t for t in (*self.parameters(), *self.buffers()) if id(t) not in unused]
 
     def forward(self, x: Batch, y: Tensor | None = None) -> Tensor:
+        """Sample the weights, run the network, and observe or sample the targets.
+
+        Args:
+            x: a batch of inputs, as a tensor, or as a tuple or dict of the network's arguments.
+            y: the targets, or None to sample them. The site "y" has the shape (rows, columns), or
+                (rows,) for classes, or that of the images or sequences.
+
+        Returns:
+            The network's output, of shape (rows, outputs) for a table of targets. Means and log
+            rates are in the targets' units.
+        """
         weights = self._sample_weights()
         # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
         predicting = poutine.get_mask() is False

@@ -72,12 +72,31 @@ REGISTERED: dict[type, Rule] = {}
 
 
 def register_layer(layer_type: type[nn.Module], **row_axes: int | tuple[int, ...]) -> None:
-    """Make a type of layer random, by naming the axes along which each parameter's rows extend.
+    """Make your own type of layer random, by saying where the rows of its parameters lie.
 
-        register_layer(Affine, weight=-1, bias=())       # for x @ weight + bias
+    A row is all the weights that leave one input, which are kept or dropped together. The rule
+    holds for the rest of the process, and subclasses of the layer inherit it.
 
-    A row is all the weights that leave one input. A parameter with no axes is never dropped, and
-    one that is not named gets a point estimate. Subclasses inherit the rule.
+    Args:
+        layer_type: the layer's class, which is a subclass of `torch.nn.Module`.
+        row_axes: for each parameter's name, the axis or axes along which one row extends. A
+            parameter that is given `()` is random, but is never dropped. One that is not named
+            gets a point estimate.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import torch
+        >>> class Affine(torch.nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.weight = torch.nn.Parameter(torch.randn(3, 2))
+        ...         self.bias = torch.nn.Parameter(torch.zeros(2))
+        ...
+        ...     def forward(self, x):
+        ...         return x @ self.weight + self.bias
+        >>> mcd.register_layer(Affine, weight=-1, bias=())
+        >>> mcd.BNN(Affine()).summary()["rows"].to_dict()
+        {'weight': 3, 'bias': 0}
     """
     if not (isinstance(layer_type, type) and issubclass(layer_type, nn.Module)):
         raise TypeError(f"layer_type must be a subclass of torch.nn.Module, got {layer_type!r}")

@@ -13,10 +13,28 @@ from pyro_mcd.predictive.prediction import Prediction
 
 
 class Conformal:
-    """Intervals and sets whose coverage is guaranteed, however wrong the model is.
+    r"""Intervals and sets of classes whose coverage is guaranteed, however wrong the model is.
 
-    The guarantee is on average over new rows, and holds if they are exchangeable with the
-    calibration rows, which must have played no part in fitting.
+    You get one from `Posterior.conformal`. The guarantee is on average over new rows, and holds if
+    they are exchangeable with the calibration rows, which must have played no part in fitting.
+
+    Each of the n calibration rows gets a score. The threshold c is the k-th smallest score, where
+
+    .. math::
+
+        k = \lceil (n + 1) \cdot \mathrm{level} \rceil
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> x = np.linspace(-2, 2, 100)[:, None]
+        >>> y = np.where(x[:, 0] > 0, "warm", "cold")
+        >>> settings = dict(hidden=(20,), drop_rate=0.05, lengthscale=1.0, steps=200)
+        >>> posterior = mcd.fit(x, y, guide="dropout", **settings)
+        >>> x_new = np.random.default_rng(0).uniform(-2, 2, size=(100, 1))
+        >>> conformal = posterior.conformal(x_new, np.where(x_new[:, 0] > 0, "warm", "cold"))
+        >>> conformal.class_sets([[-2.0], [2.0]], level=0.9).tolist()
+        [[True, False], [False, True]]
     """
 
     def __init__(
@@ -40,7 +58,17 @@ class Conformal:
         self._scores = np.sort(scores, axis=0)
 
     def interval(self, x: Any, level: float = 0.9) -> tuple[Array, Array]:
-        """mean ± c · std, with c set so that each target column is covered at least this often."""
+        """Give the interval mean ± c · std for each new row, if the targets are numbers.
+
+        A row's score is its absolute error over its std, and each target column has its own c.
+
+        Args:
+            x: the new rows.
+            level: the least probability with which the interval holds the target.
+
+        Returns:
+            The pair (lower, upper), each an array shaped like the targets.
+        """
         if self._targets.classes is not None:
             raise ValueError("interval is for numeric targets; a classifier has class_sets")
         prediction = self._predict(x)
@@ -48,7 +76,17 @@ class Conformal:
         return prediction.mean - reach, prediction.mean + reach
 
     def class_sets(self, x: Any, level: float = 0.9) -> Array:
-        """Booleans, (rows, classes): a set that holds the true class at least this often."""
+        """Give the set of classes whose probability is at least −c, for each new row.
+
+        A row's score is minus the probability of its true class.
+
+        Args:
+            x: the new rows.
+            level: the least probability with which the set holds the true class.
+
+        Returns:
+            Booleans of shape (rows, classes), in the order of `Posterior.classes`.
+        """
         if self._targets.classes is None:
             raise ValueError("class_sets is for classifiers; a regression has interval")
         return -self._predict(x).probs <= self._threshold(level)

@@ -42,16 +42,34 @@ from pyro_mcd.settings.settings import Settings
 
 @takes_turns
 class Posterior:
-    """What `fit` returns: one or more trained Pyro models and guides, mixed at prediction.
+    """A fitted model, which predicts, exports to ArviZ and saves.
 
-    Any number of threads may use it, and they take turns.
+    You get one from `fit`, `load`, `adopt` or `as_posterior`, and do not construct it yourself. It
+    holds one or more trained Pyro models with their guides, and its predictions are a mixture of
+    these members. Any number of threads may use it, and they take turns.
 
     Attributes:
-        members: the (model, guide) pair of each fit in the ensemble.
-        settings: every setting that was used, whether given or chosen.
-        tuning: what was tried in choosing them, or None if nothing was left to choose.
-        records: how each member was trained: its `mode`, `seconds` and `compile_seconds`.
-        convergence: for NUTS, its `r_hat`, `effective_draws` and `divergences`; otherwise None.
+        settings: every setting that was used, whether you gave it or tuning chose it. Each is an
+            attribute with the name of its keyword in `fit`.
+        tuning: what the search tried, or None if nothing was left to choose. Its `table` has a
+            row for each candidate.
+        members: the (model, guide) pair of each fit in the ensemble. The Gaussian process has none.
+        records: how each member was trained, as its `mode`, `seconds` and `compile_seconds`.
+        convergence: for NUTS, its `r_hat`, `effective_draws` and `divergences`. It is None for
+            every other guide.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.uniform(-2, 2, size=(200, 1))
+        >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+        >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+        >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+        >>> posterior.settings.guide, posterior.settings.curvature
+        ('dropout', 'full')
+        >>> posterior.predict(x[:5]).mean.shape
+        (5,)
     """
 
     def __init__(self, fit: Fit) -> None:
@@ -67,47 +85,74 @@ class Posterior:
     def model(self) -> Any:
         """The first member's Pyro model, called as `model(x, y)` on the tensors of `encode`.
 
-        It takes, observes and returns the user's units: see `BNN`. A hand-written model returns
-        what it always did.
+        For a network it is a `BNN` that takes, observes and returns your own units. A hand-written
+        model returns what it always did.
         """
         return self._fit.member().model
 
     @property
     def guide(self) -> Any:
-        """The first member's Pyro guide."""
+        """The first member's Pyro guide.
+
+        A guide from elsewhere, such as Pyro's `AutoNormal`, is wrapped so that it has a parameter
+        store of its own, and `guide.inner` is the original. The curvature is not part of the
+        guide, since it does not act through the network's weights.
+        """
         return self._fit.member().guide
 
     @property
     def curvature(self) -> Curvature | None:
-        """The first member's `structure`, `prior_precision` and `effective_parameters`, if any."""
+        """The first member's curvature, or None if the fit has none.
+
+        Its `structure` is "full", "low-rank" or "diagonal". Its `prior_precision` is λ, or None
+        if each site has its own. Its `effective_parameters` counts the directions in the space of
+        weights that the training rows determine. `with_curvature` gives the equations.
+        """
         return next(iter(self._fit.curvatures), None)
 
     @property
     def classes(self) -> Array | None:
-        """The class labels, in the order of `Prediction.probs`; None for numeric targets."""
+        """The class labels, in the order of `Prediction.probs`, or None for numeric targets."""
         return self.targets.classes
 
     @property
     def columns(self) -> dict[str, str]:
-        """The named columns that are used, each as "number", "boolean", "date" or "category"."""
+        """How each named input column was read, as "number", "boolean", "date" or "category".
+
+        It is empty if the inputs had no column names.
+        """
         if isinstance(self.inputs, ArrayInputs):
             return dict.fromkeys(self.inputs.names or (), "number")
         return {column.name: column.kind for column in self.inputs.columns}
 
     @property
     def standardised(self) -> dict[str, bool]:
-        """Whether the network sees "x", and "y", with mean 0 and spread 1."""
+        """Whether the network sees "x", and whether it sees "y", with mean 0 and spread 1."""
         return self._fit.standardised()
 
     @property
     def interrupted(self) -> bool:
+        """Whether Ctrl-C cut the training short."""
         return any(record.interrupted for record in self.records)
 
     @property
     def history(self) -> pd.DataFrame:
-        """The ELBO's two terms at each step of each member, for the whole training set.
+        """The course of training, as a DataFrame with a row for each step of each member.
 
-        A fit with `validation` also has `validation_log_density`, per row, at some of the steps.
+        The columns are `member`, `step`, `log_likelihood` and `kl`. The last two are the ELBO's
+        terms, scaled to the whole training set. A fit with `validation` also has the column
+        `validation_log_density`, which is a mean over rows and is filled at some of the steps.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+            >>> list(posterior.history.columns), len(posterior.history)
+            (['member', 'step', 'log_likelihood', 'kl'], 300)
         """
         tables = [
             pd.DataFrame(record.terms, columns=["log_likelihood", "kl"]).assign(
@@ -129,29 +174,82 @@ class Posterior:
 
     @property
     def tau(self) -> float | Array:
-        """The first member's noise precision in the targets' units, for a Gaussian likelihood."""
+        """The first member's noise precision τ, which is one over the variance of the noise.
+
+        It is in the targets' units, and only a Gaussian likelihood has it. It is a float for one
+        target column, and an array of shape (columns,) for several.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> posterior = mcd.fit(x, y, guide="gp")
+            >>> round(posterior.tau**-0.5, 1)
+            0.5
+        """
         precision = self._fit.noise_precision().numpy()
         return precision.item() if precision.size == 1 else precision
 
     @property
     def log_marginal_likelihood(self) -> float:
-        """For the GP: log p(y | x) of the training rows, in the targets' units."""
+        """The Gaussian process's log p(y | x) of the training rows, in the targets' units.
+
+        Only a fit with `guide="gp"` has it.
+        """
         return self._fit.log_marginal_likelihood()
 
     @property
     def parameter_count(self) -> int:
-        """How many numbers were trained, over all members."""
+        """How many numbers were trained, over all the members."""
         return self._fit.parameter_count()
 
     def summary(self) -> pd.DataFrame:
-        """What each of the network's parameters got, and why; or the GP's hyperparameters."""
+        """Show how each parameter of the model was treated.
+
+        Returns:
+            A DataFrame. For a network it has a row for each parameter, with its shape, its
+            treatment, its drop rate and the reason. For a hand-written model it has a row for each
+            latent site, and for the Gaussian process the hyperparameters of each target column.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+            >>> posterior.summary()["drop_rate"].round(2).tolist()  # Two weights and their biases.
+            [0.01, 0.0, 0.01, 0.0]
+        """
         return self._fit.summary()
 
     def mean_network(self, member: int = 0) -> nn.Module:
-        """One member's network with its mean weights, as a torch module that needs no Pyro.
+        """Make an ordinary torch module that has one member's mean weights.
 
-        It takes and gives your units: means, logits or log rates. That approximates the
-        predictive mean, which averages over networks and not over weights.
+        Its output only approximates the predictive mean, which averages over networks and not
+        over weights. A hand-written model and the Gaussian process have no such network.
+
+        Args:
+            member: the position of the member in the ensemble.
+
+        Returns:
+            A module that needs no Pyro. It maps inputs in your units, such as `encode` gives, to
+            means in your units, logits or log rates, of shape (rows, outputs).
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+            >>> output = posterior.mean_network()(posterior.encode([[1.0]]))
+            >>> output.shape, round(output.item())
+            (torch.Size([1, 1]), 3)
         """
         chosen = self._fit.member(member)
         model, guide = as_network(chosen.model, "mean_network"), chosen.guide
@@ -159,37 +257,116 @@ class Posterior:
         return plain_network(model, means, self.targets.columns)
 
     def encode(self, x: Any) -> Any:
-        """`x` as the tensors that `model` and `mean_network()` take, on their device."""
+        """Turn rows into the tensors that `model`, `mean_network` and `sample_functions` take.
+
+        Args:
+            x: rows in the form that `fit` was given. A table's categories, dates and gaps are
+                encoded as they were in training.
+
+        Returns:
+            A tensor on the model's device, which for a table has the shape (rows, features). If
+            the network takes a tuple or dict of tensors, the result is one too.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+            >>> posterior.encode(x[:5]).shape
+            torch.Size([5, 1])
+        """
         return self.model.as_argument(to_device(self.inputs.encode(x), self.model.device))
 
     def predict(self, x: Any, draws: int = 500, seed: int = 0) -> Prediction:
-        """The predictive distribution of new rows, from `draws` sets of weights."""
+        r"""Give the predictive distribution of new rows.
+
+        It is an equal mixture over T draws of the weights, with any curvature included:
+
+        .. math::
+
+            p(y \mid x) \approx \frac{1}{T} \sum_{t=1}^{T} p(y \mid x, w_t), \quad w_t \sim q
+
+        Args:
+            x: the new rows, in the form that `fit` was given, or a `DataLoader` of arrays. The
+                columns of a DataFrame are matched by name.
+            draws: T, the number of draws. Each is one set of weights for all the rows.
+            seed: the seed of the draws. The same seed gives the same prediction.
+
+        Returns:
+            A `Prediction`, whose results are computed when you first ask for them. If the targets
+            are images or sequences, it is a `.DensePrediction`.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+            >>> posterior.predict([[-1.0], [1.0]]).mean.round()
+            array([-3.,  3.])
+        """
         return self._predict(x, draws, seed, prior=False)
 
     def predict_prior(self, x: Any, draws: int = 500, seed: int = 0) -> Prediction:
-        """The same with weights from the prior, and the fitted observation noise."""
+        """Give the predictive distribution of rows when the weights come from their prior.
+
+        The observation noise has no prior, so it stays as it was fitted.
+
+        Args:
+            x, draws, seed: as for `predict`.
+
+        Returns:
+            A `Prediction`, with the same shapes as that of `predict`.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+            >>> before, after = posterior.predict_prior(x), posterior.predict(x)
+            >>> print((before.epistemic_std > after.epistemic_std).all())
+            True
+        """
         return self._predict(x, draws, seed, prior=True)
 
     @torch.inference_mode(False)
     def sample_functions(self, n: int, seed: int = 0) -> nn.Module:
-        """`n` fixed draws of the predictive mean, with the curvature and every member included.
+        """Draw fixed functions from the posterior, for Thompson sampling or optimisation.
 
-        An input gets the same output in any call or batch, and gradients reach it.
+        Each is one draw of the predictive mean, and the draws include the curvature and every
+        member. An input gets the same output in any call or batch, and gradients reach it.
 
         Args:
             n: how many functions to draw.
-            seed: fixes them.
+            seed: the seed of the draws.
 
         Returns:
-            A module from a tensor (rows, features) in your units, such as `encode` gives, to
-            (n, rows) or (n, rows, outputs). Classes have logits. `torch.export` takes it.
+            A torch module, which `torch.export` accepts. It maps a tensor of shape (rows,
+            features) in your units, such as `encode` gives, to one of shape (n, rows) or (n, rows,
+            outputs). For classes, the outputs are logits.
 
         Examples:
-            >>> import torch
-            >>> x = torch.randn(30, 2)
-            >>> functions = mcd.fit(x, x[:, 0], guide="gp").sample_functions(8)
-            >>> functions(torch.zeros(5, 2)).shape
-            torch.Size([8, 5])
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+            >>> functions = posterior.sample_functions(4)
+            >>> candidates = posterior.encode([[-1.0], [1.5], [0.0]])
+            >>> functions(candidates).shape
+            torch.Size([4, 3])
+            >>> functions(candidates).argmax(1)  # The best candidate under each function.
+            tensor([1, 1, 1, 1])
         """
         each = self._fit.functions(check_count("n", n), check_count("seed", seed, minimum=0))
         example = self.inputs.example()
@@ -197,17 +374,29 @@ class Posterior:
         return Functions(each, self.targets, parts(example)[0].shape[1] if is_table else None)
 
     def to_botorch(self, draws: int = 128, seed: int = 0) -> Any:
-        """This posterior as a model for BoTorch's Monte Carlo acquisition functions.
+        """Make a model of this posterior for BoTorch's Monte Carlo acquisition functions.
 
-        At any points it is the Gaussian with the mean and covariance of the function's draws.
+        At any set of points, the model is the Gaussian with the mean and covariance of the drawn
+        functions. It needs BoTorch, a table of inputs, and numbers as targets.
 
         Args:
-            draws: how many of `sample_functions` it holds.
-            seed: fixes them.
+            draws: how many functions from `sample_functions` the model holds.
+            seed: the seed of those draws.
 
         Returns:
-            A `botorch.models.model.Model` with one output for each target column. It needs the
-            `botorch` extra.
+            A `botorch.models.model.Model` with one output for each target column.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+            >>> model = posterior.to_botorch()
+            >>> model.posterior(posterior.encode([[-1.0], [1.0]])).mean.round().tolist()
+            [[-3.0], [3.0]]
         """
         if not self.inputs.is_table or self.targets.layout or self.targets.classes is not None:
             raise ValueError("BoTorch needs a table of inputs, and numbers as targets")
@@ -218,18 +407,71 @@ class Posterior:
         return model_class(self.sample_functions(draws, seed), draws, self.targets.columns)
 
     def conformal(self, x: Any, y: Any, draws: int = 500, seed: int = 0) -> Conformal:
-        """Calibrate intervals or class sets on rows that `fit` has not seen."""
+        """Calibrate intervals or sets of classes, so that their coverage is guaranteed.
+
+        The guarantee holds on average over new rows, however wrong the model is. It needs
+        calibration rows that `fit` never saw, and that are exchangeable with the new ones.
+
+        Args:
+            x, y: the calibration rows and their targets.
+            draws, seed: as for `predict`.
+
+        Returns:
+            A `.Conformal`, whose `interval` and `class_sets` take new rows.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> posterior = mcd.fit(x[:100], y[:100], guide="gp")
+            >>> lower, upper = posterior.conformal(x[100:], y[100:]).interval([[1.0]], 0.9)
+            >>> lower.round(), upper.round()
+            (array([2.]), array([4.]))
+        """
         x, y = labelled(x, y)
         return Conformal(partial(self.predict, draws=draws, seed=seed), self.targets, x, y)
 
     def to_arviz(
         self, x: Any, y: Any = None, *, draws: int = 500, seed: int = 0, weights: bool = False
     ) -> Any:
-        """Predictions for `x` as ArviZ data: an `InferenceData` in 0.23, a `DataTree` in 1.x.
+        """Export the predictions for some rows as ArviZ data.
 
-        It has the posterior and prior predictive and the inputs; with `y`, the observed data and
-        pointwise log-likelihood; and with `weights`, every weight's draws from the guide. A
-        hand-written model's other latent variables are always there, with its plates as dimensions.
+        Args:
+            x: the rows to predict.
+            y: their targets. Without them there is no observed data and no log-likelihood.
+            draws, seed: as for `predict`.
+            weights: whether to add the guide's draws of every weight to the `posterior` group.
+                The curvature is part of every prediction, but not of these weights.
+
+        Returns:
+            An `InferenceData` under ArviZ 0.23, or a `DataTree` under ArviZ 1.x. It has the groups
+            below, in which classes appear as their index. The dimension `output` is there only if
+            the targets have a column axis.
+
+            - `posterior` and `prior` hold each draw's expected observation, as the variable
+              "mean". Its dimensions are chain, draw, row, and output or class.
+            - `posterior_predictive` and `prior_predictive` hold new observations, as "y", by
+              chain, draw, row and output. The prior predictive uses the fitted noise.
+            - `log_likelihood` holds "y" by chain, draw and row.
+            - `observed_data` holds "y" by row and output.
+            - `constant_data` holds "x" by row and feature.
+
+            The latent variables of a hand-written model, other than a network's, are always in
+            `posterior`, with the model's plates as their dimensions.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+            >>> data = posterior.to_arviz(x, y, draws=100)
+            >>> dict(data.posterior_predictive["y"].sizes)
+            {'chain': 1, 'draw': 100, 'row': 200}
         """
         x, y = labelled(x, y)
         if weights and self.targets.layout is not None:
@@ -260,11 +502,32 @@ class Posterior:
         seed: int = 0,
         progress: bool | None = None,
     ) -> "Posterior":
-        """A new posterior that starts from this one and is trained on these rows.
+        """Train a copy of this posterior for more steps, on the same rows or on more.
 
-        They are taken for the whole data set, so include the old rows with the new. Columns,
-        classes and units stay as fitted. By default it takes as many steps as before, from 0.3
-        of the learning rate. If it has a curvature, that is worked out again.
+        The rows are taken for the whole data set, so include the old rows with the new. Columns,
+        classes and units stay as they were fitted. Any curvature is worked out again.
+
+        Args:
+            x, y, sample_weight: all the training rows, as for `fit`.
+            steps: how many steps to take. By default it takes as many as the first fit did.
+            batch_size: how many rows each step takes. By default it stays as it was.
+            learning_rate: Adam's starting rate. By default it is 0.3 of the first fit's.
+            seed, progress: as for `fit`.
+
+        Returns:
+            A new `Posterior`. This one is not changed.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> early = mcd.fit(x[:50], y[:50], likelihood="gaussian", **settings)
+            >>> later = early.train_further(x, y, steps=200)
+            >>> print(later.predict(x).epistemic_std.mean() < early.predict(x).epistemic_std.mean())
+            True
         """
         given = Settings(steps=steps, batch_size=batch_size, learning_rate=learning_rate)
         data = self._rows(x, y, sample_weight)
@@ -282,19 +545,44 @@ class Posterior:
         curvature_scale: float | None = None,
         seed: int = 0,
     ) -> "Posterior":
-        """This posterior with the covariance that its training rows imply. Nothing trains.
+        r"""Add the covariance that the training rows imply, without training again.
 
-            pure = fit(x, y, guide="dropout")
-            pure.with_curvature(x, y).predict(x_new).epistemic_std
+        The uncertainty then grows away from those rows. A draw of the function becomes
 
-        The noise stays as it was fitted. `fit(..., curvature=True)` also tunes it again.
+        .. math::
+
+            f(x) = \mathrm{net}(x; w) + c \, J(x) \, \delta
+
+            \delta \sim \mathcal{N}(0, (G + \lambda I)^{-1})
+
+            G = \sum_n J(x_n)^\top \Lambda(x_n) J(x_n)
+
+        Here w is a draw from the guide, J is the Jacobian of the network's outputs at its mean
+        weights, and Λ is the likelihood's Fisher information about those outputs. The noise stays
+        as it was fitted, whereas `fit` with `curvature=True` also tunes it again.
 
         Args:
             x, y: the training rows, or a `DataLoader` of them.
-            sample_weight, curvature, curvature_prior, curvature_scale, seed: as for `fit`.
+            sample_weight, seed: as for `fit`.
+            curvature: the structure of G, which is "full", "low-rank" or "diagonal". True chooses
+                one by the size of the problem.
+            curvature_prior: λ, as for `fit`.
+            curvature_scale: c, a factor on the spread that the curvature adds.
 
         Returns:
-            A new posterior. Any curvature that this one has is replaced.
+            A new `Posterior`. Any curvature that this one has is replaced in it.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> pure = mcd.fit(x, y, guide="dropout", likelihood="gaussian", **settings)
+            >>> curved = pure.with_curvature(x, y)
+            >>> curved.predict([[10.0]]).epistemic_std > pure.predict([[10.0]]).epistemic_std
+            array([ True])
         """
         asked = Settings(
             curvature=curvature, curvature_prior=curvature_prior, curvature_scale=curvature_scale
@@ -307,7 +595,26 @@ class Posterior:
         )
 
     def save(self, path: PathLike) -> None:
-        """Write all that prediction needs to one safetensors file, which `load` reads."""
+        """Write all that prediction needs to one safetensors file, which `load` reads.
+
+        The file holds no code. It does hold your column names and category labels, and that of a
+        Gaussian process holds its training rows.
+
+        Args:
+            path: the file to write. If the save fails, any old file there is left as it was.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+            >>> posterior.save("model.safetensors")
+            >>> mcd.load("model.safetensors").settings.hidden
+            (20,)
+        """
         write_model(self._fit, path)
 
     def _rows(self, x: Any, y: Any, sample_weight: Any) -> Dataset:
@@ -360,13 +667,38 @@ def load(
     guide: Callable[..., Any] | None = None,
     device: str | torch.device = "auto",
 ) -> Posterior:
-    """The posterior that `Posterior.save` wrote. The file holds no code, so none runs.
+    """Read the posterior that `Posterior.save` wrote.
+
+    The file holds no code, and loading runs none. If any part of the fit was your own code, pass
+    that part again. Its weights come from the file.
 
     Args:
-        path: the file.
-        net, model, likelihood, guide: whichever of these were your own code, such as a network of
-            the same class or Pyro's `AutoNormal`. Their weights come from the file.
-        device: where to put it; "auto" takes CUDA if there is one.
+        path: the file to read.
+        net: a network of the same class and shapes, if you fitted your own.
+        model: your Pyro model, if you fitted one.
+        likelihood: an instance of your subclass of `Likelihood`, if you used one.
+        guide: the function that made the guide, if it was one such as Pyro's `AutoNormal`.
+        device: where to put the posterior. "auto" takes CUDA if there is a GPU, except that a
+            Pyro model stays on the CPU.
+
+    Returns:
+        A `Posterior` that gives the same predictions for the same rows and seed.
+
+    Raises:
+        ValueError: if the file is damaged, is not a model file, or comes from a newer release.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.uniform(-2, 2, size=(200, 1))
+        >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+        >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+        >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+        >>> posterior.save("model.safetensors")
+        >>> loaded = mcd.load("model.safetensors")
+        >>> np.array_equal(loaded.predict(x).mean, posterior.predict(x).mean)
+        True
     """
     place = resolve_device(device if model is None else model_device(device))
     return Posterior(

@@ -31,10 +31,25 @@ Results = dict[str, Tensor]
 
 @takes_turns
 class DensePrediction(Prediction):
-    """A `Prediction` whose results have the targets' shape.
+    """The `Prediction` that you get when each row's target is an image or a sequence.
+
+    Its results have the targets' shape, such as (rows, height, width), with a value for each
+    element. So do the `Prediction.entropy`, `Prediction.expected_entropy` and
+    `Prediction.mutual_information` that it inherits.
 
     Means, probabilities and entropies accumulate over the draws, so memory does not grow with them.
     Where a loader's batches differ in size, results are padded at their ends with NaN.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import torch
+        >>> images = torch.randn(16, 1, 8, 8)
+        >>> masks = (images[:, 0] > -0.5).long() + (images[:, 0] > 0.5).long()  # Three classes.
+        >>> net = torch.nn.Conv2d(1, 3, kernel_size=3, padding=1)
+        >>> posterior = mcd.fit(images, masks, net=net, drop_rate=0.05, lengthscale=1.0, steps=20)
+        >>> prediction = posterior.predict(images[:2], draws=20)
+        >>> prediction.probs.shape, prediction.labels.shape, prediction.entropy.shape
+        ((2, 3, 8, 8), (2, 8, 8), (2, 8, 8))
     """
 
     _draws: Any
@@ -46,23 +61,33 @@ class DensePrediction(Prediction):
 
     @property
     def mean(self) -> Array:
+        """The expected value of each element. For a categorical likelihood it is `probs`."""
         return self.probs if self._targets.kind == "class" else self._summary["mean"].numpy().copy()
 
     @property
     def std(self) -> Array:
+        """The standard deviation of a new observation of each element.
+
+        A categorical likelihood has none of the three standard deviations, but has the entropies.
+        """
         return np.hypot(self.epistemic_std, self.aleatoric_std)
 
     @property
     def epistemic_std(self) -> Array:
+        """The spread between the draws' means at each element. More data would reduce it."""
         return self._spread("between")
 
     @property
     def aleatoric_std(self) -> Array:
+        """The spread of the noise at each element. More data would not reduce it."""
         return self._spread("within")
 
     @property
     def probs(self) -> Array:
-        """Class probabilities, shaped like the network's logits. For yes or no, those of yes."""
+        """The class probabilities, shaped like the network's logits.
+
+        For yes-or-no targets, they are the probabilities of yes.
+        """
         self._require_classes("probs")
         if self._targets.kind == "binary":
             return self._summary["mean"].numpy().copy()
@@ -73,17 +98,27 @@ class DensePrediction(Prediction):
 
     @property
     def labels(self) -> Array:
+        """The index of the most probable class of each element. Padding has the ignored label."""
         self._require_classes("labels")
         return self._summary["label"].nan_to_num(self._targets.ignore_index).long().numpy()
 
     @property
     def confidence(self) -> Array:
-        """The probability of each element's `labels`."""
+        """The probability of each element's most probable class, shaped like the targets."""
         self._require_classes("confidence")
         return self._summary["confidence"].numpy().copy()
 
     def log_prob(self, y: Any, joint: bool = True) -> Array:
-        """That of each row's whole target or, unless `joint`, of each element; NaN if ignored."""
+        """Give the log predictive density, or log probability, of the targets.
+
+        Args:
+            y: the targets of these rows.
+            joint: whether to score each row's target as a whole, or else each element alone.
+
+        Returns:
+            An array of shape (rows,) if `joint`. Otherwise it is shaped like the targets, and is
+            NaN at the elements that are ignored.
+        """
         if joint:
             terms = torch.from_numpy(self.log_likelihoods(y))
             return (terms.logsumexp(0) - math.log(len(terms))).numpy()
@@ -99,6 +134,14 @@ class DensePrediction(Prediction):
         return self._pass(block)["terms"].numpy()
 
     def log_likelihoods(self, y: Any) -> Array:
+        """Give the log-likelihood of each row's whole target under each draw.
+
+        Args:
+            y: the targets of these rows.
+
+        Returns:
+            An array of shape (draws, rows).
+        """
         observed = self._encode(y)
 
         def block(rows: slice, x: Batch) -> Results:
@@ -108,12 +151,28 @@ class DensePrediction(Prediction):
         return self._pass(block)["terms"].T.numpy()
 
     def interval(self, level: float = 0.9, *, noise: bool = True) -> tuple[Array, Array]:
+        """Give the central interval of each element, if the targets are numbers.
+
+        Args:
+            level, noise: as for `Prediction.interval`.
+
+        Returns:
+            The pair (lower, upper), each shaped like the targets.
+        """
         self._require_numbers("interval")
         tail = (1 - check_fraction("level", level)) / 2
         ends = self._mixed(lambda m, _: torch.stack(m.interval(tail, noise), -1))
         return ends[..., 0].numpy(), ends[..., 1].numpy()
 
     def pit(self, y: Any) -> Array:
+        """Give the predictive CDF at each element, as `Prediction.pit` does for each row.
+
+        Args:
+            y: the numeric targets of these rows.
+
+        Returns:
+            An array shaped like the targets, which is NaN where they are.
+        """
         self._require_numbers("pit")
         step = float(self._targets.kind == "count")
         cdfs = self._mixed(lambda m, y: torch.stack([m.cdf(y - step), m.cdf(y)], -1), y).numpy()
@@ -121,35 +180,80 @@ class DensePrediction(Prediction):
         return cdfs[..., 0] + (cdfs[..., 1] - cdfs[..., 0]) * share
 
     def crps(self, y: Any) -> Array:
+        """Give the CRPS of each element, as `Prediction.crps` does for each row.
+
+        Args:
+            y: the numeric targets of these rows.
+
+        Returns:
+            An array shaped like the targets, which is NaN where they are.
+        """
         self._require_numbers("crps")
         with seeded(spawn_seed(self._seed, 1, 1)):
             scores = self._mixed(lambda m, y: sampled_crps(m, y, self._draws.count)[..., None], y)
         return scores[..., 0].numpy()
 
     def most_informative(self, count: int | None = None) -> Array:
+        """Rank the rows by the sum of their elements' mutual information.
+
+        Args:
+            count: how many rows to return. By default it returns them all.
+
+        Returns:
+            The rows' positions, of shape (count,), with the most informative first.
+        """
         information = np.nansum(self.mutual_information.reshape(len(self), -1), 1)
         return np.argsort(-information, kind="stable")[:count]
 
     def abstention(self, y: Any, by: str = "entropy") -> pd.DataFrame:
+        """Show how the accuracy changes as the most doubtful elements are declined.
+
+        Args:
+            y, by: as for `Prediction.abstention`.
+
+        Returns:
+            A DataFrame with the columns `abstained`, `accuracy` and `threshold`.
+        """
         check_choice("by", by, ("entropy", "mutual_information"))
         doubt, observed = getattr(self, by), self._encode(y)
         known = is_observed(observed).numpy()
         return abstention_curve(doubt[known], (self.labels == observed.numpy())[known])
 
     def to_frame(self, level: float = 0.9) -> pd.DataFrame:
+        """Refuse, because a table cannot hold images or sequences.
+
+        Args:
+            level: not used.
+
+        Raises:
+            ValueError: always.
+        """
         raise ValueError("a table cannot hold images or sequences; take mean, labels and the like")
 
     def mean_draws(self) -> Array:
+        """Give the expected value of each element under each draw.
+
+        Returns:
+            An array shaped like `mean`, with a leading axis for the draws.
+        """
         if self._targets.kind != "class":
             return self._each_draw(lambda observation: observation.mean)
         return self._each_draw(lambda observation: self._layout.as_output(observation.probs))
 
     def sample(self) -> Array:
+        """Draw a new target from each draw. Classes come as their index.
+
+        Returns:
+            An array shaped like the targets, with a leading axis for the draws.
+        """
         with seeded(spawn_seed(self._seed, 1, 0)):
             return self._each_draw(lambda observation: observation.sample().double())
 
     def squared_probs(self) -> Array:
-        """Σ p² over each element's classes, which the Brier score needs."""
+        """Σ p² over each element's classes, which the Brier score needs.
+
+        :meta private:
+        """
         return self._summary["squares"].numpy()
 
     @cached_property

@@ -37,10 +37,37 @@ class DrawSource(Protocol):
 
 @takes_turns
 class Prediction:
-    """The posterior predictive distribution of some rows, in the user's units.
+    r"""The predictive distribution of some rows, in your own units.
 
-    Results are NumPy arrays shaped like the targets. Each is computed when first asked for, from
-    the same draws, a block of rows at a time; the draws' outputs are kept only if they are few.
+    You get one from `Posterior.predict`, and do not construct it yourself. Its results are NumPy
+    arrays. Unless they say otherwise, they are shaped like the targets, as (rows,) or (rows,
+    columns). For a categorical likelihood, the mean and the standard deviations are those of the
+    one-hot label, and have the shape (rows, classes).
+
+    Each of the T draws gives a row's observation a mean and a variance, written
+    :math:`\mu_t` and :math:`s_t^2`. The variance of the mixture then splits into two parts:
+
+    .. math::
+
+        \mu = \frac{1}{T} \sum_t \mu_t
+
+        \sigma_\mathrm{epistemic}^2 = \frac{1}{T} \sum_t (\mu_t - \mu)^2
+
+        \sigma_\mathrm{aleatoric}^2 = \frac{1}{T} \sum_t s_t^2
+
+    Every result is computed when you first ask for it, from the same draws, and a block of rows at
+    a time. The outputs of the draws are kept in memory only if they are few.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import numpy as np
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.uniform(-2, 2, size=(200, 1))
+        >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+        >>> posterior = mcd.fit(x, y, guide="gp")
+        >>> prediction = posterior.predict([[-1.0], [1.0]])
+        >>> prediction.mean.round(), prediction.aleatoric_std.round(1)
+        (array([-3.,  3.]), array([0.5, 0.5]))
     """
 
     def __init__(
@@ -66,28 +93,48 @@ class Prediction:
 
     @property
     def mean(self) -> Array:
-        """The expected observation. For a categorical likelihood this is `probs`."""
+        """The expected observation, shaped like the targets. For a categorical it is `probs`."""
         return self._shaped(self._moments[0]).copy()
 
     @property
     def std(self) -> Array:
-        """The standard deviation of a new observation: both kinds of uncertainty together."""
+        """The standard deviation of a new observation, shaped like `mean`.
+
+        Its square is the sum of the squares of `epistemic_std` and `aleatoric_std`.
+        """
         return self._shaped((self._moments[1] + self._moments[2]).sqrt())
 
     @property
     def epistemic_std(self) -> Array:
-        """The spread between draws: what more data would reduce."""
+        """The spread between the draws' means, shaped like `mean`. More data would reduce it."""
         return self._shaped(self._moments[1].sqrt())
 
     @property
     def aleatoric_std(self) -> Array:
-        """The observation noise: what more data would not reduce."""
+        """The spread of the noise, shaped like `mean`. More data would not reduce it."""
         return self._shaped(self._moments[2].sqrt())
 
     def interval(self, level: float = 0.9, *, noise: bool = True) -> tuple[Array, Array]:
-        """(lower, upper): the central interval that holds a new observation this often.
+        """Give the central interval of each row, from the quantiles of the mixture.
 
-        Without `noise` it is that of the function itself: the quantiles of `mean_draws`.
+        Args:
+            level: the probability that the interval holds.
+            noise: whether the interval is for a new observation, which needs numeric targets. If
+                False, it is for the function itself, and comes from the quantiles of `mean_draws`.
+
+        Returns:
+            The pair (lower, upper), each shaped like `mean`.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> posterior = mcd.fit(x, y, guide="gp")
+            >>> lower, upper = posterior.predict(x).interval(0.9)
+            >>> print(((lower <= y) & (y <= upper)).mean().round(1))
+            0.9
         """
         if noise:
             self._require_numbers("interval")
@@ -96,12 +143,62 @@ class Prediction:
         return self._shaped(ends[:, 0]), self._shaped(ends[:, 1])
 
     def log_prob(self, y: Any) -> Array:
-        """The log predictive density, or log probability, of each row's target."""
+        r"""Give the log predictive density, or log probability, of each row's target.
+
+        .. math::
+
+            \log p(y \mid x) = \log \frac{1}{T} \sum_{t=1}^{T} p(y \mid x, w_t)
+
+        With few draws T, this is biased low in the tails. Where the fit has curvature, Gaussian
+        and Student-t densities integrate over it, so the result differs a little from the one that
+        `log_likelihoods` implies.
+
+        Args:
+            y: the targets of these rows.
+
+        Returns:
+            An array of shape (rows,), in nats. Several target columns are scored jointly.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> posterior = mcd.fit(x, y, guide="gp")
+            >>> likely, unlikely = posterior.predict([[1.0], [1.0]]).log_prob([3.0, 6.0])
+            >>> print(likely > -1, unlikely < -10)
+            True True
+        """
         observed = self._encode(y)
         return self._gather(lambda mixture, rows: mixture.log_prob(observed[rows])).numpy()
 
     def pit(self, y: Any) -> Array:
-        """The predictive CDF at each target, randomised for counts: uniform if calibrated."""
+        r"""Give the probability integral transform (PIT) of each numeric target.
+
+        .. math::
+
+            u = P(Y \le y \mid x)
+
+        Here Y is a new observation. If the predictions are calibrated, u is uniform between 0 and
+        1. For counts it is drawn at random from within the step that the CDF takes at y.
+
+        Args:
+            y: the targets of these rows.
+
+        Returns:
+            An array shaped like the targets.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> posterior = mcd.fit(x, y, guide="gp")
+            >>> posterior.predict([[1.0], [1.0]]).pit([0.0, 6.0]).round(2)  # Too low, and too high.
+            array([0., 1.])
+        """
         self._require_numbers("pit")
         observed = self._encode(y)
         upper = self._gather(lambda mixture, rows: mixture.cdf(observed[rows]))
@@ -112,7 +209,31 @@ class Prediction:
         return self._shaped(lower + (upper - lower) * torch.from_numpy(share))
 
     def crps(self, y: Any) -> Array:
-        """The continuous ranked probability score, E|Y − y| − E|Y − Y′|/2, by Monte Carlo."""
+        r"""Give the continuous ranked probability score (CRPS) of each numeric target.
+
+        .. math::
+
+            \mathrm{CRPS} = \mathbb{E} |Y - y| - \frac{1}{2} \mathbb{E} |Y - Y'|
+
+        Here Y and Y′ are independent new observations, and the expectations are estimated by
+        sampling. The score is in the targets' units, and lower is better.
+
+        Args:
+            y: the targets of these rows.
+
+        Returns:
+            An array shaped like the targets.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> posterior = mcd.fit(x, y, guide="gp")
+            >>> print(posterior.predict(x).crps(y).mean().round(1))
+            0.3
+        """
         self._require_numbers("crps")
         observed = self._encode(y)
         with seeded(spawn_seed(self._seed, 1, 1)):
@@ -123,7 +244,23 @@ class Prediction:
 
     @property
     def probs(self) -> Array:
-        """Class probabilities, (rows, classes). With several yes-or-no columns, those of yes."""
+        """The class probabilities, of shape (rows, classes), in the order of `Posterior.classes`.
+
+        With several yes-or-no columns, they are those of yes, of shape (rows, columns).
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> x = np.linspace(-2, 2, 100)[:, None]
+            >>> y = np.where(x[:, 0] > 0, "warm", "cold")
+            >>> settings = dict(hidden=(20,), drop_rate=0.05, lengthscale=1.0, steps=200)
+            >>> posterior = mcd.fit(x, y, guide="dropout", **settings)
+            >>> posterior.classes.tolist()
+            ['cold', 'warm']
+            >>> posterior.predict([[-2.0], [2.0]]).probs.round()
+            array([[1., 0.],
+                   [0., 1.]])
+        """
         self._require_classes("probs")
         mean = self._moments[0]
         if self._targets.kind == "binary" and self._targets.columns == 1:
@@ -132,7 +269,7 @@ class Prediction:
 
     @property
     def labels(self) -> Array:
-        """The most probable class of each row."""
+        """The most probable class of each row, as your own labels, shaped like the targets."""
         self._require_classes("labels")
         assert self._targets.classes is not None
         mean = self._moments[0]
@@ -141,32 +278,88 @@ class Prediction:
 
     @property
     def entropy(self) -> Array:
-        """The entropy of `probs` in nats: all the doubt about each label."""
+        r"""All the doubt about each label, in nats, shaped like the targets.
+
+        It is the entropy of the class probabilities π, which are the mean of the draws' own:
+
+        .. math::
+
+            H(\pi) = -\sum_k \pi_k \log \pi_k
+        """
         return self._shaped(self._entropies[0]).copy()
 
     @property
     def expected_entropy(self) -> Array:
-        """The mean entropy of a draw: the part of `entropy` that more data would not reduce."""
+        """The part of `entropy` that more data would not reduce, shaped like the targets.
+
+        It is the mean, over the draws, of the entropy of each draw's class probabilities.
+        """
         return self._shaped(self._entropies[1]).copy()
 
     @property
     def mutual_information(self) -> Array:
-        """The rest of `entropy`: what a label would tell about the weights."""
+        r"""The part of `entropy` that more data would reduce, shaped like the targets.
+
+        It is what a row's label would tell about the weights. If draw t of T gives the class
+        probabilities :math:`\pi_t`, and H is the entropy, then
+
+        .. math::
+
+            I = H \left( \frac{1}{T} \sum_t \pi_t \right) - \frac{1}{T} \sum_t H(\pi_t)
+        """
         return self._shaped((self._entropies[0] - self._entropies[1]).clamp_min(0))
 
     def most_informative(self, count: int | None = None) -> Array:
-        """The rows' positions, ordered by what labelling each would teach (BALD), most first.
+        """Rank the rows by how much their labels would teach a classifier.
 
-        Each row is judged alone, so near-duplicates rank together.
+        The ranking is by `mutual_information`, which is known as BALD. Each row is judged alone,
+        so rows that are nearly the same rank together.
+
+        Args:
+            count: how many rows to return. By default it returns them all.
+
+        Returns:
+            The rows' positions, of shape (count,), with the most informative first.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> x = np.linspace(-2, 2, 100)[:, None]
+            >>> y = np.where(x[:, 0] > 0, "warm", "cold")
+            >>> settings = dict(hidden=(20,), drop_rate=0.05, lengthscale=1.0, steps=200)
+            >>> posterior = mcd.fit(x, y, guide="dropout", **settings)
+            >>> posterior.predict([[-1.5], [0.0], [1.5]]).most_informative(1)
+            array([1])
         """
         information = self.mutual_information.reshape(len(self), -1).sum(1)
         order = np.argsort(-information, kind="stable")
         return order if count is None else order[: check_count("count", count)]
 
     def abstention(self, y: Any, by: str = "entropy") -> pd.DataFrame:
-        """The `accuracy` on the rest as a share of rows is `abstained` on, the most doubtful first.
+        """Show how a classifier's accuracy changes as it declines its most doubtful rows.
 
-        `by` is "entropy" or "mutual_information", and `threshold` is its largest value answered.
+        Args:
+            y: the true labels of these rows.
+            by: the measure of doubt, which is "entropy" or "mutual_information".
+
+        Returns:
+            A DataFrame with a row for each `threshold`, the most doubt that is still answered.
+            `abstained` is the share of rows that are declined, and `accuracy` is that on the rest.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> x = np.linspace(-2, 2, 100)[:, None]
+            >>> y = np.where(x[:, 0] > 0, "warm", "cold")
+            >>> settings = dict(hidden=(20,), drop_rate=0.05, lengthscale=1.0, steps=200)
+            >>> posterior = mcd.fit(x, y, guide="dropout", **settings)
+            >>> prediction = posterior.predict([[-1.5], [0.2], [1.5]])
+            >>> curve = prediction.abstention(["cold", "cold", "warm"])
+            >>> curve[["abstained", "accuracy"]].round(2)
+               abstained  accuracy
+            0       0.00      0.67
+            1       0.33      1.00
+            2       0.67      1.00
         """
         check_choice("by", by, ("entropy", "mutual_information"))
         doubt, observed = getattr(self, by), self._encode(y).flatten()
@@ -176,7 +369,26 @@ class Prediction:
         return abstention_curve(doubt.ravel()[known], correct)
 
     def to_frame(self, level: float = 0.9) -> pd.DataFrame:
-        """The main results, with the index of `x`. Several targets each put their name in front."""
+        """Gather the main results in a table.
+
+        Args:
+            level: the probability of the interval, for numeric targets.
+
+        Returns:
+            A DataFrame with a row for each row of `x`, and with its index. Numeric targets get the
+            columns in the example. Classes get `class`, a probability for each class, `entropy`
+            and `mutual_information`. With several targets, each puts its name before its columns.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> posterior = mcd.fit(x, y, guide="gp")
+            >>> list(posterior.predict(x).to_frame().columns)
+            ['mean', 'std', 'epistemic_std', 'aleatoric_std', 'lower', 'upper']
+        """
         targets = self._targets
         if targets.classes is None:
             names = "mean", "std", "epistemic_std", "aleatoric_std"
@@ -201,16 +413,63 @@ class Prediction:
         return pd.DataFrame(columns, index=self._index)
 
     def mean_draws(self) -> Array:
-        """Each draw's `mean`, along a leading axis. A draw is one function of all the rows."""
+        """Give the expected observation under each draw. A draw is one function of all the rows.
+
+        Returns:
+            An array shaped like `mean`, with a leading axis for the draws.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> posterior = mcd.fit(x, y, guide="gp")
+            >>> posterior.predict(x, draws=50).mean_draws().shape
+            (50, 200)
+        """
         return self._by_draw(lambda mixture, _: mixture.means())
 
     def sample(self) -> Array:
-        """A new observation from each draw, along a leading axis. Classes come as their index."""
+        """Draw a new observation, with its noise, from each draw. Every call gives the same.
+
+        Returns:
+            An array shaped like the targets, with a leading axis for the draws. Classes come as
+            their index in `Posterior.classes`.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> posterior = mcd.fit(x, y, guide="gp")
+            >>> samples = posterior.predict([[1.0]], draws=2000).sample()
+            >>> print(samples.shape, samples.std().round(1))
+            (2000, 1) 0.5
+        """
         with seeded(spawn_seed(self._seed, 1, 0)):
             return self._by_draw(lambda mixture, _: mixture.sample())
 
     def log_likelihoods(self, y: Any) -> Array:
-        """log p(y | draw), of shape (draws, rows)."""
+        """Give the log-likelihood of each row's target under each draw.
+
+        Args:
+            y: the targets of these rows.
+
+        Returns:
+            An array of shape (draws, rows).
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> posterior = mcd.fit(x, y, guide="gp")
+            >>> posterior.predict(x, draws=50).log_likelihoods(y).shape
+            (50, 200)
+        """
         observed = self._encode(y)
         return self._by_draw(lambda mixture, rows: mixture.log_likelihoods(observed[rows]))
 

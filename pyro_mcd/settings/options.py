@@ -31,20 +31,23 @@ class Options:
         default=False,
     )
     seed: int = keyword(
-        "fixes every random choice. Global random states are left as they were.",
+        "the seed of every random choice.",
         partial(check_count, minimum=0),
         default=0,
     )
     device: str | torch.device = keyword(
-        '"auto" takes CUDA if there is one; with `model`, the CPU.', default="auto"
+        "where to train. 'auto' takes CUDA if there is a GPU, except that a `model` stays on the "
+        "CPU.",
+        default="auto",
     )
     compile: bool | Literal["auto"] = keyword(
-        'whether to compile the step; "auto" does when it pays.',
+        "whether to compile the training step. 'auto' does so when it would save time.",
         one_of(True, False, "auto"),
         default="auto",
     )
     precision: Literal["full", "bf16"] = keyword(
-        '"bf16" runs the matrix products of the network in bfloat16.',
+        "the precision of the network's matrix products. 'full' leaves them as they are, and "
+        "'bf16' runs them in bfloat16.",
         one_of("full", "bf16"),
         default="full",
     )
@@ -55,15 +58,15 @@ class Options:
         "a file in which to keep the progress. If it exists, the fit resumes from it."
     )
     checkpoint_seconds: float = keyword(
-        "the least time between two writes of that file.", check_positive, default=60.0
+        "the least time between two writes of that file, in seconds.", check_positive, default=60.0
     )
     callback: Callable[[int, dict[str, float]], Any] | None = keyword(
-        "called as `callback(step, scores)` every 100 steps of the final fit, or more often if "
-        "steps are expensive. If it returns True, training stops there.",
+        "a function that is called as `callback(step, scores)` every 100 steps of the final fit, "
+        "or more often if steps are expensive. If it returns True, training stops there.",
         _check_callback,
     )
     progress: bool | None = keyword(
-        "whether to show a bar; by default, in terminals and notebooks."
+        "whether to show a progress bar. By default it shows in terminals and notebooks."
     )
 
     def __post_init__(self) -> None:

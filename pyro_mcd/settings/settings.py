@@ -97,27 +97,29 @@ class Settings:
     """What `fit` was told or, on a posterior, what it used. None means not set."""
 
     guide: Guide = keyword(
-        f"one of {', '.join(map(repr, GUIDES))}; or a function from a model to a guide, such as "
-        "Pyro's `AutoNormal`. A name gives exactly that guide. 'dropout+curvature' and the like "
-        "add the curvature, and 'laplace' is 'map+curvature'. Left out, it is dropout, with "
-        "curvature unless `net` or `model` is given.",
+        f"the approximation to fit, which is one of {', '.join(map(repr, GUIDES))}. It may instead "
+        "be a function from a model to a guide, such as Pyro's `AutoNormal`. A name gives exactly "
+        "that guide, without curvature. A name such as 'dropout+curvature' adds the curvature, "
+        "and 'laplace' means 'map+curvature'. By default the guide is dropout, and it has "
+        "curvature unless you give `net` or `model`.",
         _check_guide,
         methods=_ALL,
     )
     net: nn.Module | None = keyword(
-        "your own network, which is copied. Without it, an MLP is built.",
+        "your own torch network, which is copied. Without it, a multilayer perceptron (MLP) is "
+        "built.",
         _check_net,
         methods=_NETWORKS,
     )
     model: Callable[..., Any] | None = keyword(
-        "your own Pyro model, `model(x, y=None)`, with one observed site. It replaces the network, "
-        "the prior and the likelihood, and gets the rows as they are.",
+        "your own Pyro model, `model(x, y=None)`, which has one observed site. It replaces the "
+        "network, the prior and the likelihood, and it gets the rows as they are.",
         _check_model,
         methods=_NETWORKS,
     )
     layers: Layers | None = keyword(
-        'which layers are random: "all", "last", or a list of names, patterns and types. The '
-        "others get point estimates, unless you have frozen them.",
+        "which layers are random. Give 'all', 'last', or a list of names, patterns and types. The "
+        "other layers get point estimates, unless you have frozen them.",
         _check_layers,
         methods=_NETWORKS,
     )
@@ -125,13 +127,14 @@ class Settings:
         "the widths of the MLP's hidden layers.", methods=_NETWORKS
     )
     activation: str | None = keyword(
-        f"one of {', '.join(map(repr, ACTIVATIONS))}; 'relu' if `hidden` is given.",
+        f"the MLP's activation, which is one of {', '.join(map(repr, ACTIVATIONS))}. If you give "
+        "`hidden`, it is 'relu' by default.",
         one_of(*ACTIVATIONS),
         methods=_ALL,
     )
     gate: float | None = keyword(
-        "if set, the MLP learns a gain for each input, with this prior length-scale. Larger values "
-        "switch off more inputs.",
+        "if this is set, the MLP learns a gain for each input, and this is the length-scale of "
+        "the gains' prior. Larger values switch off more of the irrelevant inputs.",
         check_positive,
         methods=_NETWORKS,
     )
@@ -142,64 +145,83 @@ class Settings:
         methods=_NETWORKS,
     )
     likelihood: str | Likelihood | None = keyword(
-        f"one of {', '.join(map(repr, LIKELIHOODS))}; or a `Likelihood`, such as "
-        "`Gaussian(tau=4.0)`.",
+        f"the distribution of an observation, which is one of {', '.join(map(repr, LIKELIHOODS))}. "
+        "It may instead be a `Likelihood`, such as `Gaussian(tau=4.0)`. The notes below say what "
+        "each is for.",
         lambda _, likelihood: as_likelihood(likelihood),
         methods=_ALL,
     )
     class_axis: int | None = keyword(
-        "where a dense output has its classes, or its means and scales, if its shape leaves doubt: "
-        "1 for (N, C, H, W), and -1 for (N, T, V).",
+        "the axis on which an image or a sequence of outputs has its classes, or its means and "
+        "scales. It is needed only if the shapes leave doubt. Give 1 for (N, C, H, W), and -1 for "
+        "(N, T, V).",
         _check_integer,
         methods=_NETWORKS,
     )
     ignore_index: int | None = keyword(
-        "the label that plays no part in fitting or scoring; -100, as in torch, by default.",
+        "the label that plays no part in fitting or scoring. By default it is -100, as in torch.",
         _check_integer,
         methods=_NETWORKS,
     )
     noise_scale: float | None = keyword(
-        "a factor on the learned noise, applied after training.", check_positive
+        "a factor on the learned noise, which is applied after training.", check_positive
     )
     drop_rate: DropRate | None = keyword(
-        "one rate, a pair (input layer, later layers), or rates by site name.", _check_rates
+        "the probability of dropping a row of weights. Give one rate, a pair (input layer, later "
+        "layers), or a mapping by site name.",
+        _check_rates,
     )
     lengthscale: Lengthscale | None = keyword(
-        'l of the prior N(0, I / l²), or "learned"; see `BNN`.', _check_lengthscale, methods=_ALL
+        "l, of the weights' prior N(0, I / l²). Give one number, a mapping by site name, or "
+        "'learned', as for `BNN`. It applies to the weights of the standardised network.",
+        _check_lengthscale,
+        methods=_ALL,
     )
     curvature: bool | str | None = keyword(
         "whether to add the covariance that the training rows imply, which makes the uncertainty "
-        f"grow away from them; or its structure, one of {', '.join(map(repr, STRUCTURES))}.",
+        "grow away from them. It may instead name that covariance's structure, which is one of "
+        f"{', '.join(map(repr, STRUCTURES))}. `Posterior.with_curvature` gives the equations.",
         one_of(True, False, *STRUCTURES),
     )
     curvature_prior: float | str | None = keyword(
-        "the prior precision λ of that covariance: a number; 'lengthscale' for l², which is the "
-        "default if you have set l; or else 'evidence', to find it from the training rows.",
+        "the prior precision λ of that covariance. Give a number, or 'lengthscale' for l², or "
+        "'evidence' to find it from the training rows. The default is 'lengthscale' if you have "
+        "set l, and 'evidence' otherwise. For a classifier, l = 1 is "
+        "usually far too wide a prior here, so give 'evidence' with it.",
         _check_curvature_prior,
     )
     curvature_scale: float | None = keyword(
         "a factor on the spread that the curvature adds.", check_positive
     )
-    ensemble: int | None = keyword("how many independent fits to mix.", check_count)
+    ensemble: int | None = keyword(
+        "how many independent fits to mix. With `net`, the first starts from its weights, and the "
+        "others get new weights in the layers that look untrained.",
+        check_count,
+    )
     steps: int | None = keyword("how many Adam steps to take.", check_count)
-    epochs: int | None = keyword("or else how many passes over the rows to make.", check_count)
-    batch_size: int | None = keyword("rows per step.", check_count)
+    epochs: int | None = keyword(
+        "how many passes to make over the rows, in place of `steps`.", check_count
+    )
+    batch_size: int | None = keyword("how many rows each step takes.", check_count)
     learning_rate: float | None = keyword(
         "Adam's starting rate, which decays to zero.", check_positive
     )
     kl_warmup: float | None = keyword(
-        "the share of the steps over which the KL's weight rises to 1.", check_share
+        "the share of the steps over which the weight of the KL term rises from 0 to 1.",
+        check_share,
     )
     chains: int | None = keyword(
         "how many chains NUTS runs.", partial(check_count, minimum=2), methods=["nuts"]
     )
     samples: int | None = keyword(
-        "the draws that each chain keeps, after as many of warm-up.",
+        "how many draws each chain of NUTS keeps, after as many steps of warm-up.",
         partial(check_count, minimum=4),
         methods=["nuts"],
     )
     tree_depth: int | None = keyword(
-        "log₂ of the most gradients that one draw of NUTS may take.", check_count, methods=["nuts"]
+        "the base-2 logarithm of the most gradients that one draw of NUTS may take.",
+        check_count,
+        methods=["nuts"],
     )
 
     def __post_init__(self) -> None:

@@ -28,21 +28,38 @@ def network_kernel(
     width: int | None = None,
     seed: int = 0,
 ) -> NDArray[np.float64]:
-    """k(x, x′) = E[φ(wᵀx + b) φ(wᵀx′ + b)], with w ~ N(0, I / l²) and b ~ N(0, σ₀²).
+    r"""Compute the prior covariance of a network with one hidden layer.
 
-    It is the covariance of a network's output when that is a sum of K such units with weights
-    from N(0, 1/K). An output bias adds its own variance.
+    .. math::
 
-        network_kernel(x, activation="tanh")              # (rows, rows), in float64
-        network_kernel(x, activation="tanh", width=50)    # one draw of fifty units
+        k(x, x') = \mathbb{E} \left[ \phi(w^\top x + b) \, \phi(w^\top x' + b) \right]
+
+    Here a hidden unit has the weights w ~ N(0, I / l²) and the bias b ~ N(0, σ₀²). This is the
+    covariance of a sum of K such units, whose output weights come from N(0, 1/K). An output bias
+    would add its own variance. As K grows, the network becomes the Gaussian process with this
+    kernel.
 
     Args:
-        x1, x2: rows of inputs; a vector is one column. Without `x2`, `x1` is used twice.
-        activation: φ: "relu", "erf" or "tanh".
-        lengthscale: l.
-        bias_std: σ₀, which may be zero.
-        width: K, for the average over that many drawn units in place of the expectation.
-        seed: fixes those units.
+        x1: inputs of shape (rows, features). A vector is taken for one column.
+        x2: other inputs with the same features. Without them, `x1` is used twice.
+        activation: the function φ, which is "relu", "erf" or "tanh".
+        lengthscale: l, the length-scale of the weights' prior.
+        bias_std: σ₀, the standard deviation of the biases' prior, which may be zero.
+        width: K. If it is given, the mean over that many drawn units replaces the expectation.
+        seed: the seed of those units.
+
+    Returns:
+        A float64 array of shape (rows of `x1`, rows of `x2`).
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> exact = mcd.network_kernel([0.0, 1.0])
+        >>> exact.round(3)
+        array([[0.5  , 0.534],
+               [0.534, 1.   ]])
+        >>> wide = mcd.network_kernel([0.0, 1.0], width=100_000)
+        >>> print(abs(wide - exact).max() < 0.05)
+        True
     """
     check_choice("activation", activation, FEATURES)
     check_positive("lengthscale", lengthscale)
