@@ -32,6 +32,7 @@ myst_enable_extensions = ["dollarmath", "html_image"]
 myst_heading_anchors = 4
 # A dollar sign beside a space or a digit is money, as it is on a git host.
 myst_dmath_allow_space = myst_dmath_allow_digits = False
+smartquotes_action = "D"  # Dashes only, since quotes in a docstring are Python's.
 nb_execution_mode = "off"
 nb_ipywidgets_js = {}
 

@@ -26,6 +26,17 @@ def hide_constructor(app: Sphinx, what: str, name: str, *_: Any) -> tuple[str, N
     return ("", None) if name in NOT_CONSTRUCTED else None
 
 
+def link_short_name(app: Sphinx, env: Any, node: Any, text: Any) -> Any:
+    """Lets any docstring name a documented class or function without its module."""
+    first, dot, rest = node["reftarget"].partition(".")
+    name = next((name for name in NAMES if name.endswith(f".{first}")), None)
+    if name is None or node["refdomain"] != "py":
+        return None
+    return env.domains["py"].resolve_xref(
+        env, node["refdoc"], app.builder, "obj", name + dot + rest, node, text
+    )
+
+
 def share_members(app: Sphinx, config: Config) -> None:
     config.autosummary_context["documented_members"] = {name: members(name) for name in NAMES}
 
@@ -34,3 +45,4 @@ def setup(app: Sphinx) -> None:
     app.connect("config-inited", share_members)
     app.connect("autodoc-process-docstring", convert)
     app.connect("autodoc-process-signature", hide_constructor)
+    app.connect("missing-reference", link_short_name)

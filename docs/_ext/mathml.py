@@ -10,13 +10,19 @@ from sphinx.writers.html5 import HTML5Translator
 
 logger = logging.getLogger(__name__)
 
+# The converter lays out only the second of each pair correctly.
+SYNONYMS = {"{aligned}": "{align*}", r"\lVert": r"\|", r"\rVert": r"\|"}
+# It leaves no space around these, so that `\log p` would read as one word.
+FUNCTION = re.compile(r"<mi>(log|ln|exp|sin|cos|tan|tanh|arcsin|arccos)</mi>")
+
 
 def as_mathml(latex: str, display: str, node: nodes.Element) -> str:
-    # The converter knows this environment only by its other name.
-    mathml = convert(latex.replace("{aligned}", "{align*}"), display=display)
+    for written, synonym in SYNONYMS.items():
+        latex = latex.replace(written, synonym)
+    mathml = convert(latex, display=display)
     if unknown := re.findall(r"\\[a-zA-Z]+", mathml):
         logger.warning("unknown LaTeX commands: %s", ", ".join(unknown), location=node)
-    return mathml
+    return FUNCTION.sub(r'<mo lspace="0.17em" rspace="0.17em">\1</mo>', mathml)
 
 
 def visit_inline(translator: HTML5Translator, node: nodes.math) -> None:

@@ -16,7 +16,7 @@ LOG_2PI = math.log(2 * math.pi)
 
 
 def mixture_entropy(weights: Tensor, locs: Tensor, scales: Tensor) -> Tensor:
-    r"""Approximate the entropy of a mixture of diagonal Gaussians, as in eq. A.3 of Gal's thesis.
+    r"""Approximate the entropy of a mixture of diagonal Gaussians (Gal's thesis, equation A.3).
 
     .. math::
 
@@ -86,7 +86,7 @@ def mixture_kl(weights: Tensor, locs: Tensor, scales: Tensor, lengthscale: float
 
 
 def mixture_kl_as_printed(weights: Tensor, locs: Tensor, scales: Tensor) -> Tensor:
-    r"""Evaluate eq. A.1 of Gal's thesis as it is printed there, for checking against the thesis.
+    r"""Evaluate equation A.1 of Gal's thesis as it is printed there, for checking against it.
 
     .. math::
 

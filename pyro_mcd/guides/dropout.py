@@ -28,7 +28,7 @@ class AutoDropout(RowGuide):
         q(w) = (1 - p) \, \mathcal{N}(w; m, \sigma^2) + p \, \mathcal{N}(w; 0, \sigma^2)
 
     A row is the weights that leave one input unit. It lies along the last axis of a matrix that is
-    used as `x @ w`, and along the first axis of a torch layer's weight. Biases are narrow and are
+    used as `x @ w`, and along the first axis of `nn.Linear.weight`. Biases are narrow and are
     never dropped. Every other latent variable gets a Gaussian with a learned scale. The guide
     tells these roles apart by what the model does with each site, and `summary` shows the result.
 

@@ -297,7 +297,7 @@ class Posterior:
 
         Returns:
             A `Prediction`, whose results are computed when you first ask for them. If the targets
-            are images or sequences, it is a `.DensePrediction`.
+            are images or sequences, it is a `DensePrediction`.
 
         Examples:
             >>> import pyro_mcd as mcd
@@ -417,7 +417,7 @@ class Posterior:
             draws, seed: as for `predict`.
 
         Returns:
-            A `.Conformal`, whose `interval` and `class_sets` take new rows.
+            A `Conformal`, whose `interval` and `class_sets` take new rows.
 
         Examples:
             >>> import pyro_mcd as mcd

@@ -101,7 +101,9 @@ class Settings:
         "be a function from a model to a guide, such as Pyro's `AutoNormal`. A name gives exactly "
         "that guide, without curvature. A name such as 'dropout+curvature' adds the curvature, "
         "and 'laplace' means 'map+curvature'. By default the guide is dropout, and it has "
-        "curvature unless you give `net` or `model`.",
+        "curvature unless you give `net` or `model`. "
+        "Three names are references to judge a guide by: 'map' is a point estimate, 'gp' is an "
+        "exact Gaussian process, and 'nuts' samples the network's exact posterior.",
         _check_guide,
         methods=_ALL,
     )
