@@ -41,7 +41,7 @@ class DivergenceError(RuntimeError):
         >>> rng = np.random.default_rng(0)
         >>> x = rng.uniform(-2, 2, size=(200, 1))
         >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
-        >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+        >>> settings = dict(hidden=(20,), drop_rate=(0, 0.01), lengthscale=1.0, steps=300)
         >>> try:
         ...     mcd.fit(x, y, likelihood="gaussian", learning_rate=1e20, **settings)
         ... except mcd.DivergenceError:

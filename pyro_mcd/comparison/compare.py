@@ -78,7 +78,7 @@ def compare(
         >>> rng = np.random.default_rng(0)
         >>> x = rng.uniform(-2, 2, size=(200, 1))
         >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
-        >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+        >>> settings = dict(hidden=(20,), drop_rate=(0, 0.01), lengthscale=1.0, steps=300)
         >>> guides = ["dropout", "gp"]
         >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
         >>> comparison.table["rmse"].round(1).to_dict()  # The noise is 0.5.

@@ -46,7 +46,7 @@ class Comparison(Results):
         >>> rng = np.random.default_rng(0)
         >>> x = rng.uniform(-2, 2, size=(200, 1))
         >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
-        >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+        >>> settings = dict(hidden=(20,), drop_rate=(0, 0.01), lengthscale=1.0, steps=300)
         >>> guides = ["dropout", "gp"]
         >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
         >>> list(comparison.table.index)
@@ -73,7 +73,7 @@ class Comparison(Results):
             >>> rng = np.random.default_rng(0)
             >>> x = rng.uniform(-2, 2, size=(200, 1))
             >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
-            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> settings = dict(hidden=(20,), drop_rate=(0, 0.01), lengthscale=1.0, steps=300)
             >>> guides = ["dropout", "gp"]
             >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
             >>> report = comparison.report()

@@ -36,7 +36,7 @@ def distance(prediction: Prediction, reference: Prediction) -> "pd.Series[float]
         >>> rng = np.random.default_rng(0)
         >>> x = rng.uniform(-2, 2, size=(200, 1))
         >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
-        >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+        >>> settings = dict(hidden=(20,), drop_rate=(0, 0.01), lengthscale=1.0, steps=300)
         >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
         >>> exact = mcd.fit(x, y, guide="gp").predict(x)
         >>> print(mcd.distance(posterior.predict(x), exact)["mean_error"] < 0.3)

@@ -96,7 +96,7 @@ class Results:
             >>> rng = np.random.default_rng(0)
             >>> x = rng.uniform(-2, 2, size=(200, 1))
             >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
-            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> settings = dict(hidden=(20,), drop_rate=(0, 0.01), lengthscale=1.0, steps=300)
             >>> guides = ["dropout", "gp"]
             >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
             >>> scores = comparison.scores("dropout")
@@ -137,7 +137,7 @@ class Results:
             >>> rng = np.random.default_rng(0)
             >>> x = rng.uniform(-2, 2, size=(200, 1))
             >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
-            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> settings = dict(hidden=(20,), drop_rate=(0, 0.01), lengthscale=1.0, steps=300)
             >>> guides = ["dropout", "gp"]
             >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
             >>> table = comparison.distances()
@@ -184,7 +184,7 @@ class Results:
             >>> rng = np.random.default_rng(0)
             >>> x = rng.uniform(-2, 2, size=(200, 1))
             >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
-            >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+            >>> settings = dict(hidden=(20,), drop_rate=(0, 0.01), lengthscale=1.0, steps=300)
             >>> guides = ["dropout", "gp"]
             >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
             >>> comparison.to_arviz("dropout", draws=50).log_likelihood["y"].shape

@@ -107,7 +107,7 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         >>> rng = np.random.default_rng(0)
         >>> x = rng.uniform(-2, 2, size=(200, 1))
         >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
-        >>> settings = dict(hidden=(20,), drop_rate=0.01, lengthscale=1.0, steps=300)
+        >>> settings = dict(hidden=(20,), drop_rate=(0, 0.01), lengthscale=1.0, steps=300)
         >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
         >>> prediction = posterior.predict([[1.0], [10.0]])
         >>> round(prediction.mean[0])  # The truth is 3.

@@ -29,7 +29,7 @@ class Conformal:
         >>> import numpy as np
         >>> x = np.linspace(-2, 2, 100)[:, None]
         >>> y = np.where(x[:, 0] > 0, "warm", "cold")
-        >>> settings = dict(hidden=(20,), drop_rate=0.05, lengthscale=1.0, steps=200)
+        >>> settings = dict(hidden=(20,), drop_rate=(0, 0.05), lengthscale=1.0, steps=200)
         >>> posterior = mcd.fit(x, y, guide="dropout", **settings)
         >>> x_new = np.random.default_rng(0).uniform(-2, 2, size=(100, 1))
         >>> conformal = posterior.conformal(x_new, np.where(x_new[:, 0] > 0, "warm", "cold"))

@@ -253,7 +253,7 @@ class Prediction:
             >>> import numpy as np
             >>> x = np.linspace(-2, 2, 100)[:, None]
             >>> y = np.where(x[:, 0] > 0, "warm", "cold")
-            >>> settings = dict(hidden=(20,), drop_rate=0.05, lengthscale=1.0, steps=200)
+            >>> settings = dict(hidden=(20,), drop_rate=(0, 0.05), lengthscale=1.0, steps=200)
             >>> posterior = mcd.fit(x, y, guide="dropout", **settings)
             >>> posterior.classes.tolist()
             ['cold', 'warm']
@@ -326,7 +326,7 @@ class Prediction:
             >>> import numpy as np
             >>> x = np.linspace(-2, 2, 100)[:, None]
             >>> y = np.where(x[:, 0] > 0, "warm", "cold")
-            >>> settings = dict(hidden=(20,), drop_rate=0.05, lengthscale=1.0, steps=200)
+            >>> settings = dict(hidden=(20,), drop_rate=(0, 0.05), lengthscale=1.0, steps=200)
             >>> posterior = mcd.fit(x, y, guide="dropout", **settings)
             >>> posterior.predict([[-1.5], [0.0], [1.5]]).most_informative(1)
             array([1])
@@ -351,7 +351,7 @@ class Prediction:
             >>> import numpy as np
             >>> x = np.linspace(-2, 2, 100)[:, None]
             >>> y = np.where(x[:, 0] > 0, "warm", "cold")
-            >>> settings = dict(hidden=(20,), drop_rate=0.05, lengthscale=1.0, steps=200)
+            >>> settings = dict(hidden=(20,), drop_rate=(0, 0.05), lengthscale=1.0, steps=200)
             >>> posterior = mcd.fit(x, y, guide="dropout", **settings)
             >>> prediction = posterior.predict([[-1.5], [0.2], [1.5]])
             >>> curve = prediction.abstention(["cold", "cold", "warm"])
