@@ -10,19 +10,30 @@ from sphinx.writers.html5 import HTML5Translator
 
 logger = logging.getLogger(__name__)
 
-# The converter lays out only the second of each pair correctly.
-SYNONYMS = {"{aligned}": "{align*}", r"\lVert": r"\|", r"\rVert": r"\|"}
-# It leaves no space around these, so that `\log p` would read as one word.
-FUNCTION = re.compile(r"<mi>(log|ln|exp|sin|cos|tan|tanh|arcsin|arccos)</mi>")
+# The converter lays out only the second form of each correctly.
+SYNONYMS = {
+    r"\{aligned\}": "{align*}",
+    r"\\[lr]?Vert(?![a-zA-Z])": r"\\|",
+    r"(\\math(?:bb|bf|cal|rm)) +(\w)": r"\1{\2}",
+}
+# It gives these no space, so that `\log p` would read as one word.
+OPERATORS = {
+    r"<mi>(log|ln|exp|sin|cos|tan|tanh)</mi>": r'<mo lspace="0.17em" rspace="0.17em">\1</mo>',
+    "<mi>&#x0007E;</mi>": "<mo>&#x0223C;</mo>",
+}
+
+
+def replaced(text: str, patterns: dict[str, str]) -> str:
+    for pattern, replacement in patterns.items():
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 def as_mathml(latex: str, display: str, node: nodes.Element) -> str:
-    for written, synonym in SYNONYMS.items():
-        latex = latex.replace(written, synonym)
-    mathml = convert(latex, display=display)
+    mathml = convert(replaced(latex, SYNONYMS), display=display)
     if unknown := re.findall(r"\\[a-zA-Z]+", mathml):
         logger.warning("unknown LaTeX commands: %s", ", ".join(unknown), location=node)
-    return FUNCTION.sub(r'<mo lspace="0.17em" rspace="0.17em">\1</mo>', mathml)
+    return replaced(mathml, OPERATORS)
 
 
 def visit_inline(translator: HTML5Translator, node: nodes.math) -> None:
