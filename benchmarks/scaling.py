@@ -58,7 +58,14 @@ def main() -> None:
             Parallel(2)([delayed(write_table)(rows, data)])
             steps = max(FEWEST_STEPS, rows // BATCH_SIZE)
             fit = cost(
-                "fit", data, "--target=y", f"--steps={steps}", "--out", model, *FIXED.split()
+                "fit",
+                data,
+                "--target=y",
+                "--drop=id",
+                f"--steps={steps}",
+                "--out",
+                model,
+                *FIXED.split(),
             )
             predict = cost("predict", model, data, "--draws=100", "--out", out)
             size = data.stat().st_size / 1e6

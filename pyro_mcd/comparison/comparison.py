@@ -57,11 +57,15 @@ class Comparison(Results):
         [100, 100]
     """
 
-    def report(self) -> Report:
+    def report(self, *, refit: bool = True) -> Report:
         """Make one HTML page about the whole comparison.
 
         The page needs no other file. It has the verdict, the table, the plots, ArviZ's checks,
         every notice, and the settings and versions that would repeat the comparison.
+
+        Args:
+            refit: whether to fit the guides again without a stretch of one feature, to show how
+                they behave away from the data. A comparison that was given `away` needs no refit.
 
         Returns:
             A report that shows itself in a notebook. Its `save(path)` writes the page to a file,
@@ -81,4 +85,4 @@ class Comparison(Results):
             >>> "<table" in report.html
             True
         """
-        return Report(self)
+        return Report(self, refit=refit)

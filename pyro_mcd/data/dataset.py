@@ -20,9 +20,10 @@ from pyro_mcd.data.inputs import ArrayInputs, output_shape
 from pyro_mcd.data.pairing import split_off, with_targets, without_target
 from pyro_mcd.data.scaling import Moments
 from pyro_mcd.data.stream import DEFAULT_KEY, Stream
-from pyro_mcd.data.tables.sanity_checks import check_totals
+from pyro_mcd.data.tables.sanity_checks import check_totals, rows_above_summaries
 from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
 from pyro_mcd.data.targets import Targets
+from pyro_mcd.data.wild import Wild, wild_cells
 from pyro_mcd.models.batch import Batch, count_examples, floats_as, parts, shuffled_rows, take
 from pyro_mcd.models.layers import copied
 from pyro_mcd.models.layout import has_target, is_observed
@@ -98,18 +99,22 @@ class Dataset:
         net: nn.Module | None,
         form: tuple[Any, Targets] | None,
     ) -> Self:
+        given = len(x)
+        if not form and (rows := rows_above_summaries(x)) < given:
+            check_same_rows(y, given, index_of(x))
+            x, y = x.iloc[:rows], y.iloc[:rows] if hasattr(y, "iloc") else y[:rows]
         table = form[0].read(x) if form else checked_table(x)
         table, y, kept = with_targets(table, y)
         inputs = form[0] if form else TableInputs.of(table)
         targets = form[1] if form else _targets(y, reading, net, inputs.example())
         for name in inputs.names:
-            check_totals(table[name], is_target=False)
+            check_totals(table[name])
         encoded = targets.encode(y)
         if targets.classes is None and targets.layout is None:
             columns = pd.DataFrame(encoded.numpy(), table.index, targets.names)
             for _, column in columns.rename(columns={0: "y"}).items():
-                check_totals(column, is_target=True)
-        return cls(table, encoded, inputs, targets, kept=kept, given_rows=len(x))
+                check_totals(column)
+        return cls(table, encoded, inputs, targets, kept=kept, given_rows=given)
 
     @classmethod
     def _of_stream(
@@ -187,6 +192,19 @@ class Dataset:
     @cached_property
     def x(self) -> Batch:
         return self.inputs.encode(self.rows) if isinstance(self.rows, pd.DataFrame) else self.rows
+
+    @cached_property
+    def wild_inputs(self) -> list[Wild]:
+        if self.stream is not None or not self.inputs.is_table:
+            return []
+        assert isinstance(self.x, Tensor)
+        bounded = self.inputs.bounded if isinstance(self.inputs, TableInputs) else None
+        return [wild for wild in wild_cells(self.x) if not (bounded and bounded[wild.column])]
+
+    @cached_property
+    def wild_targets(self) -> list[Wild]:
+        numeric = self.targets.classes is None and self.targets.layout is None
+        return wild_cells(self.y) if numeric else []
 
     @property
     def positions(self) -> Array:

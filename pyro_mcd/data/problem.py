@@ -10,14 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mcd._utils.global_state import seeded
-from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.dependence import Dependence
 from pyro_mcd.data.folds import first_copies
-from pyro_mcd.data.scaling import Moments, Scaling
-from pyro_mcd.data.tables.table_inputs import TableInputs
-from pyro_mcd.likelihoods.base import Kind, Likelihood
+from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.data.units import target_moments, target_scaling
+from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.models.batch import Batch, Epochs, floats_as, shuffled_rows, take, to_device
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.model import HandWritten
@@ -28,8 +27,6 @@ from pyro_mcd.models.roles import check_usable
 
 # Inputs, targets, and weights unless they are all 1.
 Rows = tuple[Batch, Tensor, Tensor | None]
-# A table is unlike what a network starts out for if its mean or spread is beyond these.
-LARGE_SCALE, SMALL_SCALE = 10.0, 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +49,8 @@ class Problem:
     dependence: Dependence = field(default_factory=Dependence)
     hand_written: HandWritten | None = None
     data: Dataset | None = None
+    # Whether the targets' units follow a likelihood that is yet to be chosen.
+    follows_likelihood: bool = False
 
     @classmethod
     def of(cls, data: Dataset, units: tuple[Scaling | None, Scaling], like: Tensor) -> Self:
@@ -74,6 +73,17 @@ class Problem:
     @property
     def has_validation(self) -> bool:
         return self.data is not None and self.data.validation is not None
+
+    def for_likelihood(self, likelihood: str | Likelihood | None) -> Self:
+        """With the targets in the units that naming this likelihood would have given them."""
+        if not self.follows_likelihood or likelihood is None or self.data is None:
+            return self
+        chosen = as_likelihood(likelihood)
+        if chosen.standardises_targets and not (
+            chosen.tolerates_outliers and self.data.wild_targets
+        ):
+            return self
+        return replace(self, y_scaling=target_scaling(self.data, chosen), follows_likelihood=False)
 
     def total_weight(self, rows: Tensor | None = None) -> float:
         """N, of all the rows or of these."""
@@ -115,7 +125,7 @@ class Problem:
     def total_log_jacobian(self) -> float:
         """The same for the whole training set."""
         if self.data is not None and self.layout is not None and self.log_jacobian:
-            return self.log_jacobian * _target_moments(self.data).count
+            return self.log_jacobian * target_moments(self.data).count
         return self.log_jacobian * self.total_weight()
 
     def log_jacobians(self, y: Tensor) -> Tensor | float:
@@ -166,6 +176,8 @@ class Problem:
         if self.x_scaling is not None:
             model.input_centre = self.x_scaling.centre.to(device, copy=True)
             model.input_unit = self.x_scaling.unit.to(device, copy=True)
+            pull = self.x_scaling.pull
+            model.input_pull = None if pull is None else pull.to(device, copy=True)
         centre, unit = self.y_scaling.centre, self.y_scaling.unit
         model.likelihood.restore_units(centre.to(device, copy=True), unit.to(device, copy=True))
 
@@ -180,43 +192,6 @@ class Problem:
         assert self.given_epochs is not None
         for x, y in self.given_epochs(number):
             yield self.network_x(x), self._network_y(y)
-
-
-def scalings(
-    data: Dataset, net: nn.Module | None, likelihood: Likelihood, standardise: bool | None
-) -> tuple[Scaling | None, Scaling]:
-    """Those of x and y. Left to itself, it gives a user's network the arrays that it was given."""
-    x_scaling, y_scaling = None, Scaling.unchanged()
-    if standardise is False:
-        return x_scaling, y_scaling
-    if data.inputs.are_real:
-        assert isinstance(data.x, Tensor)
-        moments = data.moments or Moments.of_inputs(data.x, data.weights)
-        if standardise or net is None or isinstance(data.inputs, TableInputs):
-            x_scaling = Scaling.of("x", moments)
-        elif (
-            not SMALL_SCALE < (size := moments.mean.abs().maximum(moments.std).max()) < LARGE_SCALE
-        ):
-            notify(
-                f"Your network gets x as it is, on a scale of {size:.3g}. Unless it was trained on "
-                "that scale, pass standardise=True."
-            )
-    if x_scaling is not None and isinstance(data.inputs, TableInputs):
-        # Dividing a rare category's indicator by its spread would make it the largest input.
-        spare = torch.tensor(data.inputs.bounded) & x_scaling.unit.isfinite()
-        x_scaling = Scaling(x_scaling.centre, x_scaling.unit.masked_fill(spare, 1.0))
-    if data.targets.kind == "real" and likelihood.standardises_targets:
-        y_scaling = Scaling.of("y", _target_moments(data))
-    return x_scaling, y_scaling
-
-
-def _target_moments(data: Dataset) -> Moments:
-    if data.targets.layout is None:
-        return Moments.of(data.y, data.weights)
-    moments = data.dense.moments if data.dense else Moments.of_elements(data.y, data.weights)
-    if moments is None:
-        raise ValueError("every element of y is missing")
-    return moments
 
 
 def as_problem(

@@ -1,13 +1,19 @@
 """Standardisation."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
+from pyro_mcd.data.wild import Wild
+from pyro_mcd.models.batch import standardised
 from pyro_mcd.models.bnn import BNN
+
+# The window of wild values reaches this factor beyond those that were seen.
+MARGIN = 1.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +64,14 @@ class Moments:
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """value = centre + unit · standardised value, in float64 so that offsets lose no digits."""
+    """value = centre + unit · standardised value, in float64 so that offsets lose no digits.
+
+    With a `pull`, values like the wild ones are drawn in; see `standardised`.
+    """
 
     centre: Tensor
     unit: Tensor
+    pull: Tensor | None = None
 
     @classmethod
     def of(cls, name: Literal["x", "y"], moments: Moments) -> Self:
@@ -78,15 +88,34 @@ class Scaling:
     def unchanged(cls) -> Self:
         return cls(torch.zeros(1, dtype=torch.float64), torch.ones(1, dtype=torch.float64))
 
+    def despite(
+        self, found: Sequence[Wild], table: Tensor, weights: Tensor | None, reach: float
+    ) -> "Scaling":
+        """Set by the cells that are not wild, with a knee `reach` times as far out as those go."""
+        if not found:
+            return self
+        centre, unit = self.centre.clone(), self.unit.clone()
+        pull = unit.new_tensor([[1.0], [0.0], [0.0]]).repeat(1, len(unit))
+        for column, rows, low, high in found:
+            values = table[:, column].double()
+            kept = (values >= low) & (values <= high)
+            others = Moments.of(values[kept, None], None if weights is None else weights[kept])
+            centre[column], unit[column] = mean, spread = others.mean[0], others.std[0]
+            near, far = (values[rows] - mean).abs().aminmax()
+            knee = reach * max(high - mean, mean - low)
+            pull[:, column] = torch.stack([knee, near / MARGIN, far * MARGIN]) / spread
+        return Scaling(centre, unit, pull)
+
     def apply(self, values: Tensor) -> Tensor:
-        return (values - self.centre) / self.unit
+        return standardised(values, self.centre, self.unit, self.pull)
 
 
 def take_units(model: BNN) -> tuple[Scaling | None, Scaling]:
     """The inverse of `Problem.restore_units`: the scalings of x and y, which the model gives up."""
     x_scaling = None
     if model.input_centre is not None and model.input_unit is not None:
-        x_scaling = Scaling(model.input_centre.cpu(), model.input_unit.cpu())
-        model.input_centre = model.input_unit = None
+        pull = None if model.input_pull is None else model.input_pull.cpu()
+        x_scaling = Scaling(model.input_centre.cpu(), model.input_unit.cpu(), pull)
+        model.input_centre = model.input_unit = model.input_pull = None
     units = model.likelihood.release_units()
     return x_scaling, Scaling(*(part.cpu() for part in units)) if units else Scaling.unchanged()

@@ -13,7 +13,7 @@ from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.evaluation.experiment import Experiment, Outcome
 from pyro_mcd.evaluation.results import Results
 from pyro_mcd.evaluation.splits import GapSplit, RangeSplit, Split, feature_values
-from pyro_mcd.evaluation.weaknesses import FEWEST_ROWS, NO_SPREAD, _most_related
+from pyro_mcd.evaluation.weaknesses import FEWEST_ROWS, NO_SPREAD, most_related
 from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.scores import mean_of
@@ -109,7 +109,7 @@ def _folds(comparison: Results) -> Iterator[Split]:
 def _cuts(data: Dataset, fold: Split) -> list[Cut]:
     training = data.take(fold.train)
     try:
-        feature = _most_related(training.table, training)
+        feature = most_related(training.table, training)
         parts = [next(s.split(training.table)) for s in (RangeSplit(feature), GapSplit(feature))]
     except ValueError as error:
         raise NoStretchError(str(error)) from error

@@ -87,7 +87,7 @@ def check_uncertainty(
     if len(data) < FEWEST_ROWS:
         raise ValueError(f"these checks need at least {FEWEST_ROWS} rows, got {len(data)}")
     table = as_table(data.table)
-    feature = _most_related(table, data) if feature is None else feature
+    feature = most_related(table, data) if feature is None else feature
     name: Any = table.columns[feature] if isinstance(feature, int) else feature
     values = feature_values(table, str(name))
     place, far = feature_place(table, str(name)), _beyond(values)
@@ -124,7 +124,7 @@ def check_uncertainty(
     return _table(by_guide, list(experiment.fitters)).assign(feature=name)
 
 
-def _most_related(table: pd.DataFrame, data: Dataset) -> str:
+def most_related(table: pd.DataFrame, data: Dataset) -> str:
     y = data.y.numpy()
     targets = pd.get_dummies(y, dtype=float) if y.ndim == 1 else pd.DataFrame(y)
     targets = targets.loc[:, targets.nunique() > 1]

@@ -1,7 +1,7 @@
 """From checked data to posteriors: standardise it, and hand it to the guide's method."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,9 @@ from pyro_mcd._utils.devices import model_device, resolve_device
 from pyro_mcd._utils.notices import DivergenceError
 from pyro_mcd.data.dataset import Dataset, Gather
 from pyro_mcd.data.for_model import dataset_for, problem_for
-from pyro_mcd.data.problem import as_problem, scalings
+from pyro_mcd.data.problem import as_problem
+from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.data.units import input_scaling, report_wild_cells, target_scaling
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.io.checkpoint_file import Checkpoint
@@ -67,13 +69,19 @@ class Fitter:
             data = data.for_network(settings.reading, settings.net)
         if settings.model is None:
             likelihood = as_likelihood(settings.likelihood or "gaussian")
-            units = scalings(data, settings.net, likelihood, standardise)
-            problem = as_problem(data, settings.net, units, self.device)
+            likelihood.check_targets(data.y)
+            robust, scales = not self.is_first_release, standardise is not False
+            x_scaling = input_scaling(data, settings.net, standardise, robust)
+            y_scaling = target_scaling(data, likelihood, robust) if scales else Scaling.unchanged()
+            problem = as_problem(data, settings.net, (x_scaling, y_scaling), self.device)
+            follows = robust and scales and settings.likelihood is None and problem.kind == "real"
+            problem = replace(problem, follows_likelihood=follows)
         elif options.standardise:
             raise ValueError("a model gets its rows as they are, so standardise them yourself")
         else:
             problem = problem_for(settings.model, data, self.device)
         self.method.check(settings, problem, options)
+        report_wild_cells(data)
         return Task(data, problem, seed)
 
     @torch.inference_mode(False)

@@ -40,7 +40,7 @@ def began_in_format_1(path: PathLike) -> bool:
 class Checkpoint:
     """The state of each of one fit's trainers, by seed, and the settings that were chosen.
 
-    A file with another `identity` is never touched. docs/saving.md describes the format.
+    A file with another `identity` is never touched. docs/development.md describes the format.
     """
 
     def __init__(self, path: PathLike, identity: str, seconds: float, *, writes: bool) -> None:

@@ -1,4 +1,4 @@
-"""A fit as one file, and back. docs/saving.md describes the format."""
+"""A fit as one file, and back. docs/development.md describes the format."""
 
 from typing import Any
 

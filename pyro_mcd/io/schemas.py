@@ -1,4 +1,4 @@
-"""How settings, searches, records and the data's form stand in files. docs/saving.md lists them."""
+"""How settings, searches, records and the data's form stand in files."""
 
 from datetime import datetime
 from typing import Any

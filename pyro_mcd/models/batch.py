@@ -64,3 +64,16 @@ def shuffled_rows(x: Batch, seed: int, rows: Tensor | None = None) -> Sequence[T
     order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
     size = max(1, SHUFFLED_NUMBERS // sum(part[0].numel() for part in parts(x)))
     return (order if rows is None else rows[order]).split(size)
+
+
+def standardised(x: Tensor, centre: Tensor, unit: Tensor, pull: Tensor | None) -> Tensor:
+    """`pull` has three sizes for each column: a knee, and the ends of a window beyond it.
+
+    Values in the window are drawn in, by a logarithm that starts at the knee. No other value is.
+    """
+    z = (x - centre) / unit
+    if pull is None:
+        return z
+    knee, near, far = pull
+    beyond = torch.where((z.abs() >= near) & (z.abs() <= far), z.abs() / knee, 1).clamp_min(1)
+    return z / beyond * (1 + beyond.log())

@@ -23,7 +23,7 @@ from pyro_mcd.guides.params import local_param
 from pyro_mcd.guides.sites import Initialiser, Site, find_sites
 from pyro_mcd.likelihoods.base import Likelihood, as_likelihood
 from pyro_mcd.models.base import Model
-from pyro_mcd.models.batch import Batch, count_examples, floats_as
+from pyro_mcd.models.batch import Batch, count_examples, floats_as, standardised
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.layers import (
     copied,
@@ -88,6 +88,7 @@ class BNN(Model):
     fixed_prior_scales: Tensor
     input_centre: Tensor | None
     input_unit: Tensor | None
+    input_pull: Tensor | None
 
     def __init__(
         self,
@@ -132,6 +133,7 @@ class BNN(Model):
         self.register_buffer("data_size", size)
         self.register_buffer("input_centre", None)
         self.register_buffer("input_unit", None)
+        self.register_buffer("input_pull", None)
         self.train()
 
     def _prepare_embeddings(self, initial: Sequence[Tensor]) -> None:
@@ -318,7 +320,7 @@ class BNN(Model):
     def network_input(self, x: Batch) -> Batch:
         """`x` as the network sees it: standardised if `fit` did so, and in its precision."""
         if self.input_centre is not None and self.input_unit is not None:
-            x = (x - self.input_centre) / self.input_unit  # type: ignore[operator]
+            x = standardised(x, self.input_centre, self.input_unit, self.input_pull)  # type: ignore[arg-type]
         return floats_as(x, self.initial_weights()[0].dtype)
 
     def outputs(self, weights: Sequence[Any], x: Batch) -> Tensor:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mcd.data.scaling import Scaling, take_units
+from pyro_mcd.likelihoods.base import Likelihood
+from pyro_mcd.models.batch import standardised
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import release_padding
 from pyro_mcd.models.layout import Layout
@@ -17,15 +19,17 @@ from pyro_mcd.models.running import as_matrix
 class Standardise(nn.Module):
     centre: Tensor
     unit: Tensor
+    pull: Tensor | None
 
     def __init__(self, scaling: Scaling, dtype: torch.dtype) -> None:
         super().__init__()
         self.register_buffer("centre", scaling.centre)
         self.register_buffer("unit", scaling.unit)
+        self.register_buffer("pull", scaling.pull)
         self.network_dtype = dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.centre) / self.unit).to(self.network_dtype)
+        return standardised(x, self.centre, self.unit, self.pull).to(self.network_dtype)
 
 
 class InUsersUnits(nn.Module):
@@ -48,10 +52,25 @@ class InUsersUnits(nn.Module):
         return (output * self.unit + self.centre).to(output.dtype)
 
 
+class Expected(nn.Module):
+    """Runs `net`, and gives the expected observation, where that takes all of its outputs."""
+
+    def __init__(self, net: nn.Module, likelihood: Likelihood, layout: Layout | None) -> None:
+        super().__init__()
+        self.net, self.likelihood, self.output_layout = net, likelihood, layout
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        output, layout = as_matrix(self.net(*args, **kwargs)), self.output_layout
+        if layout is None:
+            return self.likelihood.function_of(output)
+        return self.likelihood.function_of(layout.by_element(output))[..., 0]
+
+
 def plain_network(model: BNN, weights: Mapping[str, Tensor], columns: int) -> nn.Module:
     """The network with these weights, wrapped only as far as its units make necessary."""
     model = copy.deepcopy(model)
     like = model.initial_weights()[0]
+    likelihood = copy.deepcopy(model.likelihood)
     x_scaling, y_scaling = take_units(model)
     for site, value in weights.items():
         model.get_parameter(site).requires_grad_().data.copy_(value)
@@ -60,7 +79,8 @@ def plain_network(model: BNN, weights: Mapping[str, Tensor], columns: int) -> nn
     net = model.runner.plain_module()
     if x_scaling is not None:
         net = nn.Sequential(OrderedDict(standardise=Standardise(x_scaling, like.dtype), net=net))
-    likelihood = model.likelihood
+    if not likelihood.location_is_mean:
+        return Expected(net, likelihood, model.layout).to(like.device).eval()
     if (offset := likelihood.output_offset()) is not None:
         y_scaling = Scaling(offset, y_scaling.unit)
     rescales = y_scaling.centre.any() or (y_scaling.unit != 1).any()

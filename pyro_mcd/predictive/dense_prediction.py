@@ -176,7 +176,7 @@ class DensePrediction(Prediction):
         self._require_numbers("pit")
         step = float(self._targets.kind == "count")
         cdfs = self._mixed(lambda m, y: torch.stack([m.cdf(y - step), m.cdf(y)], -1), y).numpy()
-        share = np.random.default_rng(self._seed).random(cdfs.shape[:-1])
+        share = np.random.default_rng(spawn_seed(self._seed, 1, 2)).random(cdfs.shape[:-1])
         return cdfs[..., 0] + (cdfs[..., 1] - cdfs[..., 0]) * share
 
     def crps(self, y: Any) -> Array:

@@ -71,7 +71,8 @@ class Draws:
 
     def mixtures(self, chunks: Iterable[Batch], width: int) -> Iterator[tuple[slice, Mixture]]:
         """The predictive distribution of consecutive blocks of rows; `width` outputs per row."""
-        done = 0
+        # The budget allows for two outputs per column, and a mixture density has more.
+        done, width = 0, max(width, self._sources[0].model.likelihood.width(width) // 2)
         for batches in _gathered(chunks, max(1, OUTPUT_BUDGET // (self.count * width))):
             block = slice(done, done := done + sum(map(count_examples, batches)))
             yield block, self.mixture_by_scale(*batches)(1.0)

@@ -205,7 +205,7 @@ class Prediction:
         if self._targets.kind != "count":
             return self._shaped(upper)
         lower = self._gather(lambda mixture, rows: mixture.cdf(observed[rows] - 1))
-        share = np.random.default_rng(self._seed).random(tuple(upper.shape))
+        share = np.random.default_rng(spawn_seed(self._seed, 1, 2)).random(tuple(upper.shape))
         return self._shaped(lower + (upper - lower) * torch.from_numpy(share))
 
     def crps(self, y: Any) -> Array:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from pyro_mcd.data.problem import Problem
 from pyro_mcd.likelihoods.student_t import HEAVY_TAIL_DF, StudentT
 from pyro_mcd.settings.settings import Settings
 
@@ -15,7 +16,11 @@ NOISE_MODELS = (
     "gaussian",
     "heteroscedastic-t",
     StudentT(HEAVY_TAIL_DF),
+    "mixture-density",
 )
+LOG_NOISE_MODELS = "heteroscedastic-log-normal", "log-normal"
+# Over a narrower ratio of the largest target to the smallest, the logarithm is nearly a line.
+LOG_RATIO = 5.0
 
 # From weak to strong regularisation: (input rate, hidden rate), length-scale, the gate's.
 _RATE_GRID: list[Changes] = [
@@ -68,6 +73,7 @@ _SCHEDULE_GRID: list[Changes] = [
 ]
 
 _HIDDEN_RATES = 0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35
+_BINNED_RATES = 0.0025, 0.01
 _INPUT_RATES = 0.0, 0.01, 0.05, 0.15
 _LENGTHSCALES = 0.3, 1.0, 2.0, 4.0, 8.0, 16.0
 _GATES = 1.0, 5.0, 15.0, 30.0
@@ -82,7 +88,9 @@ def free_settings(given: Settings, real_targets: bool) -> set[str]:
         return free or (schedule if "learning_rate" in schedule else set())
     free |= {name for name in ("lengthscale", "steps") if getattr(given, name) is None}
     if given.net is None and given.hidden is None:
-        free |= {"hidden"} | {n for n in ("activation", "gate") if getattr(given, n) is None}
+        free |= {"hidden"} | {
+            n for n in ("activation", "gate", "bins") if getattr(given, n) is None
+        }
     if given.net is None and given.likelihood is None and real_targets:
         free.add("likelihood")
     if free:
@@ -92,6 +100,21 @@ def free_settings(given: Settings, real_targets: bool) -> set[str]:
         minor += ["kl_warmup"] * given.traits.learns_scales + ["ensemble"] * mixes
         free |= {name for name in minor if getattr(given, name) is None}
     return free
+
+
+def noise_models(problem: Problem) -> tuple[list[Changes], list[Changes]]:
+    """Those from which a search may start, and all that it tries.
+
+    It starts from one for each way of scaling the targets, since all else depends on that.
+    """
+    first, every, data = [NOISE_MODELS[0]], list(NOISE_MODELS), problem.data
+    if data is not None and problem.follows_likelihood:
+        first += ["heteroscedastic-t"] * bool(data.wild_targets)
+        y = data.y
+        positive = all((rows.y > 0).all() for rows in (data, data.validation) if rows is not None)
+        if positive and (y.amax(0) > LOG_RATIO * y.amin(0)).all():
+            first, every = [*first, LOG_NOISE_MODELS[0]], [*every, *LOG_NOISE_MODELS]
+    return [{"likelihood": model} for model in first], [{"likelihood": model} for model in every]
 
 
 def changed(settings: Settings, changes: Changes, free: set[str]) -> Settings:
@@ -145,6 +168,14 @@ def more_dropout(best: Settings, free: set[str]) -> list[Settings]:
     first, later = best.drop_rate
     higher = [rate for rate in _HIDDEN_RATES if rate >= max(2 * later, 0.001)]
     return [replace(best, drop_rate=(first, rate)) for rate in higher[:1]]
+
+
+def with_bins(best: Settings, bins: int, free: set[str]) -> list[Settings]:
+    """`best` with binned inputs, which give it more to overfit with, and so with more dropout."""
+    binned = replace(best, bins=bins)
+    if "drop_rate" not in free or not isinstance(best.drop_rate, tuple):
+        return [binned]
+    return [replace(binned, drop_rate=(0.0, rate)) for rate in _BINNED_RATES]
 
 
 def _beside(value: Any, values: Sequence[float]) -> list[float]:

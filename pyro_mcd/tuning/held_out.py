@@ -11,6 +11,7 @@ from pyro_mcd.data.problem import Problem
 
 MAX_VALIDATION_ROWS = 3000
 MAX_SEARCH_ROWS = 100_000
+LONE_CELLS = 3
 
 # Training rows, or None for a loader's; and validation rows, or None for the user's own.
 Fold = tuple[Tensor | None, Tensor | None]
@@ -32,8 +33,16 @@ def validation_folds(problem: Problem, count: int, seed: int) -> list[Fold]:
             usable = torch.from_numpy(times < times[part].min())[order]
         if len(held_out) > 2 * MAX_VALIDATION_ROWS:  # A large group.
             held_out = order[torch.isin(order, held_out)][:MAX_VALIDATION_ROWS]
-        folds.append((order[usable][:MAX_SEARCH_ROWS], held_out))
+        scored = held_out[~torch.isin(held_out, _lone_rows(problem))]
+        folds.append((order[usable][:MAX_SEARCH_ROWS], scored if len(scored) else held_out))
     return folds
+
+
+def _lone_rows(problem: Problem) -> Tensor:
+    """Those whose wild cell has too few like it to be learned. Their score would drown the rest."""
+    found = [] if problem.data is None else problem.data.wild_inputs + problem.data.wild_targets
+    rows = [row for wild in found if len(wild.rows) <= LONE_CELLS for row in wild.rows.tolist()]
+    return torch.tensor(rows, dtype=torch.long)
 
 
 def _held_out(problem: Problem, times: Array | None, count: int, seed: int) -> list[Array]:

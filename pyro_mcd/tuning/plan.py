@@ -21,6 +21,7 @@ FOUR_FOLD_ROWS = 600
 LARGE_ROWS = 4000
 CHEAP_WEIGHTS = 20_000
 ENSEMBLE = 4
+FEWEST_BINS, MOST_BINS, BINNED_INPUTS = 8, 64, 256
 MODEL_BATCH = 512
 # For an expensive network: the forward multiplications of one fit, some minutes' work on a CPU; the
 # epochs that it gets, if they are within that; and the share of them that a candidate gets.
@@ -48,6 +49,7 @@ class Plan:
         short, long: the two amounts of training that are tried.
         thorough: whether replicas are cheap enough to go beyond the first round.
         expensive: whether even that round is cut down, to a few short runs one after another.
+        bins: how many bins of each input are tried, if any.
     """
 
     folds: list[Fold]
@@ -57,6 +59,7 @@ class Plan:
     large: bool
     thorough: bool
     expensive: bool = False
+    bins: int = 0
 
     @classmethod
     def of(cls, given: Settings, problem: Problem, seed: int) -> Self:
@@ -77,7 +80,11 @@ class Plan:
             long = 3 * short if given.model is None else short
         if given.steps is not None:
             short, long = min(short, given.steps), min(long, given.steps)
-        return cls(folds, 4 if large else 8, short, long, large, thorough)
+        bins = (
+            min(MOST_BINS, BINNED_INPUTS // _widths(given, problem)[0]) if large and thorough else 0
+        )
+        bins = bins if bins >= FEWEST_BINS else 0
+        return cls(folds, 4 if large else 8, short, long, large, thorough, bins=bins)
 
     @property
     def other_architecture(self) -> dict[str, Any]:
@@ -188,4 +195,5 @@ def _widths(given: Settings, problem: Problem) -> list[int]:
 
 def _weights(given: Settings, problem: Problem) -> int:
     widths = [*_widths(given, problem), problem.columns]
+    widths[0] *= 1 + (given.bins or 0)
     return sum(inputs * outputs for inputs, outputs in pairwise(widths))

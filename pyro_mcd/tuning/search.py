@@ -15,6 +15,7 @@ from pyro_mcd.inference.replica import Trained
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import candidates
+from pyro_mcd.tuning.misfit import report_misfit
 from pyro_mcd.tuning.plan import (
     ENSEMBLE,
     FIT_MULTIPLICATIONS,
@@ -27,9 +28,12 @@ from pyro_mcd.tuning.plan import (
 from pyro_mcd.tuning.spread import tune_spread
 from pyro_mcd.tuning.validation import Result, Validator
 
-# A candidate may not buy its density with an RMSE this much above the best one's.
-RMSE_TOLERANCE = 1.1
+# A candidate may not buy its density with an RMSE this much above the best one's. Where the
+# targets are log-normal, a few rows set the RMSE, so it says less.
+RMSE_TOLERANCE, LOG_RMSE_TOLERANCE = 1.1, 2.0
 ENSEMBLE_GAIN = 0.002
+# A long run that gains this many nats per row on the short ones is tried this many times as long.
+STILL_LEARNING, LONGER = 0.25, 3
 # About how many times a compiled step is used: by a thorough search, and, over the splits of a
 # comparison or a notebook's repeated fits, by the final fit.
 SEARCH_REUSE, FINAL_REUSE = 12, 4
@@ -109,7 +113,7 @@ def choose(
             best = _ranked(validator.results)[0]
             fits, settings = best.fits, best.settings
         elif validator.latest:
-            fits, settings = validator.latest[:1], replace(grid[0], steps=plan.short)
+            settings, fits = validator.latest[0], [validator.latest[1]]
         else:
             raise
         return Choice(settings, engine, None, [(r, replace(o, interrupted=True)) for r, o in fits])
@@ -129,7 +133,15 @@ def _final_settings(best: Result, validator: Validator, steps: int | None) -> Se
     score = best.mixed if best.mixed and members != 1 else best.single
     settings = replace(settings, ensemble=members, steps=steps or settings.steps)
     settings = candidates.changed(settings, {"noise_scale": score.noise_scale}, free)
-    if not settings.curvature or score.log_density == -math.inf:
+    if score.log_density == -math.inf:
+        return settings
+    if "likelihood" not in free and settings.model is None:
+        problem, folds = validator.problem_for(settings), validator.plan.folds
+        groups = zip(
+            (rows for _, rows in folds), best.by_fold(len(folds), score is best.mixed), strict=True
+        )
+        report_misfit(settings, problem, list(groups), held_out=True)
+    if not settings.curvature:
         return settings
     spread = tune_spread(settings, best, validator, mixed=score is best.mixed)
     return candidates.changed(settings, spread, free | {"curvature_scale"})
@@ -161,16 +173,21 @@ def _search(start: Settings, validator: Validator, members: int, equal_budget: b
     def leaders(count: int) -> list[Settings]:
         return [result.settings for result in _ranked(validator.results)[:count]]
 
+    first_noises, noises = candidates.noise_models(validator.problem)
+    if "likelihood" in free and len(first_noises) > 1:
+        typical = candidates.first_grid(start, free)[2]
+        try_new("scale", [replace(typical, **noise) for noise in first_noises])
+        start = replace(start, likelihood=leaders(1)[0].likelihood)
     grid = candidates.first_grid(start, free, plan.expensive)
-    try_new("ladder", grid, len(grid))
+    validator.run("ladder", topped_up(grid, len(grid), ()))
     at_once = max(1, plan.replicas // len(plan.folds))
     if plan.thorough:
         (best,) = leaders(1)
         moves = islice(candidates.moves(best, free), plan.replicas)
         try_new("refine", [best, *(replace(best, **move) for move in moves)], plan.replicas)
         (best,) = leaders(1)
-        noises = [{"likelihood": model} for model in candidates.NOISE_MODELS]
         try_new("noise", [candidates.changed(best, noise, free) for noise in noises])
+        (best_first,) = leaders(1)
         if "hidden" in free:
             other = candidates.changed(start, plan.other_architecture, free)
             rate = {"learning_rate": default_learning_rate(other, validator.problem)}
@@ -180,11 +197,13 @@ def _search(start: Settings, validator: Validator, members: int, equal_budget: b
                 [candidates.changed(s, changes, free) for s in leaders(at_once)],
                 at_once,
             )
+        if "bins" in free and plan.bins:
+            try_new("bins", candidates.with_bins(best_first, plan.bins, free), 2)
 
     # Stopping early regularises, so the longer run also tries more dropout where there is room.
     (best,) = leaders(1)
     room = max(1, at_once // members) if plan.thorough else 1
-    runners_up = [s for s in leaders(room) if s.hidden == best.hidden][1:]
+    runners_up = [s for s in leaders(room) if (s.hidden, s.bins) == (best.hidden, best.bins)][1:]
     finalists = [best, *candidates.more_dropout(best, free), *runners_up][:room]
     finalists = topped_up(finalists, room, ()) if equal_budget else finalists
     final = []
@@ -194,16 +213,32 @@ def _search(start: Settings, validator: Validator, members: int, equal_budget: b
         )
     if plan.long > plan.short:
         final += validator.run("length", [replace(s, steps=plan.long) for s in finalists], members)
-    return _ranked(final)[0]
+    result = _ranked(final)[0]
+    if plan.thorough and "steps" in free and _is_still_learning(result, validator.results):
+        longer = replace(result.settings, steps=LONGER * plan.long)
+        result = _ranked([result, *validator.run("length", [longer], members)])[0]
+    return result
+
+
+def _is_still_learning(result: Result, tried: list[Result]) -> bool:
+    """Whether the long run gained so much on every short one that a longer may gain more."""
+    shorter = [r.single.log_density for r in tried if r.settings.steps != result.settings.steps]
+    return bool(shorter) and result.single.log_density > max(shorter) + STILL_LEARNING
 
 
 def _ranked(results: list[Result]) -> list[Result]:
     """Best first, by log density, with those that give away RMSE after all the others."""
-    rmses = [result.single.rmse for result in results if result.single.rmse >= 0]
-    limit = RMSE_TOLERANCE * min(rmses, default=0.0)
+
+    def in_logs(result: Result) -> bool:
+        return result.settings.likelihood in candidates.LOG_NOISE_MODELS
+
+    rmses = [result.single.rmse for result in results if not in_logs(result)]
+    least = min((rmse for rmse in rmses if rmse >= 0), default=math.inf)
 
     def merit(result: Result) -> tuple[bool, float]:
-        return not rmses or result.single.rmse <= limit, (result.mixed or result.single).log_density
+        limit = least * (LOG_RMSE_TOLERANCE if in_logs(result) else RMSE_TOLERANCE)
+        density = (result.mixed or result.single).log_density
+        return density > -math.inf and not result.single.rmse > limit, density
 
     return sorted(results, key=merit, reverse=True)
 

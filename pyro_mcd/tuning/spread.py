@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
+import pyro
 import torch
 from torch import Tensor
 
@@ -12,16 +15,20 @@ from pyro_mcd.curvature.gauss_newton import Spectrum, gauss_newton
 from pyro_mcd.data.problem import Rows
 from pyro_mcd.models.batch import Batch, take
 from pyro_mcd.predictive.draws import Draws, Member
+from pyro_mcd.predictive.mixture import NoCdfError
 from pyro_mcd.settings.building import prior_units
 from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.candidates import LOG_NOISE_MODELS
 from pyro_mcd.tuning.validation import Result, Validator
 
 # In order of preference: the theory's own scale, and then those nearest to it.
 CURVATURE_SCALES = 1.0, 0.7, 1.5, 0.5, 2.5, 0.3, 4.0, 0.15, 8.0, 0.05, 0.01
 # Factors on the noise scale that was best without curvature, the widest first.
-NOISE_FACTORS = 1.3, 1.2, 1.1, 1.0, 0.9, 0.8, 0.65, 0.5, 0.25
+NOISE_FACTORS = 1.3, 1.2, 1.1, 1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25
 # What each choice may cost on the scored rows, in nats per row, to be safer away from them.
 CURVATURE_TOLERANCE, NOISE_TOLERANCE = 0.03, 0.01
+# The noise is not widened to the point where more than this share is in the 90% intervals.
+MOST_COVERED = 0.91
 SCORED_ROWS, DRAWS, RANK = 1200, 96, 512
 
 
@@ -39,11 +46,9 @@ def tune_spread(
     settings: Settings, best: Result, validator: Validator, mixed: bool
 ) -> dict[str, float]:
     """`noise_scale` and `curvature_scale`, on the folds' own fits of the `best` candidate."""
-    problem, folds, seed = validator.problem, validator.plan.folds, validator.seed
-    members = [Member(replica.model, replica.guide) for replica, _ in best.fits]
-    each = len(members) // len(folds)
-    by_fold = [members[at : at + (each if mixed else 1)] for at in range(0, len(members), each)]
-    units, prior = prior_units(settings, members[0].network)
+    problem, folds, seed = validator.problem_for(settings), validator.plan.folds, validator.seed
+    by_fold = best.by_fold(len(folds), mixed)
+    units, prior = prior_units(settings, by_fold[0][0].network)
     # The folds' own structure follows their rows, so that it is never the more expensive one.
     structure = "diagonal" if settings.curvature == "diagonal" else True
 
@@ -65,7 +70,10 @@ def tune_spread(
         [spectrum(m, fold[0]) for m in own] for own, fold in zip(by_fold, folds, strict=True)
     ]
     held_out = [list(scored_rows(rows)) for _, rows in folds]
-    scales = CURVATURE_SCALES if prior is None else (1.0,)
+    scales: tuple[float, ...] = CURVATURE_SCALES if prior is None else (1.0,)
+    if problem.kind == "count" or settings.likelihood in LOG_NOISE_MODELS:
+        # Their mean is exponential in the output, and would explode under a wider curvature.
+        scales = tuple(scale for scale in scales if scale <= 1)
     scales = (settings.curvature_scale,) if settings.curvature_scale else scales
     factors = NOISE_FACTORS if "noise_scale" in validator.free else (1.0,)
     noise = settings.noise_scale or 1.0
@@ -92,12 +100,16 @@ def choose_spread(
     draws: int,
     seed: int,
 ) -> tuple[float, int]:
-    """The first of `scales`, and then the place of the first of `noises`, that is nearly best."""
-    densities = []
+    """The first of `scales`, and then the place of the first of `noises`, that is nearly best.
+
+    Of those noises, it passes over any whose intervals cover too much, if a narrower one is left.
+    """
+    densities, by_scale = [], []
     for members, curvatures, x, y, _ in scored:
         source = Draws(members, draws, seed, curvatures=curvatures)
         with source.running(len(y)):
-            mixtures = map(source.mixture_by_scale(x), scales)
+            by_scale.append(source.mixture_by_scale(x))
+            mixtures = map(by_scale[-1], scales)
             grid = [
                 m.with_noise_scale(noise).log_prob(y.cpu()) for m in mixtures for noise in noises
             ]
@@ -111,4 +123,21 @@ def choose_spread(
     # Few rows cannot show that a scale is wrong, so a loss within its standard error is excused.
     errors = losses.std(1, correction=0) / math.sqrt(losses.shape[1])
     first = int((losses.mean(1) <= errors.clamp_min(CURVATURE_TOLERANCE)).int().argmax())
-    return scales[first], int((means[first] >= means[first].max() - NOISE_TOLERANCE).int().argmax())
+    *wider, narrowest = (
+        (means[first] >= means[first].max() - NOISE_TOLERANCE).nonzero()[:, 0].tolist()
+    )
+
+    def coverage(noise: float) -> float:
+        with pyro.validation_enabled(False):
+            levels = [
+                mixture(scales[first]).with_noise_scale(noise).cdf(rows.y.cpu())
+                for mixture, rows in zip(by_scale, scored, strict=True)
+            ]
+        inside = ((torch.cat(levels) - 0.5).abs() <= 0.45).double().mean(1)
+        return float((inside * weights).sum() / weights.sum())
+
+    with suppress(NoCdfError):
+        wider = list(
+            islice(filter(lambda place: coverage(noises[place]) <= MOST_COVERED, wider), 1)
+        )
+    return scales[first], [*wider, narrowest][0]

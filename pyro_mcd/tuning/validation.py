@@ -47,6 +47,12 @@ class Result:
     mixed: Score | None
     fits: list[Trained] = field(repr=False)
 
+    def by_fold(self, folds: int, mixed: bool) -> list[list[Member]]:
+        """Each fold's members or, unless they are `mixed`, the first of them."""
+        members = [Member(replica.model, replica.guide) for replica, _ in self.fits]
+        each = len(members) // folds
+        return [members[at : at + (each if mixed else 1)] for at in range(0, len(members), each)]
+
 
 @dataclass(eq=False)
 class Validator:
@@ -59,14 +65,18 @@ class Validator:
     engine: Engine
     progress: bool | None
     results: list[Result] = field(default_factory=list)
-    latest: list[Trained] = field(default_factory=list)
+    # The first fit of the group that was trained last, with its settings.
+    latest: tuple[Settings, Trained] | None = None
     replica_steps: int = 0
     compile_seconds: float = 0.0
+    _problems: dict[Any, Problem] = field(default_factory=dict)
 
     def run(self, stage: str, candidates: Sequence[Settings], members: int = 1) -> list[Result]:
         groups = defaultdict(list)
         for candidate in candidates:
-            merged = replace(candidate, likelihood=None) if "likelihood" in self.free else candidate
+            merged = (
+                replace(candidate, likelihood=None) if self._stands_in(candidate) else candidate
+            )
             groups[merged.shape].append(candidate)
         first = len(self.results)
         for group in groups.values():
@@ -85,31 +95,47 @@ class Validator:
         records = train(
             replicas, schedules, self.engine, progress=self.progress, label=f"tuning: {stage}"
         )
-        self.latest = list(zip(replicas, records, strict=False))
+        trained = list(zip(replicas, records, strict=False))
+        self.latest = group[0], trained[0]
         if records[-1].interrupted:
             raise KeyboardInterrupt
         self.replica_steps += len(group) * len(each) * schedules[0].steps
         self.compile_seconds += sum(record.compile_seconds for record in records)
         for index, settings in enumerate(group):
-            fits = self.latest[index * len(each) : (index + 1) * len(each)]
-            single = self._score([(f, [fit]) for (f, _), fit in zip(each, fits, strict=True)])
+            fits = trained[index * len(each) : (index + 1) * len(each)]
+            single = self._score(
+                settings, [(f, [fit]) for (f, _), fit in zip(each, fits, strict=True)]
+            )
             by_fold = [fits[start : start + members] for start in range(0, len(fits), members)]
             mixed = (
-                self._score(list(enumerate(by_fold)))
+                self._score(settings, list(enumerate(by_fold)))
                 if members > 1 and not settings.traits.is_point
                 else None
             )
             self.results.append(Result(stage, settings, single, mixed, fits))
 
+    def _stands_in(self, settings: Settings) -> bool:
+        """Whether it trains as `AnyNoise`, to share a step with other noise models."""
+        return (
+            "likelihood" in self.free
+            and as_likelihood(settings.likelihood or "gaussian").location_is_mean
+        )
+
+    def problem_for(self, settings: Settings) -> Problem:
+        if settings.likelihood not in self._problems:
+            self._problems[settings.likelihood] = self.problem.for_likelihood(settings.likelihood)
+        return self._problems[settings.likelihood]
+
     def _replica(self, settings: Settings, fold: int, member: int) -> Replica:
-        if "likelihood" in self.free and settings.likelihood is not None:
+        problem = self.problem_for(settings)
+        if self._stands_in(settings) and settings.likelihood is not None:
             settings = replace(
                 settings, likelihood=AnyNoise.like(as_likelihood(settings.likelihood))
             )
         seed = spawn_seed(self.seed, fold, member)
-        return build_replica(settings, self.problem, seed, indices=self.plan.folds[fold][0])
+        return build_replica(settings, problem, seed, indices=self.plan.folds[fold][0])
 
-    def _score(self, groups: list[tuple[int, list[Trained]]]) -> Score:
+    def _score(self, settings: Settings, groups: list[tuple[int, list[Trained]]]) -> Score:
         """Pool the held-out rows of each fold's fits, which are mixed within a group."""
         if any(record.failure for _, fits in groups for _, record in fits):
             return Score()
@@ -119,7 +145,7 @@ class Validator:
             for fold, fits in groups
         ]
         draws = FEWER_DRAWS if self.problem.layout else VALIDATION_DRAWS
-        return held_out_score(self.problem, scored, scales, draws, self.seed)
+        return held_out_score(self.problem_for(settings), scored, scales, draws, self.seed)
 
 
 def held_out_score(

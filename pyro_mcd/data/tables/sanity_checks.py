@@ -35,7 +35,7 @@ def rows_above_summaries(table: pd.DataFrame, declared: Collection[str] = ()) ->
     return len(table)
 
 
-def check_totals(cells: Cells, *, is_target: bool = False) -> None:
+def check_totals(cells: Cells) -> None:
     """Only a notice, even for the target, since the match may be chance."""
     if cells.dtype.kind not in "iuf":
         return

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from pyro_mcd.methods.gp.kernel import FEATURES, augmented, covariance
 from pyro_mcd.methods.gp.process import GaussianProcess, Process
+from pyro_mcd.models.batch import standardised
 
 # The prior's draws are networks of this width.
 UNITS = 8192
@@ -13,6 +14,7 @@ UNITS = 8192
 class ProcessFunctions(nn.Module):
     x_centre: Tensor
     x_unit: Tensor
+    x_pull: Tensor | None
     y_centre: Tensor
     y_unit: Tensor
 
@@ -23,9 +25,10 @@ class ProcessFunctions(nn.Module):
         for name, scaling in (("x", gp.x_scaling), ("y", gp.y_scaling)):
             self.register_buffer(f"{name}_centre", scaling.centre.clone())
             self.register_buffer(f"{name}_unit", scaling.unit.clone())
+        self.register_buffer("x_pull", gp.x_scaling.pull)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = (x - self.x_centre) / self.x_unit
+        x = standardised(x, self.x_centre, self.x_unit, self.x_pull)
         return self.y_centre + self.y_unit * torch.stack([each(x) for each in self.columns], -1)
 
 

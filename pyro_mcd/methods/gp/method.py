@@ -99,6 +99,7 @@ class GPFit(Fit):
         tensors = {"gp/x": processes[0].x, "gp/y": torch.stack([p.y for p in processes])}
         for name, scaling in (("x", self.gp.x_scaling), ("y", self.gp.y_scaling)):
             tensors |= {f"gp/{name}_centre": scaling.centre, f"gp/{name}_unit": scaling.unit}
+            tensors |= {} if scaling.pull is None else {f"gp/{name}_pull": scaling.pull}
         return {"gp": [_SAVED.write(process.hyperparameters) for process in processes]}, tensors
 
 
@@ -126,5 +127,8 @@ def restore(common: Fit, content: Plain, tensors: Tensors) -> GPFit:
         Process(tensors["gp/x"], y, str(common.settings.activation), _SAVED.read(values))
         for y, values in zip(tensors["gp/y"], content["gp"], strict=True)
     ]
-    units = (Scaling(tensors[f"gp/{name}_centre"], tensors[f"gp/{name}_unit"]) for name in "xy")
+    units = (
+        Scaling(tensors[f"gp/{n}_centre"], tensors[f"gp/{n}_unit"], tensors.get(f"gp/{n}_pull"))
+        for n in "xy"
+    )
     return GPFit(**vars(common), gp=GaussianProcess(processes, *units))

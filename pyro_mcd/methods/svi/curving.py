@@ -13,6 +13,7 @@ from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.gauss_newton import Spectrum, Weighted, gauss_newton
 from pyro_mcd.curvature.precision import solve_precision
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.likelihoods.densities import LeanLogNormal
 from pyro_mcd.models.batch import Batch, take, to_device
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.settings.building import prior_units
@@ -82,7 +83,12 @@ def _widen_noise(member: Member, x: Batch, y: Tensor, settings: Settings) -> Non
         freedom = 1 + max(0.0, rows - fitted / y.shape[1])
         with jacobian.differentiating():
             noise = likelihood(jacobian.outputs(jacobian.prepared(x)).double())
-        squares = (noise.mean - y.to(noise.mean)).square().sum(0) + likelihood.target_unit() ** 2
+        noise, observed = (
+            (noise.in_logs(), y.log()) if isinstance(noise, LeanLogNormal) else (noise, y)
+        )
+        squares = (noise.mean - observed.to(noise.mean)).square().sum(
+            0
+        ) + likelihood.target_unit() ** 2
         likelihood.scale_noise((squares / freedom / noise.variance.mean(0)).sqrt())
     likelihood.scale_noise(float(stdtrit(max(1, rows - 1), 0.95) / ndtri(0.95)))
 

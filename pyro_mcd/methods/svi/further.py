@@ -57,6 +57,7 @@ def train_further(
         if not first.form.takes_batches:
             given, fitted = (replace(each, batch_size=len(data)) for each in (given, fitted))
     else:
+        members[0].network.likelihood.check_targets(data.y)
         units, *_ = [take_units(member.network) for member in members]
         problem = as_problem(data, members[0].network.net, units, first.device)
         for member in members:

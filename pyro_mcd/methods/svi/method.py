@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from pyro_mcd._utils.plain import Plain, Tensors
 from pyro_mcd.curvature.structure import choose_structure
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Trained
 from pyro_mcd.likelihoods.base import as_likelihood
@@ -23,13 +25,16 @@ from pyro_mcd.methods.svi.curving import curve, widen_for_few_rows
 from pyro_mcd.methods.svi.further import finish, in_users_units, train_further
 from pyro_mcd.methods.svi.monitor import FitMonitor
 from pyro_mcd.methods.svi.settled import report_unsettled
+from pyro_mcd.methods.svi.vetting import vetted
 from pyro_mcd.models.batch import parts
+from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.models.layout import Layout
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.misfit import report_misfit
 from pyro_mcd.tuning.plan import MIN_ROWS_TO_TUNE, with_defaults, with_steps
 from pyro_mcd.tuning.search import Choice, choose
 
@@ -126,14 +131,23 @@ def _check_model(settings: Settings, model: HandWritten, rows: int) -> None:
 
 
 def fit_each(settings: Settings, tasks: Sequence[Task], run: Run) -> list[SVIFit | DivergenceError]:
-    choices = []
-    for task in tasks:
+    choices, tasks = [], list(tasks)
+    for index, task in enumerate(tasks):
         choice = _choose(settings, task, run)
+        tasks[index] = task._replace(
+            problem=task.problem.for_likelihood(choice.settings.likelihood)
+        )
         if choice.best_so_far:
-            return [_assemble(choice.best_so_far, choice, task, settings)]
+            return [_assemble(choice.best_so_far, choice, tasks[index], settings)]
         choices.append(choice)
-    trained = _train(choices, tasks, run)
-    return [_assemble(trained[i], choices[i], tasks[i], settings) for i in sorted(trained)]
+    fits = []
+    for index, trained in sorted(_train(choices, tasks, run).items()):
+        choice, task = choices[index], tasks[index]
+        # A callback has seen its last step, and other processes are not training with this one.
+        retrain = None if run.callback or run.shard else partial(_retrain, task, choice.engine, run)
+        trained = vetted(trained, choice, task.problem, task.seed, retrain)
+        fits.append(_assemble(trained, choice, task, settings))
+    return fits
 
 
 def restore(common: Fit, content: Plain, tensors: Tensors) -> SVIFit:
@@ -193,6 +207,17 @@ def _train(choices: Sequence[Choice], tasks: Sequence[Task], run: Run) -> dict[i
     return trained
 
 
+def _retrain(
+    task: Task, engine: Engine, run: Run, settings: Settings, members: Sequence[int]
+) -> list[Trained]:
+    replicas = [
+        build_replica(settings, task.problem, spawn_seed(task.seed, member, 4), reset=member > 0)
+        for member in members
+    ]
+    records = train(replicas, settings.schedule, engine, progress=run.progress, label="retraining")
+    return list(zip(replicas, records, strict=False))
+
+
 def _assemble(
     trained: list[Trained], choice: Choice, task: Task, given: Settings
 ) -> SVIFit | DivergenceError:
@@ -201,6 +226,15 @@ def _assemble(
         return DivergenceError(f"Training diverged: {failures[0]}.")
     if failures:
         notify(f"{len(failures)} of {len(trained)} fits diverged and are left out: {failures[0]}.")
+    sound = [Member(replica.model, replica.guide) for replica, r in trained if not r.failure]
+    if (
+        choice.tuning is None
+        and _has_set_noise(sound[0])
+        and task.problem.epochs is None
+        and not trained[0][1].interrupted
+    ):
+        rows = torch.arange(task.problem.size)
+        report_misfit(choice.settings, task.problem, [(rows, sound)], held_out=False)
     members, records = [], []
     for replica, record in trained:
         if record.failure is None:
@@ -226,3 +260,8 @@ def _assemble(
     if is_free and len(rows) < MIN_ROWS_TO_TUNE and task.data.stream is None:
         fit = replace(fit, settings=widen_for_few_rows(members, task.data, rows, fit.settings))
     return fit._finished(task.data, task.seed)
+
+
+def _has_set_noise(member: Member) -> bool:
+    """Noise that is learned covers the training rows whatever its shape, so they cannot test it."""
+    return isinstance(member.model, BNN) and not member.model.likelihood.learns_noise

@@ -6,7 +6,7 @@ import pyro_mcd as mcd
 from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd.data.file_roles import TableFile
 from pyro_mcd.data.tables.cells import typed_table
-from pyro_mcd.data.tables.sanity_checks import check_totals, rows_above_summaries
+from pyro_mcd.data.tables.sanity_checks import check_totals
 from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
 
 
@@ -34,10 +34,16 @@ def test_a_coincidence_is_fitted(quick_fit):
     assert len(quick_fit(table, "y").predict(table)) == 12
 
 
-def test_a_summary_is_found_in_a_dataframes_index(sales):
-    sales.loc["Average"] = sales.mean()
-    with pytest.warns(mcd.Notice, match="row Average: .* set aside"):
-        assert rows_above_summaries(sales) == 60
+@pytest.mark.parametrize("in_index", [True, False])
+def test_a_dataframes_last_summary_is_set_aside(quick_fit, sales, in_index):
+    clean = quick_fit(sales, "y", groups=np.arange(60) // 5)
+    table = pd.concat([sales, sales.mean().to_frame("Average").T])
+    if not in_index:
+        table = table.astype({"x": object}).reset_index(drop=True)
+        table.loc[60, "x"] = "Average"
+    with pytest.warns(mcd.Notice, match="'Average', so the row is set aside"):
+        posterior = quick_fit(table, "y", groups=np.arange(61) // 5)
+    np.testing.assert_array_equal(posterior.predict(sales).mean, clean.predict(sales).mean)
 
 
 @pytest.mark.parametrize("labels", [["Average"], ["North total"], ["Subtotal", "Subtotal"]])

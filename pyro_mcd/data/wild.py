@@ -1,0 +1,44 @@
+"""Cells that lie far from all the others in their column, as a slip or a code like 9999 does."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from pyro_mcd.data.arrays import Array
+
+# Wild cells are further from the median than any other by this factor, which grows with their
+# share of the rows, since many cells are more likely to be the column's own tail.
+GAP, GAP_PER_SHARE = 5.0, 250.0
+MOST_SHARE = 0.2
+# So many more of the others must be off the median, or a column of zeros would set the scale.
+FEWEST_OTHERS = 10
+
+
+class Wild(NamedTuple):
+    """The wild `rows` of a `column`, and the span of its other cells."""
+
+    column: int
+    rows: Array
+    low: float
+    high: float
+
+
+def wild_cells(table: Tensor) -> list[Wild]:
+    """Of a table of shape (rows, columns)."""
+    columns = (np.ascontiguousarray(column) for column in table.detach().cpu().numpy().T)
+    return [wild for place, values in enumerate(columns) if (wild := _of_column(place, values))]
+
+
+def _of_column(place: int, values: Array) -> Wild | None:
+    distances = np.abs(values - np.float64(np.median(values)))
+    ordered = np.sort(distances[distances > 0])[::-1]
+    counts = np.arange(
+        1, min(int(MOST_SHARE * len(values)), (len(ordered) - FEWEST_OTHERS) // 2) + 1
+    )
+    apart = ordered[counts - 1] / (GAP + GAP_PER_SHARE * counts / len(values)) > ordered[counts]
+    if not apart.any():
+        return None
+    is_wild = distances > ordered[counts[apart][-1]]
+    others = values[~is_wild]
+    return Wild(place, np.flatnonzero(is_wild), float(others.min()), float(others.max()))

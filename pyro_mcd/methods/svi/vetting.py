@@ -1,0 +1,87 @@
+"""Holding a final fit to the score that its settings had in the search."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from pyro_mcd._utils.global_state import spawn_seed
+from pyro_mcd._utils.notices import notify
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.inference.replica import Trained
+from pyro_mcd.models.bnn import BNN
+from pyro_mcd.predictive.draws import Member
+from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.held_out import validation_folds
+from pyro_mcd.tuning.search import Choice
+from pyro_mcd.tuning.validation import FEWER_DRAWS, NOISE_SCALES, Score, held_out_score
+
+# A member has gone badly if, on the search's validation rows, it loses this many nats for each
+# target against the search's own fits, or has this many times their RMSE.
+LOST_NATS, RMSE_RATIO = 1.0, 2.5
+
+
+def vetted(
+    trained: list[Trained],
+    choice: Choice,
+    problem: Problem,
+    seed: int,
+    retrain: Callable[[Settings, Sequence[int]], list[Trained]] | None,
+) -> list[Trained]:
+    """With each member that went badly trained again more gently, or else left out or reported."""
+    if choice.tuning is None or any(
+        len(r.terms) < choice.settings.schedule.steps and not r.failure for _, r in trained
+    ):
+        return trained
+    table = choice.tuning.table
+    chosen = table[table["chosen"]].iloc[0]
+    expected = Score(chosen["log_density"], chosen.get("rmse", math.nan))
+    held_out = [
+        rows for _, rows in validation_folds(problem, choice.tuning.folds, spawn_seed(seed))
+    ]
+    model = trained[0][0].model
+    scales = NOISE_SCALES if isinstance(model, BNN) and model.likelihood.learns_noise else [1.0]
+
+    def score(fit: Trained) -> Score:
+        replica, record = fit
+        groups = [(rows, [Member(replica.model, replica.guide)]) for rows in held_out]
+        return (
+            Score()
+            if record.failure
+            else held_out_score(problem, groups, scales, FEWER_DRAWS, seed)
+        )
+
+    def is_sound(found: Score) -> bool:
+        lost = (expected.log_density - found.log_density) / problem.y[0].numel()
+        return not (lost > LOST_NATS or found.rmse > RMSE_RATIO * expected.rmse)
+
+    scores, trained = [score(fit) for fit in trained], list(trained)
+    bad = [place for place, found in enumerate(scores) if not is_sound(found)]
+    if not bad:
+        return trained
+    worst = min((scores[place] for place in bad), key=lambda found: found.log_density)
+    message = (
+        f"{len(bad)} of {len(trained)} final fit(s) went badly: the worst scored {_shown(worst)} "
+        f"on the validation rows, where the search had {_shown(expected)}."
+    )
+    if retrain is not None:
+        rate = choice.settings.schedule.learning_rate / 2
+        for place, fit in zip(
+            bad, retrain(replace(choice.settings, learning_rate=rate), bad), strict=False
+        ):
+            if fit[1].interrupted:
+                return [(replica, replace(record, interrupted=True)) for replica, record in trained]
+            if (found := score(fit)).log_density > scores[place].log_density:
+                trained[place], scores[place] = fit, found
+        message += " They were trained again at half the learning rate."
+    sound = [fit for fit, found in zip(trained, scores, strict=True) if is_sound(found)]
+    if not sound:
+        message += " No fit is sound: try another seed, or a lower learning_rate."
+    elif len(sound) < len(trained):
+        message += f" The {len(trained) - len(sound)} that are still poor are left out."
+    notify(message)
+    return sound or trained
+
+
+def _shown(score: Score) -> str:
+    rmse = f" and an RMSE of {score.rmse:.3g}" if score.rmse >= 0 else ""
+    return f"a log density of {score.log_density:.3g}{rmse}"
