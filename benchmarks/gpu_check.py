@@ -70,6 +70,7 @@ def loss_and_gradient(device: str) -> None:
         torch.manual_seed(0)
         likelihood, x = as_likelihood(name), torch.randn(32, 5)
         y = (x[:, 0] > 0).long() if likelihood.kind == "class" else (x[:, :1] > 0).float()
+        y = y + 1 if likelihood.kind == "real" else y  # Some take only positive targets.
         net = MLP([5, 16, 2 if likelihood.kind == "class" else likelihood.width(1)], "silu", True)
         model = mcd.BNN(net, 1.0, likelihood, data_size=100)
         pair = torch.nn.ModuleList([model, GUIDES[guide].guide_class(model)])

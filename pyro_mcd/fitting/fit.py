@@ -93,9 +93,14 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
           `StudentT` sets its degrees of freedom.
         - "heteroscedastic" and "heteroscedastic-t" are for real targets whose noise varies from
           row to row. They take all the means, and then all the log scales.
+        - "log-normal" and "heteroscedastic-log-normal" are for positive targets, such as prices.
+          They take what "gaussian" and "heteroscedastic" take, for the targets' logarithms.
+        - "mixture-density" is for real targets with skewed noise or several modes. It takes 13
+          outputs for each column.
         - "categorical" is for one column of labels, and takes one logit for each class.
         - "bernoulli" is for one or more columns of two labels, and takes one logit for each.
-        - "poisson" is for counts, and takes one log rate for each column.
+        - "poisson" and "negative-binomial" are for counts, and take one log mean for each column.
+          The second allows for counts that vary more than Poisson's do.
         - Your own subclass of `Likelihood` says what it takes. By default its targets are not
           standardised.
 

@@ -14,10 +14,25 @@ Kind = Literal["real", "count", "class", "binary"]
 
 
 class Likelihood(nn.Module):
-    """Maps outputs of shape (..., rows, width) to one distribution per row and target column.
+    """The base class of likelihoods, which say how an observation depends on a network's outputs.
 
-    To write your own, subclass this, set `kind`, and return a Pyro distribution from `forward`.
-    Its `nn.Parameter`s are trained. Intervals for real targets need the distribution's `cdf`.
+    To write your own, subclass it and define `forward`. That maps outputs of shape
+    (..., rows, width) to a Pyro distribution of batch shape (..., rows, columns). Any
+    `nn.Parameter` of yours is trained. Intervals for real targets need the distribution's `cdf`.
+
+    Set the class attribute `kind` to "count", "class" or "binary" if the targets are not real.
+    Define `width(columns)` if each column needs more than one output, and `check_targets(y)` to
+    refuse targets that have no density. The targets reach your likelihood in their own units.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import pyro.distributions as dist
+        >>> import torch
+        >>> class Waiting(mcd.Likelihood):
+        ...     def forward(self, output):
+        ...         return dist.Exponential((-output).exp())
+        >>> Waiting()(torch.zeros(1, 1)).mean
+        tensor([[1.]])
     """
 
     kind: ClassVar[Kind] = "real"

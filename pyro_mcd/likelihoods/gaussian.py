@@ -9,11 +9,22 @@ from pyro_mcd.likelihoods.location_scale import LocationScale
 
 
 class Gaussian(LocationScale):
-    """y ~ N(f, 1/τ).
+    """Gaussian noise of one level, which you can fix or leave to be learned.
+
+    .. math:: y \\sim \\mathcal{N}(f(x), 1 / \\tau)
+
+    Here :math:`f` is the network and :math:`\\tau` is the precision of the noise.
 
     Args:
-        tau: the noise's precision in the targets' own units, or None to learn it.
-        outputs: how many noise levels a bare `BNN` learns. `fit` learns one per column.
+        tau: the precision in the targets' own units, or None to learn it.
+        outputs: how many noise levels a bare `BNN` learns. `fit` learns one for each column.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import torch
+        >>> likelihood = mcd.Gaussian(tau=4.0)
+        >>> likelihood(torch.zeros(1, 1)).stddev
+        tensor([[0.5000]])
     """
 
     def __init__(self, tau: float | None = None, *, outputs: int = 1) -> None:

@@ -15,7 +15,23 @@ HEAVY_TAIL_DF = 5.0
 
 
 class StudentT(LocationScale):
-    """y = f + s·t, for noise with outliers. `df` is learned unless given, and exceeds 2."""
+    """Noise with heavy tails, which leaves the fit almost unmoved by outliers.
+
+    .. math:: y = f(x) + s \\, t, \\qquad t \\sim \\mathrm{Student}(\\nu)
+
+    Here :math:`f` is the network, :math:`s` is a learned scale, and :math:`\\nu` is `df`.
+
+    Args:
+        df: the degrees of freedom, or None to learn them. They must exceed 2, so that predictions
+            have a variance. Fewer give heavier tails.
+        outputs: how many noise levels a bare `BNN` learns. `fit` learns one for each column.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import torch
+        >>> mcd.StudentT(df=3.0)(torch.zeros(1, 1)).df
+        tensor([[3.]])
+    """
 
     tolerates_outliers = True
 

@@ -116,8 +116,8 @@ class MLP(nn.Sequential):
         x: Tensor,
         means: Sequence[Tensor],
         tangents: Sequence[Tensor],
-    ) -> Tensor:
-        """`run_each` plus J(x) δ at `means`, if there are `tangents`, in a form that exports."""
+    ) -> tuple[Tensor, Tensor | None]:
+        """`run_each`, and J(x) δ at `means` if there are `tangents`, in a form that exports."""
         x = self[0](x) if self.bins else x
         drawn, plain, shift, place = x, x, torch.zeros_like(x), 0
         for layer in list(self)[bool(self.bins) :]:
@@ -139,7 +139,7 @@ class MLP(nn.Sequential):
                 drawn = layer(drawn)
                 if tangents:
                     plain, shift = layer(plain), shift * _SLOPES[self.activation](plain)
-        return drawn + shift if tangents else drawn
+        return drawn, shift if tangents else None
 
     def __getitem__(self, index: int | slice) -> nn.Module:
         layers = list(self)

@@ -278,7 +278,10 @@ class Posterior:
             >>> posterior.encode(x[:5]).shape
             torch.Size([5, 1])
         """
-        return self.model.as_argument(to_device(self.inputs.encode(x), self.model.device))
+        rows = self.inputs.encode(x)
+        if not self._fit.members:  # The GP, which runs on the CPU.
+            return rows
+        return self.model.as_argument(to_device(rows, self.model.device))
 
     def predict(self, x: Any, draws: int = 500, seed: int = 0) -> Prediction:
         r"""Give the predictive distribution of new rows.

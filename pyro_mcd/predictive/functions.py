@@ -64,8 +64,8 @@ def functions_of(
         if isinstance(member.model, HandWritten):
             found.append(_ModelFunctions(member.model, weights))
             continue
-        directions = _directions(curvatures[index], own, own_seed) if curvatures else None
-        found.append(_NetworkFunctions(member, weights, directions))
+        curvature = curvatures[index] if curvatures else None
+        found.append(_NetworkFunctions(member, weights, curvature, own_seed))
     return found
 
 
@@ -82,8 +82,10 @@ def _held(tensors: Sequence[Tensor]) -> nn.ParameterList:
 class _NetworkFunctions(nn.Module):
     """net(x; w) + J(x) δ, for each w and δ."""
 
+    informed: Tensor
+
     def __init__(
-        self, member: Member, weights: Sequence[Tensor], directions: Tensor | None
+        self, member: Member, weights: Sequence[Tensor], curvature: Curvature | None, seed: int
     ) -> None:
         super().__init__()
         if member.network.replaced_dropout is not None:
@@ -94,7 +96,9 @@ class _NetworkFunctions(nn.Module):
         self.model = copy.deepcopy(member.network)
         self.model.reports_dropout = False
         self.weights, self.means, self.tangents = _held(weights), _held([]), _held([])
-        if directions is not None:
+        if curvature is not None:
+            self.register_buffer("informed", curvature.outputs.to(weights[0].device, copy=True))
+            directions = _directions(curvature, len(weights[0]), seed)
             means = member.guide.mean_weights(list(self.model.sites))
             pieces = directions.to(means[0]).split([mean.numel() for mean in means], 1)
             pairs = zip(pieces, means, strict=True)
@@ -111,9 +115,7 @@ class _NetworkFunctions(nn.Module):
         x = model.network_input(x)
         if self._is_mlp:
             mlp: Any = model.net
-            return model.likelihood.function_of(
-                mlp.draws(weights, x, [*self.means], [*self.tangents])
-            )
+            return self._function_of(*mlp.draws(weights, x, [*self.means], [*self.tangents]))
 
         def shift(tangents: list[Tensor]) -> Tensor:
             return torch.func.jvp(lambda w: model.run(w, x), (list(self.means),), (tangents,))[1]
@@ -125,7 +127,11 @@ class _NetworkFunctions(nn.Module):
             return output
         if model.layout is not None:
             return model.likelihood.function_of(model.layout.by_element(output))[..., 0]
-        return model.likelihood.function_of(output if shifts is None else output + shifts)
+        return self._function_of(output, shifts)
+
+    def _function_of(self, output: Tensor, shifts: Tensor | None) -> Tensor:
+        shifted = output if shifts is None else output + shifts * self.informed
+        return self.model.likelihood.function_of(shifted)
 
     def _each(self, function: Callable[[list[Tensor]], Tensor], stacked: list[Tensor]) -> Tensor:
         if self.model.vectorises and not torch.compiler.is_exporting():

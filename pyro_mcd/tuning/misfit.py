@@ -9,7 +9,7 @@ from torch import Tensor
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.models.batch import take
-from pyro_mcd.predictive.draws import Draws, Member
+from pyro_mcd.predictive.draws import Draws, Member, NonFiniteOutputError
 from pyro_mcd.predictive.mixture import NoCdfError
 from pyro_mcd.settings.settings import Settings
 
@@ -19,33 +19,33 @@ ROWS, DRAWS = 1000, 32
 MOST_OUTSIDE, LARGEST_GAP, KOLMOGOROV = 0.2, 0.05, 1.63
 _ADVICE = {
     "count": "For counts that vary more than Poisson's do, use 'negative-binomial'.",
-    "real": "Try 'log-normal', 'student-t' or 'mixture-density', or leave likelihood unset.",
+    "real": "Try another, such as 'log-normal' or 'mixture-density', or leave likelihood unset.",
 }
 
 
 def report_misfit(
     settings: Settings,
     problem: Problem,
-    groups: Sequence[tuple[Tensor | None, Sequence[Member]]],
+    groups: Sequence[tuple[Tensor, Sequence[Member]]],
     held_out: bool,
 ) -> None:
-    """Judge each group's mixture on its rows. Rows that it was trained on can show only a lack."""
+    """Judge each group's mixture on its rows. Training rows can show only that it is too narrow."""
     if problem.kind not in _ADVICE or problem.layout is not None:
         return
+    groups = [(rows[:: math.ceil(len(rows) / ROWS)], members) for rows, members in groups]
     try:
-        levels = torch.cat([_pit(settings, problem, *group) for group in groups]).sort(0).values
-    except NoCdfError:
+        levels = torch.cat([_pit(settings, problem, *group) for group in groups])
+    except (NoCdfError, NonFiniteOutputError):
         return
-    rows = len(levels)
-    outside = float(((levels - 0.5).abs() > 0.45).double().mean(0).max())
-    # Intervals that are merely too wide have the right shape, and say nothing of the likelihood.
-    scores = torch.special.ndtri(levels.clamp(1e-9, 1 - 1e-9))
-    levels = torch.special.ndtr(scores / scores.std(0).clamp(1e-9, 1))
-    gap = float((levels - torch.linspace(0, 1, rows).unsqueeze(1)).abs().max())
+    scored = torch.cat([rows for rows, _ in groups])
+    weights = levels.new_ones(len(scored)) if problem.weights is None else problem.weights[scored]
+    shares = weights / weights.sum()
+    chance = float(shares.norm())  # One over the root of the effective number of rows.
+    outside = float((shares @ ((levels - 0.5).abs() > 0.45).double()).max())
     kind = "held-out" if held_out else "training"
-    if outside > MOST_OUTSIDE + 3 * math.sqrt(MOST_OUTSIDE * (1 - MOST_OUTSIDE) / rows):
+    if outside > MOST_OUTSIDE + 3 * chance * math.sqrt(MOST_OUTSIDE * (1 - MOST_OUTSIDE)):
         finding = f"its 90% intervals cover only {1 - outside:.0%} of {kind} rows"
-    elif held_out and gap > LARGEST_GAP + KOLMOGOROV / math.sqrt(rows):
+    elif held_out and (gap := _gap(levels, shares)) > LARGEST_GAP + KOLMOGOROV * chance:
         finding = f"its quantiles miss their levels by up to {gap:.0%} of {kind} rows"
     else:
         return
@@ -54,17 +54,25 @@ def report_misfit(
     notify(f"The likelihood {name!r} fits these targets poorly: {finding}.{advice}")
 
 
-def _pit(
-    settings: Settings, problem: Problem, rows: Tensor | None, members: Sequence[Member]
-) -> Tensor:
-    if rows is not None:
-        rows = rows[:: math.ceil(len(rows) / ROWS)]
-    x, y, _ = next(problem.held_out(rows))
-    draws, y = Draws(members, DRAWS, 0), y[:ROWS].cpu().double()
+def _gap(levels: Tensor, shares: Tensor) -> float:
+    """Kolmogorov's distance from uniform. Intervals that are merely too wide are narrowed first."""
+    scores = torch.special.ndtri(levels.clamp(1e-9, 1 - 1e-9))
+    levels, order = torch.special.ndtr(scores / scores.std(0).clamp(1e-9, 1)).sort(0)
+    return float((levels - shares[order].cumsum(0)).abs().max())
+
+
+def _pit(settings: Settings, problem: Problem, rows: Tensor, members: Sequence[Member]) -> Tensor:
+    draws, y = Draws(members, DRAWS, 0), problem.y[rows].cpu().double()
     with draws.running(len(y)):
-        mixture = draws.mixture_by_scale(take(x, slice(ROWS)))(1.0)
+        mixture = draws.mixture_by_scale(take(problem.x, rows))(1.0)
         mixture = mixture.with_noise_scale(settings.noise_scale or 1)
         if problem.kind != "count":
             return mixture.cdf(y)
         shares = torch.rand(y.shape, dtype=y.dtype, generator=torch.Generator().manual_seed(0))
         return mixture.cdf(y - 1).lerp(mixture.cdf(y), shares)
+
+
+def has_random_folds(problem: Problem) -> bool:
+    """On other held-out rows, a miss may be the fault of the shift and not of the likelihood."""
+    dependence = problem.dependence
+    return not problem.has_validation and dependence.groups is None and dependence.times is None

@@ -15,7 +15,7 @@ from pyro_mcd.inference.replica import Trained
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import candidates
-from pyro_mcd.tuning.misfit import report_misfit
+from pyro_mcd.tuning.misfit import has_random_folds, report_misfit
 from pyro_mcd.tuning.plan import (
     ENSEMBLE,
     FIT_MULTIPLICATIONS,
@@ -135,12 +135,11 @@ def _final_settings(best: Result, validator: Validator, steps: int | None) -> Se
     settings = candidates.changed(settings, {"noise_scale": score.noise_scale}, free)
     if score.log_density == -math.inf:
         return settings
-    if "likelihood" not in free and settings.model is None:
-        problem, folds = validator.problem_for(settings), validator.plan.folds
-        groups = zip(
-            (rows for _, rows in folds), best.by_fold(len(folds), score is best.mixed), strict=True
-        )
-        report_misfit(settings, problem, list(groups), held_out=True)
+    problem, folds = validator.problem, validator.plan.folds
+    if "likelihood" not in free and settings.model is None and has_random_folds(problem):
+        fitted = zip(folds, best.by_fold(len(folds), score is best.mixed), strict=True)
+        groups = [(rows, members) for (_, rows), members in fitted if rows is not None]
+        report_misfit(settings, problem, groups, held_out=True)
     if not settings.curvature:
         return settings
     spread = tune_spread(settings, best, validator, mixed=score is best.mixed)
@@ -187,7 +186,7 @@ def _search(start: Settings, validator: Validator, members: int, equal_budget: b
         try_new("refine", [best, *(replace(best, **move) for move in moves)], plan.replicas)
         (best,) = leaders(1)
         try_new("noise", [candidates.changed(best, noise, free) for noise in noises])
-        (best_first,) = leaders(1)
+        (first_network,) = leaders(1)
         if "hidden" in free:
             other = candidates.changed(start, plan.other_architecture, free)
             rate = {"learning_rate": default_learning_rate(other, validator.problem)}
@@ -198,7 +197,7 @@ def _search(start: Settings, validator: Validator, members: int, equal_budget: b
                 at_once,
             )
         if "bins" in free and plan.bins:
-            try_new("bins", candidates.with_bins(best_first, plan.bins, free), 2)
+            try_new("bins", candidates.with_bins(first_network, plan.bins, free), 2)
 
     # Stopping early regularises, so the longer run also tries more dropout where there is room.
     (best,) = leaders(1)
@@ -214,7 +213,13 @@ def _search(start: Settings, validator: Validator, members: int, equal_budget: b
     if plan.long > plan.short:
         final += validator.run("length", [replace(s, steps=plan.long) for s in finalists], members)
     result = _ranked(final)[0]
-    if plan.thorough and "steps" in free and _is_still_learning(result, validator.results):
+    # Only some guides would get this run, so equal budgets leave it out.
+    if (
+        plan.thorough
+        and "steps" in free
+        and not equal_budget
+        and _is_still_learning(result, validator.results)
+    ):
         longer = replace(result.settings, steps=LONGER * plan.long)
         result = _ranked([result, *validator.run("length", [longer], members)])[0]
     return result

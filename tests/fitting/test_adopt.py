@@ -83,10 +83,13 @@ def test_dropout_that_drops_no_rows_is_reported_or_refused():
         mcd.adopt(nn.Sequential(*layers[:3], layers[4]), x, y, weight_decay=0.1, tau=1.0)
 
 
-@pytest.mark.parametrize("likelihood", ["gaussian", "heteroscedastic", "poisson"])
+@pytest.mark.filterwarnings("ignore:.*fits these targets poorly")
+@pytest.mark.parametrize(
+    "likelihood", ["gaussian", "heteroscedastic", "poisson", "log-normal", "mixture-density"]
+)
 def test_the_mean_network_answers_in_the_users_units(quick_fit, line, likelihood):
     x, y = line()
-    x, y = 50 * x + 1000, np.abs(20 * y).round()
+    x, y = 50 * x + 1000, np.abs(20 * y).round() + 1
     fitted = quick_fit(x, y, guide="map", likelihood=likelihood)
     output = fitted.mean_network()(torch.tensor(x))[:, 0].detach()
     output = output.exp() if likelihood == "poisson" else output

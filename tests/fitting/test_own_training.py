@@ -26,6 +26,7 @@ def test_whole_weights_are_copies_of_the_rows(line, options):
     pd.testing.assert_frame_equal(*(p.predict(x[1:], 20).to_frame() for p in (weighted, copies)))
 
 
+@pytest.mark.filterwarnings("ignore:.*fits these targets poorly")
 @pytest.mark.parametrize("batch_size", [60, 8])
 def test_any_weights_give_the_weighted_closed_form(line, batch_size):
     (x, y), weights = line(60), np.random.default_rng(0).gamma(0.5, 3.0, 60)

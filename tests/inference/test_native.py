@@ -109,13 +109,16 @@ def test_every_guide_and_likelihood_trains_as_it_does_eagerly(
 ):
     monkeypatch.delattr(compiler, "trace")
     x, y = line(70)
-    labels = {"categorical": np.digitize(y, [-1, 1]), "bernoulli": y > 0, "poisson": abs(y).round()}
+    labels = {"categorical": np.digitize(y, [-1, 1]), "bernoulli": y > 0}
+    labels |= dict.fromkeys(["poisson", "negative-binomial"], (y > 0) * 1.0 + (y > 1))
+    labels |= dict.fromkeys(["log-normal", "heteroscedastic-log-normal"], np.exp(y))
     turn = (TRAINED.index(guide) + list(LIKELIHOODS).index(likelihood)) % 4
     options = {
         "guide": guide,
         "likelihood": likelihood,
         "activation": ["relu", "silu", "tanh", "erf"][turn],
         "gate": 2.0 if turn % 2 else None,
+        "bins": 3 if turn == 1 else None,
         "ensemble": 1 + turn // 2,
         "lengthscale": "learned" if guide == "mean-field" else 2.0,
         "steps": 4,

@@ -62,3 +62,11 @@ def test_a_dense_model_loads_with_its_validation_scores():
     expected = json.loads((FOLDER / "expected.json").read_text())["dense"]
     np.testing.assert_allclose(posterior.predict(X.reshape(6, 3, 5), 20).entropy, expected, 1e-4)
     assert posterior.history.validation_log_density.count() == 1
+
+
+@pytest.mark.parametrize("name", ["mixture-density", "log-normal", "negative-binomial"])
+def test_a_model_with_bins_and_a_wild_input_loads(name):
+    posterior = mcd.load(FOLDER / f"{name}.safetensors")
+    expected = json.loads((FOLDER / "expected_shapes.json").read_text())[name]
+    found = posterior.predict([*X[:2], [9999, 1, 1]], draws=50).to_frame()
+    pd.testing.assert_frame_equal(found, pd.DataFrame(expected), rtol=1e-4)

@@ -94,7 +94,20 @@ SCIPY = {
     "categorical": lambda f, y: special.log_softmax(f, 1)[np.arange(len(y)), y],
     "bernoulli": lambda f, y: stats.bernoulli.logpmf(y, special.expit(f)),
     "poisson": lambda f, y: stats.poisson.logpmf(y, np.exp(f)),
+    "negative-binomial": lambda f, y: stats.nbinom.logpmf(y, 1, 1 / (1 + np.exp(f))),
+    "log-normal": lambda f, y: stats.lognorm.logpdf(y, NOISE, scale=np.exp(f)),
+    "heteroscedastic-log-normal": lambda f, y: stats.lognorm.logpdf(
+        y, NOISE * np.exp(4 * np.tanh(f[:, 3:] / 4)), scale=np.exp(f[:, :3])
+    ),
+    "mixture-density": lambda f, y: mixture_logpdf(f, y),
 }
+
+
+def mixture_logpdf(f, y):
+    offsets, spreads, logits = np.split(f[:, 3:].reshape(-1, 3, 12), 3, -1)
+    means = f[:, :3, None] + NOISE * (offsets + np.linspace(-1, 1, 4))
+    densities = stats.norm.pdf(y[..., None], means, NOISE * np.exp(4 * np.tanh(spreads / 4)))
+    return np.log((special.softmax(logits, -1) * densities).sum(-1))
 
 
 @pytest.mark.usefixtures("float64")

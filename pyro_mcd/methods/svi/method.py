@@ -25,16 +25,14 @@ from pyro_mcd.methods.svi.curving import curve, widen_for_few_rows
 from pyro_mcd.methods.svi.further import finish, in_users_units, train_further
 from pyro_mcd.methods.svi.monitor import FitMonitor
 from pyro_mcd.methods.svi.settled import report_unsettled
-from pyro_mcd.methods.svi.vetting import vetted
+from pyro_mcd.methods.svi.vetting import check_set_noise, vetted
 from pyro_mcd.models.batch import parts
-from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.models.layout import Layout
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
-from pyro_mcd.tuning.misfit import report_misfit
 from pyro_mcd.tuning.plan import MIN_ROWS_TO_TUNE, with_defaults, with_steps
 from pyro_mcd.tuning.search import Choice, choose
 
@@ -226,15 +224,7 @@ def _assemble(
         return DivergenceError(f"Training diverged: {failures[0]}.")
     if failures:
         notify(f"{len(failures)} of {len(trained)} fits diverged and are left out: {failures[0]}.")
-    sound = [Member(replica.model, replica.guide) for replica, r in trained if not r.failure]
-    if (
-        choice.tuning is None
-        and _has_set_noise(sound[0])
-        and task.problem.epochs is None
-        and not trained[0][1].interrupted
-    ):
-        rows = torch.arange(task.problem.size)
-        report_misfit(choice.settings, task.problem, [(rows, sound)], held_out=False)
+    check_set_noise([fit for fit in trained if not fit[1].failure], choice, task.problem)
     members, records = [], []
     for replica, record in trained:
         if record.failure is None:
@@ -260,8 +250,3 @@ def _assemble(
     if is_free and len(rows) < MIN_ROWS_TO_TUNE and task.data.stream is None:
         fit = replace(fit, settings=widen_for_few_rows(members, task.data, rows, fit.settings))
     return fit._finished(task.data, task.seed)
-
-
-def _has_set_noise(member: Member) -> bool:
-    """Noise that is learned covers the training rows whatever its shape, so they cannot test it."""
-    return isinstance(member.model, BNN) and not member.model.likelihood.learns_noise

@@ -1,8 +1,10 @@
-"""Holding a final fit to the score that its settings had in the search."""
+"""Checks on a final fit: against its score in the search, and against its own rows."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+
+import torch
 
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import notify
@@ -12,6 +14,7 @@ from pyro_mcd.models.bnn import BNN
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.held_out import validation_folds
+from pyro_mcd.tuning.misfit import has_random_folds, report_misfit
 from pyro_mcd.tuning.search import Choice
 from pyro_mcd.tuning.validation import FEWER_DRAWS, NOISE_SCALES, Score, held_out_score
 
@@ -28,9 +31,9 @@ def vetted(
     retrain: Callable[[Settings, Sequence[int]], list[Trained]] | None,
 ) -> list[Trained]:
     """With each member that went badly trained again more gently, or else left out or reported."""
-    if choice.tuning is None or any(
-        len(r.terms) < choice.settings.schedule.steps and not r.failure for _, r in trained
-    ):
+    steps = choice.settings.schedule.steps
+    stopped = any(len(record.terms) < steps and not record.failure for _, record in trained)
+    if choice.tuning is None or stopped or any(record.interrupted for _, record in trained):
         return trained
     table = choice.tuning.table
     chosen = table[table["chosen"]].iloc[0]
@@ -56,7 +59,7 @@ def vetted(
 
     scores, trained = [score(fit) for fit in trained], list(trained)
     bad = [place for place, found in enumerate(scores) if not is_sound(found)]
-    if not bad:
+    if not bad or expected.log_density == -math.inf:
         return trained
     worst = min((scores[place] for place in bad), key=lambda found: found.log_density)
     message = (
@@ -82,6 +85,22 @@ def vetted(
     return sound or trained
 
 
+def check_set_noise(trained: list[Trained], choice: Choice, problem: Problem) -> None:
+    """Hold a likelihood to the training rows, unless the search has held it to better ones.
+
+    Noise that is learned would cover them whatever its shape, so they cannot test that.
+    """
+    members = [Member(replica.model, replica.guide) for replica, _ in trained]
+    model, judged = members[0].model, choice.tuning is not None and has_random_folds(problem)
+    if judged or problem.epochs or trained[0][1].interrupted:
+        return
+    if isinstance(model, BNN) and not model.likelihood.learns_noise:
+        groups = [(torch.arange(problem.size), members)]
+        report_misfit(choice.settings, problem, groups, held_out=False)
+
+
 def _shown(score: Score) -> str:
+    if score.log_density == -math.inf:
+        return "nothing, having diverged,"
     rmse = f" and an RMSE of {score.rmse:.3g}" if score.rmse >= 0 else ""
     return f"a log density of {score.log_density:.3g}{rmse}"

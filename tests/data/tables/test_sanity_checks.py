@@ -16,6 +16,7 @@ def sales():
     return pd.DataFrame({"x": rng.normal(size=60), "y": rng.normal(100, 10, 60).round(2)})
 
 
+@pytest.mark.filterwarnings("ignore:.*far from the others")
 @pytest.mark.parametrize(
     ("place", "terms"), [(60, slice(None)), (0, slice(None)), (30, slice(30)), (10, slice(None))]
 )

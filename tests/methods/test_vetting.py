@@ -1,0 +1,60 @@
+"""A final fit that goes badly, as when training is thrown off near its end."""
+
+import numpy as np
+import pytest
+import torch
+
+import pyro_mcd as mcd
+from pyro_mcd.methods.svi import method
+
+SETTINGS = {"hidden": (8,), "likelihood": "gaussian", "lengthscale": 1.0, "steps": 150}
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Spoils the first member of the first `times` final trainings."""
+
+    def start(times):
+        train, calls = method.train, []
+
+        def spoiling(replicas, *args, **kwargs):
+            records = train(replicas, *args, **kwargs)
+            calls.append(len(replicas))
+            with torch.no_grad():
+                for weight in replicas[0].guide.trained_tensors() * (len(calls) <= times):
+                    weight.mul_(3)
+            return records
+
+        monkeypatch.setattr(method, "train", spoiling)
+        return calls
+
+    return start
+
+
+def rmse(posterior, line):
+    x, y = line(300, seed=1)
+    return np.sqrt(np.mean((posterior.predict(x, 20).mean - y) ** 2))
+
+
+@pytest.mark.parametrize(
+    ("times", "members", "ending"),
+    [(1, 2, "half the learning rate.$"), (2, 1, "1 that are still poor are left out")],
+)
+def test_a_bad_member_is_trained_again_or_left_out(spoil, line, times, members, ending):
+    calls = spoil(times)
+    with pytest.warns(mcd.Notice, match=f"1 of 2 final fit.* went badly.*{ending}"):
+        posterior = mcd.fit(*line(), guide="dropout", ensemble=2, **SETTINGS)
+    assert (calls, len(posterior.members)) == ([2, 1], members)
+    assert rmse(posterior, line) < 0.7  # The noise is 0.5.
+
+
+def test_a_fit_that_stays_bad_is_reported(spoil, line):
+    spoil(2)
+    with pytest.warns(mcd.Notice, match="No fit is sound"):
+        assert rmse(mcd.fit(*line(), guide="dropout", ensemble=1, **SETTINGS), line) > 2
+
+
+def test_a_good_fit_is_trained_once(spoil, line):
+    calls = spoil(0)
+    mcd.fit(*line(), guide="dropout", ensemble=2, **SETTINGS)
+    assert calls == [2]
