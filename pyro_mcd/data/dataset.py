@@ -61,6 +61,8 @@ class Dataset:
     weights: Tensor | None = None
     dense: DenseStream | None = None
     validation: "Dataset | None" = None
+    # Whether these rows were taken from some whose targets were not all positive.
+    reaches_zero: bool = False
 
     @classmethod
     def of(
@@ -194,6 +196,12 @@ class Dataset:
         return self.inputs.encode(self.rows) if isinstance(self.rows, pd.DataFrame) else self.rows
 
     @cached_property
+    def is_positive(self) -> bool:
+        """Like the set of classes, this describes the target, so every split of it agrees."""
+        validated = self.validation is None or self.validation.is_positive
+        return validated and not self.reaches_zero and bool((self.y > 0).all())
+
+    @cached_property
     def wild_inputs(self) -> list[Wild]:
         if self.stream is not None or not self.inputs.is_table:
             return []
@@ -247,6 +255,7 @@ class Dataset:
             dependence=dependence,
             weights=weights,
             given_rows=given,
+            reaches_zero=not self.is_positive,
         )
 
     def depending(self, x: Any, groups: Any, time_ordered: Any) -> Self:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, NegativeBinomial, Normal, Poisson, StudentT
 
-from pyro_mcd.likelihoods.densities import MAX_LOG, LeanLogNormal, NormalMixture
+from pyro_mcd.likelihoods.densities import LeanLogNormal, NormalMixture
 from pyro_mcd.models.layout import is_observed
 
 MAX_ITERATIONS = 200
@@ -89,7 +89,7 @@ class Mixture:
         """The smallest y with cdf(y) ≥ level, for each row and column."""
         if isinstance(self._parts[0], LeanLogNormal):  # Its moments would bracket too loosely.
             in_logs = Mixture([part.in_logs() for part in self._parts])
-            return in_logs.quantile(level).clamp(-MAX_LOG, MAX_LOG).exp()
+            return in_logs.quantile(level).exp()
         mean, epistemic, aleatoric = self.moments()
         std = (epistemic + aleatoric).sqrt()
         # Cantelli's inequality brackets a quantile of any distribution.

@@ -9,6 +9,7 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.limits import MAX_COLUMNS, check_limit
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.guides.base import RowGuide
@@ -113,6 +114,8 @@ def _network(settings: Settings, x: Any, width: int, reset: bool) -> nn.Module:
             raise ValueError(f"x has shape {tuple(x.shape)}: flatten its rows, or pass net=")
         widths = [x.shape[1], *(settings.hidden or ()), width]
         gate, bins = settings.gate is not None, settings.bins or 0
+        if bins:
+            check_limit("binned inputs", widths[0] * bins, MAX_COLUMNS, "use fewer bins")
         mlp: Any = MLP(widths, settings.activation or "relu", gate, bins).to(x.dtype)
         if bins:
             mlp[0].place(x)

@@ -166,7 +166,9 @@ def _search(start: Settings, validator: Validator, members: int, equal_budget: b
         return [*fresh.values(), *islice(unseen, max(0, budget - len(fresh)))]
 
     def try_new(stage: str, proposals: list[Settings], budget: int = 0) -> None:
-        tried = {repr(result.settings) for result in validator.results}
+        # Whether a later stage meets a candidate of the first again differs from guide to guide.
+        counted = (r for r in validator.results if not (equal_budget and r.stage == "scale"))
+        tried = {repr(result.settings) for result in counted}
         validator.run(stage, topped_up(proposals, budget, tried))
 
     def leaders(count: int) -> list[Settings]:

@@ -159,3 +159,10 @@ def test_the_search_finds_the_shape_and_its_settings_repeat_the_fit(name):
     assert posterior.settings.likelihood.endswith(name)
     again = mcd.fit(x, y, **vars(posterior.settings))
     np.testing.assert_allclose(again.predict(x, 8).std, posterior.predict(x, 8).std, rtol=1e-3)
+
+
+def test_one_zero_keeps_every_split_of_a_comparison_from_logarithms():
+    x, y, _ = rows("log-normal", 60)
+    y[5] = 0
+    comparison = mcd.compare(x, y, ["dropout"], splits=2, **FIXED | {"steps": 100})
+    assert np.isfinite(comparison.table.log_density).all()

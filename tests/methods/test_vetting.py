@@ -14,7 +14,7 @@ SETTINGS = {"hidden": (8,), "likelihood": "gaussian", "lengthscale": 1.0, "steps
 def spoil(monkeypatch):
     """Spoils the first member of the first `times` final trainings."""
 
-    def start(times):
+    def start(times, factor=3):
         train, calls = method.train, []
 
         def spoiling(replicas, *args, **kwargs):
@@ -22,7 +22,7 @@ def spoil(monkeypatch):
             calls.append(len(replicas))
             with torch.no_grad():
                 for weight in replicas[0].guide.trained_tensors() * (len(calls) <= times):
-                    weight.mul_(3)
+                    weight.mul_(factor)
             return records
 
         monkeypatch.setattr(method, "train", spoiling)
@@ -58,3 +58,11 @@ def test_a_good_fit_is_trained_once(spoil, line):
     calls = spoil(0)
     mcd.fit(*line(), guide="dropout", ensemble=2, **SETTINGS)
     assert calls == [2]
+
+
+def test_a_classifier_that_only_guesses_is_trained_again(spoil, line):
+    calls, (x, _) = spoil(1, factor=0), line(200)
+    with pytest.warns(mcd.Notice, match="went badly"):
+        posterior = mcd.fit(x, x[:, 0] > 0, guide="dropout", hidden=(8,), ensemble=1, steps=150)
+    assert calls == [1, 1]
+    assert np.mean(posterior.predict(x).labels == (x[:, 0] > 0)) > 0.9

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 
 import pyro_mcd as mcd
@@ -30,3 +31,8 @@ def test_the_search_takes_bins_for_sharp_steps_and_they_save(monkeypatch, tmp_pa
     drawn = loaded.sample_functions(8)(torch.tensor(x))
     np.testing.assert_allclose(drawn, prediction.mean_draws(), rtol=1e-3, atol=1e-3)
     assert prediction.epistemic_std[1] > 3 * prediction.epistemic_std[0]
+
+
+def test_too_many_bins_are_refused(quick_fit, line):
+    with pytest.raises(ValueError, match="use fewer bins"):
+        quick_fit(*line(), bins=10**9)

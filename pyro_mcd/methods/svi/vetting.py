@@ -19,8 +19,9 @@ from pyro_mcd.tuning.search import Choice
 from pyro_mcd.tuning.validation import FEWER_DRAWS, NOISE_SCALES, Score, held_out_score
 
 # A member has gone badly if, on the search's validation rows, it loses this many nats for each
-# target against the search's own fits, or has this many times their RMSE.
-LOST_NATS, RMSE_RATIO = 1.0, 2.5
+# target against the search's own fits, or has this many times their RMSE. For labels, it is
+# this many times their log loss, and the smaller loss of nats.
+LOST_NATS, RATIO, LABEL_NATS = 1.0, 2.5, 0.2
 
 
 def vetted(
@@ -55,7 +56,9 @@ def vetted(
 
     def is_sound(found: Score) -> bool:
         lost = (expected.log_density - found.log_density) / problem.y[0].numel()
-        return not (lost > LOST_NATS or found.rmse > RMSE_RATIO * expected.rmse)
+        if problem.kind in ("class", "binary"):  # Guessing loses less than a nat on two classes.
+            return not (lost > LABEL_NATS and found.log_density < RATIO * expected.log_density)
+        return not (lost > LOST_NATS or found.rmse > RATIO * expected.rmse)
 
     scores, trained = [score(fit) for fit in trained], list(trained)
     bad = [place for place, found in enumerate(scores) if not is_sound(found)]
