@@ -43,7 +43,7 @@ class InputGate(nn.Module):
 
 
 class Bins(nn.Module):
-    """Adds to each input a ramp across each of its quantile bins (Gorishniy et al., 2022).
+    """Adds to each input a ramp across each of its bins (Gorishniy et al., 2022).
 
     A network can then bend sharply along one input. The inputs themselves stay, so that distances
     beyond the last bin do too.
@@ -58,13 +58,18 @@ class Bins(nn.Module):
         self.register_buffer("slope", torch.zeros(inputs, count))
 
     def place(self, x: Tensor) -> None:
-        """At the quantiles of these rows. A bin between equal quantiles gives a constant."""
-        ordered = x[:: 1 + len(x) // QUANTILE_ROWS].sort(0).values
-        places = torch.linspace(0, len(ordered) - 1, self.start.shape[1] + 1, device=x.device)
-        edges = ordered[places.round().long()].T.contiguous()
-        widths = edges.diff()
+        """Half the edges at quantiles of these rows, and half evenly over their range.
+
+        Quantiles alone would span a gap in the data with one bin, and so hide it.
+        """
+        ordered, count = x[:: 1 + len(x) // QUANTILE_ROWS].sort(0).values, self.start.shape[1]
+        places = torch.linspace(0, len(ordered) - 1, count - count // 2 + 1, device=x.device)
+        shares = torch.linspace(0, 1, count // 2 + 2).to(x)[1:-1, None]
+        even = torch.lerp(ordered[:1], ordered[-1:], shares)
+        edges = torch.cat([ordered[places.round().long()], even]).sort(0).values.T.contiguous()
+        widths, bends = edges.diff(), (ordered.diff(dim=0) > 0).sum(0) > 1  # Two values cannot.
         self.start = (edges[:, :-1] + widths / 2).contiguous()
-        self.slope = torch.where(widths > NARROWEST_BIN, 2 * RAMP / widths, 0)
+        self.slope = torch.where((widths > NARROWEST_BIN) & bends[:, None], 2 * RAMP / widths, 0)
 
     def forward(self, x: Tensor) -> Tensor:
         ramps = ((x.unsqueeze(-1) - self.start) * self.slope).clamp(-RAMP, RAMP)

@@ -141,7 +141,7 @@ class Settings:
         methods=_NETWORKS,
     )
     bins: int | None = keyword(
-        "if set, the MLP also gets each input as ramps across this many quantile bins, which lets "
+        "if set, the MLP also gets each input as ramps across this many bins, which lets "
         "it bend sharply along one input.",
         partial(check_count, minimum=0),
         methods=_NETWORKS,

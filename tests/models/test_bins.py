@@ -11,10 +11,10 @@ def test_each_ramp_is_numpys_interpolation_across_its_bin():
     x = torch.column_stack([torch.randn(101), torch.arange(101) % 2.0])
     bins, new = Bins(2, 4), 3 * torch.randn(50, 2)
     bins.place(x)
-    edges = np.quantile(x[:, 0], np.linspace(0, 1, 5))
+    edges = np.sort([*np.linspace(x[:, 0].min(), x[:, 0].max(), 4), np.median(x[:, 0])])
     ramps = [np.interp(new[:, 0], edges[k : k + 2], [-RAMP, RAMP]) for k in range(4)]
     np.testing.assert_allclose(bins(new)[:, :6], np.column_stack([new, *ramps]), atol=1e-5)
-    assert (bins(new)[:, 6:].std(0) > 0).sum() == 1  # Two values have one bin between them.
+    assert not bins(new)[:, 6:].any()  # A column of two values needs no ramps.
 
 
 def test_the_search_takes_bins_for_sharp_steps_and_they_save(monkeypatch, tmp_path):
