@@ -2,6 +2,7 @@ from ._utils.notices import DivergenceError as DivergenceError
 from ._utils.notices import Notice as Notice
 from .comparison.compare import compare as compare
 from .comparison.comparison import Comparison as Comparison
+from .data.read_table import read_table as read_table
 from .evaluation.distance import distance as distance
 from .evaluation.loo import loo as loo
 from .evaluation.splits import GapSplit as GapSplit

@@ -50,7 +50,7 @@ Groups = Annotated[
     str | None, Option(metavar="COLUMN", help="Keep rows that agree in it in one fold.")
 ]
 TimeOrdered = Annotated[
-    bool, Option("--time-ordered", help="Hold out only rows below the training rows.")
+    bool, Option("--time-ordered", help="Rows are oldest first: hold out the latest.")
 ]
 Compile = Annotated[
     bool | None, Option(help="Whether to compile the step; by default, if it pays.")

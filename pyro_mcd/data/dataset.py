@@ -109,6 +109,8 @@ class Dataset:
         table, y, kept = with_targets(table, y)
         inputs = form[0] if form else TableInputs.of(table)
         targets = form[1] if form else _targets(y, reading, net, inputs.example())
+        for column in inputs.columns if form else ():
+            column.check_range(table[column.name])
         for name in inputs.names:
             check_totals(table[name])
         encoded = targets.encode(y)
@@ -193,7 +195,9 @@ class Dataset:
 
     @cached_property
     def x(self) -> Batch:
-        return self.inputs.encode(self.rows) if isinstance(self.rows, pd.DataFrame) else self.rows
+        if isinstance(self.inputs, TableInputs) and isinstance(self.rows, pd.DataFrame):
+            return self.inputs.encode(self.rows, is_new=False)
+        return self.rows
 
     @cached_property
     def is_positive(self) -> bool:

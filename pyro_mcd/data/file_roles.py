@@ -34,11 +34,31 @@ class TableFile:
     ) -> tuple[pd.DataFrame, "pd.Series[Any]"]:
         table, spelling = self._read()
         ((target,), drop, categorical, numeric) = (
-            [table.columns[place] for place in match_columns(table, names)]
-            for names in ([target], drop, categorical, numeric)
+            _named(table, names) for names in ([target], drop, categorical, numeric)
         )
         if target in drop:
             raise ValueError(f"the target {target!r} cannot be dropped")
+        typed = self._typed(table, spelling, drop, categorical, numeric)
+        y = typed.pop(target)
+        if cells.kind_of(y) == "date":
+            raise ValueError(f"the target {target!r} holds dates; it must hold numbers or labels")
+        if cells.kind_of(y) != "number" and target not in categorical:
+            check_labels(cells.as_text(y))
+            y = same_spelling(_labels(table[target].iloc[: len(y)]))  # Yes and no keep their words.
+        return typed, y
+
+    def whole(self, categorical: Sequence[str], numeric: Sequence[str]) -> pd.DataFrame:
+        table, spelling = self._read()
+        return self._typed(table, spelling, (), _named(table, categorical), _named(table, numeric))
+
+    def _typed(
+        self,
+        table: pd.DataFrame,
+        spelling: cells.Spelling,
+        drop: Sequence[str],
+        categorical: Sequence[str],
+        numeric: Sequence[str],
+    ) -> pd.DataFrame:
         if "" in table:
             notify(f"The first column of {self.path} has no name: it is left out, as row labels.")
         table = table.iloc[: rows_above_summaries(table, categorical)]
@@ -49,13 +69,7 @@ class TableFile:
             typed[name] = typed[name].astype(float)
         for name in set(categorical) & set(typed):
             typed[name] = _labels(typed[name], declared=True).astype("category")
-        y = typed.pop(target)
-        if cells.kind_of(y) == "date":
-            raise ValueError(f"the target {target!r} holds dates; it must hold numbers or labels")
-        if cells.kind_of(y) != "number" and target not in categorical:
-            check_labels(cells.as_text(y))
-            y = same_spelling(_labels(table[target]))  # Yes and no keep their own words.
-        return typed, y
+        return typed
 
     def for_predicting(
         self, inputs: Inputs, copied: Sequence[str] = ()
@@ -73,6 +87,10 @@ class TableFile:
         separator = "\t" if self.separator in ("tab", r"\t") else self.separator
         table, separator = read_table(self.path, self.encoding, separator, self.decimal, self.sheet)
         return table, cells.Spelling(self.decimal, self.date_order, semicolons=separator == ";")
+
+
+def _named(table: pd.DataFrame, names: Sequence[str]) -> list[str]:
+    return [table.columns[place] for place in match_columns(table, names)]
 
 
 def _labels(column: cells.Cells, *, declared: bool = False) -> cells.Cells:

@@ -11,6 +11,7 @@ from torch import Tensor
 from pyro_mcd._utils.limits import MAX_CLASSES, check_limit
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array, as_array, as_numbers, column_names, in_fitted_order
+from pyro_mcd.data.tables.cells import spelled_numbers, spells_numbers
 from pyro_mcd.likelihoods.base import Kind
 from pyro_mcd.models.layout import IGNORED, Layout
 
@@ -101,6 +102,8 @@ class Targets:
         if self.classes is not None:
             codes = torch.from_numpy(self._codes(table))
             return codes[:, 0] if self.kind == "class" else codes.double().where(codes >= 0, np.nan)
+        if expected == 1 and pd.api.types.infer_dtype(table.ravel()) == "string":
+            table = spelled_numbers(pd.Series(table.ravel(), name="y")).reshape(table.shape)
         numbers = as_numbers("y", table, self.names).astype(np.float64, order="C")
         if self.kind == "count" and (wrong := (numbers < 0) | (numbers % 1 != 0)).any():
             raise ValueError(
@@ -156,7 +159,13 @@ def _infer_kind(y: Any, table: Array, ignore_index: int) -> Kind:
         if distinct > max(MAX_INTEGER_CLASSES, len(table) // 2):
             raise ValueError(
                 f"y has {distinct} distinct labels in {len(table)} rows. If they are numbers "
-                "stored as text, convert them; if they are classes, pass likelihood='categorical'."
+                "stored as text, convert them or name a likelihood for numbers; if they are "
+                "classes, pass likelihood='categorical'."
+            )
+        if distinct > 2 and _categories(y) is None and spells_numbers(pd.Series(table.ravel())):
+            notify(
+                f"y is text that spells numbers, and its {distinct} values are taken as classes. "
+                "If they are quantities, convert them, or pass likelihood='gaussian' or the like."
             )
         return labels
     if pd.api.types.infer_dtype(table.ravel()) != "integer":

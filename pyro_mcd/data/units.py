@@ -84,9 +84,14 @@ def _described(
             and data.rows[name].dtype.kind in "mM"
         ):
             value, others = str(data.rows[name].iloc[row]), "the others"
+        unit = (
+            "line"
+            if isinstance(data.rows, pd.DataFrame) and data.rows.index.name == "line"
+            else "row"
+        )
         where = f" in column {name!r}" if names or table.shape[1] > 1 else ""
         more = f", and {len(rows) - 1} more such" if len(rows) > 1 else ""
-        sentences.append(f"{side} has {value} at row {label}{where}{more}, far from {others}.")
+        sentences.append(f"{side} has {value} at {unit} {label}{where}{more}, far from {others}.")
     if (unnamed := len(found) - NAMED_COLUMNS) > 0:
         sentences.append(f"So it is in {unnamed} more column(s).")
     return " ".join(sentences)

@@ -30,6 +30,13 @@ def wild_cells(table: Tensor) -> list[Wild]:
     return [wild for place, values in enumerate(columns) if (wild := _of_column(place, values))]
 
 
+def ordinary_span(values: Array) -> tuple[float, float]:
+    """The lowest and highest of the cells that are neither wild nor missing."""
+    known = values[~np.isnan(values)]
+    wild = _of_column(0, known)
+    return (wild.low, wild.high) if wild else (float(known.min()), float(known.max()))
+
+
 def _of_column(place: int, values: Array) -> Wild | None:
     distances = np.abs(values - np.float64(np.median(values)))
     ordered = np.sort(distances[distances > 0])[::-1]

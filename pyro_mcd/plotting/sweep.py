@@ -14,6 +14,7 @@ from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.tables.columns import CYCLES
 from pyro_mcd.data.tables.table_inputs import TableInputs, match_columns
+from pyro_mcd.data.wild import ordinary_span
 from pyro_mcd.plotting.style import label_ticks
 
 POINTS, POINTS_PER_CYCLE, MAX_LABELS = 200, 6, 20
@@ -132,7 +133,7 @@ def _unit(x: Any, name: str) -> str:
 
 
 def _range(places: Array) -> Array:
-    low, high = np.nanmin(places), np.nanmax(places)
+    low, high = ordinary_span(places)
     margin = MARGIN * (high - low or 1.0)
     return np.linspace(low - margin, high + margin, POINTS)
 

@@ -37,7 +37,9 @@ class Functions(nn.Module):
         return super().train(False)  # Its draws are fixed, also inside a module that trains.
 
     def forward(self, x: Batch) -> Tensor:
-        if self.width is not None and isinstance(x, Tensor):
+        if self.width is not None:
+            if not isinstance(x, Tensor):
+                raise TypeError(f"x must be a tensor, got {type(x).__name__}: use posterior.encode")
             x = x.unsqueeze(1) if x.dim() == 1 and self.width == 1 else x
             if x.dim() != 2 or x.shape[1] != self.width:
                 raise ValueError(

@@ -120,7 +120,7 @@ class Mixture:
             middle = ((low + high) / 2).ceil()
             reached = self.cdf(middle) >= level
             low, high = torch.where(reached, low, middle), torch.where(reached, middle, high)
-        return high
+        return high + 0.0  # Not −0.
 
     def _newton(
         self, level: float, y: Tensor, low: Tensor, high: Tensor, tolerance: Tensor

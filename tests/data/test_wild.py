@@ -66,6 +66,7 @@ def test_large_targets_that_the_inputs_explain_are_still_learned():
     np.testing.assert_allclose(posterior.predict([[0, 0, 0], [0, 1, 0]]).mean, [0, 1000], atol=60)
 
 
+@pytest.mark.filterwarnings("ignore:.*far outside its training range")
 @pytest.mark.parametrize("guide", ["map", "gp"])
 def test_every_way_to_predict_scales_a_wild_cell_alike(quick_fit, tmp_path, guide):
     x, y = rows(60, 0)
@@ -84,3 +85,16 @@ def test_every_way_to_predict_scales_a_wild_cell_alike(quick_fit, tmp_path, guid
         plain = loaded.mean_network()(loaded.encode(table)).detach()[:, 0]
         np.testing.assert_allclose(plain, prediction.mean, atol=1e-4)
         assert abs(loaded.train_further(table, y, steps=2).predict(table).mean[5]) < 30
+
+
+def test_a_wild_cell_hides_no_new_one_and_stretches_no_plot(quick_fit):
+    x, y = rows(60, 0)
+    x[7, 0], y[9] = 9999, -9999
+    table = pd.DataFrame({"a": x[:, 0]})
+    with pytest.warns(mcd.Notice, match="far from the others"):
+        posterior = quick_fit(table, y, likelihood="student-t")
+    for value in (500.0, 9999.0):
+        with pytest.warns(mcd.Notice, match="'a' is far outside its training range of -2"):
+            posterior.predict(pd.DataFrame({"a": [value]}))
+    axes = mcd.plot_bands(posterior, table, y).axes[0]
+    assert np.abs([axes.get_xlim(), axes.get_ylim()]).max() < 30

@@ -87,6 +87,15 @@ def kind_of(cells: Cells) -> ColumnKind:
     return "number" if cells.dtype.kind == "f" else kinds.get(cells.dtype.kind, "category")
 
 
+def spells_numbers(cells: Cells) -> bool:
+    return _kind_of_text(as_text(cells)) == "number"
+
+
+def spelled_numbers(cells: Cells) -> Any:
+    typed = typed_table(cells.to_frame(), Spelling(), {cells.name: "number"})
+    return typed[cells.name].to_numpy(float, na_value=np.nan)
+
+
 def as_text(cells: Cells) -> Cells:
     """Without stray spaces, and with whole numbers written alike whatever their type."""
     if isinstance(cells.dtype, pd.CategoricalDtype):

@@ -14,6 +14,7 @@ from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.tables import cells as spelled
 from pyro_mcd.data.tables.cells import Cells, ColumnKind, folded
 from pyro_mcd.data.tables.sanity_checks import check_labels, check_range
+from pyro_mcd.data.wild import ordinary_span
 
 # In days. A date gets each cycle that its training rows cover twice and can resolve.
 CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
@@ -27,7 +28,7 @@ class Column:
 
     Attributes:
         fill: what replaces a missing number or date: the median.
-        span: the lowest and highest training value of a number.
+        span: the lowest and highest training value of a number, apart from wild cells.
         flags_missing: whether one more input says that a value was missing.
         cycles: those whose sine and cosine are inputs, for a date.
         levels, shares: a category's labels, "" for none, and the share of the rows that each had.
@@ -54,7 +55,7 @@ class Column:
             return cls(name, kind, levels=tuple(levels), shares=tuple(shares[levels].tolist()))
         values = _as_floats(cells)
         cycles = _cycles(values) if kind == "date" else ()
-        span = (float(np.nanmin(values)), float(np.nanmax(values))) if kind == "number" else ()
+        span = ordinary_span(values) if kind == "number" else ()
         # A spreadsheet's numbers for 1954 to 2091. Programs count from different years.
         if span and 2e4 <= span[0] <= span[1] <= 7e4 and re.search(r"\bdate|_date|Date|DATE", name):
             notify(f"{name!r} is read as a quantity. If it holds serial dates, save it as dates.")
@@ -67,6 +68,10 @@ class Column:
             return [True] * len(self.levels)
         return [False] + [True] * (2 * len(self.cycles) + self.flags_missing)
 
+    def check_range(self, cells: Cells) -> None:
+        if self.span:
+            check_range(self.name, _as_floats(cells), *self.span)
+
     def encode(self, cells: Cells) -> Array:
         if self.kind == "category":
             return self._one_hot(cells)
@@ -77,8 +82,6 @@ class Column:
                 f"{self.name!r} is missing in {missing.sum()} row(s), which it never was in "
                 "training. Its median stands in, and the uncertainty does not allow for that."
             )
-        if self.span:
-            check_range(self.name, values, *self.span)
         values = np.where(missing, self.fill, values)
         angles = [2 * np.pi * values / CYCLES[cycle] for cycle in self.cycles]
         waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]

@@ -71,11 +71,13 @@ class TableInputs:
                 check_per_cent(as_text(table[name]), typed[name], usual)
         return typed
 
-    def encode(self, x: Any) -> Tensor:
+    def encode(self, x: Any, *, is_new: bool = True) -> Tensor:
         table, width = self.read(x), len(self.bounded)
         check_limit("rows × inputs", len(table) * width, MAX_NUMBERS, "take the rows in parts")
         inputs, done = np.empty((len(table), width)), 0
         for column in self.columns:
+            if is_new:
+                column.check_range(table[column.name])
             part = column.encode(table[column.name])
             inputs[:, done : (done := done + part.shape[1])] = part
         return torch.from_numpy(inputs)
