@@ -29,6 +29,8 @@ NOISE_FACTORS = 1.3, 1.2, 1.1, 1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25
 CURVATURE_TOLERANCE, NOISE_TOLERANCE = 0.03, 0.01
 # The noise is not widened to the point where more than this share is in the 90% intervals.
 MOST_COVERED = 0.91
+# Narrowing the noise narrows the curvature too, so later rounds may only make up for that.
+ROUNDS, NARROWING_ROUNDS = 8, 2
 SCORED_ROWS, DRAWS, RANK = 1200, 96, 512
 
 
@@ -75,9 +77,11 @@ def tune_spread(
         # Their mean is exponential in the output, and would explode under a wider curvature.
         scales = tuple(scale for scale in scales if scale <= 1)
     scales = (settings.curvature_scale,) if settings.curvature_scale else scales
-    factors = NOISE_FACTORS if "noise_scale" in validator.free else (1.0,)
+    factors: tuple[float, ...] = NOISE_FACTORS if "noise_scale" in validator.free else (1.0,)
     noise = settings.noise_scale or 1.0
-    for _ in range(2):
+    for round_ in range(ROUNDS):
+        if round_ == NARROWING_ROUNDS:
+            factors = tuple(factor for factor in factors if factor >= 1)
         curvatures = [[Curvature.of(s, prior, noise) for s in found] for found in spectra]
         scored = [
             Scored(own, found, *batch)

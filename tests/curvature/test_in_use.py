@@ -119,7 +119,7 @@ def test_the_noise_is_tuned_with_it_in_place():
     def coverage(posterior):
         return np.mean(abs(posterior.predict(x[80:]).pit(y[80:]) - 0.5) < 0.45)
 
-    assert abs(coverage(curved) - 0.9) < abs(coverage(pure.with_curvature(x[:80], y[:80])) - 0.9)
+    assert 0.85 < coverage(curved) < 0.95 < coverage(pure.with_curvature(x[:80], y[:80]))
 
 
 @pytest.mark.parametrize(("rows", "copies"), [(1, 1), (5, 1), (10, 30)])

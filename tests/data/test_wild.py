@@ -53,9 +53,11 @@ def test_one_bad_cell_is_named_and_leaves_the_fit_as_it_was(settings, ratios):
         with pytest.warns(mcd.Notice, match=f"{side} has 9999 at row 17"):
             posterior = mcd.fit(**data, **settings)
         assert (error_and_width(posterior) < ratios * error_and_width(clean)).all()
-        far = [[10, 0, 0], [1000, 0, 0], [1e6, 0, 0]]
-        spread, usual = (each.predict(far).epistemic_std for each in (posterior, clean))
-        assert (spread > usual / 5).all()
+        # Distances are not flattened: far away, the spread grows in proportion to them.
+        away = [[distance, 0, 0] for distance in (10, 1e6, 1e8)]
+        near, far, further = posterior.predict(away).epistemic_std
+        assert near > clean.predict(away).epistemic_std[0] / 5
+        assert further / far == pytest.approx(100, rel=0.5)
 
 
 def test_large_targets_that_the_inputs_explain_are_still_learned():
