@@ -171,7 +171,7 @@ def test_the_evidence_sets_the_prior_unless_the_user_has(line):
 @pytest.mark.parametrize("classes", [0, 3])
 def test_the_cheaper_structures_approach_their_own_closed_forms(line, monkeypatch, classes):
     x, y = line(1500)
-    y = np.digitize(y, [-1, 1]).astype(str) if classes else y
+    y = np.array(list("abc"))[np.digitize(y, [-1, 1])] if classes else y
     options = POINT | {"guide": "map", "net": small_network(classes or 1, width=60)}
     pure = mcd.fit(x, y, steps=100, **options)
     exact = covariance(pure.with_curvature(x, y, curvature="full").curvature)

@@ -78,7 +78,7 @@ def test_it_covers_a_gap_that_dropout_alone_does_not(quick_fit):
     rng = np.random.default_rng(0)
     x = np.r_[rng.uniform(1, 3, 100) * rng.choice([-1, 1], 100), rng.uniform(-1, 1, 200)][:, None]
     y = np.sin(2 * x[:, 0]) + 0.1 * rng.normal(size=300)
-    options = {"hidden": (32,), "activation": "relu", "drop_rate": (0, 0.001), "steps": 1000}
+    options = {"hidden": (32, 32), "activation": "silu", "drop_rate": (0, 0.001), "steps": 1000}
     pure = quick_fit(x[:100], y[:100], guide="dropout", **options)
     curved = pure.with_curvature(x[:100], y[:100], **EVIDENCE)
 
@@ -86,7 +86,7 @@ def test_it_covers_a_gap_that_dropout_alone_does_not(quick_fit):
         return np.mean(abs(posterior.predict(x[100:]).pit(y[100:]) - 0.5) < 0.45)
 
     assert pure.curvature is None
-    assert coverage(pure) < 0.6 < 0.85 < coverage(curved)
+    assert coverage(pure) < 0.7 < 0.9 < coverage(curved)
     spread = curved.predict(x).epistemic_std
     assert spread[100:].mean() > 1.3 * spread[:100].mean()
 
