@@ -26,6 +26,11 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def pytest_collectstart():
+    # Networks that a module builds on import get the same weights in every run.
+    pyro.set_rng_seed(0)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

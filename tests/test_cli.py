@@ -108,6 +108,7 @@ def test_every_public_name_exists_and_is_documented():
     assert all(getattr(mcd, name).__doc__ for name in mcd.__all__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "title", "held_out"),
     [

@@ -9,6 +9,7 @@ import pyro_mcd as mcd
 from pyro_mcd.evaluation.verdict import across_splits
 
 
+@pytest.mark.slow
 def test_the_table_holds_each_fits_own_held_out_scores(line, fixed):
     x, y = line(62)
     comparison = mcd.compare(x, y, ["dropout", "mean-field", AutoNormal], splits=3, **fixed)
@@ -28,6 +29,7 @@ def test_the_table_holds_each_fits_own_held_out_scores(line, fixed):
     assert table.rmse["dropout"] == pytest.approx(np.sqrt(np.mean(error**2)), rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_verdict_tells_a_real_difference_from_noise(line, fixed):
     rows = {"a": "dropout", "twin": "dropout", "crippled": {"lengthscale": 1000.0}}
     comparison = mcd.compare(*line(200), rows, **fixed | {"steps": 100})

@@ -51,6 +51,7 @@ def test_an_exact_posterior_passes_the_checks_and_a_point_estimate_does_not():
     assert checks.ratio["map"].isna().all()
 
 
+@pytest.mark.slow
 def test_the_verdict_says_when_nuts_has_not_converged(line):
     short = {"hidden": (8,), "chains": 2, "samples": 5, "tree_depth": 1}
     with pytest.warns(mcd.Notice, match="not converged"):

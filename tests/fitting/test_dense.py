@@ -186,6 +186,7 @@ def test_labels_that_were_not_shifted_are_noticed():
         mcd.fit(TOKENS, TOKENS, net=tagger(9), **QUICK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("outputs", "y"), [(3, ignoring(PIXELS, -100)), (1, ignoring(SMOOTH, np.nan))]
 )

@@ -42,6 +42,7 @@ def test_results_follow_the_users_units(quick_fit, line, name):
     torch.testing.assert_close(*results, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_heteroscedastic_noise_and_counts_are_learned(quick_fit):
     rng = np.random.default_rng(0)
     x, ends = rng.uniform(-1, 1, 1000), np.array([-0.8, 0.8])

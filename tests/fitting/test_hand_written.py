@@ -59,6 +59,7 @@ def fitted():
     return mcd.fit(X, Y, model=hierarchical, drop_rate=(0.0, 0.005), learning_rate=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:NUTS has not")
 @pytest.mark.parametrize(
     ("unit", "options"),
@@ -101,6 +102,7 @@ def test_a_fit_that_has_not_settled_says_so():
         mcd.fit(X, 1e4 * X[:, 1], model=linear(scale=1e4), steps=50)
 
 
+@pytest.mark.slow
 def test_group_effects_have_a_learned_spread_under_dropout(fitted):
     assert fitted.curvature is None
     assert fitted.summary().role.to_dict() == {"w1": "weight", "b1": "bias", "w2": "weight"} | (
@@ -249,6 +251,7 @@ def test_terms_that_depend_on_the_rows_rule_out_minibatches():
         mcd.fit(x, y, model=model, batch_size=32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reads", "mode"), [(lambda x: x, "compiled"), (lambda x: torch.tensor(x.tolist()), "eager")]
 )

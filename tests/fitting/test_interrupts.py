@@ -31,6 +31,7 @@ def check_loads(posterior, x, path, **own):
     pd.testing.assert_frame_equal(*(p.predict(x, 9).to_frame() for p in (loaded, posterior)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "stages"),
     [

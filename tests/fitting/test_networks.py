@@ -149,6 +149,7 @@ def test_a_dear_network_gets_a_short_search_or_none_and_is_told(monkeypatch, lin
         assert mcd.fit(*line(), net=nn.Linear(3, 1), steps=12).tuning is None
 
 
+@pytest.mark.slow
 def test_a_loader_finds_the_exact_posterior_mean_with_its_own_count_of_rows(quick_fit, line):
     x, y = line(50)
     x = (x - x.mean(0)) / x.std(0)

@@ -17,6 +17,7 @@ def loader(x, y, size=16):
     return DataLoader(TensorDataset(torch.tensor(x).float(), torch.tensor(y)), size, shuffle=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"hidden": (4,), "steps": 10}, {"guide": "gp"}])
 def test_whole_weights_are_copies_of_the_rows(line, options):
     (x, y), weights = line(40), np.arange(40) % 3
@@ -45,6 +46,7 @@ def test_any_weights_give_the_weighted_closed_form(line, batch_size):
     assert prediction.epistemic_std == pytest.approx(spread, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_tuning_and_comparing_go_by_the_weights(line):
     (x, y), weights = line(60), np.where(np.arange(60) % 2, 1.5, 1e-9)
     y = np.where(weights > 1, y, 50.0)
@@ -93,6 +95,7 @@ def test_a_loaders_ignored_labels_follow_torch(line):
     assert posterior.history.log_likelihood[0] == pytest.approx(-loss.item(), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streams", [False, True])
 def test_tuning_scores_on_the_validation_rows(line, streams):
     (x, y), (x_new, y_new) = line(40), line(50, seed=1)
@@ -105,6 +108,7 @@ def test_tuning_scores_on_the_validation_rows(line, streams):
     assert posterior.settings.noise_scale > 3
 
 
+@pytest.mark.slow
 def test_the_validation_score_is_kept_and_changes_nothing(line, quick_fit, tmp_path):
     (x, y), validation = line(), line(200, seed=1)
     calls, options = [], {"steps": 250, "guide": "dropout"}

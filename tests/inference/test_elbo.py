@@ -64,6 +64,7 @@ def repeated(model, guide, x, y, per_example, count):
     return torch.stack(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GUIDES)
 def test_per_example_noise_has_stock_pyros_expectation(name):
     model = mcd.BNN(network(), likelihood=mcd.Gaussian(1.0), data_size=4)

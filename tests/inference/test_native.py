@@ -132,6 +132,7 @@ def test_every_guide_and_likelihood_trains_as_it_does_eagerly(
         torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_search_needs_no_other_compiler_and_says_when_it_waits(line, monkeypatch, capsys):
     monkeypatch.delattr(compiler, "trace")
     kernels.cache_clear()

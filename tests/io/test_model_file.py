@@ -84,6 +84,7 @@ def test_labels_keep_their_type(quick_fit, line, path, labels, likelihood):
     assert np.isfinite(loaded.predict(x).log_prob(y)).all()
 
 
+@pytest.mark.slow
 def test_the_search_is_kept(line, path):
     posterior = mcd.fit(*line(), hidden=(4,), steps=5, likelihood="gaussian", compile=False)
     loaded = check_round_trip(posterior, line()[0], path)

@@ -133,6 +133,7 @@ def test_few_rows_several_columns_and_dense_targets(quick_fit, name):
     assert dense.pit(y.reshape(4, 6)).shape == dense.mean.shape == (4, 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [FIXED | {"steps": 300}, {"hidden": (4,), "steps": 100}])
 def test_poisson_on_overdispersed_counts_is_reported(settings):
     x, y, _ = rows("negative-binomial", 300)
@@ -152,6 +153,7 @@ def test_noise_of_the_wrong_shape_is_reported():
         mcd.fit(x, y, guide="dropout", likelihood="gaussian", hidden=(4,), steps=100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["log-normal", "mixture-density"])
 def test_the_search_finds_the_shape_and_its_settings_repeat_the_fit(name):
     x, y, _ = rows(name, 300)
@@ -161,6 +163,7 @@ def test_the_search_finds_the_shape_and_its_settings_repeat_the_fit(name):
     np.testing.assert_allclose(again.predict(x, 8).std, posterior.predict(x, 8).std, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_one_zero_keeps_every_split_of_a_comparison_from_logarithms():
     x, y, _ = rows("log-normal", 60)
     y[5] = 0

@@ -67,6 +67,7 @@ def test_convergence_is_judged_on_predictions_and_not_on_weights(line):
         assert judge(potential.result(values)[1], 0).r_hat > 2
 
 
+@pytest.mark.slow
 def test_it_classifies_and_a_seed_repeats_it(line):
     x, y = line(40)
     first, second = (mcd.fit(x, y > 0, **LINEAR, samples=20).predict(x) for _ in range(2))

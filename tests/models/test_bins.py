@@ -17,6 +17,7 @@ def test_each_ramp_is_numpys_interpolation_across_its_bin():
     assert not bins(new)[:, 6:].any()  # A column of two values needs no ramps.
 
 
+@pytest.mark.slow
 def test_the_search_takes_bins_for_sharp_steps_and_they_save(monkeypatch, tmp_path):
     monkeypatch.setattr(plan, "LARGE_ROWS", 0)
     rng = np.random.default_rng(0)

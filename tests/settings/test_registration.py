@@ -26,6 +26,7 @@ def documented_file(name):
     return (ROOT / "docs/development.md").read_text().split(f"# {name}\n")[1].split("```")[0]
 
 
+@pytest.mark.slow
 def test_a_guide_and_a_likelihood_are_a_file_and_a_line_each(monkeypatch, tmp_path, line):
     (tmp_path / "wide.py").write_text(documented_file("guides/wide.py"))
     (tmp_path / "laplacian.py").write_text(documented_file("likelihoods/laplacian.py"))

@@ -64,6 +64,7 @@ def test_groups_stay_on_one_side(folds, line, compared):
     assert not any(set(train.round()) & set(held_out.round()) for train, held_out in folds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["rows", "column", "values", "splitter"])
 def test_tuning_holds_out_only_later_rows(folds, line, how):
     x, y = line(90)

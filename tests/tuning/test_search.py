@@ -18,6 +18,7 @@ from pyro_mcd.tuning.validation import Result, Score
 FEW = {"steps": 8, "compile": False}
 
 
+@pytest.mark.slow
 def test_what_is_set_is_used_as_given_and_the_rest_is_shown(line):
     posterior = mcd.fit(*line(), lengthscale=0.7, learning_rate=0.03, ensemble=3, **FEW)
     settings, table = posterior.settings, posterior.tuning.table
@@ -33,6 +34,7 @@ def test_what_is_set_is_used_as_given_and_the_rest_is_shown(line):
     assert len(mcd.plot_tuning(posterior).axes[0].get_yticklabels()) == len(table)
 
 
+@pytest.mark.slow
 def test_the_chosen_settings_repeat_the_fit_with_no_search(line):
     x, y = line()
     tuned = mcd.fit(x, y, **FEW)
@@ -41,6 +43,7 @@ def test_the_chosen_settings_repeat_the_fit_with_no_search(line):
     np.testing.assert_array_equal(again.predict(x).std, tuned.predict(x).std)
 
 
+@pytest.mark.slow
 def test_pure_noise_gets_strong_regularisation_and_a_clean_signal_weak():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(80, 8))
@@ -53,6 +56,7 @@ def test_pure_noise_gets_strong_regularisation_and_a_clean_signal_weak():
     assert noise.predict(x_new).log_prob(y_new).mean() > -1.55  # The truth scores -1.42.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -102,6 +106,7 @@ def test_validation_rows_are_never_trained_on(rows, folds):
         assert 10 <= len(held_out) <= 3100
 
 
+@pytest.mark.slow
 def test_held_out_rows_of_a_comparison_choose_nothing(line):
     x, y = line(60)
     options = {"splits": 2, "hidden": (4,), "likelihood": "gaussian", "ensemble": 1, **FEW}
@@ -121,6 +126,7 @@ def test_density_may_not_be_bought_with_rmse():
     assert [result.single.log_density for result in ranked] == [-0.9, -1.0, -0.5, -np.inf]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packs", [1, 3])
 def test_an_interrupted_search_returns_its_best_fit_so_far(line, monkeypatch, packs):
     advance, calls = Trainer.advance, []
@@ -143,6 +149,7 @@ def test_too_few_rows_to_tune_is_said(line):
         assert mcd.fit(*line(5), **FEW).tuning is None
 
 
+@pytest.mark.slow
 def test_collapsed_rates_are_reported(quick_fit, line):
     with pytest.warns(mcd.Notice, match="rates collapsed"):
         posterior = quick_fit(*line(), guide="concrete-dropout", steps=300, learning_rate=0.1)
