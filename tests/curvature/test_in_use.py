@@ -122,6 +122,7 @@ def test_the_noise_is_tuned_with_it_in_place():
     assert 0.85 < coverage(curved) < 0.95 < coverage(pure.with_curvature(x[:80], y[:80]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "copies"), [(1, 1), (5, 1), (10, 30)])
 def test_few_rows_give_wide_intervals(quick_fit, line, rows, copies):
     (x, y), (new, truth) = line(rows, seed=3), line(300, seed=1)

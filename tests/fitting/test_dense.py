@@ -127,6 +127,7 @@ def test_one_logit_for_each_pixel_is_yes_or_no():
     assert prediction.abstention(y).accuracy[0] > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("likelihood", "outputs"), [("gaussian", 1), ("heteroscedastic", 2)])
 @pytest.mark.parametrize("shape", [(24, 5, 6), (24, 1, 5, 6)])
 def test_an_image_of_numbers_is_in_the_users_units(likelihood, outputs, shape):

@@ -464,6 +464,7 @@ def with_torch(model, guide, *args):
         optimiser.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train", [with_svi, with_torch])
 @pytest.mark.parametrize("make_guide", [mcd.AutoDropout, AutoNormal])
 @pytest.mark.parametrize("make", [lambda: hierarchical, Module, lambda: mcd.BNN(nn.Linear(3, 1))])

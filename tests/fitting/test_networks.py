@@ -45,6 +45,7 @@ NETS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["dropout", "mean-field"])
 @pytest.mark.parametrize("name", NETS)
 def test_it_learns_and_its_draws_are_functions(quick_fit, name, guide):

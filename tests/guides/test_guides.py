@@ -54,6 +54,7 @@ def locs(guide):
     return [factor.loc.detach().clone() for factor in guide.factors.values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_guide", GUIDES)
 @pytest.mark.parametrize(
     ("make_model", "elbo"), [(lambda: by_hand, TraceMeanField_ELBO), (AsModule, Trace_ELBO)]

@@ -48,6 +48,7 @@ class OnlyMeta(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("likelihood", LIKELIHOODS)
 @pytest.mark.parametrize("guide", [name for name, traits in GUIDES.items() if traits.path])
 def test_a_step_has_no_cpu_constant_and_reads_no_value(guide, likelihood):

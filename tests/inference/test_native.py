@@ -102,6 +102,7 @@ def test_what_it_cannot_replay_is_refused(function):
         Program(lambda x: x.copy_(function(x)), [torch.ones(3)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("likelihood", LIKELIHOODS)
 @pytest.mark.parametrize("guide", TRAINED)
 def test_every_guide_and_likelihood_trains_as_it_does_eagerly(

@@ -72,6 +72,7 @@ def per_example_outputs(model, guide, x, uses):
     return model.outputs(weights, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide_name", GUIDES)
 @pytest.mark.parametrize("case", CASES)
 def test_each_example_has_the_distribution_that_a_shared_draw_gives_it(case, guide_name):
