@@ -17,9 +17,11 @@ def write_comparison(comparison: Comparison, folder: Path, command: str) -> list
         return written[-1]
 
     comparison.table.to_csv(path("comparison.csv"))
+    verdict = comparison.verdict
     if comparison.away is not None:
         comparison.away.table.to_csv(path("away.csv"))
-    path("verdict.txt").write_text(comparison.verdict + "\n", encoding="utf-8")
+        verdict += f"\n\n{comparison.away_title}\n\n{comparison.away.verdict}"
+    path("verdict.txt").write_text(verdict + "\n", encoding="utf-8")
     report = Report(comparison, command, lambda name, data: data.to_netcdf(str(path(f"{name}.nc"))))
     report.save(path("report.html"))
     for picture in report.pictures:
