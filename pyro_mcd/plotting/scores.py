@@ -19,7 +19,7 @@ from pyro_mcd.plotting.style import (
     wrapped,
 )
 from pyro_mcd.posterior.posterior import Posterior
-from pyro_mcd.predictive.prediction import abstention_curve
+from pyro_mcd.predictive.abstention import abstention_curve
 from pyro_mcd.predictive.scores import mean_of, reliability, score_rows
 
 

@@ -17,9 +17,11 @@ from pyro_mcd._utils.turns import takes_turns
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.models.batch import Batch
 from pyro_mcd.models.layout import IGNORED, Layout, is_observed
+from pyro_mcd.predictive.abstention import abstention_curve
+from pyro_mcd.predictive.crps import sampled_crps
 from pyro_mcd.predictive.dense_draws import DenseDraws, element_log_likelihoods
 from pyro_mcd.predictive.mixture import Mixture
-from pyro_mcd.predictive.prediction import Prediction, abstention_curve, sampled_crps
+from pyro_mcd.predictive.prediction import Prediction
 
 # Class probabilities up to this many are kept from the first pass, so that they need no second.
 KEPT_PROBABILITIES = 2**25

@@ -1,6 +1,5 @@
 """What `Posterior.predict` returns."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -19,9 +18,10 @@ from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.models.batch import Batch
 from pyro_mcd.models.layout import is_observed
+from pyro_mcd.predictive.abstention import abstention_curve
+from pyro_mcd.predictive.crps import sampled_crps
 from pyro_mcd.predictive.mixture import Mixture
 
-CRPS_SAMPLES = 1000
 # Up to this many outputs are kept, so that a second result does not run the network again.
 KEPT_OUTPUTS = 2**24
 
@@ -524,34 +524,3 @@ class Prediction:
     def _require_classes(self, name: str) -> None:
         if self._targets.classes is None:
             raise AttributeError(f"{name} is for classifiers; a regression has mean and interval")
-
-
-def abstention_curve(doubt: Array, correct: Array) -> pd.DataFrame:
-    order = np.argsort(doubt, kind="stable")
-    answered = np.arange(1, len(order) + 1)
-    curve = {
-        "abstained": 1 - answered / len(order),
-        "accuracy": correct[order].cumsum() / answered,
-        "threshold": doubt[order],
-    }
-    # No threshold can part rows that are equally in doubt.
-    table = pd.DataFrame(curve).drop_duplicates("threshold", keep="last")
-    return table[::-1].reset_index(drop=True)
-
-
-def sampled_crps(mixture: Mixture, y: Tensor, draws: int) -> Tensor:
-    total, repeats = torch.zeros_like(y), math.ceil(CRPS_SAMPLES / draws)
-    for _ in range(repeats):
-        first, second = mixture.sample_each_row(), mixture.sample_each_row().sort(0).values
-        total += (first - y).abs().mean(0) - _mean_gap(first, second) / 2
-    return total / repeats
-
-
-def _mean_gap(first: Tensor, ordered: Tensor) -> Tensor:
-    """The mean of |a − b| over all pairs along axis 0, in O(T log T); `ordered` is sorted."""
-    a, b = first.movedim(0, -1).contiguous(), ordered.movedim(0, -1).contiguous()
-    count = b.shape[-1]
-    below = torch.searchsorted(b, a)
-    sums = torch.nn.functional.pad(b.cumsum(-1), (1, 0))
-    gaps = a * (2 * below - count) - 2 * sums.gather(-1, below) + sums[..., -1:]
-    return gaps.mean(-1) / count
