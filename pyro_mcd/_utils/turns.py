@@ -34,7 +34,7 @@ def in_turn() -> Iterator[None]:
         _running.release()
 
 
-def give_way() -> None:
+def yield_to_threads() -> None:
     """Let waiting threads go first. Call it only where no global state is changed."""
     if _next_in_line.locked() and getattr(_this_thread, "has_turn", False):
         _running.release()

@@ -64,7 +64,7 @@ class Comparison(Results):
         every notice, and the settings and versions that would repeat the comparison.
 
         Args:
-            refit: whether to fit the guides again without a stretch of one feature, to show how
+            refit: whether to fit the guides again without a range of one feature, to show how
                 they behave away from the data. A comparison that was given `away` needs no refit.
 
         Returns:

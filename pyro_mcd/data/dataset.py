@@ -14,16 +14,16 @@ from torch.utils.data import DataLoader
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of
-from pyro_mcd.data.dense import Reading, check_not_inputs, dense_targets
+from pyro_mcd.data.dense import TargetOptions, check_not_inputs, dense_targets
 from pyro_mcd.data.dependence import Dependence
 from pyro_mcd.data.inputs import ArrayInputs, output_shape
+from pyro_mcd.data.outliers import Outliers, find_outliers
 from pyro_mcd.data.pairing import split_off, with_targets, without_target
 from pyro_mcd.data.scaling import Moments
 from pyro_mcd.data.stream import DEFAULT_KEY, Stream
 from pyro_mcd.data.tables.sanity_checks import check_totals, rows_above_summaries
 from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.data.wild import Wild, wild_cells
 from pyro_mcd.models.batch import Batch, count_examples, floats_as, parts, shuffled_rows, take
 from pyro_mcd.models.layers import copied
 from pyro_mcd.models.layout import has_target, is_observed
@@ -69,7 +69,7 @@ class Dataset:
         cls,
         x: Any,
         y: Any,
-        reading: Reading = Reading(),  # noqa: B008  (it is immutable)
+        options: TargetOptions = TargetOptions(),  # noqa: B008  (it is immutable)
         net: nn.Module | None = None,
         *,
         form: tuple[Inputs, Targets] | None = None,
@@ -79,17 +79,17 @@ class Dataset:
         if isinstance(x, DataLoader):
             if not isinstance(y, str | None):
                 raise ValueError("a DataLoader holds its own targets: leave y out, or give its key")
-            return cls._of_stream(Stream(x, y or DEFAULT_KEY), reading, net, form, gather)
+            return cls._of_stream(Stream(x, y or DEFAULT_KEY), options, net, form, gather)
         if y is None:
             raise ValueError("y is missing; it may be left out only if x is a DataLoader")
         x, y = split_off(x, y)
         x = x if form else without_target(x, y)
         if isinstance(form[0], TableInputs) if form else _is_table(x, net):
-            return cls._of_table(x, y, reading, net, form)
+            return cls._of_table(x, y, options, net, form)
         inputs = form[0] if form else ArrayInputs.of(x, net)
         rows = inputs.encode(x)
         check_same_rows(y, count_examples(rows), index_of(x))
-        targets = form[1] if form else _targets(y, reading, net, rows)
+        targets = form[1] if form else _targets(y, options, net, rows)
         return cls(rows, targets.encode(y), inputs, targets)
 
     @classmethod
@@ -97,7 +97,7 @@ class Dataset:
         cls,
         x: Any,
         y: Any,
-        reading: Reading,
+        options: TargetOptions,
         net: nn.Module | None,
         form: tuple[Any, Targets] | None,
     ) -> Self:
@@ -108,7 +108,7 @@ class Dataset:
         table = form[0].read(x) if form else checked_table(x)
         table, y, kept = with_targets(table, y)
         inputs = form[0] if form else TableInputs.of(table)
-        targets = form[1] if form else _targets(y, reading, net, inputs.example())
+        targets = form[1] if form else _targets(y, options, net, inputs.example())
         for column in inputs.columns if form else ():
             column.check_range(table[column.name])
         for name in inputs.names:
@@ -124,7 +124,7 @@ class Dataset:
     def _of_stream(
         cls,
         stream: Stream,
-        reading: Reading,
+        options: TargetOptions,
         net: nn.Module | None,
         form: tuple[Inputs, Targets] | None,
         gather: Gather | None,
@@ -144,7 +144,7 @@ class Dataset:
                 check_same_rows(y, count_examples(rows), None)
                 if first is None:
                     first = rows
-                    dense = dense if form else _dense(y, reading, net, rows, streamed=True)
+                    dense = dense if form else _dense(y, options, net, rows, streamed=True)
                 count += count_examples(rows)
                 if dense is None or not labels:
                     labels.append(as_array("y", y).copy())
@@ -171,7 +171,7 @@ class Dataset:
             # The sampler hands out rows in turn, and repeats a few at the end to come out even.
             y = np.stack(ys, 1).reshape(-1, *y.shape[1:])[: len(stream.loader.dataset)]  # type: ignore[arg-type]
             moments = _joined(each_moments)
-        targets = form[1] if form else _targets(y, reading, net, first)
+        targets = form[1] if form else _targets(y, options, net, first)
         return cls(first, targets.encode(y), inputs, targets, stream, moments)
 
     def __len__(self) -> int:
@@ -206,17 +206,17 @@ class Dataset:
         return validated and not self.reaches_zero and bool((self.y > 0).all())
 
     @cached_property
-    def wild_inputs(self) -> list[Wild]:
+    def input_outliers(self) -> list[Outliers]:
         if self.stream is not None or not self.inputs.is_table:
             return []
         assert isinstance(self.x, Tensor)
         bounded = self.inputs.bounded if isinstance(self.inputs, TableInputs) else None
-        return [wild for wild in wild_cells(self.x) if not (bounded and bounded[wild.column])]
+        return [each for each in find_outliers(self.x) if not (bounded and bounded[each.column])]
 
     @cached_property
-    def wild_targets(self) -> list[Wild]:
+    def target_outliers(self) -> list[Outliers]:
         numeric = self.targets.classes is None and self.targets.layout is None
-        return wild_cells(self.y) if numeric else []
+        return find_outliers(self.y) if numeric else []
 
     @property
     def positions(self) -> Array:
@@ -268,13 +268,13 @@ class Dataset:
         dependence = Dependence.of(x, self.positions, rows, groups, time_ordered)
         return replace(self, dependence=dependence)
 
-    def for_network(self, reading: Reading, net: nn.Module | None) -> Self:
+    def for_network(self, options: TargetOptions, net: nn.Module | None) -> Self:
         """Dense targets with this network's layout. The rows of a comparison may differ in it."""
         if net is None:
             raise ValueError("an image or a sequence as a target needs a net= for every guide")
         output = output_shape(net, self.x)
         targets = dense_targets(
-            self.y[:2].numpy(), output, reading._replace(kind=self.targets.kind)
+            self.y[:2].numpy(), output, options._replace(kind=self.targets.kind)
         )
         return replace(self, targets=targets)
 
@@ -302,30 +302,31 @@ class Dataset:
         return replace(data, inputs=inputs, validation=validation)
 
 
-def _targets(y: Any, reading: Reading, net: nn.Module | None, rows: Any) -> Targets:
+def _targets(y: Any, options: TargetOptions, net: nn.Module | None, rows: Any) -> Targets:
     """A network may have outputs for classes that these rows lack."""
-    if (dense := _dense(y, reading, net, rows)) is not None:
+    if (dense := _dense(y, options, net, rows)) is not None:
         return dense
-    targets = Targets.of(y, reading.kind, reading.ignore_index)
+    targets = Targets.of(y, options.kind, options.ignore_index)
     if net is None or targets.kind != "class":
         return targets
     return targets.widened(y, output_shape(net, rows)[-1])
 
 
 def _dense(
-    y: Any, reading: Reading, net: nn.Module | None, rows: Batch, streamed: bool = False
+    y: Any, options: TargetOptions, net: nn.Module | None, rows: Batch, streamed: bool = False
 ) -> Targets | None:
     """Unless y is one value, or a few columns, for each row."""
     if net is None or (array := as_array("y", y)).ndim < 2:
         return None
     output = output_shape(net, rows)
     if array.ndim > 2 and not output[0]:
-        Profile.of(copied(net).cpu().float(), floats_as(rows, torch.float32))  # It says why.
+        # The network refused these rows, and profiling it raises the error that says why.
+        Profile.of(copied(net).cpu().float(), floats_as(rows, torch.float32))
     # One value for each step of a sequence looks like columns, which cannot have gaps.
     steps = any(part.dim() > 2 for part in parts(rows)) and pd.isna(array).any() and not streamed
     if max(len(output), array.ndim) == 2 and not steps:
         return None
-    targets = dense_targets(array, output, reading)
+    targets = dense_targets(array, output, options)
     check_not_inputs(take(rows, slice(8)), targets.encode(array[:8]), targets)
     return targets
 

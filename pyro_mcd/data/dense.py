@@ -15,7 +15,7 @@ from pyro_mcd.models.batch import Batch, parts
 from pyro_mcd.models.layout import IGNORED, Layout
 
 
-class Reading(NamedTuple):
+class TargetOptions(NamedTuple):
     """What the user has said of their targets. `width` is the likelihood's, for one column."""
 
     kind: Kind | None = None
@@ -24,20 +24,20 @@ class Reading(NamedTuple):
     ignore_index: int = IGNORED
 
 
-def dense_targets(y: Array, output: Sequence[int], reading: Reading) -> Targets:
+def dense_targets(y: Array, output: Sequence[int], options: TargetOptions) -> Targets:
     """`output` is the shape that the network gives for a few of the rows of `y`."""
-    output, kind = (len(y), *output[1:]), reading.kind
+    output, kind = (len(y), *output[1:]), options.kind
     if kind is None and y.dtype.kind in "biu":
         kind = "class" if np.prod(output) > y.size else "binary"
-        if kind == "binary" and not np.isin(y, [0, 1, reading.ignore_index]).all():
+        if kind == "binary" and not np.isin(y, [0, 1, options.ignore_index]).all():
             kind = "real"
     kind = kind or "real"
     layout = Layout.of(
-        output, y.shape, None if kind == "class" else reading.width, reading.class_axis
+        output, y.shape, None if kind == "class" else options.width, options.class_axis
     )
     classes = {"class": np.arange(layout.width), "binary": np.arange(2)}.get(kind)
     columns = layout.width if kind == "class" else 1
-    return Targets(kind, columns, False, None, classes, reading.ignore_index, layout)
+    return Targets(kind, columns, False, None, classes, options.ignore_index, layout)
 
 
 def check_not_inputs(x: Batch, y: Tensor, targets: Targets) -> None:

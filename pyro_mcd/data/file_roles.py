@@ -12,7 +12,7 @@ from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.tables import cells
 from pyro_mcd.data.tables.columns import same_spelling
 from pyro_mcd.data.tables.sanity_checks import check_labels, has_na_as_code, rows_above_summaries
-from pyro_mcd.data.tables.table_files import read_table
+from pyro_mcd.data.tables.table_files import read_cells
 from pyro_mcd.data.tables.table_inputs import TableInputs, match_columns
 
 
@@ -85,7 +85,7 @@ class TableFile:
 
     def _read(self) -> tuple[pd.DataFrame, cells.Spelling]:
         separator = "\t" if self.separator in ("tab", r"\t") else self.separator
-        table, separator = read_table(self.path, self.encoding, separator, self.decimal, self.sheet)
+        table, separator = read_cells(self.path, self.encoding, separator, self.decimal, self.sheet)
         return table, cells.Spelling(self.decimal, self.date_order, semicolons=separator == ";")
 
 

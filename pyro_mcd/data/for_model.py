@@ -25,7 +25,7 @@ from pyro_mcd.models.hand_written.checks import (
     first_run,
     kind_of_target,
 )
-from pyro_mcd.models.hand_written.model import Form, HandWritten
+from pyro_mcd.models.hand_written.model import CallSignature, HandWritten
 
 
 def dataset_for(
@@ -54,7 +54,7 @@ def dataset_for(
                 function,
                 to_device(rows, device),
                 numbers.to(device),
-                Form(inputs.flat, array.ndim == 1),
+                CallSignature(inputs.flat, array.ndim == 1),
                 trained=trained,
             )
         except MisfitError as error:
@@ -67,7 +67,9 @@ def dataset_for(
 def _targets(y: Any, labels: Targets | None, model: HandWritten) -> Targets:
     kind, count = kind_of_target(model)
     if not count and labels:
-        raise ValueError(f"y holds labels, but the site {model.form.observed!r} observes numbers")
+        raise ValueError(
+            f"y holds labels, but the site {model.signature.observed!r} observes numbers"
+        )
     targets = Targets.of(y, "real")
     if not count:
         return replace(targets, kind=kind)
@@ -86,8 +88,10 @@ def problem_for(
 ) -> Problem:
     """With nothing standardised."""
     x, y, targets = to_device(data.x, device), data.y.to(device), data.targets
-    form = Form(isinstance(data.inputs, ArrayInputs) and data.inputs.flat, targets.flat)
-    model = first_run(function, x, y, form, trained=trained)
+    signature = CallSignature(
+        isinstance(data.inputs, ArrayInputs) and data.inputs.flat, targets.flat
+    )
+    model = first_run(function, x, y, signature, trained=trained)
     if (kind := kind_of_target(model)[0]) != targets.kind:
         raise ValueError(
             f"the models treat y in different ways ({kind}, {targets.kind}), so their log "

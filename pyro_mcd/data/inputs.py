@@ -172,7 +172,7 @@ def _first_that_runs(forms: list[Any], sample: Any, net: nn.Module) -> Any:
             _try_out(spare, x)
         except _REFUSALS as error:
             if isinstance(error.__cause__, IndexError):
-                raise  # It does take tokens, but not these.
+                raise  # The network does take tokens, but not these.
         else:
             return form
     # Fitting then reports the network's own complaint, about the likelier form.

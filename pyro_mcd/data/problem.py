@@ -80,7 +80,7 @@ class Problem:
             return self
         chosen = as_likelihood(likelihood)
         if chosen.standardises_targets and not (
-            chosen.tolerates_outliers and self.data.wild_targets
+            chosen.tolerates_outliers and self.data.target_outliers
         ):
             return self
         return replace(self, y_scaling=target_scaling(self.data, chosen), follows_likelihood=False)
@@ -176,8 +176,10 @@ class Problem:
         if self.x_scaling is not None:
             model.input_centre = self.x_scaling.centre.to(device, copy=True)
             model.input_unit = self.x_scaling.unit.to(device, copy=True)
-            pull = self.x_scaling.pull
-            model.input_pull = None if pull is None else pull.to(device, copy=True)
+            compression = self.x_scaling.compression
+            model.input_compression = (
+                None if compression is None else compression.to(device, copy=True)
+            )
         centre, unit = self.y_scaling.centre, self.y_scaling.unit
         model.likelihood.restore_units(centre.to(device, copy=True), unit.to(device, copy=True))
 

@@ -8,11 +8,11 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from pyro_mcd.data.wild import Wild
+from pyro_mcd.data.outliers import Outliers
 from pyro_mcd.models.batch import standardised
 from pyro_mcd.models.bnn import BNN
 
-# The window of wild values reaches this factor beyond those that were seen.
+# The window of compressed values extends this factor beyond those that were seen.
 MARGIN = 1.25
 
 
@@ -66,12 +66,12 @@ class Moments:
 class Scaling:
     """value = centre + unit · standardised value, in float64 so that offsets lose no digits.
 
-    With a `pull`, values like the wild ones are drawn in; see `standardised`.
+    With a `compression`, values like the outliers are compressed; see `standardised`.
     """
 
     centre: Tensor
     unit: Tensor
-    pull: Tensor | None = None
+    compression: Tensor | None = None
 
     @classmethod
     def of(cls, name: Literal["x", "y"], moments: Moments) -> Self:
@@ -88,34 +88,34 @@ class Scaling:
     def unchanged(cls) -> Self:
         return cls(torch.zeros(1, dtype=torch.float64), torch.ones(1, dtype=torch.float64))
 
-    def despite(
-        self, found: Sequence[Wild], table: Tensor, weights: Tensor | None, reach: float
+    def robust_to(
+        self, found: Sequence[Outliers], table: Tensor, weights: Tensor | None, knee_factor: float
     ) -> "Scaling":
-        """Set by the cells that are not wild, with a knee `reach` times as far out as those go."""
+        """Set by the ordinary cells, with a knee `knee_factor` times as far out as those go."""
         if not found:
             return self
         centre, unit = self.centre.clone(), self.unit.clone()
-        pull = unit.new_tensor([[1.0], [0.0], [0.0]]).repeat(1, len(unit))
+        compression = unit.new_tensor([[1.0], [0.0], [0.0]]).repeat(1, len(unit))
         for column, rows, low, high in found:
             values = table[:, column].double()
             kept = (values >= low) & (values <= high)
             others = Moments.of(values[kept, None], None if weights is None else weights[kept])
             centre[column], unit[column] = mean, spread = others.mean[0], others.std[0]
             near, far = (values[rows] - mean).abs().aminmax()
-            knee = reach * max(high - mean, mean - low)
-            pull[:, column] = torch.stack([knee, near / MARGIN, far * MARGIN]) / spread
-        return Scaling(centre, unit, pull)
+            knee = knee_factor * max(high - mean, mean - low)
+            compression[:, column] = torch.stack([knee, near / MARGIN, far * MARGIN]) / spread
+        return Scaling(centre, unit, compression)
 
     def apply(self, values: Tensor) -> Tensor:
-        return standardised(values, self.centre, self.unit, self.pull)
+        return standardised(values, self.centre, self.unit, self.compression)
 
 
 def take_units(model: BNN) -> tuple[Scaling | None, Scaling]:
     """The inverse of `Problem.restore_units`: the scalings of x and y, which the model gives up."""
     x_scaling = None
     if model.input_centre is not None and model.input_unit is not None:
-        pull = None if model.input_pull is None else model.input_pull.cpu()
-        x_scaling = Scaling(model.input_centre.cpu(), model.input_unit.cpu(), pull)
-        model.input_centre = model.input_unit = model.input_pull = None
+        compression = None if model.input_compression is None else model.input_compression.cpu()
+        x_scaling = Scaling(model.input_centre.cpu(), model.input_unit.cpu(), compression)
+        model.input_centre = model.input_unit = model.input_compression = None
     units = model.likelihood.release_units()
     return x_scaling, Scaling(*(part.cpu() for part in units)) if units else Scaling.unchanged()

@@ -6,15 +6,15 @@ from torch import Tensor, nn
 
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.outliers import Outliers
 from pyro_mcd.data.scaling import Moments, Scaling
 from pyro_mcd.data.tables.table_inputs import TableInputs
-from pyro_mcd.data.wild import Wild
 from pyro_mcd.likelihoods.base import Likelihood
 
 # A table is unlike what a network starts out for if its mean or spread is beyond these.
 LARGE_SCALE, SMALL_SCALE = 10.0, 0.02
-# See `Scaling.despite`. A wild target is drawn in only so that its square stays finite.
-INPUT_REACH, TARGET_REACH = 2.0, 1e6
+# See `Scaling.robust_to`. An outlying target is compressed only so that its square stays finite.
+INPUT_KNEE, TARGET_KNEE = 2.0, 1e6
 NAMED_COLUMNS = 3
 
 
@@ -38,14 +38,18 @@ def input_scaling(
         # Dividing a rare category's indicator by its spread would make it the largest input.
         spare = torch.tensor(data.inputs.bounded) & scaling.unit.isfinite()
         scaling = Scaling(scaling.centre, scaling.unit.masked_fill(spare, 1.0))
-    return scaling.despite(data.wild_inputs if robust else (), data.x, data.weights, INPUT_REACH)
+    return scaling.robust_to(
+        data.input_outliers if robust else (), data.x, data.weights, INPUT_KNEE
+    )
 
 
 def target_scaling(data: Dataset, likelihood: Likelihood, robust: bool = True) -> Scaling:
     if data.targets.kind != "real" or not likelihood.standardises_targets:
         return Scaling.unchanged()
-    wild = data.wild_targets if robust and likelihood.tolerates_outliers else ()
-    return Scaling.of("y", target_moments(data)).despite(wild, data.y, data.weights, TARGET_REACH)
+    outliers = data.target_outliers if robust and likelihood.tolerates_outliers else ()
+    return Scaling.of("y", target_moments(data)).robust_to(
+        outliers, data.y, data.weights, TARGET_KNEE
+    )
 
 
 def target_moments(data: Dataset) -> Moments:
@@ -57,21 +61,21 @@ def target_moments(data: Dataset) -> Moments:
     return moments
 
 
-def report_wild_cells(data: Dataset) -> None:
+def report_outliers(data: Dataset) -> None:
     advice = "The rows are kept. If that is a slip, or a code for a missing value, correct it."
-    if data.wild_inputs:
+    if data.input_outliers:
         assert isinstance(data.x, Tensor)
         names = getattr(data.inputs, "names", None)
         if isinstance(data.inputs, TableInputs):
             names = tuple(column.name for column in data.inputs.columns for _ in column.bounded)
-        notify(f"{_described('x', data.wild_inputs, names, data.x, data)} {advice}")
-    if data.wild_targets:
-        cells = _described("y", data.wild_targets, data.targets.names, data.y, data)
+        notify(f"{_described('x', data.input_outliers, names, data.x, data)} {advice}")
+    if data.target_outliers:
+        cells = _described("y", data.target_outliers, data.targets.names, data.y, data)
         notify(f"{cells} {advice} Only Student-t noise leaves a fit unmoved by such targets.")
 
 
 def _described(
-    side: str, found: list[Wild], names: tuple[str, ...] | None, table: Tensor, data: Dataset
+    side: str, found: list[Outliers], names: tuple[str, ...] | None, table: Tensor, data: Dataset
 ) -> str:
     sentences = []
     for column, rows, low, high in found[:NAMED_COLUMNS]:

@@ -96,8 +96,8 @@ class Experiment:
             key=lambda f: (f.settings.model is None, f.settings.net is None, not f.settings.kind),
         )
         if reader.settings.model is None:
-            reading = reader.settings.reading._replace(kind=next(iter(kinds), None))
-            return Dataset.of(x, y, reading, reader.settings.net)
+            target_options = reader.settings.target_options._replace(kind=next(iter(kinds), None))
+            return Dataset.of(x, y, target_options, reader.settings.net)
         if kinds - {(data := reader.read(x, y)).targets.kind}:
             raise ValueError(
                 f"the model treats y as {data.targets.kind} and a likelihood as {kinds.pop()}, "

@@ -137,8 +137,8 @@ def most_related(table: pd.DataFrame, data: Dataset) -> str:
 
 def _beyond(values: Array) -> Array:
     """Each value, moved well past the nearer end of their range."""
-    reach = STDS_AWAY * np.nanstd(values)
-    low, high = np.nanmin(values) - reach, np.nanmax(values) + reach
+    margin = STDS_AWAY * np.nanstd(values)
+    low, high = np.nanmin(values) - margin, np.nanmax(values) + margin
     return np.where(values < np.nanmedian(values), low, high)
 
 

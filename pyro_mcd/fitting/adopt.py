@@ -16,7 +16,7 @@ from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.arrays import as_array, column_names
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.data.dense import Reading, check_not_inputs, dense_targets
+from pyro_mcd.data.dense import TargetOptions, check_not_inputs, dense_targets
 from pyro_mcd.data.inputs import output_shape
 from pyro_mcd.data.pairing import split_off
 from pyro_mcd.data.problem import Problem, as_problem
@@ -125,8 +125,8 @@ def adopt(
     kind = _KIND_OF_LOSS[loss]
     if (tau is not None) + (lengthscale is not None) > (kind == "real"):
         raise ValueError("give tau or lengthscale, not both, and only for a regression")
-    reading = Settings(net=net, class_axis=class_axis, ignore_index=ignore_index).reading
-    data = as_trained_on(net, x, y, reading._replace(kind=kind))
+    options = Settings(net=net, class_axis=class_axis, ignore_index=ignore_index).target_options
+    data = as_trained_on(net, x, y, options._replace(kind=kind))
     layout, width = data.targets.layout, output_shape(net, data.x)[-1]
     problem = as_problem(data, net, (None, Scaling.unchanged()), resolve_device(device))
     roles = assign_roles(_unfrozen(net))
@@ -222,10 +222,10 @@ def _rates(
     return rates, None
 
 
-def as_trained_on(net: nn.Module, x: Any, y: Any, reading: Reading) -> Dataset:
+def as_trained_on(net: nn.Module, x: Any, y: Any, options: TargetOptions) -> Dataset:
     """Rows whose labels are the indices of the network's outputs, whichever of them occur."""
-    if reading.kind in ("real", "count"):
-        return Dataset.of(x, y, reading, net)
+    if options.kind in ("real", "count"):
+        return Dataset.of(x, y, options, net)
     with seeded(0):
         first = (
             next(Stream(x, y or DEFAULT_KEY).epoch(0), None)
@@ -233,18 +233,18 @@ def as_trained_on(net: nn.Module, x: Any, y: Any, reading: Reading) -> Dataset:
             else split_off(x, y)
         )
     if first is None or first[1] is None:
-        return Dataset.of(x, y, reading, net)  # It says what is wrong.
+        return Dataset.of(x, y, options, net)  # This raises the error for an empty or missing y.
     labels = as_array("y", first[1])
-    inputs = Dataset.of(first[0], np.zeros(len(labels)), Reading("real"), net)
+    inputs = Dataset.of(first[0], np.zeros(len(labels)), TargetOptions("real"), net)
     output, form = output_shape(net, inputs.x), inputs.inputs
     kind: Kind = "binary" if math.prod(output[1:]) == labels[:1].size else "class"
     if max(len(output), labels.ndim) > 2:
-        targets = dense_targets(labels, output, reading._replace(kind=kind))
+        targets = dense_targets(labels, output, options._replace(kind=kind))
         check_not_inputs(take(inputs.x, slice(8)), targets.encode(labels[:8]), targets)
     else:
         classes = np.arange(2 if kind == "binary" else output[-1])
         names = column_names(first[1])
-        targets = Targets(kind, output[-1], labels.ndim == 1, names, classes, reading.ignore_index)
+        targets = Targets(kind, output[-1], labels.ndim == 1, names, classes, options.ignore_index)
     with collected_notices():  # Nothing trains, so the order of a loader is of no account.
         return Dataset.of(x, y, form=(form, targets))
 

@@ -13,7 +13,7 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.data.dense import Reading
+from pyro_mcd.data.dense import TargetOptions
 from pyro_mcd.data.for_model import dataset_for, problem_for
 from pyro_mcd.fitting.adopt import as_trained_on
 from pyro_mcd.guides.base import RowGuide
@@ -77,10 +77,10 @@ def as_posterior(
     if isinstance(model, BNN):
         own = copy.deepcopy(model).eval()
         width, ignored = own.likelihood.width(1), own.ignore_index
-        reading = Reading(
+        options = TargetOptions(
             own.likelihood.kind, width, own.class_axis, IGNORED if ignored is None else ignored
         )
-        data = as_trained_on(own.net, x, y, reading)
+        data = as_trained_on(own.net, x, y, options)
         own.layout = data.targets.layout
         described: dict[str, Any] = {"net": own.net, "likelihood": own.likelihood}
     else:

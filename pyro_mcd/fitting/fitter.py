@@ -12,7 +12,7 @@ from pyro_mcd.data.dataset import Dataset, Gather
 from pyro_mcd.data.for_model import dataset_for, problem_for
 from pyro_mcd.data.problem import as_problem
 from pyro_mcd.data.scaling import Scaling
-from pyro_mcd.data.units import input_scaling, report_wild_cells, target_scaling
+from pyro_mcd.data.units import input_scaling, report_outliers, target_scaling
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.io.checkpoint_file import Checkpoint
@@ -56,7 +56,7 @@ class Fitter:
         settings = self.settings
         if settings.model is not None:
             return dataset_for(settings.model, x, y, device=self.device)
-        return Dataset.of(x, y, settings.reading, settings.net, gather=gather)
+        return Dataset.of(x, y, settings.target_options, settings.net, gather=gather)
 
     @torch.inference_mode(False)
     def task(self, data: Dataset, seed: int) -> Task:
@@ -66,7 +66,7 @@ class Fitter:
         if self.is_first_release and standardise is None and settings.net is not None:
             standardise = None if was_spared_scaling(settings.net) else True
         if data.targets.layout is not None:
-            data = data.for_network(settings.reading, settings.net)
+            data = data.for_network(settings.target_options, settings.net)
         if settings.model is None:
             likelihood = as_likelihood(settings.likelihood or "gaussian")
             likelihood.check_targets(data.y)
@@ -81,7 +81,7 @@ class Fitter:
         else:
             problem = problem_for(settings.model, data, self.device)
         self.method.check(settings, problem, options)
-        report_wild_cells(data)
+        report_outliers(data)
         return Task(data, problem, seed)
 
     @torch.inference_mode(False)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed, threads
 from pyro_mcd._utils.progress import progress_bar
-from pyro_mcd._utils.turns import give_way
+from pyro_mcd._utils.turns import yield_to_threads
 from pyro_mcd.inference.engine.trainer import (
     EXPENSIVE_MULTIPLICATIONS,
     Engine,
@@ -149,7 +149,7 @@ def _train_together(
     try:
         for done in range(trainer.steps_taken, total, every):
             steps = min(every, total - done)
-            # A seed for each stretch lets a resumed run draw what an unbroken one would.
+            # A seed for each run of steps lets a resumed run draw what an unbroken one would.
             with conditions(spawn_seed(seed, done, 0), device):
                 trainer.advance(steps)
             recent = trainer.terms(done)
@@ -161,7 +161,7 @@ def _train_together(
             bar.update(steps)
             if checkpoint is not None:
                 checkpoint.record(seed, trainer, finished=done + steps == total)
-            give_way()
+            yield_to_threads()
             is_due = (done + steps) % watched == 0 or done + steps == total
             if monitor is not None and is_due and _stops(monitor, trainer, replicas, watched):
                 break

@@ -9,11 +9,11 @@ from pyro_mcd.guides.fitted import FittedGuide
 from pyro_mcd.io.saved_guide import to_guide
 from pyro_mcd.models.batch import Batch, to_device
 from pyro_mcd.models.hand_written.checks import elementwise, explained
-from pyro_mcd.models.hand_written.model import Form, HandWritten
+from pyro_mcd.models.hand_written.model import CallSignature, HandWritten
 from pyro_mcd.predictive.draws import Member
 from pyro_mcd.settings.settings import Settings
 
-_FORM = Schema(Form, "flat_x", "flat_y", "float64", "observed", "takes_batches")
+_SIGNATURE = Schema(CallSignature, "flat_x", "flat_y", "float64", "observed", "takes_batches")
 
 
 def of_hand_written(
@@ -32,7 +32,7 @@ def of_hand_written(
     tensors = {"example/y": y, "example/density": density, **prefixed(values, "example/sites/")}
     tensors |= prefixed(dict(zip(model.own.names, model.own.leaves, strict=True)), "model/")
     size = None if model.data_size is None else int(model.data_size)
-    content = {"hand_written": _FORM.write(model.form), "rows": size, "guide": described}
+    content = {"hand_written": _SIGNATURE.write(model.signature), "rows": size, "guide": described}
     return content, tensors | prefixed(of_guide, "guide/")
 
 
@@ -44,7 +44,7 @@ def to_hand_written(
     x, y = to_device(example, device), tensors["example/y"]
     values, saved = within(tensors, "example/sites/"), within(tensors, "model/")
     with explained("model is not the saved one, since it fails on rows of the saved form"):
-        model = HandWritten(own.model, _FORM.read(content["hand_written"]), (x, y))
+        model = HandWritten(own.model, _SIGNATURE.read(content["hand_written"]), (x, y))
     leaves = dict(zip(model.own.names, model.own.leaves, strict=True))
     present, wanted = leaves | model.typical_values(), saved | values
     for name in {**wanted, **present}:
@@ -70,5 +70,5 @@ def to_hand_written(
 
 @torch.no_grad()
 def _fingerprint(model: HandWritten, values: Tensors, x: Batch, y: Tensor) -> Tensor:
-    site = model.run(values, x, y).get(model.form.observed)
+    site = model.run(values, x, y).get(model.signature.observed)
     return torch.empty(0) if site is None else elementwise(site["fn"]).log_prob(site["value"])

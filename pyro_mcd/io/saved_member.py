@@ -22,6 +22,8 @@ from pyro_mcd.settings.settings import Settings
 
 # Wide enough for another device's rounding, as a share of the outputs' size.
 OUTPUT_TOLERANCE = 1e-2
+# The tensors whose key in a file is not their name in the model.
+_KEYS = {"input_compression": "input_pull"}
 
 
 def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
@@ -32,7 +34,7 @@ def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
     if described["kind"] == "rows":  # The initial weights have had their use.
         own = {name: tensor for name, tensor in own.items() if name not in model.sites}
         weights = [of_guide[f"{site}/loc"] for site in model.sites]
-    tensors = prefixed(of_guide, "guide/") | prefixed(own, "model/")
+    tensors = prefixed(of_guide, "guide/") | prefixed(_renamed(own, _KEYS), "model/")
     if (arguments := model.runner.saved_arguments()) is None:
         tensors |= _fingerprint(model, weights, example)
     content = {
@@ -57,7 +59,8 @@ def to_member(
         model = _model(content, own)
         model.layout = content.get("layout") and Layout(*content["layout"])
         model.replaced_dropout = as_tuple(content.get("replaced_dropout"))
-        _fill(model, within(tensors, "model/"), content["guide"]["kind"] == "rows")
+        names = {key: name for name, key in _KEYS.items()}
+        _fill(model, _renamed(within(tensors, "model/"), names), content["guide"]["kind"] == "rows")
         model.to(device).eval().reports_dropout = False
         guide = to_guide(
             content["guide"],
@@ -82,6 +85,10 @@ def to_member(
                 "check its activations and its forward method"
             )
     return Member(model, guide)
+
+
+def _renamed(tensors: Tensors, names: dict[str, str]) -> Tensors:
+    return {names.get(name, name): tensor for name, tensor in tensors.items()}
 
 
 def _fingerprint(model: BNN, weights: list[Tensor], example: Batch) -> Tensors:

@@ -38,7 +38,7 @@ class Likelihood(nn.Module):
     kind: ClassVar[Kind] = "real"
     # Whether `fit` standardises the targets for it.
     standardises_targets: ClassVar[bool] = False
-    # Whether a few wild targets leave its fit as it would be without them.
+    # Whether a few outlying targets leave its fit as it would be without them.
     tolerates_outliers: ClassVar[bool] = False
     # False if the expected observation takes more than a change of the first outputs' units.
     location_is_mean: ClassVar[bool] = True

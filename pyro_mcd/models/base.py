@@ -19,7 +19,7 @@ class Model(nn.Module):
     sites: dict[str, Any]
     data_size: Tensor | None
     # Whether it is the user's code, seen to give the same twice. A faster step must then match it.
-    is_checked: ClassVar[bool] = False
+    is_hand_written: ClassVar[bool] = False
 
     @property
     def device(self) -> torch.device:
@@ -31,7 +31,7 @@ class Model(nn.Module):
         raise NotImplementedError
 
     @property
-    def is_traceable(self) -> bool:
+    def is_built_in(self) -> bool:
         """Whether all its code is known to take the same path, whatever the tensors hold."""
         return False
 

@@ -66,14 +66,14 @@ def shuffled_rows(x: Batch, seed: int, rows: Tensor | None = None) -> Sequence[T
     return (order if rows is None else rows[order]).split(size)
 
 
-def standardised(x: Tensor, centre: Tensor, unit: Tensor, pull: Tensor | None) -> Tensor:
-    """`pull` has three sizes for each column: a knee, and the ends of a window beyond it.
+def standardised(x: Tensor, centre: Tensor, unit: Tensor, compression: Tensor | None) -> Tensor:
+    """`compression` has three sizes for each column: a knee, and the ends of a window beyond it.
 
-    Values in the window are drawn in, by a logarithm that starts at the knee. No other value is.
+    Values in the window are compressed, by a logarithm that starts at the knee. No other value is.
     """
     z = (x - centre) / unit
-    if pull is None:
+    if compression is None:
         return z
-    knee, near, far = pull
+    knee, near, far = compression
     beyond = torch.where((z.abs() >= near) & (z.abs() <= far), z.abs() / knee, 1).clamp_min(1)
     return z / beyond * (1 + beyond.log())

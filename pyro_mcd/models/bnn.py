@@ -88,7 +88,7 @@ class BNN(Model):
     fixed_prior_scales: Tensor
     input_centre: Tensor | None
     input_unit: Tensor | None
-    input_pull: Tensor | None
+    input_compression: Tensor | None
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class BNN(Model):
         self.register_buffer("data_size", size)
         self.register_buffer("input_centre", None)
         self.register_buffer("input_unit", None)
-        self.register_buffer("input_pull", None)
+        self.register_buffer("input_compression", None)
         self.train()
 
     def _prepare_embeddings(self, initial: Sequence[Tensor]) -> None:
@@ -170,8 +170,8 @@ class BNN(Model):
         return self.initial_weights()[0].device
 
     @property
-    def is_traceable(self) -> bool:
-        return self.runner.is_traceable
+    def is_built_in(self) -> bool:
+        return self.runner.is_built_in
 
     def warming_up(self, share: Tensor) -> AbstractContextManager[None]:
         return self.likelihood.warming_up(share)
@@ -298,7 +298,7 @@ class BNN(Model):
         return self.likelihood(output)
 
     def _find_layout(self, output: Tensor, weights: Sequence[Any], y: Tensor | None) -> None:
-        if self.layout is not None or self.is_traceable:
+        if self.layout is not None or self.is_built_in:
             return
         shape = output.shape[len(self._leading(weights)[1]) :]
         if len(shape) > 2:
@@ -320,7 +320,7 @@ class BNN(Model):
     def network_input(self, x: Batch) -> Batch:
         """`x` as the network sees it: standardised if `fit` did so, and in its precision."""
         if self.input_centre is not None and self.input_unit is not None:
-            x = standardised(x, self.input_centre, self.input_unit, self.input_pull)  # type: ignore[arg-type]
+            x = standardised(x, self.input_centre, self.input_unit, self.input_compression)  # type: ignore[arg-type]
         return floats_as(x, self.initial_weights()[0].dtype)
 
     def outputs(self, weights: Sequence[Any], x: Batch) -> Tensor:

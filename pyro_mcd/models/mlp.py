@@ -67,7 +67,8 @@ class Bins(nn.Module):
         shares = torch.linspace(0, 1, count // 2 + 2).to(x)[1:-1, None]
         even = torch.lerp(ordered[:1], ordered[-1:], shares)
         edges = torch.cat([ordered[places.round().long()], even]).sort(0).values.T.contiguous()
-        widths, bends = edges.diff(), (ordered.diff(dim=0) > 0).sum(0) > 1  # Two values cannot.
+        # An input with only two values has nowhere to bend.
+        widths, bends = edges.diff(), (ordered.diff(dim=0) > 0).sum(0) > 1
         self.start = (edges[:, :-1] + widths / 2).contiguous()
         self.slope = torch.where((widths > NARROWEST_BIN) & bends[:, None], 2 * RAMP / widths, 0)
 

@@ -17,7 +17,7 @@ class Runner:
     """For a user's network."""
 
     # Whether it is known to draw no random numbers and to take the same path for every input.
-    is_traceable = False
+    is_built_in = False
 
     def __init__(self, net: Any) -> None:
         self.net = net
@@ -60,7 +60,7 @@ class Runner:
 
 
 class MLPRunner(Runner):
-    is_traceable = True
+    is_built_in = True
 
     def run(self, x: Batch, replaced: Sequence[int] | None = None) -> tuple[Tensor, bool]:
         return self.net(x), False

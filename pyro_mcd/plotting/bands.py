@@ -10,8 +10,8 @@ from pyro_mcd._utils.checks import check_choice, check_fraction
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd.data.arrays import Array, check_same_rows, index_of
+from pyro_mcd.data.outliers import ordinary_span
 from pyro_mcd.data.pairing import labelled
-from pyro_mcd.data.wild import ordinary_span
 from pyro_mcd.plotting.style import add_legend, explained, figure_of, label_axes, new_figure
 from pyro_mcd.plotting.sweep import Sweep, default_column, find_column, places_of
 from pyro_mcd.posterior.posterior import Posterior
@@ -133,21 +133,21 @@ def draw_bands(
             places, label = places[shown], "data, adjusted"
             band = np.array([np.interp(places, sweep.places, end) for end in bands.outer])
             heights = _moved(heights[shown], _ends(own, level, output, noise=True), band)
-        # A wild cell would leave no room for the rest.
+        # An outlier would leave no room for the rest.
         low, high = ordinary_span(heights)
-        wild = (
+        outlying = (
             (heights < low)
             | (heights > high)
             | (places < sweep.places[0])
             | (places > sweep.places[-1])
         )
-        places, heights = places[~wild], heights[~wild]
+        places, heights = places[~outlying], heights[~outlying]
         if sweep.ticks:
             jitter = np.random.default_rng(spawn_seed(0)).uniform(-0.4, 0.4, len(places))
             places = places + BAR_WIDTH * jitter
         entries[label] = axes.scatter(places, heights, 5, "0.2", linewidths=0, label=label)
         reading += f", and should hold about {level:.0%} of the dots"
-        reading += f" ({wild.sum()} far off the plot)" * bool(wild.any())
+        reading += f" ({outlying.sum()} far off the plot)" * bool(outlying.any())
     reading += "." + " Other features are held at typical values." * (table.shape[1] > 1)
     reading += " Some draws ignore this feature, so the dark band is centred." * bands.centred
     if held_out is not None:

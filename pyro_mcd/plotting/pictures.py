@@ -12,9 +12,9 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 
 from pyro_mcd.data.arrays import Array
+from pyro_mcd.evaluation.held_out_ranges import HeldOutRange
 from pyro_mcd.evaluation.results import Results
 from pyro_mcd.evaluation.splits import RangeSplit, feature_place
-from pyro_mcd.evaluation.stretches import Stretch
 from pyro_mcd.plotting.arviz_checks import plot_pit, plot_ppc
 from pyro_mcd.plotting.bands import draw_bands, has_bands
 from pyro_mcd.plotting.scores import plot_abstention, plot_calibration, plot_comparison
@@ -89,11 +89,11 @@ def away_pictures(away: Results) -> Iterator[Picture]:
     yield Picture.of("away", plot_calibration(away))
 
 
-def stretch_pictures(stretch: Stretch) -> Iterator[Picture]:
-    kind, cut = stretch.name.replace(" ", "-"), stretch.cuts[0]
+def range_pictures(refit: HeldOutRange) -> Iterator[Picture]:
+    kind, cut = refit.name.replace(" ", "-"), refit.cuts[0]
     held_out = np.concatenate([cut.removed, cut.split.test])
-    bands = _bands(kind, stretch.results, cut.feature, held_out)
-    yield from bands or [Picture.of(kind, plot_calibration(stretch.results))]
+    bands = _bands(kind, refit.results, cut.feature, held_out)
+    yield from bands or [Picture.of(kind, plot_calibration(refit.results))]
 
 
 def _bands(kind: str, results: Results, feature: str, held_out: Array) -> list[Picture]:

@@ -12,8 +12,8 @@ import pandas as pd
 from pyro_mcd import __version__
 from pyro_mcd._utils.notices import DivergenceError
 from pyro_mcd._utils.writing import PathLike, replacing
+from pyro_mcd.evaluation.held_out_ranges import HeldOutRange, refit_without_ranges
 from pyro_mcd.evaluation.results import Results, as_text
-from pyro_mcd.evaluation.stretches import Stretch, without_stretches
 from pyro_mcd.evaluation.verdict import CONFIDENCE
 from pyro_mcd.evaluation.weaknesses import GROWTH
 from pyro_mcd.plotting import pictures
@@ -39,8 +39,8 @@ class Report:
         *,
         refit: bool = True,
     ) -> None:
-        stretches, why_not = _stretches(comparison, refit)
-        sections = [_section(stretch) for stretch in stretches]
+        ranges, why_not = _ranges(comparison, refit)
+        sections = [_section(each) for each in ranges]
         scores = list(pictures.score_pictures(comparison))
         away_pictures = list(pictures.away_pictures(comparison.away)) if comparison.away else []
         checks = list(pictures.guide_pictures(comparison, keep))
@@ -63,7 +63,7 @@ class Report:
             scores=scores,
             away_pictures=away_pictures,
             checks=checks,
-            stretches=sections,
+            ranges=sections,
             why_not=why_not,
             growth=GROWTH,
             command=command,
@@ -84,18 +84,18 @@ class Report:
         )
 
 
-def _stretches(comparison: Results, refit: bool) -> tuple[list[Stretch], str]:
+def _ranges(comparison: Results, refit: bool) -> tuple[list[HeldOutRange], str]:
     """Or else why there are none: the rest of the report is worth having without them."""
     if comparison.away is not None or not refit:
         return [], "the guides were not fitted again"
     try:
-        return without_stretches(comparison), ""
+        return refit_without_ranges(comparison), ""
     except (ValueError, DivergenceError) as error:
         return [], str(error).removesuffix(".")
 
 
-def _section(stretch: Stretch) -> dict[str, Any]:
-    results, table = stretch.results, stretch.table
+def _section(each: HeldOutRange) -> dict[str, Any]:
+    results, table = each.results, each.table
     rows = {
         name: [
             f"{before:{form}} → {after:{form}}" if pd.notna(after) else ""
@@ -111,16 +111,16 @@ def _section(stretch: Stretch) -> dict[str, Any]:
         change = "grew" if growth >= GROWTH else "hardly grew" if growth > 1 else "did not grow"
         remarks.append(f"{guide}: its epistemic spread {change} (×\N{NO-BREAK SPACE}{growth:.2f}).")
     remarks += [f"{guide} diverged." for guide in results.table.index.difference(table.index)]
-    remarks += [f"{guide} takes too long to be run again." for guide in stretch.left_out]
+    remarks += [f"{guide} takes too long to be run again." for guide in each.left_out]
     return {
-        "name": stretch.name,
-        "features": list(dict.fromkeys(cut.feature for cut in stretch.cuts)),
-        "folds": len(stretch.cuts),
+        "name": each.name,
+        "features": list(dict.fromkeys(cut.feature for cut in each.cuts)),
+        "folds": len(each.cuts),
         "rows": sum(map(len, results.test_rows)),
         "remarks": remarks,
         "notices": results.notices,
         "table": _cells(pd.DataFrame(rows, index=table.index).T),
-        "pictures": list(pictures.stretch_pictures(stretch)),
+        "pictures": list(pictures.range_pictures(each)),
     }
 
 

@@ -12,9 +12,9 @@ from matplotlib.axes import Axes
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Inputs
+from pyro_mcd.data.outliers import ordinary_span
 from pyro_mcd.data.tables.columns import CYCLES
 from pyro_mcd.data.tables.table_inputs import TableInputs, match_columns
-from pyro_mcd.data.wild import ordinary_span
 from pyro_mcd.plotting.style import label_ticks
 
 POINTS, POINTS_PER_CYCLE, MAX_LABELS = 200, 6, 20

@@ -19,17 +19,17 @@ from pyro_mcd.models.running import as_matrix
 class Standardise(nn.Module):
     centre: Tensor
     unit: Tensor
-    pull: Tensor | None
+    compression: Tensor | None
 
     def __init__(self, scaling: Scaling, dtype: torch.dtype) -> None:
         super().__init__()
         self.register_buffer("centre", scaling.centre)
         self.register_buffer("unit", scaling.unit)
-        self.register_buffer("pull", scaling.pull)
+        self.register_buffer("compression", scaling.compression)
         self.network_dtype = dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        return standardised(x, self.centre, self.unit, self.pull).to(self.network_dtype)
+        return standardised(x, self.centre, self.unit, self.compression).to(self.network_dtype)
 
 
 class InUsersUnits(nn.Module):

@@ -96,7 +96,7 @@ class Draws:
     def running(self, rows: int) -> Iterator[None]:
         """The settings under which to work through `mixtures` for this many rows."""
         small = rows * self.count * self._weights_per_draw < MULTIPLICATIONS_FOR_THREADS
-        small = small and self._sources[0].model.runner.is_traceable
+        small = small and self._sources[0].model.runner.is_built_in
         with threads(1 if small else None), pyro.validation_enabled(False):
             yield
 
@@ -173,7 +173,7 @@ class _Source:
         batches = [to_device(x, self._device) for x in batches]
         # A user's network may draw random numbers of its own.
         own_noise = (
-            nullcontext() if self.model.runner.is_traceable else seeded(self._seed, self._device)
+            nullcontext() if self.model.runner.is_built_in else seeded(self._seed, self._device)
         )
         with (
             torch.no_grad(),
@@ -210,7 +210,7 @@ class _Source:
     ) -> Tensor:
         budget = ACTIVATION_BUDGET.get(self._device.type, 2**20)
         # Each call of a user's network costs more, so its blocks are larger.
-        budget *= 1 if self.model.runner.is_traceable else 4
+        budget *= 1 if self.model.runner.is_built_in else 4
         draws = self.model.runner.draws_at_once(weights)
         outputs = [
             self.model.outputs(weights, part)

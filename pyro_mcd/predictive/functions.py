@@ -106,7 +106,7 @@ class _NetworkFunctions(nn.Module):
             pairs = zip(pieces, means, strict=True)
             self.means = _held(means)
             self.tangents = _held([piece.reshape(-1, *mean.shape) for piece, mean in pairs])
-        self._is_mlp = self.model.is_traceable and len(weights) == len(
+        self._is_mlp = self.model.is_built_in and len(weights) == len(
             [*self.model.net.parameters()]
         )
         if self._is_mlp:
@@ -154,10 +154,10 @@ class _ModelFunctions(nn.Module):
         y = model.example[1].new_ones(rows, *model.example[1].shape[1:])
         for own in zip(*self.draws, strict=True):
             values = dict(zip(model.sites, own, strict=True))
-            observation = elementwise(model.run(values, x, y)[model.form.observed]["fn"])
+            observation = elementwise(model.run(values, x, y)[model.signature.observed]["fn"])
             labelled = isinstance(observation, Categorical | Bernoulli)
             value = observation.logits if labelled else observation.mean
             if not isinstance(observation, Categorical):
-                value = value.expand(rows if model.form.flat_y else y.shape)
+                value = value.expand(rows if model.signature.flat_y else y.shape)
             found.append(value.reshape(rows, -1))
         return torch.stack(found)

@@ -17,7 +17,7 @@ from pyro_mcd._utils.checks import (
 )
 from pyro_mcd._utils.names import name_of
 from pyro_mcd.curvature.structure import STRUCTURES
-from pyro_mcd.data.dense import Reading
+from pyro_mcd.data.dense import TargetOptions
 from pyro_mcd.guides.named import GUIDES, GuideTraits, guide_names, split_name, traits_of
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
@@ -313,10 +313,10 @@ class Settings:
         return None if self.likelihood is None else as_likelihood(self.likelihood).kind
 
     @property
-    def reading(self) -> Reading:
+    def target_options(self) -> TargetOptions:
         width = as_likelihood(self.likelihood or "gaussian").width(1)
         ignored = IGNORED if self.ignore_index is None else int(self.ignore_index)
-        return Reading(self.kind, width, self.class_axis, ignored)
+        return TargetOptions(self.kind, width, self.class_axis, ignored)
 
     @property
     def schedule(self) -> Schedule:

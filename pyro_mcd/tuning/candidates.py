@@ -109,7 +109,7 @@ def noise_models(problem: Problem) -> tuple[list[Changes], list[Changes]]:
     """
     first, every, data = [NOISE_MODELS[0]], list(NOISE_MODELS), problem.data
     if data is not None and problem.follows_likelihood:
-        first += ["heteroscedastic-t"] * bool(data.wild_targets)
+        first += ["heteroscedastic-t"] * bool(data.target_outliers)
         if data.is_positive and (data.y.amax(0) > LOG_RATIO * data.y.amin(0)).all():
             first, every = [*first, LOG_NOISE_MODELS[0]], [*every, *LOG_NOISE_MODELS]
     return [{"likelihood": model} for model in first], [{"likelihood": model} for model in every]

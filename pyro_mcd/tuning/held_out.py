@@ -39,9 +39,11 @@ def validation_folds(problem: Problem, count: int, seed: int) -> list[Fold]:
 
 
 def _lone_rows(problem: Problem) -> Tensor:
-    """Those whose wild cell has too few like it to be learned. Their score would drown the rest."""
-    found = [] if problem.data is None else problem.data.wild_inputs + problem.data.wild_targets
-    rows = [row for wild in found if len(wild.rows) <= LONE_CELLS for row in wild.rows.tolist()]
+    """Those whose outlier has too few like it to be learned. Their score would drown the rest."""
+    found = (
+        [] if problem.data is None else problem.data.input_outliers + problem.data.target_outliers
+    )
+    rows = [row for each in found if len(each.rows) <= LONE_CELLS for row in each.rows.tolist()]
     return torch.tensor(rows, dtype=torch.long)
 
 

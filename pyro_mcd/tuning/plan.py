@@ -47,7 +47,7 @@ class Plan:
         folds: the training and validation rows of each fold.
         replicas: how many replicas train in one step. A fixed number needs one compiled step.
         short, long: the two amounts of training that are tried.
-        thorough: whether replicas are cheap enough to go beyond the first round.
+        has_all_stages: whether replicas are cheap enough to go beyond the first round.
         expensive: whether even that round is cut down, to a few short runs one after another.
         bins: how many bins of each input are tried, if any.
     """
@@ -57,7 +57,7 @@ class Plan:
     short: int
     long: int
     large: bool
-    thorough: bool
+    has_all_stages: bool
     expensive: bool = False
     bins: int = 0
 
@@ -66,25 +66,27 @@ class Plan:
         rows = problem.size
         large = rows >= LARGE_ROWS
         built_in = given.is_built_in and isinstance(given.guide, str) and not problem.epochs
-        thorough = built_in and _weights(given, problem) <= CHEAP_WEIGHTS
-        cheap = thorough or (given.model is not None and isinstance(given.guide, str))
+        has_all_stages = built_in and _weights(given, problem) <= CHEAP_WEIGHTS
+        cheap = has_all_stages or (given.model is not None and isinstance(given.guide, str))
         count = 1 if large or not cheap else 4 if rows <= FOUR_FOLD_ROWS else 2
         folds = validation_folds(problem, count, seed)
         start = with_defaults(given, problem)
         if step_multiplications(start.schedule.batch_size, problem) >= EXPENSIVE_MULTIPLICATIONS:
             steps = math.ceil(CANDIDATE_SHARE * start.schedule.steps)
-            return cls(folds, 1, steps, steps, large, thorough=False, expensive=True)
+            return cls(folds, 1, steps, steps, large, has_all_stages=False, expensive=True)
         short, long = (2000, 10_000) if large else (1000, 4000)
-        if not thorough:
+        if not has_all_stages:
             # A hand-written model's latent variables need the fit to converge, so it is never cut.
             long = 3 * short if given.model is None else short
         if given.steps is not None:
             short, long = min(short, given.steps), min(long, given.steps)
         bins = (
-            min(MOST_BINS, BINNED_INPUTS // _widths(given, problem)[0]) if large and thorough else 0
+            min(MOST_BINS, BINNED_INPUTS // _widths(given, problem)[0])
+            if large and has_all_stages
+            else 0
         )
         bins = bins if bins >= FEWEST_BINS else 0
-        return cls(folds, 4 if large else 8, short, long, large, thorough, bins=bins)
+        return cls(folds, 4 if large else 8, short, long, large, has_all_stages, bins=bins)
 
     @property
     def other_architecture(self) -> dict[str, Any]:
@@ -117,7 +119,7 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
 
 
 def _model_defaults(given: Settings, model: HandWritten, rows: int) -> dict[str, Any]:
-    batch_size = min(rows, MODEL_BATCH) if model.form.takes_batches else rows
+    batch_size = min(rows, MODEL_BATCH) if model.signature.takes_batches else rows
     epoch = math.ceil(rows / (given.batch_size or batch_size))
     defaults: dict[str, Any] = {
         "ensemble": 1,

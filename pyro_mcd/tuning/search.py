@@ -34,7 +34,7 @@ RMSE_TOLERANCE, LOG_RMSE_TOLERANCE = 1.1, 2.0
 ENSEMBLE_GAIN = 0.002
 # A long run that gains this many nats per row on the short ones is tried this many times as long.
 STILL_LEARNING, LONGER = 0.25, 3
-# About how many times a compiled step is used: by a thorough search, and, over the splits of a
+# About how many times a compiled step is used: by a full search, and, over the splits of a
 # comparison or a notebook's repeated fits, by the final fit.
 SEARCH_REUSE, FINAL_REUSE = 12, 4
 
@@ -87,7 +87,7 @@ def choose(
     if start.likelihood is not None and not as_likelihood(start.likelihood).learns_noise:
         free.discard("noise_scale")
     plan = Plan.of(given, problem, seed)
-    if not plan.thorough:
+    if not plan.has_all_stages:
         free -= {"likelihood", "ensemble"}
     start = candidates.changed(start, {"likelihood": candidates.NOISE_MODELS[0]}, free)
     grid = candidates.first_grid(start, free, plan.expensive)
@@ -98,13 +98,13 @@ def choose(
             f"This network is expensive to train, so the search is cut to {len(grid)} candidates "
             f"of {plan.short} steps on one fold. The fit then takes {start.steps} steps."
         )
-    searching = replace(engine, share_noise=True, reuse=SEARCH_REUSE if plan.thorough else 1)
+    searching = replace(engine, share_noise=True, reuse=SEARCH_REUSE if plan.has_all_stages else 1)
     validator = Validator(problem, plan, free, seed, searching, progress)
     clock = time.perf_counter()
     try:
         # A point estimate is never mixed, but may spend the second member's steps on a second seed.
         may_mix = "ensemble" in free or start.ensemble != 1 or (equal_budget and not given.ensemble)
-        members = 2 if plan.thorough and may_mix else 1
+        members = 2 if plan.has_all_stages and may_mix else 1
         best = _search(replace(start, steps=plan.short), validator, members, equal_budget)
         tunes_steps = "steps" in free and not plan.expensive
         settings = _final_settings(best, validator, None if tunes_steps else start.steps)
@@ -159,7 +159,9 @@ def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:
 def _search(start: Settings, validator: Validator, members: int, equal_budget: bool) -> Result:
     plan, free = validator.plan, validator.free
 
-    def topped_up(proposals: list[Settings], budget: int, tried: Collection[str]) -> list[Settings]:
+    def padded_to_budget(
+        proposals: list[Settings], budget: int, tried: Collection[str]
+    ) -> list[Settings]:
         fresh = {repr(settings): settings for settings in proposals if repr(settings) not in tried}
         spare = candidates.further(proposals[0], free) if equal_budget and proposals else ()
         unseen = (s for s in spare if repr(s) not in tried and repr(s) not in fresh)
@@ -169,7 +171,7 @@ def _search(start: Settings, validator: Validator, members: int, equal_budget: b
         # Whether a later stage meets a candidate of the first again differs from guide to guide.
         counted = (r for r in validator.results if not (equal_budget and r.stage == "scale"))
         tried = {repr(result.settings) for result in counted}
-        validator.run(stage, topped_up(proposals, budget, tried))
+        validator.run(stage, padded_to_budget(proposals, budget, tried))
 
     def leaders(count: int) -> list[Settings]:
         return [result.settings for result in _ranked(validator.results)[:count]]
@@ -180,9 +182,9 @@ def _search(start: Settings, validator: Validator, members: int, equal_budget: b
         try_new("scale", [replace(typical, **noise) for noise in first_noises])
         start = replace(start, likelihood=leaders(1)[0].likelihood)
     grid = candidates.first_grid(start, free, plan.expensive)
-    validator.run("ladder", topped_up(grid, len(grid), ()))
+    validator.run("grid", padded_to_budget(grid, len(grid), ()))
     at_once = max(1, plan.replicas // len(plan.folds))
-    if plan.thorough:
+    if plan.has_all_stages:
         (best,) = leaders(1)
         moves = islice(candidates.moves(best, free), plan.replicas)
         try_new("refine", [best, *(replace(best, **move) for move in moves)], plan.replicas)
@@ -203,10 +205,10 @@ def _search(start: Settings, validator: Validator, members: int, equal_budget: b
 
     # Stopping early regularises, so the longer run also tries more dropout where there is room.
     (best,) = leaders(1)
-    room = max(1, at_once // members) if plan.thorough else 1
+    room = max(1, at_once // members) if plan.has_all_stages else 1
     runners_up = [s for s in leaders(room) if (s.hidden, s.bins) == (best.hidden, best.bins)][1:]
     finalists = [best, *candidates.more_dropout(best, free), *runners_up][:room]
-    finalists = topped_up(finalists, room, ()) if equal_budget else finalists
+    finalists = padded_to_budget(finalists, room, ()) if equal_budget else finalists
     final = []
     if "steps" in free or plan.long == plan.short:
         final += (
@@ -217,7 +219,7 @@ def _search(start: Settings, validator: Validator, members: int, equal_budget: b
     result = _ranked(final)[0]
     # Only some guides would get this run, so equal budgets leave it out.
     if (
-        plan.thorough
+        plan.has_all_stages
         and "steps" in free
         and not equal_budget
         and _is_still_learning(result, validator.results)

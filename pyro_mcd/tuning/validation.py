@@ -75,7 +75,9 @@ class Validator:
         groups = defaultdict(list)
         for candidate in candidates:
             merged = (
-                replace(candidate, likelihood=None) if self._stands_in(candidate) else candidate
+                replace(candidate, likelihood=None)
+                if self._shares_noise_model(candidate)
+                else candidate
             )
             groups[merged.shape].append(candidate)
         first = len(self.results)
@@ -87,7 +89,7 @@ class Validator:
 
     def _run_together(self, stage: str, group: list[Settings], members: int, size: int) -> None:
         # On a GPU, filling a group with repeats is cheaper than compiling a smaller one's step.
-        fills = self.plan.thorough and self.problem.like.is_cuda
+        fills = self.plan.has_all_stages and self.problem.like.is_cuda
         padded = group + group[:1] * (size - len(group)) if fills else group
         each = [(fold, member) for fold in range(len(self.plan.folds)) for member in range(members)]
         replicas = [self._replica(settings, *place) for settings in padded for place in each]
@@ -114,7 +116,7 @@ class Validator:
             )
             self.results.append(Result(stage, settings, single, mixed, fits))
 
-    def _stands_in(self, settings: Settings) -> bool:
+    def _shares_noise_model(self, settings: Settings) -> bool:
         """Whether it trains as `AnyNoise`, to share a step with other noise models."""
         return (
             "likelihood" in self.free
@@ -128,7 +130,7 @@ class Validator:
 
     def _replica(self, settings: Settings, fold: int, member: int) -> Replica:
         problem = self.problem_for(settings)
-        if self._stands_in(settings) and settings.likelihood is not None:
+        if self._shares_noise_model(settings) and settings.likelihood is not None:
             settings = replace(
                 settings, likelihood=AnyNoise.like(as_likelihood(settings.likelihood))
             )

@@ -35,10 +35,10 @@ def check_loads(posterior, x, path, **own):
 @pytest.mark.parametrize(
     ("options", "stages"),
     [
-        ({}, {"ladder", "refine", "noise", "architecture", "length"}),
-        ({"guide": "mean-field", "hidden": (3,)}, {"ladder", "refine", "noise", "length"}),
-        ({"guide": AutoNormal, "hidden": (3,)}, {"ladder"}),
-        ({"net": nn.Linear(3, 1)}, {"ladder"}),
+        ({}, {"grid", "refine", "noise", "architecture", "length"}),
+        ({"guide": "mean-field", "hidden": (3,)}, {"grid", "refine", "noise", "length"}),
+        ({"guide": AutoNormal, "hidden": (3,)}, {"grid"}),
+        ({"net": nn.Linear(3, 1)}, {"grid"}),
     ],
 )
 def test_what_an_interrupt_leaves_at_any_stage_loads(line, monkeypatch, tmp_path, options, stages):

@@ -65,7 +65,7 @@ def test_a_dense_model_loads_with_its_validation_scores():
 
 
 @pytest.mark.parametrize("name", ["mixture-density", "log-normal", "negative-binomial"])
-def test_a_model_with_bins_and_a_wild_input_loads(name):
+def test_a_model_with_bins_and_an_outlying_input_loads(name):
     posterior = mcd.load(FOLDER / f"{name}.safetensors")
     expected = json.loads((FOLDER / "expected_shapes.json").read_text())[name]
     found = posterior.predict([*X[:2], [9999, 1, 1]], draws=50).to_frame()

@@ -11,10 +11,10 @@ import pandas as pd
 from pyro_mcd._utils.limits import MAX_CATEGORIES, check_limit
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.outliers import ordinary_span
 from pyro_mcd.data.tables import cells as spelled
 from pyro_mcd.data.tables.cells import Cells, ColumnKind, folded
 from pyro_mcd.data.tables.sanity_checks import check_labels, check_range
-from pyro_mcd.data.wild import ordinary_span
 
 # In days. A date gets each cycle that its training rows cover twice and can resolve.
 CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
@@ -28,7 +28,7 @@ class Column:
 
     Attributes:
         fill: what replaces a missing number or date: the median.
-        span: the lowest and highest training value of a number, apart from wild cells.
+        span: the lowest and highest training value of a number, apart from outliers.
         flags_missing: whether one more input says that a value was missing.
         cycles: those whose sine and cosine are inputs, for a date.
         levels, shares: a category's labels, "" for none, and the share of the rows that each had.

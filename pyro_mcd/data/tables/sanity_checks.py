@@ -77,8 +77,8 @@ def check_labels(text: Cells) -> None:
 
 
 def check_range(name: str, values: Array, low: float, high: float) -> None:
-    reach = RANGES_AWAY * (high - low)
-    if (far := (values < low - reach) | (values > high + reach)).any():
+    margin = RANGES_AWAY * (high - low)
+    if (far := (values < low - margin) | (values > high + margin)).any():
         notify(
             f"{name!r} is far outside its training range of {low:g} to {high:g} in {far.sum()} "
             f"row(s), as with {values[far][0]:g}. Is it in the same units?"

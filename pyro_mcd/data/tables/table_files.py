@@ -32,7 +32,7 @@ _FORMULA = re.compile(r"(?![+-]\d*\.?\d+\Z)(?:\s*[=+\-@]|[\t\r])")
 Row = tuple[int, list[str]]
 
 
-def read_table(
+def read_cells(
     path: Path, encoding: str, separator: str | None, decimal: str | None, sheet: str | None
 ) -> tuple[pd.DataFrame, str | None]:
     """A file's cells under its header's names, and the separator that parted them.

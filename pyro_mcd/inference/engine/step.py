@@ -20,8 +20,8 @@ from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, count_examples, each, take
 from pyro_mcd.models.bindings import Bindings
 
-# See `ReplicaStep._paces`.
-MAX_PACE = 30.0
+# See `ReplicaStep._preconditioner`.
+MAX_PRECONDITIONER = 30.0
 
 
 class ReplicaStep:
@@ -54,7 +54,7 @@ class ReplicaStep:
         places = {id(tensor): place for place, tensor in enumerate(trained)}
         pairs = self.guide.latent_parameters()
         self._scale_places = {places[id(m)]: places[id(s)] for m, s in pairs if id(m) in places}
-        self._pace = min(first.size**0.5, MAX_PACE)
+        self._root_rows = min(first.size**0.5, MAX_PRECONDITIONER)
         with torch.no_grad():
             flat = self._stack([nn.utils.parameters_to_vector(t) for t, _ in self._tensors])
             buffers = zip(*(fixed for _, fixed in self._tensors), strict=True)
@@ -64,7 +64,7 @@ class ReplicaStep:
     def signature(self) -> Hashable | None:
         """What fixes this step's operations, beside its inputs' shapes, if all its code is ours."""
         parts = [*self.model.modules(), *self.guide.modules()]
-        if not self.model.is_traceable or not all(map(_is_ours, parts)):
+        if not self.model.is_built_in or not all(map(_is_ours, parts)):
             return None
         named = [*self.model.state_dict(keep_vars=True).items()]
         named += self.guide.state_dict(keep_vars=True).items()
@@ -94,20 +94,20 @@ class ReplicaStep:
         if self._shard is not None:
             self._shard.add_up(terms, gradient)
         if self._scale_places:
-            step_size = step_size * self._paces(flat)
+            step_size = step_size * self._preconditioner(flat)
         adam_update(flat, gradient, mean, square, step_size)
         return terms
 
-    def _paces(self, flat: Tensor) -> Tensor:
+    def _preconditioner(self, flat: Tensor) -> Tensor:
         """Adam's steps have one size, but a latent variable has the user's units.
 
         Its mean therefore moves in units of σ √N, about what one row says of it, if that is over 1.
         """
         pieces = flat.split_with_sizes(self._sizes, -1)
-        paces = [torch.ones_like(piece) for piece in pieces]
+        factors = [torch.ones_like(piece) for piece in pieces]
         for place, scale_place in self._scale_places.items():
-            paces[place] = (pieces[scale_place].exp() * self._pace).clamp_min(1)
-        return torch.cat(paces, -1)
+            factors[place] = (pieces[scale_place].exp() * self._root_rows).clamp_min(1)
+        return torch.cat(factors, -1)
 
     def gradient(
         self,

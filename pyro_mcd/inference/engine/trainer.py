@@ -189,7 +189,7 @@ class Trainer:
         if not engine.compile or isinstance(self.step, ExternalStep):
             return False
         # Tracing freezes Python's control flow, so users' code is traced only on request.
-        is_ours = self.step.signature() is not None or self.step.model.is_checked
+        is_ours = self.step.signature() is not None or self.step.model.is_hand_written
         return engine.compile is True or (is_ours and engine.reuse * steps >= STEPS_TO_TRACE)
 
     def _record(self, announce: Callable[[str], object]) -> None:
@@ -217,7 +217,7 @@ class Trainer:
 
         It is not if the model reads a tensor's values in a way that tracing cannot see.
         """
-        if not self.step.model.is_checked:
+        if not self.step.model.is_hand_written:
             return True
         *rows, uniform, normal, rates = inputs
         axis = state[0].dim() - 1
@@ -250,7 +250,7 @@ class Trainer:
         state = self.step.state
         saved = SECONDS_SAVED_PER_STEP + SECONDS_SAVED_PER_NOISE_VALUE * self._noise_values
         pays = engine.compile != "auto" or engine.reuse * steps * saved > SECONDS_TO_COMPILE
-        unasked = engine.compile == "auto" and self.step.model.is_checked
+        unasked = engine.compile == "auto" and self.step.model.is_hand_written
         with collected_notices() if unasked else nullcontext():
             run, mode = compiler.accelerated(
                 self._run,

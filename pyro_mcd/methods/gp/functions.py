@@ -14,7 +14,7 @@ UNITS = 8192
 class ProcessFunctions(nn.Module):
     x_centre: Tensor
     x_unit: Tensor
-    x_pull: Tensor | None
+    x_compression: Tensor | None
     y_centre: Tensor
     y_unit: Tensor
 
@@ -25,10 +25,10 @@ class ProcessFunctions(nn.Module):
         for name, scaling in (("x", gp.x_scaling), ("y", gp.y_scaling)):
             self.register_buffer(f"{name}_centre", scaling.centre.clone())
             self.register_buffer(f"{name}_unit", scaling.unit.clone())
-        self.register_buffer("x_pull", gp.x_scaling.pull)
+        self.register_buffer("x_compression", gp.x_scaling.compression)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = standardised(x, self.x_centre, self.x_unit, self.x_pull)
+        x = standardised(x, self.x_centre, self.x_unit, self.x_compression)
         return self.y_centre + self.y_unit * torch.stack([each(x) for each in self.columns], -1)
 
 

@@ -99,7 +99,9 @@ class GPFit(Fit):
         tensors = {"gp/x": processes[0].x, "gp/y": torch.stack([p.y for p in processes])}
         for name, scaling in (("x", self.gp.x_scaling), ("y", self.gp.y_scaling)):
             tensors |= {f"gp/{name}_centre": scaling.centre, f"gp/{name}_unit": scaling.unit}
-            tensors |= {} if scaling.pull is None else {f"gp/{name}_pull": scaling.pull}
+            tensors |= (
+                {} if scaling.compression is None else {f"gp/{name}_pull": scaling.compression}
+            )
         return {"gp": [_SAVED.write(process.hyperparameters) for process in processes]}, tensors
 
 

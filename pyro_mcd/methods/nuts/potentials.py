@@ -73,9 +73,7 @@ class NetworkPotential(Potential):
         self._centres = {name: value.detach().clone() for name, value in learned.items()}
         self.x = floats_as(self.x, torch.float64)
         self.y = self.y.double() if self.y.is_floating_point() else self.y
-        self.traces = self.compiles = bool(
-            model.is_traceable and likelihood_name(double.likelihood)
-        )
+        self.traces = self.compiles = bool(model.is_built_in and likelihood_name(double.likelihood))
 
     def starts(self, fits: Sequence[Replica]) -> list[Tensor]:
         each = ([*fit.guide.parameters(), *point_estimates(fit.model).values()] for fit in fits)
@@ -146,7 +144,7 @@ class ModelPotential(Potential):
         free = self._unconstrained(chains)
         guide = SampleGuide.of({n: constrained(model.sites[n], v) for n, v in free.items()})
         places = torch.arange(chains.shape[:2].numel())
-        sites = (model.run(guide.at(place), x, y)[model.form.observed] for place in places)
+        sites = (model.run(guide.at(place), x, y)[model.signature.observed] for place in places)
         densities = torch.stack([row_log_densities(s["fn"], s["value"], len(y)) for s in sites])
         latents = (v for name, v in free.items() if model.sites[name].role == "latent")
         judged = [v.reshape(*chains.shape[:2], -1) for v in (densities, *latents)]

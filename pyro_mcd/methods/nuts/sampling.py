@@ -13,7 +13,7 @@ from torch import Tensor
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError
 from pyro_mcd._utils.progress import progress_bar
-from pyro_mcd._utils.turns import give_way
+from pyro_mcd._utils.turns import yield_to_threads
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.engine import compiler
 from pyro_mcd.inference.engine.native.library import kernels
@@ -56,7 +56,7 @@ def sample(
         compile_seconds += time.perf_counter()
         bar.set_postfix_str("")
         for chain in chains:
-            give_way()
+            yield_to_threads()
             runs.append(
                 run_chain(energy, initial[chain], settings, spawn_seed(seed, chain, 1), bar)
             )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed
-from pyro_mcd._utils.turns import give_way
+from pyro_mcd._utils.turns import yield_to_threads
 from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.gauss_newton import Spectrum, Weighted, gauss_newton
 from pyro_mcd.curvature.precision import solve_precision
@@ -34,7 +34,7 @@ def curve(
     """Each member's curvature, and the settings with its structure and scale filled in."""
     curvatures = []
     for index, member in enumerate(members):
-        give_way()
+        yield_to_threads()
         own_seed = spawn_seed(seed, index, 3)
         batches = ((x, weights) for x, _, weights in data.batches(own_seed))
         curvatures.append(Curvature.of(*_spectrum(member, batches, len(data), settings, own_seed)))

@@ -54,7 +54,7 @@ def train_further(
         )
     if isinstance(first, HandWritten):
         problem, cost = problem_with(first, data), None
-        if not first.form.takes_batches:
+        if not first.signature.takes_batches:
             given, fitted = (replace(each, batch_size=len(data)) for each in (given, fitted))
     else:
         members[0].network.likelihood.check_targets(data.y)
@@ -63,7 +63,7 @@ def train_further(
         for member in members:
             member.network.ignore_index = IGNORED if needs_masks(problem) else None
         assert problem.profile is not None
-        cost = None if first.is_traceable else problem.profile.multiplications
+        cost = None if first.is_built_in else problem.profile.multiplications
     usual = with_defaults(fitted, problem).schedule
     schedule = replace(
         usual,

@@ -22,10 +22,10 @@ from pyro_mcd.inference.replica import Trained
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.methods.base import Fit, Run, Task
 from pyro_mcd.methods.svi.curving import curve, widen_for_few_rows
+from pyro_mcd.methods.svi.final_checks import check_set_noise, without_poor_members
 from pyro_mcd.methods.svi.further import finish, in_users_units, train_further
 from pyro_mcd.methods.svi.monitor import FitMonitor
 from pyro_mcd.methods.svi.settled import report_unsettled
-from pyro_mcd.methods.svi.vetting import check_set_noise, vetted
 from pyro_mcd.models.batch import parts
 from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.models.layout import Layout
@@ -119,7 +119,7 @@ def _check_not_dense(layout: Layout | None) -> None:
 
 
 def _check_model(settings: Settings, model: HandWritten, rows: int) -> None:
-    if not model.form.takes_batches and (settings.batch_size or rows) < rows:
+    if not model.signature.takes_batches and (settings.batch_size or rows) < rows:
         raise ValueError(
             "the model's priors, factors or scales depend on its rows, so a minibatch cannot be "
             "scaled correctly: leave batch_size out"
@@ -143,7 +143,7 @@ def fit_each(settings: Settings, tasks: Sequence[Task], run: Run) -> list[SVIFit
         choice, task = choices[index], tasks[index]
         # A callback has seen its last step, and other processes are not training with this one.
         retrain = None if run.callback or run.shard else partial(_retrain, task, choice.engine, run)
-        trained = vetted(trained, choice, task.problem, task.seed, retrain)
+        trained = without_poor_members(trained, choice, task.problem, task.seed, retrain)
         fits.append(_assemble(trained, choice, task, settings))
     return fits
 

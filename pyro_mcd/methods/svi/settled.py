@@ -21,7 +21,7 @@ def report_unsettled(member: Member, problem: Problem, seed: int) -> None:
     if not isinstance(model, HandWritten):
         return
     free = [n for n, site in model.sites.items() if site.role == "latent" and not site.transform]
-    if not (free and model.form.takes_batches):
+    if not (free and model.signature.takes_batches):
         return
     drawn, gradients = member.guide.sampler(names, DRAWS, seed)(range(DRAWS)), []
     with seeded(seed):

@@ -16,7 +16,7 @@ from pyro_mcd.family.kl import unwrap
 from pyro_mcd.guides.sites import Message
 from pyro_mcd.likelihoods.base import Kind
 from pyro_mcd.models.batch import Batch, count_examples, describe, take
-from pyro_mcd.models.hand_written.model import Form, HandWritten, log_density
+from pyro_mcd.models.hand_written.model import CallSignature, HandWritten, log_density
 
 COMPARED_ROWS = 200
 # What Python and torch raise when code meets arguments that it was not written for.
@@ -28,7 +28,12 @@ class MisfitError(ValueError):
 
 
 def first_run(
-    function: Callable[..., Any], x: Batch, y: Tensor, form: Form, *, trained: bool = False
+    function: Callable[..., Any],
+    x: Batch,
+    y: Tensor,
+    signature: CallSignature,
+    *,
+    trained: bool = False,
 ) -> HandWritten:
     """The model, in the default precision if it runs in that, with its observed site found."""
     errors = []
@@ -36,7 +41,7 @@ def first_run(
         try:
             with explained(f"the model fails on x as {describe(x)}, and y"):
                 model = HandWritten(
-                    function, replace(form, float64=float64), (x, y), trained=trained
+                    function, replace(signature, float64=float64), (x, y), trained=trained
                 )
                 observed = _observed(model.run(model.typical_values(), x, y))
         except MisfitError as error:
@@ -44,7 +49,7 @@ def first_run(
             continue
         if not model.sites:
             raise ValueError("the model has no latent site, so there is no posterior to find")
-        model.form = replace(model.form, observed=observed)
+        model.signature = replace(model.signature, observed=observed)
         return model
     raise errors[0]
 
@@ -52,7 +57,7 @@ def first_run(
 def kind_of_target(model: HandWritten) -> tuple[Kind, int]:
     """And the number of classes, if it has any."""
     observation = elementwise(
-        model.run(model.typical_values(), *model.example)[model.form.observed]["fn"]
+        model.run(model.typical_values(), *model.example)[model.signature.observed]["fn"]
     )
     if isinstance(observation, Categorical):
         return "class", observation.param_shape[-1]
@@ -77,15 +82,15 @@ def checked(model: HandWritten, x: Batch, y: Tensor) -> HandWritten:
     few = some[picks]
     with seeded(0, model.device):
         whole = model.run(values, x, y)
-        _check_targets(model, whole[model.form.observed], y)
+        _check_targets(model, whole[model.signature.observed], y)
         with explained(
             "the model fails on fewer rows, so it cannot predict others; take its sizes from "
             "x, and its data from its arguments"
         ):
             more, fewer = (model.run(values, take(x, each), y[each]) for each in (some, few))
         with explained("the model fails without y, so it cannot predict"):
-            unseen = model.run(values, take(x, few))[model.form.observed]
-    name = model.form.observed
+            unseen = model.run(values, take(x, few))[model.signature.observed]
+    name = model.signature.observed
     if extra := sorted(more.keys() ^ fewer.keys() | more.keys() ^ whole.keys()):
         raise ValueError(
             f"the model has the sites {extra[:3]} only for some rows, so it cannot predict others"
@@ -109,7 +114,9 @@ def checked(model: HandWritten, x: Batch, y: Tensor) -> HandWritten:
         *(torch.as_tensor(run[name]["scale"]).double().mean() for run in (more, fewer))
     )
     has_factor = any(isinstance(unwrap(site["fn"]), dist.Unit) for site in more.values())
-    model.form = replace(model.form, takes_batches=same_rest and same_weight and not has_factor)
+    model.signature = replace(
+        model.signature, takes_batches=same_rest and same_weight and not has_factor
+    )
     model.example = take(x, few), y[few]
     return model
 

@@ -33,7 +33,7 @@ class NoPriorDrawsError(ValueError):
 
 
 @dataclass(frozen=True)
-class Form:
+class CallSignature:
     """How a model is called.
 
     Attributes:
@@ -56,12 +56,12 @@ class HandWritten(Model):
     With `trained`, its parameters start from those in Pyro's global store.
     """
 
-    is_checked = True
+    is_hand_written = True
 
     def __init__(
         self,
         function: Callable[..., Any],
-        form: Form,
+        signature: CallSignature,
         example: tuple[Batch, Tensor],
         *,
         trained: bool = False,
@@ -70,7 +70,7 @@ class HandWritten(Model):
         # In a tuple, since only what it declares to Pyro is trained.
         owner = getattr(function, "__self__", function)
         self._function = (copy.deepcopy(function) if isinstance(owner, nn.Module) else function,)
-        self.form, self.example = form, example
+        self.signature, self.example = signature, example
         self.register_buffer("data_size", None)
         with seeded(0, self.device), pyro.validation_enabled(False):
             self.own = OwnParameters(lambda: self._call(*example), trained=trained).to(self.device)
@@ -82,7 +82,7 @@ class HandWritten(Model):
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float64 if self.form.float64 else torch.float32
+        return torch.float64 if self.signature.float64 else torch.float32
 
     @property
     def weight_count(self) -> int:
@@ -99,7 +99,9 @@ class HandWritten(Model):
 
     def forward(self, x: Batch, y: Tensor | None = None) -> Any:
         size = self.data_size
-        weighting = _Weighting(self.form.observed, 1 if size is None else size / count_examples(x))
+        weighting = _Weighting(
+            self.signature.observed, 1 if size is None else size / count_examples(x)
+        )
         # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
         predicting = poutine.get_mask() is False
         # The ELBO's word that it samples a KL would come again at every step.
@@ -109,13 +111,13 @@ class HandWritten(Model):
     def _call(self, x: Batch, y: Tensor | None) -> Any:
         if y is not None:
             y = y.to(self.dtype) if y.is_floating_point() else y
-            y = y.reshape(len(y)) if self.form.flat_y else y.reshape(len(y), -1)
+            y = y.reshape(len(y)) if self.signature.flat_y else y.reshape(len(y), -1)
         with whole_plates(), nullcontext() if self.device.type == "cpu" else self.device:
             return self._function[0](self.as_argument(x), y)
 
     def as_argument(self, x: Batch) -> Batch:
         x = floats_as(x, self.dtype)
-        return x.reshape(len(x)) if self.form.flat_x and isinstance(x, Tensor) else x
+        return x.reshape(len(x)) if self.signature.flat_x and isinstance(x, Tensor) else x
 
     def run(self, values: Values, x: Batch, y: Tensor | None = None) -> dict[str, Message]:
         """Its sample sites by name, with these values at the latent ones."""
@@ -125,7 +127,7 @@ class HandWritten(Model):
 
     def observation(self, values: Values, x: Batch) -> Any:
         """The distribution of the targets of `x`."""
-        return self.run(values, to_device(x, self.device))[self.form.observed]["fn"]
+        return self.run(values, to_device(x, self.device))[self.signature.observed]["fn"]
 
     def log_joint(self, values: Values, x: Batch, y: Tensor) -> Tensor:
         terms = [log_density(site).sum() for site in self.run(values, x, y).values()]

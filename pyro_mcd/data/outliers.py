@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pyro_mcd.data.arrays import Array
 
-# Wild cells are further from the median than any other by this factor, which grows with their
+# Outliers are further from the median than any other by this factor, which grows with their
 # share of the rows, since many cells are more likely to be the column's own tail.
 GAP, GAP_PER_SHARE = 5.0, 250.0
 MOST_SHARE = 0.2
@@ -15,8 +15,8 @@ MOST_SHARE = 0.2
 FEWEST_OTHERS = 10
 
 
-class Wild(NamedTuple):
-    """The wild `rows` of a `column`, and the span of its other cells."""
+class Outliers(NamedTuple):
+    """The outlying `rows` of a `column`, and the span of its other cells."""
 
     column: int
     rows: Array
@@ -24,20 +24,20 @@ class Wild(NamedTuple):
     high: float
 
 
-def wild_cells(table: Tensor) -> list[Wild]:
+def find_outliers(table: Tensor) -> list[Outliers]:
     """Of a table of shape (rows, columns)."""
     columns = (np.ascontiguousarray(column) for column in table.detach().cpu().numpy().T)
-    return [wild for place, values in enumerate(columns) if (wild := _of_column(place, values))]
+    return [found for place, values in enumerate(columns) if (found := _of_column(place, values))]
 
 
 def ordinary_span(values: Array) -> tuple[float, float]:
-    """The lowest and highest of the cells that are neither wild nor missing."""
+    """The lowest and highest of the cells that are neither outliers nor missing."""
     known = values[~np.isnan(values)]
-    wild = _of_column(0, known)
-    return (wild.low, wild.high) if wild else (float(known.min()), float(known.max()))
+    found = _of_column(0, known)
+    return (found.low, found.high) if found else (float(known.min()), float(known.max()))
 
 
-def _of_column(place: int, values: Array) -> Wild | None:
+def _of_column(place: int, values: Array) -> Outliers | None:
     distances = np.abs(values - np.float64(np.median(values)))
     ordered = np.sort(distances[distances > 0])[::-1]
     counts = np.arange(
@@ -46,6 +46,6 @@ def _of_column(place: int, values: Array) -> Wild | None:
     apart = ordered[counts - 1] / (GAP + GAP_PER_SHARE * counts / len(values)) > ordered[counts]
     if not apart.any():
         return None
-    is_wild = distances > ordered[counts[apart][-1]]
-    others = values[~is_wild]
-    return Wild(place, np.flatnonzero(is_wild), float(others.min()), float(others.max()))
+    is_outlier = distances > ordered[counts[apart][-1]]
+    others = values[~is_outlier]
+    return Outliers(place, np.flatnonzero(is_outlier), float(others.min()), float(others.max()))

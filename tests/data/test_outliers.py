@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pyro_mcd as mcd
-from pyro_mcd.data.wild import wild_cells
+from pyro_mcd.data.outliers import find_outliers
 
 FIXED = {"hidden": (16,), "drop_rate": (0, 0.001), "lengthscale": 1.0, "ensemble": 1, "steps": 1000}
 
@@ -28,16 +28,16 @@ def error_and_width(posterior):
 def test_planted_cells_are_found_and_no_others(seed, count, value):
     x = np.random.default_rng(seed).normal(size=(300, 2))
     x[:count, 1] = value
-    (wild,) = wild_cells(torch.tensor(x))
-    assert (wild.column, wild.rows.tolist()) == (1, list(range(count)))
-    assert (wild.low, wild.high) == (x[count:, 1].min(), x[count:, 1].max())
+    (found,) = find_outliers(torch.tensor(x))
+    assert (found.column, found.rows.tolist()) == (1, list(range(count)))
+    assert (found.low, found.high) == (x[count:, 1].min(), x[count:, 1].max())
 
 
-def test_sparse_skewed_and_constant_columns_are_not_wild():
+def test_sparse_skewed_and_constant_columns_are_no_outliers():
     rng = np.random.default_rng(0)
     columns = [rng.exponential(size=(300, 20)) * (rng.random((300, 20)) < 0.04), np.ones((300, 1))]
     columns += [rng.lognormal(size=(300, 20)), rng.random((300, 20)) < 0.01]
-    assert wild_cells(torch.tensor(np.hstack(columns))) == []
+    assert find_outliers(torch.tensor(np.hstack(columns))) == []
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_large_targets_that_the_inputs_explain_are_still_learned():
 
 @pytest.mark.filterwarnings("ignore:.*far outside its training range")
 @pytest.mark.parametrize("guide", ["map", "gp"])
-def test_every_way_to_predict_scales_a_wild_cell_alike(quick_fit, tmp_path, guide):
+def test_every_way_to_predict_scales_an_outlier_alike(quick_fit, tmp_path, guide):
     x, y = rows(60, 0)
     table = pd.DataFrame(x, np.arange(60) + 100, ["a", "b", "c"]).assign(k=["u", "v"] * 30)
     table.loc[105, "b"] = -9999
@@ -89,7 +89,7 @@ def test_every_way_to_predict_scales_a_wild_cell_alike(quick_fit, tmp_path, guid
         assert abs(loaded.train_further(table, y, steps=2).predict(table).mean[5]) < 30
 
 
-def test_a_wild_cell_hides_no_new_one_and_stretches_no_plot(quick_fit):
+def test_an_outlier_hides_no_new_one_and_widens_no_plot(quick_fit):
     x, y = rows(60, 0)
     x[7, 0], y[9] = 9999, -9999
     table = pd.DataFrame({"a": x[:, 0]})

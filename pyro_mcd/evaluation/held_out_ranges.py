@@ -1,4 +1,4 @@
-"""What a comparison's guides do where a stretch of one feature has no training rows."""
+"""What a comparison's guides do where a range of one feature has no training rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,15 +22,15 @@ from pyro_mcd.settings.options import Options
 
 # Folds are taken until they hold out this many rows, of which a fifth or a third are scored.
 MAX_FOLDS, ENOUGH_ROWS = 3, 1000
-STRETCHES = "highest fifth", "middle third"
+RANGES = "highest fifth", "middle third"
 
 
-class NoStretchError(ValueError):
+class NoRangeError(ValueError):
     """These rows or splits do not allow it. The message says why."""
 
 
 class Cut(NamedTuple):
-    """A fold less the training rows in a stretch, and with only the test rows in it."""
+    """A fold less the training rows in a range, and with only the test rows in it."""
 
     feature: str
     split: Split
@@ -38,8 +38,8 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
-    """The `results` of fits without a stretch, beside the comparison's own on the same rows.
+class HeldOutRange:
+    """The `results` of fits without a range, beside the comparison's own on the same rows.
 
     `table` has each score `before` and `after`, and the `growth` of the epistemic spread.
     """
@@ -51,17 +51,17 @@ class Stretch:
     left_out: list[str]
 
 
-def without_stretches(comparison: Results) -> list[Stretch]:
+def refit_without_ranges(comparison: Results) -> list[HeldOutRange]:
     """Fit each guide again on some folds, without the end of a feature and without its middle.
 
     Each fold keeps the settings that it tuned, and its training rows alone choose the feature and
-    the stretch. Only its own test rows are scored, so those have had no say in anything.
+    the range. Only its own test rows are scored, so those have had no say in anything.
     NUTS is left out, since it would take as long again as the whole comparison.
     """
     data, options = comparison.data, comparison.options
     left_out = [n for n, fits in comparison.posteriors.items() if fits[0].convergence is not None]
     if not (guides := [name for name in comparison.posteriors if name not in left_out]):
-        raise NoStretchError("NUTS takes too long to be run again unasked")
+        raise NoRangeError("NUTS takes too long to be run again unasked")
     by_fold = [_cuts(data, fold) for fold in _folds(comparison)]
     outcomes: dict[str, list[Outcome]] = {name: [] for name in guides}
     with collected_notices() as notices:
@@ -79,25 +79,25 @@ def without_stretches(comparison: Results) -> list[Stretch]:
             )
             for name in guides:
                 outcomes[name] += found.by_guide[name]
-    stretches = []
-    for place, name in enumerate(STRETCHES):
+    ranges = []
+    for place, name in enumerate(RANGES):
         cuts = [each[place] for each in by_fold]
-        own = {guide: each[place :: len(STRETCHES)] for guide, each in outcomes.items()}
+        own = {guide: each[place :: len(RANGES)] for guide, each in outcomes.items()}
         results = Results(own, data, [c.split for c in cuts], list(dict.fromkeys(notices)), options)
         table = _table(comparison, results, np.sort(np.concatenate([c.split.test for c in cuts])))
-        stretches.append(Stretch(name, cuts, results, table, left_out))
-    return stretches
+        ranges.append(HeldOutRange(name, cuts, results, table, left_out))
+    return ranges
 
 
 def _folds(comparison: Results) -> Iterator[Split]:
     data = comparison.data
     if not data.inputs.is_table or data.targets.layout is not None:
-        raise NoStretchError("the inputs are not a table, or the targets are not columns")
+        raise NoRangeError("the inputs are not a table, or the targets are not columns")
     if len(data) < FEWEST_ROWS:
-        raise NoStretchError(f"there are fewer than {FEWEST_ROWS} rows")
+        raise NoRangeError(f"there are fewer than {FEWEST_ROWS} rows")
     # Only then is it known that a split trained on all the other rows.
     if not np.array_equal(np.sort(np.concatenate(comparison.test_rows)), np.sort(data.positions)):
-        raise NoStretchError("the splits are not folds that hold out each row once")
+        raise NoRangeError("the splits are not folds that hold out each row once")
     tested = 0
     for rows in comparison.test_rows[:MAX_FOLDS]:
         inside = np.isin(data.positions, rows)
@@ -112,16 +112,16 @@ def _cuts(data: Dataset, fold: Split) -> list[Cut]:
         feature = most_related(training.table, training)
         parts = [next(s.split(training.table)) for s in (RangeSplit(feature), GapSplit(feature))]
     except ValueError as error:
-        raise NoStretchError(str(error)) from error
+        raise NoRangeError(str(error)) from error
     values, cuts = feature_values(data.table, feature), []
-    for name, part in zip(STRETCHES, parts, strict=True):
+    for name, part in zip(RANGES, parts, strict=True):
         removed = fold.train[part.test]
         low, high = values[removed].min(), values[removed].max()
         if high == np.nanmax(values[fold.train]):  # The end of the range stays open.
             high = np.inf
         test = fold.test[(low <= values[fold.test]) & (values[fold.test] <= high)]
         if not len(test):
-            raise NoStretchError(f"a fold tests no row in the {name} of {feature}")
+            raise NoRangeError(f"a fold tests no row in the {name} of {feature}")
         cuts.append(Cut(feature, Split(fold.train[part.train], test), removed))
     return cuts
 

@@ -24,7 +24,7 @@ from pyro_mcd.tuning.validation import FEWER_DRAWS, NOISE_SCALES, Score, held_ou
 LOST_NATS, RATIO, LABEL_NATS = 1.0, 2.5, 0.2
 
 
-def vetted(
+def without_poor_members(
     trained: list[Trained],
     choice: Choice,
     problem: Problem,
