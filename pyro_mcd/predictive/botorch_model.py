@@ -1,6 +1,6 @@
 """Draws of the function as a BoTorch model. Only `Posterior.to_botorch` loads this file."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from botorch.models.model import Model
@@ -59,3 +59,12 @@ class DrawsModel(Model):
             if posterior_transform is None
             else posterior_transform(posterior=posterior, X=X)
         )
+
+    def fantasize(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            "a network's draws cannot be conditioned on imagined observations, as fantasize and "
+            "condition_on_observations do for the knowledge gradient and other look-ahead "
+            "acquisition functions. Use qLogNoisyExpectedImprovement or qUpperConfidenceBound."
+        )
+
+    condition_on_observations = fantasize

@@ -143,3 +143,5 @@ def test_botorch_finds_a_maximum_with_no_warning(quick_fit, outputs):
         ]:
             best, _ = optimize_acqf(function, bounds, q, num_restarts=3, raw_samples=32)
             assert (best - torch.tensor([0.3, 0.6])).norm(dim=1).min() < 0.15
+    with pytest.raises(NotImplementedError, match="knowledge gradient"):
+        acquisition.qKnowledgeGradient(model, 2, objective=objective)(rows[None, :3])
