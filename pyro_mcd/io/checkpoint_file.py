@@ -1,12 +1,15 @@
 """Keeping a long fit's progress in a file, from which it resumes exactly."""
 
+import re
 import time
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.plain import Plain
 from pyro_mcd._utils.writing import PathLike, check_writable
 from pyro_mcd.data.dataset import Dataset
@@ -19,8 +22,20 @@ from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.search import Choice
 
 
-def identity_of(settings: Settings, options: Options, data: Dataset) -> str:
-    """A digest of all that decides a fit's result."""
+@dataclass(frozen=True)
+class Identity:
+    """Digests of all that decides a fit's result.
+
+    `fit` covers the rows, the settings and the seed. The others cover the user's own module, which
+    each of several processes may have built with other random weights.
+    """
+
+    fit: str
+    frozen: dict[str, str] = field(compare=False)
+    start: str = field(compare=False)
+
+
+def identity_of(settings: Settings, options: Options, data: Dataset) -> Identity:
     asked = schemas.of_settings(settings), options.standardise, options.precision, int(options.seed)
     # A loader's first batch need not be the same twice, nor in every process.
     rows = [*parts(data.x), data.y] if data.stream is None else [data.y.sort(0).values]
@@ -30,7 +45,15 @@ def identity_of(settings: Settings, options: Options, data: Dataset) -> str:
         rows = [torch.tensor(sums, dtype=torch.float32)]
     rows += [] if data.weights is None else [data.weights]
     rows += [] if data.validation is None else [torch.tensor(len(data.validation))]
-    return digest(repr((asked, settings.net)), rows)
+    own = settings.model if settings.net is None else settings.net
+    tensors = own.state_dict(keep_vars=True) if isinstance(own, nn.Module) else {}
+    tensors = {name: t for name, t in tensors.items() if isinstance(t, Tensor) and not t.is_sparse}
+    frozen = [n for n, t in tensors.items() if isinstance(t, nn.Parameter) and not t.requires_grad]
+    return Identity(
+        digest(repr((asked, settings.net)), rows),
+        {name: digest("", [tensors[name]]) for name in frozen},
+        digest("", [tensor for name, tensor in tensors.items() if name not in frozen]),
+    )
 
 
 def began_in_format_1(path: PathLike) -> bool:
@@ -43,7 +66,7 @@ class Checkpoint:
     A file with another `identity` is never touched. docs/development.md describes the format.
     """
 
-    def __init__(self, path: PathLike, identity: str, seconds: float, *, writes: bool) -> None:
+    def __init__(self, path: PathLike, identity: Identity, seconds: float, *, writes: bool) -> None:
         self._path, self._identity = check_writable(path), identity
         self._seconds, self._writes, self._written = seconds, writes, time.monotonic()
         self._choice: Plain = {}
@@ -51,12 +74,37 @@ class Checkpoint:
         self._tensors: dict[str, Tensor] = {}
         if self._path.exists():
             content, self._tensors = read_file(path, "checkpoint")
-            if content["identity"] != identity:
-                raise ValueError(
-                    f"the checkpoint {path} belongs to a fit with other data, settings or seed. "
-                    "Give another path, or delete it to start again."
-                )
+            self._check_identity(content)
             self._choice, self._began_in = content["notes"], content.get("began_in", 1)
+
+    def _check_identity(self, content: Plain) -> None:
+        identity = self._identity
+        if content["identity"] != identity.fit:
+            self._refuse("with other data, settings or seed")
+        then, now = content.get("frozen", identity.frozen), identity.frozen
+        for names, cause in [
+            ([name for name in now if name not in then], "that trained {}, which you have frozen"),
+            ([name for name in then if name not in now], "that had frozen {}, which you have not"),
+            (
+                [name for name in now if then.get(name) != now[name]],
+                "with other frozen weights in {}",
+            ),
+        ]:
+            if names:
+                self._refuse(cause.format(", ".join(names[:3]) + " and more" * (len(names) > 3)))
+        # A script that sets no seed builds other weights in every run, so this cannot be an error.
+        if (start := content.get("start", identity.start)) != identity.start:
+            notify(
+                f"The checkpoint {self._path} began from other weights than your network has now, "
+                "and the fit goes on from the checkpoint's. To start from yours, delete it."
+            )
+        self._identity = replace(identity, start=start)
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise ValueError(
+            f"the checkpoint {self._path} belongs to a fit {cause}. Give another path, or delete "
+            "it to start again."
+        )
 
     def restore_choice(self, given: Settings, engine: Engine) -> Choice | None:
         if not (saved := self._choice):
@@ -78,8 +126,11 @@ class Checkpoint:
 
     def restore(self, seed: int, trainer: Trainer) -> None:
         if (terms := self._tensors.get(f"{seed}/terms")) is not None:
-            count = len(trainer.step.state)
-            trainer.resume(terms, [self._tensors[f"{seed}/{index}"] for index in range(count)])
+            count = sum(bool(re.fullmatch(rf"{seed}/\d+", name)) for name in self._tensors)
+            state = [self._tensors[f"{seed}/{index}"] for index in range(count)]
+            if [t.shape for t in state] != [t.shape for t in trainer.step.state]:
+                self._refuse("whose model or guide had other parameters, or other ones frozen")
+            trainer.resume(terms, state)
 
     def record(self, seed: int, trainer: Trainer, *, finished: bool) -> None:
         if finished or time.monotonic() - self._written >= self._seconds:
@@ -90,7 +141,9 @@ class Checkpoint:
     def _write(self) -> None:
         if self._writes:
             content = {
-                "identity": self._identity,
+                "identity": self._identity.fit,
+                "frozen": self._identity.frozen,
+                "start": self._identity.start,
                 "notes": self._choice,
                 "began_in": self._began_in,
             }
