@@ -1,5 +1,6 @@
 """The `pyro-mcd` command. Slow imports wait until a command runs."""
 
+import inspect
 import os
 import shlex
 import sys
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from pyro_mcd._utils.flags import with_flags
 from pyro_mcd._utils.notices import DivergenceError, Notice
 from pyro_mcd._utils.writing import check_writable
 from pyro_mcd.guides.named import GUIDES
@@ -34,7 +36,11 @@ Encoding = Annotated[str, Option(help="The file's text encoding, such as cp1252 
 Separator = Annotated[str | None, Option(help="What parts the columns, if in doubt; or tab.")]
 Decimal = Annotated[str | None, Option(help="The decimal mark, . or , if in doubt.")]
 DateOrder = Annotated[str | None, Option(help="dmy or mdy, if dates leave it in doubt.")]
-Sheet = Annotated[str | None, Option(help="The workbook's sheet to read; by default, the first.")]
+Sheet = Annotated[str | None, Option(help="The workbook's sheet; by default, the first shown.")]
+Missing = Annotated[
+    list[str] | None,
+    Option(metavar="CODE", help="A number or word that marks a missing value. May be repeated."),
+]
 Drop = Annotated[list[str] | None, _columns("Leave it out.")]
 Categorical = Annotated[list[str] | None, _columns("Use it as labels, exactly as spelled.")]
 Numeric = Annotated[list[str] | None, _columns("Use it as a quantity, whatever it looks like.")]
@@ -82,6 +88,7 @@ def compare(
     drop_rate: TunedNumber = None,
     lengthscale: TunedNumber = None,
     steps: Steps = None,
+    learning_rate: Annotated[float | None, Option(help="The optimiser's highest rate.")] = None,
     samples: Samples = None,
     tree_depth: TreeDepth = None,
     seed: int = 0,
@@ -91,6 +98,7 @@ def compare(
     drop: Drop = None,
     categorical: Categorical = None,
     numeric: Numeric = None,
+    missing: Missing = None,
     encoding: Encoding = "utf-8-sig",
     separator: Separator = None,
     decimal: Decimal = None,
@@ -112,6 +120,7 @@ def compare(
     import pyro_mcd as mcd
     from pyro_mcd.comparison.output import write_comparison
     from pyro_mcd.data.file_roles import TableFile
+    from pyro_mcd.data.tables.missing import as_codes
     from pyro_mcd.data.tables.table_inputs import match_columns
     from pyro_mcd.settings.settings import takes
 
@@ -123,7 +132,7 @@ def compare(
             away or (None if groups else "bmi"),
         )
     else:
-        file = TableFile(data, encoding, separator, decimal, date_order, sheet)
+        file = TableFile(data, encoding, separator, decimal, date_order, sheet, as_codes(missing))
         x, y = file.for_fitting(str(target), drop or (), categorical or (), numeric or ())
     check_writable(out / "report.html")
     splitter: Any = splits
@@ -151,6 +160,7 @@ def compare(
         drop_rate=drop_rate,
         lengthscale=lengthscale,
         steps=steps,
+        learning_rate=learning_rate,
         samples=samples,
         tree_depth=tree_depth,
         device=device,
@@ -179,6 +189,7 @@ def fit(
     drop_rate: TunedNumber = None,
     lengthscale: TunedNumber = None,
     steps: Steps = None,
+    learning_rate: Annotated[float | None, Option(help="The optimiser's highest rate.")] = None,
     samples: Samples = None,
     tree_depth: TreeDepth = None,
     seed: int = 0,
@@ -188,6 +199,7 @@ def fit(
     drop: Drop = None,
     categorical: Categorical = None,
     numeric: Numeric = None,
+    missing: Missing = None,
     encoding: Encoding = "utf-8-sig",
     separator: Separator = None,
     decimal: Decimal = None,
@@ -199,8 +211,9 @@ def fit(
     _check_output(out, data, checkpoint)
     import pyro_mcd as mcd
     from pyro_mcd.data.file_roles import TableFile
+    from pyro_mcd.data.tables.missing import as_codes
 
-    file = TableFile(data, encoding, separator, decimal, date_order, sheet)
+    file = TableFile(data, encoding, separator, decimal, date_order, sheet, as_codes(missing))
     posterior = mcd.fit(
         *file.for_fitting(target, drop or (), categorical or (), numeric or ()),
         guide=guide,  # type: ignore[arg-type]
@@ -213,6 +226,7 @@ def fit(
         drop_rate=drop_rate,
         lengthscale=lengthscale,
         steps=steps,
+        learning_rate=learning_rate,
         samples=samples,
         tree_depth=tree_depth,
         seed=seed,
@@ -237,6 +251,7 @@ def predict(
     draws: Annotated[int, Option(help="Posterior draws.")] = 500,
     seed: int = 0,
     device: Device = "auto",
+    missing: Missing = None,
     encoding: Encoding = "utf-8-sig",
     separator: Separator = None,
     decimal: Decimal = None,
@@ -247,10 +262,11 @@ def predict(
     _check_output(out, data, model)
     import pyro_mcd as mcd
     from pyro_mcd.data.file_roles import TableFile
+    from pyro_mcd.data.tables.missing import as_codes
     from pyro_mcd.data.tables.table_files import write_table
 
     posterior = mcd.load(model, device=device)
-    file = TableFile(data, encoding, separator, decimal, date_order, sheet)
+    file = TableFile(data, encoding, separator, decimal, date_order, sheet, as_codes(missing))
     x, copied = file.for_predicting(posterior.inputs, copy or ())
     results = posterior.predict(x, draws, seed).to_frame(level).reset_index(drop=True)
     write_table(copied.join(results, lsuffix="_input"), out)
@@ -271,8 +287,18 @@ def _check_output(out: Path, *others: Path | None) -> None:
     check_writable(out)
 
 
+def _reworded(message: object) -> str:
+    """On one line, and with the flags of the command that is running."""
+    command: Any = {"fit": fit, "compare": compare}.get(sys.argv[1], predict)
+    keywords = inspect.signature(command).parameters
+    flags = {name: "--" + name.replace("_", "-") for name in keywords}
+    if command is compare:
+        flags |= {"guide": "--guides", "n_jobs": "--jobs"}
+    return with_flags(" ".join(str(message).splitlines()), flags)
+
+
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any) -> None:
-    print(f"{'note' if category is Notice else 'warning'}: {message}", file=sys.stderr)
+    print(f"{'note' if category is Notice else 'warning'}: {_reworded(message)}", file=sys.stderr)
 
 
 def main() -> None:
@@ -281,4 +307,4 @@ def main() -> None:
         try:
             app()
         except (ValueError, OSError, DivergenceError) as error:
-            sys.exit("error: " + " ".join(str(error).splitlines()))
+            sys.exit(f"error: {_reworded(error)}")

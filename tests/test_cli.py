@@ -6,6 +6,7 @@ import pytest
 
 import pyro_mcd as mcd
 from pyro_mcd import cli
+from pyro_mcd._utils.flags import with_flags
 
 QUICK = ["--steps=20", "--splits=2", "--jobs=1", "--drop-rate=0.05", "--lengthscale=1"]
 
@@ -40,13 +41,33 @@ def test_compare_writes_the_librarys_table_and_its_files(
         (["absent.csv", "--target=y"], "absent.csv"),
         (["absent.csv"], "--target"),
         (["--hidden=wide"], "--hidden"),
-        (["--guides=dropuot"], "guide must be one of"),
+        (["--guides=dropuot"], "--guides must be one of"),
+        (["--drop-rate=2"], "--drop-rate is the probability"),
+        (["--guides=gp", "--steps=2"], "--steps has no meaning"),
+        (["--splits=1"], "--splits must be"),
+        (["--jobs=0"], "--jobs"),
     ],
 )
 def test_a_users_error_is_one_line(monkeypatch, tmp_path, arguments, cause):
     message = run(monkeypatch, "compare", "--out", tmp_path, *arguments)
     assert cause in message
     assert "\n" not in message
+
+
+@pytest.mark.parametrize(
+    ("python", "command_line"),
+    [
+        ("y holds 2. Pass likelihood='poisson'.", "the target holds 2. Pass --likelihood poisson."),
+        ("pass missing=[-200, 9.5].", "pass --missing -200 --missing 9.5."),
+        ("raise samples and tree_depth.", "raise --samples and --tree-depth."),
+        ("give a flag (in Python, convert it)", "give a flag"),
+        ("a fit's column 'tree_depth' has missing samples", None),
+        ("tree_depth.csv and runs/tree_depth are empty", None),
+    ],
+)
+def test_keywords_become_flags_but_the_users_names_stay(python, command_line):
+    flags = {name: f"--{name}" for name in ("likelihood", "missing", "samples")}
+    assert with_flags(python, flags | {"tree_depth": "--tree-depth"}) == (command_line or python)
 
 
 FIT = ["--hidden=8", "--steps=20", "--drop-rate=0.05", "--lengthscale=1"]

@@ -11,6 +11,7 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.tables import cells
 from pyro_mcd.data.tables.columns import same_spelling
+from pyro_mcd.data.tables.missing import Codes, typed_without_codes, without_codes
 from pyro_mcd.data.tables.sanity_checks import check_labels, has_na_as_code, rows_above_summaries
 from pyro_mcd.data.tables.table_files import read_cells
 from pyro_mcd.data.tables.table_inputs import TableInputs, match_columns
@@ -24,6 +25,7 @@ class TableFile:
     decimal: str | None = None
     date_order: str | None = None
     sheet: str | None = None
+    missing: Codes = ()
 
     def for_fitting(
         self,
@@ -44,7 +46,8 @@ class TableFile:
             raise ValueError(f"the target {target!r} holds dates; it must hold numbers or labels")
         if cells.kind_of(y) != "number" and target not in categorical:
             check_labels(cells.as_text(y))
-            y = same_spelling(_labels(table[target].iloc[: len(y)]))  # Yes and no keep their words.
+            words = table[target].iloc[: len(y)].mask(y.isna())  # Yes and no keep their words.
+            y = same_spelling(_labels(words))
         return typed, y
 
     def whole(self, categorical: Sequence[str], numeric: Sequence[str]) -> pd.DataFrame:
@@ -64,7 +67,8 @@ class TableFile:
         table = table.iloc[: rows_above_summaries(table, categorical)]
         table = table.drop(columns=["", *drop], errors="ignore")
         kinds: dict[str, cells.ColumnKind] = dict.fromkeys(numeric, "number")
-        typed = cells.typed_table(table, spelling, kinds | dict.fromkeys(categorical, "category"))
+        kinds |= dict.fromkeys(categorical, "category")
+        typed = typed_without_codes(table, self.missing, spelling, kinds)
         for name in set(numeric) & set(typed):
             typed[name] = typed[name].astype(float)
         for name in set(categorical) & set(typed):
@@ -77,6 +81,7 @@ class TableFile:
         """The model's inputs, and the columns that are to be `copied`, as they stand."""
         table, spelling = self._read()
         kept = table.iloc[:, match_columns(table, copied)].reset_index(drop=True)
+        table = without_codes(table, self.missing)
         if isinstance(inputs, TableInputs):
             return inputs.read(table, spelling), kept
         # A model that was fitted on an array has no names, and takes the other columns in order.
@@ -85,7 +90,7 @@ class TableFile:
 
     def _read(self) -> tuple[pd.DataFrame, cells.Spelling]:
         separator = "\t" if self.separator in ("tab", r"\t") else self.separator
-        table, separator = read_cells(self.path, self.encoding, separator, self.decimal, self.sheet)
+        table, separator = read_cells(self.path, self.encoding, separator, self.sheet)
         return table, cells.Spelling(self.decimal, self.date_order, semicolons=separator == ";")
 
 

@@ -1,4 +1,4 @@
-"""What the text in a table's cells means: a number, a date, yes or no, a label, or nothing."""
+"""What the text in a cell means: a number, a date, a time, yes or no, a label, or nothing."""
 
 import re
 from collections.abc import Mapping
@@ -42,6 +42,10 @@ _DATE = (
     rf"|(?:[a-z]+,? )?(?:{_DAY}[ /-]?{_MONTH},?[ /-]?\d{{2,4}}|{_MONTH} {_DAY},? \d{{4}}))"
     r"(?:(?:t|,? )\d{1,2}:.*)?"
 )
+# A time of day or a duration, as clocks, spreadsheets, Python and pandas write them.
+_TIME = (
+    r"(?:(-?\d+) days?,? \+?)?(-?)(\d+):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?(?: ?([ap])\.?m\.?)?"
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Spelling:
 
     def __post_init__(self) -> None:
         check_choice("decimal", self.decimal, (".", ",", None))
-        check_choice("date order", self.date_order, ("dmy", "mdy", None))
+        check_choice("date_order", self.date_order, ("dmy", "mdy", None))
 
 
 def typed_table(
@@ -69,8 +73,12 @@ def typed_table(
     present = {name: cells.mask(is_missing(cells)) for name, cells in texts.items()}
     present |= {n: _without_unit(c) for n, c in present.items() if kinds.get(n) in (None, "number")}
     found = {name: kinds.get(name) or _kind_of_text(cells) for name, cells in present.items()}
-    numbers = [_bare(present[name]) for name, kind in found.items() if kind == "number"]
-    spelling = replace(spelling, decimal=spelling.decimal or _decimal_mark(numbers, spelling))
+    # A number that stands among text as a number has no decimal mark, and takes that of the text.
+    floats = {name: _are_floats(table[name]) for name, kind in found.items() if kind == "number"}
+    written = [_bare(present[name][~floats[name]]) for name in floats]
+    mark = spelling.decimal or _decimal_mark(written, spelling)
+    spelling = replace(spelling, decimal=mark)
+    present |= {n: present[n].mask(floats[n], present[n].str.replace(".", mark)) for n in floats}
     parsers = {"number": _numbers, "boolean": _booleans, "date": _dates}
     for name, kind in found.items():
         guessed = kind == "number" and name not in kinds
@@ -152,7 +160,36 @@ def _plainly_typed(cells: Cells, kind: ColumnKind | None) -> Cells:
     if own == "number" and (infinite := np.isinf(cells.to_numpy(float, na_value=np.nan))).any():
         raise ValueError(f"{where(cells, infinite)}, which is not finite")
     agrees = kind in (None, own) or (kind, own) == ("number", "boolean")
-    return cells if agrees and own != "category" else as_text(cells)
+    if agrees and own != "category":
+        return cells
+    text = as_text(cells)
+    if kind in (None, "number") and (seconds := _seconds(text)) is not None:
+        if kind is None:
+            notify(f"{cells.name!r} is read as times, in seconds. {_IF_LABELS}")
+        return seconds
+    return text
+
+
+def _are_floats(cells: Cells) -> Any:
+    if cells.dtype != object:
+        return np.zeros(len(cells), bool)
+    return np.array([isinstance(cell, float) for cell in cells], bool)
+
+
+def _seconds(text: Cells) -> Cells | None:
+    """Only if every cell is a time, since 1:20 beside 1:100 is a ratio."""
+    if not text.str.contains(":", regex=False, na=False).any():
+        return None
+    lower = text.mask(is_missing(text)).str.lower()
+    if not matches(lower.dropna(), _TIME).all():
+        return None
+    parts = lower.str.replace(r"(\d),(\d)", r"\1.\2", regex=True).str.extract(_TIME)
+    days, sign, hours, minutes, seconds, half = (part for _, part in parts.items())
+    days, hours, minutes, seconds = (p.astype("Float64") for p in (days, hours, minutes, seconds))
+    hours = hours.where(half.isna(), hours % 12 + np.where(half.isin(["p"]), 12, 0))
+    clock = 3600 * hours + 60 * minutes + seconds.fillna(0)
+    total = 86400 * days.fillna(0) + clock.where(sign == "", -clock)
+    return total.astype(float).rename(text.name)
 
 
 def _kind_of_text(text: Cells) -> ColumnKind:

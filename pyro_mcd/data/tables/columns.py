@@ -47,9 +47,7 @@ class Column:
     def of(cls, cells: Cells) -> Self:
         name, kind = str(cells.name), spelled.kind_of(cells)
         if kind == "category":
-            shares = spelled.as_text(cells).fillna(_NO_LABEL).value_counts(normalize=True)
-            remedy = "group the rare ones, or leave the column out"
-            check_limit(f"categories in {name!r}", len(shares), MAX_CATEGORIES, remedy)
+            shares = _label_shares(cells)
             # In an order that does not depend on how the labels are spelled.
             levels = sorted(shares.index, key=lambda level: (folded(level), level))
             return cls(name, kind, levels=tuple(levels), shares=tuple(shares[levels].tolist()))
@@ -96,9 +94,15 @@ class Column:
         places = np.array([exact.get(label, loose.get(folded(label), -1)) for label in labels])
         inputs: Array = (places[codes][:, None] == np.arange(len(self.levels))).astype(float)
         if (unseen := places[codes] < 0).any():
+            is_full = len(self.levels) == MAX_CATEGORIES
+            which = (
+                f"outside its {MAX_CATEGORIES:,} commonest"
+                if is_full
+                else "that training never saw"
+            )
             notify(
-                f"{self.name!r} has values that training never saw in {unseen.sum()} row(s), such "
-                f"as {list(labels[places < 0][:3])}. They count as the average of its categories."
+                f"{self.name!r} has values {which} in {unseen.sum()} row(s), such as "
+                f"{list(labels[places < 0][:3])}. They count as the average of its categories."
             )
             inputs[unseen] = self.shares
         return inputs
@@ -142,9 +146,20 @@ def same_spelling(cells: Cells) -> Cells:
     label, usual = next(iter(merged.items()))
     notify(
         f"In {cells.name!r}, labels that differ only in how they were typed count as one, such "
-        f"as {label!r} and {usual!r}. Make the column categorical to keep them apart."
+        f"as {label!r} and {usual!r}. Make the column categorical (--categorical) to keep "
+        "them apart."
     )
     return cells.map(spelling).astype(cells.dtype)
+
+
+def _label_shares(cells: Cells) -> Cells:
+    """Of a column that the user made categorical, only as many labels as the limit allows."""
+    counts = spelled.as_text(cells).fillna(_NO_LABEL).value_counts()
+    if cells.dtype != "category":
+        remedy = "leave it out (--drop), or make it categorical (--categorical) to keep so many"
+        check_limit(f"categories in {cells.name!r}", len(counts), MAX_CATEGORIES, remedy)
+    counts = counts.sort_index().nlargest(MAX_CATEGORIES)
+    return counts / counts.sum()
 
 
 def _as_floats(cells: Cells) -> Array:

@@ -15,7 +15,7 @@ TOTAL_OVER_TERM, FEWEST_TERMS = 3, 6
 RANGES_AWAY = 5
 _SUMMARY = r"(?:grand |sub[ -]?|overall )?(?:totals?|sum|average|avg|mean|median)[.:]?"
 _STATISTIC = rf"{_SUMMARY}|(?:min|max|minimum|maximum|std|sd|stdev|count)[.:]?"
-_LIKE_QUANTITY = r"(?!\d+(?:st|nd|rd|th)\b)(?:[<>~] ?|[A-Z]{3} )?[+-]?\d[\d.,]* ?[^\d.,]{0,16}"
+_LIKE_QUANTITY = r"(?!\d+(?:st|nd|rd|th)\b)(?:[<>~] ?|[A-Z]{3} )?[+-]?\d[\d.,:]* ?[^\d.,]{0,16}"
 
 
 def rows_above_summaries(table: pd.DataFrame, declared: Collection[str] = ()) -> int:
@@ -61,7 +61,8 @@ def check_labels(text: Cells) -> None:
     """Of a column that is about to be read as labels, though nobody said that it holds them."""
     if has_na_as_code(text):
         notify(
-            f"NA counts as missing in {text.name!r}. If it is a code, make the column categorical."
+            f"NA counts as missing in {text.name!r}. If it is a code, make the column "
+            "categorical (--categorical)."
         )
     like = text.isin([t for t in text.dropna().unique() if re.fullmatch(_LIKE_QUANTITY, t)])
     if like.mean() > 1 / 4 and text[like].nunique() > 1:

@@ -1,3 +1,5 @@
+from datetime import time, timedelta
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -73,7 +75,14 @@ def test_numbers_in_one_unit_are_numbers(cells, numbers):
 
 
 @pytest.mark.parametrize(
-    "cells", [["2 kg", "300 g"], ["USD 3", "EUR 4"], ["2 m", "3 ms"], ["1 room", "2 rooms", "loft"]]
+    "cells",
+    [
+        ["2 kg", "300 g"],
+        ["1:20", "1:100"],
+        ["USD 3", "EUR 4"],
+        ["2 m", "3 ms"],
+        ["1 room", "2 rooms", "loft"],
+    ],
 )
 def test_numbers_in_several_units_are_labels_with_a_notice(cells):
     with pytest.warns(mcd.Notice, match="look like quantities.* other units or words"):
@@ -85,6 +94,25 @@ def test_numbers_in_several_units_are_labels_with_a_notice(cells):
 def test_labels_may_hold_digits(cells):
     (column,) = TableInputs.of(checked_table(pd.DataFrame({"c": cells}))).columns
     assert list(column.levels) == cells
+
+
+@pytest.mark.parametrize(
+    ("cells", "hours"),
+    [
+        (["08:30", "23:15:00", "NA"], [8.5, 23.25, np.nan]),
+        (["12:30 AM", "12:30 pm", "1:30 p.m."], [0.5, 12.5, 13.5]),
+        (["26:00:00", "-0:30:00", "0:00:00,9"], [26, -0.5, 0.9 / 3600]),
+        ([str(pd.Timedelta(hours=-1)), timedelta(hours=-1), time(6)], [-1, -1, 6]),
+    ],
+)
+def test_times_and_durations_are_seconds(cells, hours):
+    with pytest.warns(mcd.Notice, match="'c' is read as times, in seconds"):
+        table = typed_table(pd.DataFrame({"c": cells}))
+    np.testing.assert_allclose(table.c / 3600, hours)
+
+
+def test_a_number_among_text_never_takes_its_decimal_mark():
+    assert typed_table(pd.DataFrame({"c": ["1,5", "2,5", 1.234]})).c.tolist() == [1.5, 2.5, 1.234]
 
 
 def test_ordinary_columns_seldom_seem_to_have_a_total():

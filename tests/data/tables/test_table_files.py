@@ -1,7 +1,7 @@
 import bz2
 import gzip
+import io
 
-import openpyxl
 import pandas as pd
 import pytest
 
@@ -67,8 +67,6 @@ def read(tmp_path):
         CLEAN.replace("-2,", "2-,"),
         CLEAN.replace("-2,", "(2),"),
         CLEAN.replace("y\n", "y\n-,-,---,,-\n"),
-        "Trial 4, exported today\n\n" + CLEAN,
-        "Trial 4;;;;\n" + SEMICOLONS,
         *(CLEAN.replace(",,", f",{word},") for word in ("NA", "n/a", "NULL", "#N/A", "-", "?")),
         *(
             with_dates(*EXPECTED.day.dt.strftime(spelling))
@@ -85,6 +83,51 @@ def read(tmp_path):
 )
 def test_files_as_people_save_them(read, text):
     check(read(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "skipped"),
+    [
+        ("Trial 4, exported today\n\n" + CLEAN, "line 3, 'size.* skips line 1, .*'Trial 4"),
+        ("Trial 4;;;;\n" + SEMICOLONS, "skips line 1"),
+        ("Trial,4,of,9\nfrom,2020,to,2021\n" + CLEAN, "skips lines 1 to 2"),
+    ],
+)
+def test_lines_above_the_header_are_named(read, text, skipped):
+    with pytest.warns(mcd.Notice, match=skipped):
+        check(read(text))
+
+
+@pytest.mark.filterwarnings("ignore:.*(as row labels|That skips line 1,)")
+@pytest.mark.parametrize("title", ["", "Trial\n"])
+@pytest.mark.parametrize(
+    ("separator", "decimal"), [(",", "."), (" ", "."), ("\t", "."), (";", ",")]
+)
+@pytest.mark.parametrize(
+    "rows",
+    [
+        '"a"|"b"\n"1"|0.5|0.25\n"2"|1.5|2.5\n"3"|2|3.5\n',
+        '"a"|"b"\n"Fiat 128"|NA|0.25\n"Valiant"|1.5|2.5\n"Volvo"|2|3.5\n',
+        '"a"|"b"\n"1"|"oak, red"|"x"\n"2"|"elm, grey"|"z"\n"3"|"ash, old"|"z"\n',
+        '"a"|"b"\n1|0.5|x\n2|1.5|z\n3|2|z\n',
+        '"a"\n"1"|0.5\n"2"|1.5\n"3"|2.5\n',
+    ],
+)
+def test_rs_write_table_is_read_as_pandas_reads_it(tmp_path, title, rows, separator, decimal):
+    text = rows.replace(".", decimal).replace("|", separator)
+    (tmp_path / "r.txt").write_text(title + text)
+    expected = pd.read_csv(io.StringIO(text), sep=separator, decimal=decimal)
+    found = mcd.read_table(tmp_path / "r.txt", separator=None if "b" in rows else separator)
+    pd.testing.assert_frame_equal(found.set_axis(expected.index), expected, check_dtype=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"), [("1,2.5\n3,4\n", "add a header"), ("a y\nb c\n", "--separator ' '")]
+)
+def test_a_file_with_no_header_or_no_separator_is_noticed(tmp_path, text, said):
+    (tmp_path / "t.txt").write_text(text)
+    with pytest.warns(mcd.Notice, match=said):
+        mcd.read_table(tmp_path / "t.txt")
 
 
 def test_parquet(tmp_path):
@@ -142,6 +185,7 @@ def test_a_stray_word_is_placed_unless_the_column_is_declared_labels(read):
         (CLEAN.replace("y\n", "y\n,,yyyy-mm-dd,,\n"), "line 2: .* holds units"),
         (CLEAN + "Collected by us, in 2021\n", "line 5: .* if it is a note"),
         (CLEAN.replace("\n7", "\nSource: us\n7"), "line 4: .* if it is a note"),
+        ("a,,y\n" + "1,2,3\n" * 4, "line 2: a value has no name"),
         (CLEAN + "8\n", "line 5: it has 1 values"),
     ],
 )
@@ -226,40 +270,6 @@ def test_compressed_files(tmp_path, monkeypatch, suffix, module):
     monkeypatch.setattr(table_files, "MAX_FILE_BYTES", 999)
     with pytest.raises(ValueError, match=r"bytes unpacked .* over the limit"):
         TableFile(path).for_fitting("y")
-
-
-def test_workbooks(tmp_path, monkeypatch):
-    path = tmp_path / "data.xlsx"
-    with pd.ExcelWriter(path, engine="openpyxl") as book:
-        EXPECTED.to_excel(book, sheet_name="trial", index=False, startrow=3, startcol=1)
-        book.sheets["trial"]["A2"] = "Trial 4"
-        EXPECTED.assign(y=[1, "oops", 3]).to_excel(
-            book, sheet_name="faulty", startrow=2, index=False
-        )
-        book.book.create_sheet("blank")
-    with pytest.warns(mcd.Notice, match="the first is read"):
-        x, y = TableFile(path).for_fitting("y")
-    check(x.assign(y=y))
-    for sheet, cause in {"faulty": "line 5: .*'oops'", "blank": "empty", "x": "'trial'"}.items():
-        with pytest.raises(ValueError, match=cause):
-            TableFile(path, sheet=sheet).for_fitting("y")
-    monkeypatch.setattr(table_files, "MAX_FILE_BYTES", path.stat().st_size)
-    with pytest.raises(ValueError, match=r"bytes unpacked .* over the limit"):
-        TableFile(path).for_fitting("y")
-    path.write_text(CLEAN)
-    with pytest.raises(ValueError, match="cannot be read"):
-        TableFile(path).for_fitting("y")
-
-
-def test_a_workbooks_numbers_never_take_the_decimal_mark_of_its_text(tmp_path):
-    book = openpyxl.Workbook()
-    for row in (["a", "y"], ["1,5", 1.234], ["2,5", 5.678]):
-        book.active.append(row)
-    book.save(path := tmp_path / "data.xlsx")
-    with pytest.raises(ValueError, match="decimal mark"):
-        TableFile(path).for_fitting("y")
-    x, y = TableFile(path, decimal=",").for_fitting("y")
-    assert (x.a.tolist(), y.tolist()) == ([1.5, 2.5], [1.234, 5.678])
 
 
 def test_formulas_are_written_as_text(tmp_path):

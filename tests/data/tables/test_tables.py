@@ -117,6 +117,19 @@ def test_sizes_past_the_limits_are_refused(quick_fit, orchard):
         posterior.predict(table, draws=10_000).sample()
 
 
+@pytest.mark.parametrize("repeats", [1, 4])
+def test_the_advice_for_too_many_labels_works(repeats):
+    labels = [f"t{i}" for i in range(3500)] * repeats + ["common"] * 50
+    table = checked_table(pd.DataFrame({"town": labels}))
+    with pytest.raises(ValueError, match="make it categorical"):
+        TableInputs.of(table)
+    inputs = TableInputs.of(table.astype("category"))
+    with pytest.warns(mcd.Notice, match="outside its 1,000 commonest in 1 row"):
+        common, rare = inputs.encode(pd.DataFrame({"town": ["common", "t999"]})).numpy()
+    assert common[0] == common.sum() == 1
+    assert (rare[0], rare.sum()) == pytest.approx((50 / (50 + 999 * repeats), 1))
+
+
 def test_the_target_is_never_an_input(quick_fit, orchard):
     table = orchard()
     with pytest.warns(mcd.Notice, match="x holds the target"):

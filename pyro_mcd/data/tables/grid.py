@@ -1,0 +1,121 @@
+"""The table within a file's rows: below any titles, under its header, and above any notes."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyro_mcd._utils.limits import MAX_COLUMNS, check_limit
+from pyro_mcd._utils.notices import notify
+from pyro_mcd.data.tables.cells import ANY_MISSING, as_text
+
+HEAD_ROWS, _CELLS_AT_ONCE = 200, 500_000
+RULE = "-–—= \t\n\u00a0"  # A row of only these is a ruled line, or as good as empty.
+_NOTE = re.compile(r"(?i)\s*(?:(?:data )?(?:source|note)s?:|[#*©] )")
+_FIGURES = re.compile(r"\W*\d[\W\deE]*")
+
+# The number of a line, and its cells. They are text, except for a workbook's fractions.
+Row = tuple[int, list[Any]]
+
+
+def split_header(path: Path, rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
+    """The columns' names, with "" for a column that has none, and the rows of data."""
+    head = list(islice(rows, HEAD_ROWS))
+    if not head:
+        raise ValueError(f"{path} is empty")
+    texts = [[str(cell).strip() for cell in row] for _, row in head]
+    start = _header_place([line for line, _ in head], texts)
+    names, below = as_text(pd.Series(texts[start])).tolist(), texts[start + 1 :]
+    check_limit(f"columns in {path}", len(names), MAX_COLUMNS, "leave some out")
+    if start:
+        first, last = head[0][0], head[start - 1][0]
+        lines = f"line {first}" if start == 1 else f"lines {first} to {last}"
+        notify(
+            f"{path} is read from its header on line {head[start][0]}, {_shown(names)}. That "
+            f"skips {lines}, beginning {_shown(texts[0])}."
+        )
+    elif len(names) > 1 and all(map(_FIGURES.fullmatch, names)):
+        notify(f"The columns of {path} are named {_shown(names)}. If that is data, add a header.")
+    longer = [row for row in below if len(row) == len(names) + 1]
+    if 2 * len(longer) > len(below) and any(row[-1] for row in longer):
+        names.insert(0, "")  # R's write.table gives its row labels no cell in the header.
+    width = max(place for place, name in enumerate(names) if name) + 1
+    return names[:width], _above_notes(path, chain(head[start + 1 :], rows), width)
+
+
+def as_table(path: Path, names: list[str], rows: Iterator[Row], dtype: str) -> pd.DataFrame:
+    """Indexed by line. Only a first column, of row labels, may be used without a name."""
+    chunks = []
+    while chunk := list(islice(rows, max(1, _CELLS_AT_ONCE // len(names)))):
+        chunks.append(_as_columns(path, chunk, len(names), dtype))
+    if not chunks:
+        raise ValueError(f"{path} has a header but no rows")
+    table = pd.concat(chunks).rename_axis("line")
+    for place in (place for place, name in enumerate(names) if not name):
+        if not (used := as_text(table[place]) != "").any():
+            del table[place]
+        elif place:
+            raise ValueError(f"{path}, line {used.idxmax()}: a value has no name in the header")
+    table = table.rename(columns=dict(enumerate(names)))
+    if repeated := list(table.columns[table.columns.duplicated()]):
+        raise ValueError(f"{path} repeats the column names {repeated}")
+    return table
+
+
+def _header_place(lines: Sequence[int], rows: Sequence[list[str]]) -> int:
+    """The first row that is as full as the data, unless it is data under a header one short."""
+    filled = [sum(map(bool, row)) for row in rows]
+    full = np.quantile(filled, 0.75, method="lower")
+    # An empty first cell counts, because pandas and R leave their row labels unnamed.
+    start = next(i for i, row in enumerate(rows) if filled[i] + (not row[0]) >= full)
+    if not start or lines[start - 1] + 1 != lines[start]:
+        return start
+    # A title in a spreadsheet is one cell, with empty ones beside it.
+    may_be_header = filled[start - 1] >= max(full - 1, min(2, len(rows[start - 1])))
+    return start - 1 if may_be_header and _is_data(rows[start], rows[start + 1 :]) else start
+
+
+def _is_data(row: list[str], below: Sequence[list[str]]) -> bool:
+    """Whether it holds numbers, and no word above a column of them, as a header would."""
+    for place, cell in enumerate(row):
+        if not _FIGURES.fullmatch(cell) and cell.lower() not in ANY_MISSING:
+            column = [other[place] for other in below if place < len(other)]
+            known = [each for each in column if each.lower() not in ANY_MISSING]
+            if 2 * sum(bool(_FIGURES.fullmatch(each)) for each in known) > len(known):
+                return False
+    return any(map(_FIGURES.fullmatch, row))
+
+
+def _shown(cells: Sequence[str]) -> str:
+    return repr(", ".join(filter(None, cells))[:60])
+
+
+def _above_notes(path: Path, rows: Iterator[Row], width: int) -> Iterator[Row]:
+    """Without the last lines, if they are a sentence with no separator or marked as a note."""
+    notes: list[Row] = []
+    for line, row in rows:
+        first = str(row[0])
+        sentence = len(row) == 1 and re.search(r"[^\W\d]\S* +\S", first)
+        runs_on = bool(notes) and not any(row[1:])
+        notes.append((line, row))
+        if not (sentence or runs_on or _NOTE.match(first)) or sum(map(bool, row)) >= width:
+            yield from notes
+            notes = []
+    if notes:
+        notify(f"{path} is read up to the note on line {notes[0][0]}, {notes[0][1][0][:60]!r}.")
+
+
+def _as_columns(path: Path, rows: list[Row], width: int, dtype: str) -> pd.DataFrame:
+    for line, row in rows:
+        if len(row) != width and (len(row) < width or "".join(map(str, row[width:])).strip()):
+            raise ValueError(
+                f"{path}, line {line}: it has {len(row)} values, but the header has {width} names. "
+                "Correct it, delete it if it is a note, or pass --separator if that is in doubt."
+            )
+    lines, cells = zip(*rows, strict=True)
+    columns = islice(zip(*cells, strict=False), width)
+    return pd.DataFrame(dict(enumerate(columns)), list(lines), dtype=dtype)
