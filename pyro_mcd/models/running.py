@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pyro_mcd.models.batch import Batch, count_examples, each
+from pyro_mcd.models.batch import Batch, count_examples
+from pyro_mcd.models.inner_gradients import with_needed_gradients
 
 CHANNEL_DROPOUTS = {"dropout1d", "dropout2d", "dropout3d", "feature_dropout"}
 _DROPOUTS = {"dropout", "alpha_dropout", "feature_alpha_dropout", *CHANNEL_DROPOUTS}
@@ -20,23 +20,25 @@ _WITH_DROPOUT |= {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 def run_network(net: nn.Module, x: Batch) -> Tensor:
-    """Outputs of shape (rows, ...). A tuple or dict is spread if `forward` can take it so."""
-    x = each(torch.clone, x)  # An in-place first layer must not change the data.
-    kind: Any = type(net)
-    if isinstance(x, dict) and _accepts(kind, 0, tuple(x)):
-        output = net(**x)
-    elif isinstance(x, tuple) and _accepts(kind, len(x), ()):
-        output = net(*x)
-    else:
-        output = net(x)
+    """Outputs of shape (rows, ...). It gets a copy of `x`, which it may change in place."""
     rows = count_examples(x)
-    output = as_matrix(output, rows)
+    output = with_needed_gradients(net, lambda copy: as_matrix(call(net, copy), rows), x)
     if output.shape[0] != rows:
         raise ValueError(
             f"the network must return shape (rows, ...), but gave {tuple(output.shape)} for "
             f"{rows} rows. Rows lie along the first axis of x, also for a time-first layer."
         )
     return output
+
+
+def call(net: nn.Module, x: Batch) -> Any:
+    """A tuple or dict is spread if `forward` can take it so."""
+    kind: Any = type(net)
+    if isinstance(x, dict) and _accepts(kind, 0, tuple(x)):
+        return net(**x)
+    if isinstance(x, tuple) and _accepts(kind, len(x), ()):
+        return net(*x)
+    return net(x)
 
 
 def as_matrix(output: Any, rows: int | None = None) -> Tensor:

@@ -17,6 +17,7 @@ Cells = Any  # A Series. Its stubs cannot follow the nullable types.
 
 TEXT = "string[pyarrow]"
 MISSING = {"", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "\\n", "."}
+MISSING |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # A spreadsheet's errors.
 # The others stand for a missing value too, unless a column of labels has another way to say so.
 ANY_MISSING = MISSING | {"none", "nil", "missing", "?", "-", "--", "–", "—"}
 _YES_OR_NO = {"true": True, "yes": True, "false": False, "no": False}

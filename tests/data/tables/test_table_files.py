@@ -67,7 +67,10 @@ def read(tmp_path):
         CLEAN.replace("-2,", "2-,"),
         CLEAN.replace("-2,", "(2),"),
         CLEAN.replace("y\n", "y\n-,-,---,,-\n"),
-        *(CLEAN.replace(",,", f",{word},") for word in ("NA", "n/a", "NULL", "#N/A", "-", "?")),
+        *(
+            CLEAN.replace(",,", f",{word},")
+            for word in ("NA", "n/a", "NULL", "#DIV/0!", "#N/A", "-", "?")
+        ),
         *(
             with_dates(*EXPECTED.day.dt.strftime(spelling))
             for spelling in (
