@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import pyro_mcd as mcd
+from pyro_mcd.inference.engine.choice import runner_for
 from pyro_mcd.inference.engine.trainer import Engine, Trainer
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import Schedule
@@ -60,8 +61,9 @@ def ours(case: Case, guide: Callable[..., nn.Module], engine: Engine) -> Steps:
     with pyro.validation_enabled(False):
         schedules = [Schedule(MAX_STEPS, case.batch, LEARNING_RATE)] * case.replicas
         trainer = Trainer(replicas, schedules, engine)
-    if engine.compile and not trainer.mode.startswith("compiled"):
-        raise RuntimeError(f"the step was not compiled: it is {trainer.mode}")
+        trainer.runner = runner_for(trainer, engine)
+    if engine.compile and not trainer.runner.mode.startswith("compiled"):
+        raise RuntimeError(f"the step was not compiled: it is {trainer.runner.mode}")
 
     def steps(count: int) -> None:
         if trainer.steps_taken + count > MAX_STEPS:

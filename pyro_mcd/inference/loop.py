@@ -14,14 +14,13 @@ import torch
 from numpy.typing import NDArray
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed, threads
+from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.progress import progress_bar
 from pyro_mcd._utils.turns import yield_to_threads
-from pyro_mcd.inference.engine.trainer import (
-    EXPENSIVE_MULTIPLICATIONS,
-    Engine,
-    NotBatchableError,
-    Trainer,
-)
+from pyro_mcd.inference.engine.agreement import trains_as_eagerly
+from pyro_mcd.inference.engine.choice import runner_for
+from pyro_mcd.inference.engine.native.program import OutOfRangeError
+from pyro_mcd.inference.engine.trainer import Engine, NotBatchableError, Trainer
 from pyro_mcd.inference.replica import Record, Replica
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.models.bnn import SLOW_VMAP_WARNING
@@ -59,13 +58,14 @@ def train(
     if isinstance(schedules, Schedule):
         schedules = [schedules] * len(replicas)
     first, schedule = replicas[0], schedules[0]
-    small = engine.cost(first, schedule.batch_size) < EXPENSIVE_MULTIPLICATIONS
-    expensive = not small and engine.multiplications is not None
+    expensive = engine.is_expensive(first, schedule.batch_size)
+    # Torch's threads cost a small step more than they save, so they go to its replicas instead.
+    small = engine.is_small(first, schedule.batch_size)
     conditions = partial(_training_conditions, 1 if small else None)
     with progress_bar(schedule.steps, label, progress) as bar:
         every = EXPENSIVE_STEPS_PER_CHECK if expensive else STEPS_PER_CHECK
         run = partial(
-            _train_together,
+            _train_rightly,
             engine=engine,
             conditions=conditions,
             bar=bar,
@@ -122,6 +122,20 @@ def _denormals_flushed() -> Iterator[None]:
         torch.set_flush_denormal(was_flushing)
 
 
+class _MismatchError(Exception):
+    """A compiled step has parted from the eager one, and training is back at its start."""
+
+
+def _train_rightly(*args: Any, engine: Engine, **options: Any) -> list[Record]:
+    try:
+        return _train_together(*args, engine=engine, **options)
+    except _MismatchError as error:
+        notify(
+            f"The compiled step cannot be trusted, so training starts again without it: {error}."
+        )
+    return _train_together(*args, engine=replace(engine, compile=False), **options)
+
+
 def _train_together(
     replicas: Sequence[Replica],
     schedules: Sequence[Schedule],
@@ -137,8 +151,13 @@ def _train_together(
     for replica in replicas:
         replica.model.train()
     seed, device = replicas[0].seed, replicas[0].y.device
+    allowed, shown, fault = torch.get_num_threads(), bar.n, None
     with conditions(seed, device):
-        trainer = Trainer(replicas, schedules, engine, bar.set_postfix_str)
+        trainer = Trainer(replicas, schedules, engine, allowed)
+        compile_seconds = -time.perf_counter()
+        trainer.runner = runner_for(trainer, engine, bar.set_postfix_str)
+        compile_seconds += time.perf_counter()
+        initial = [t.clone() for t in trainer.step.state if trainer.runner.mode != "eager"]
         if checkpoint is not None:
             checkpoint.restore(seed, trainer)
             bar.update(trainer.steps_taken)
@@ -165,10 +184,23 @@ def _train_together(
             is_due = (done + steps) % watched == 0 or done + steps == total
             if monitor is not None and is_due and _stops(monitor, trainer, replicas, watched):
                 break
+        with conditions(seed, device):
+            if not trains_as_eagerly(trainer, trainer.runner):
+                fault = "by the end it no longer gave what your code gives"
+    except OutOfRangeError as error:
+        fault = str(error)
     except KeyboardInterrupt:
         interrupted = True
         if not trainer.steps_taken:
             raise
+    if fault is not None:
+        trainer.resume(torch.empty(0, len(replicas), 2), initial)
+        for replica in replicas:
+            replica.model.stop_warming_up(None)
+        if checkpoint is not None:
+            checkpoint.record(seed, trainer, finished=True)
+        bar.update(shown - bar.n)
+        raise _MismatchError(fault)
     if engine.shard is not None and not interrupted:
         # The running statistics, as under `DistributedDataParallel`.
         engine.shard.copy_from_first(trainer.step.state[3:])
@@ -177,13 +209,13 @@ def _train_together(
         replica.model.eval()
     terms = trainer.terms()
     finite = trainer.step.state[0].view(len(replicas), -1).isfinite().all(1).tolist()
-    seconds = time.perf_counter() - start - trainer.compile_seconds
+    seconds = time.perf_counter() - start - compile_seconds
     return [
         Record(
             terms[:, index],
-            trainer.mode,
+            trainer.runner.mode,
             seconds / len(replicas),
-            trainer.compile_seconds / len(replicas),
+            compile_seconds / len(replicas),
             interrupted,
             _failure(terms[:, index], finite[index], schedules[index]),
             tuple(trainer.step.per_example),

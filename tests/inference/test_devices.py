@@ -60,9 +60,10 @@ def test_a_step_has_no_cpu_constant_and_reads_no_value(guide, likelihood):
     fits = [Replica(model, GUIDES[guide].guide_class(model), x, y, 0) for model in models]
     with pyro.validation_enabled(False):
         trainer = Trainer(fits, [Schedule(2, 4)] * count, Engine(compile=False))
+        results, inputs = next(trainer.trials(1))
         with HostCopies(), OnlyMeta():
-            trainer.advance(1)
-    assert trainer.steps_taken == 1
+            taken = sum(trainer.runner.run(results, inputs, trainer.step.state))
+    assert taken == 1
 
 
 @pytest.fixture

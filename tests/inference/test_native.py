@@ -1,105 +1,51 @@
-"""The replayed step against torch."""
+"""Fits by a compiled step, against the same fits by the eager one."""
+
+import functools
+import itertools
+import random
+import tempfile
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from pyro.infer import autoguide
 from torch import nn
-from torch.nn import functional
 
 import pyro_mcd as mcd
+from pyro_mcd._utils.global_state import threads
 from pyro_mcd.guides.named import GUIDES
-from pyro_mcd.inference.engine import compiler
+from pyro_mcd.inference.engine import choice, compiler
 from pyro_mcd.inference.engine.native.library import kernels
-from pyro_mcd.inference.engine.native.program import Program
-from pyro_mcd.inference.engine.native.recorder import UnsupportedError
+from pyro_mcd.inference.engine.native.rewrites import REWRITES
+from pyro_mcd.inference.engine.trainer import Engine
+from pyro_mcd.inference.loop import train
+from pyro_mcd.inference.replica import Replica
+from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.likelihoods.named import LIKELIHOODS
+from pyro_mcd.methods.nuts import sampling
+from pyro_mcd.models.mlp import MLP
 
 pytestmark = pytest.mark.skipif(kernels() is None, reason="needs a C++ compiler")
 TRAINED = [name for name, traits in GUIDES.items() if traits.method == "svi"]
 
 
-def replayed(function, *inputs):
-    """It is recorded on other values than it runs on, so none of them can be frozen into it."""
-    out = torch.full(function(*inputs).shape, 7.0)
-    program = Program(lambda out, *x: out.copy_(function(*x)), [out, *map(torch.ones_like, inputs)])
-    program([out, *inputs], 1, 1)
-    return out
+@pytest.fixture(autouse=True)
+def _short_fits_are_recorded(monkeypatch):
+    monkeypatch.setattr(choice, "STEPS_TO_RECORD", 0)
 
 
-def check(function, *inputs, tolerance=2e-5):
-    expected = function(*inputs).float()
-    found = replayed(function, *inputs)
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+@pytest.fixture
+def only_replayed(monkeypatch):
+    monkeypatch.delattr(compiler, "trace")
 
 
-def with_gradient(function):
-    def both(x):
-        value = function(leaf := x.detach().requires_grad_())
-        return torch.stack([value, *torch.autograd.grad(value, leaf, torch.ones_like(x))]).detach()
-
-    return both
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        *(torch.exp, torch.expm1, torch.log, torch.log1p, torch.sqrt, torch.rsqrt, torch.erf),
-        *(torch.tanh, torch.sigmoid, torch.relu, functional.silu, functional.softplus),
-        lambda x: x**3 - x**2 + 1 / x,
-        lambda x: x.clamp(-1, 2) + x.clamp_min(0.5),
-        lambda x: (x * x + 0.01).lgamma(),
-        lambda x: torch.where(x < 1, 2 - x, x.add(x, alpha=3)),
-        lambda x: functional.binary_cross_entropy_with_logits(x, x.detach() / 9, reduction="none"),
-    ],
-)
-def test_each_formula_and_its_gradient_are_torchs(function):
-    x = torch.cat([torch.linspace(-9, 9, 1030), torch.tensor([-95, 80, 1e-6])])
-    check(with_gradient(function), x)
-    check(function, torch.tensor([torch.nan, 1.0]))
-
-
-shapes = st.lists(st.sampled_from([1, 2, 3, 17, 40]), min_size=0, max_size=3)
-
-
-@given(shapes, st.randoms())
-def test_any_strides_and_broadcasts_give_torchs_result(shape, random):
-    order = random.sample(range(len(shape)), len(shape))
-    a = torch.randn([2 * shape[order.index(axis)] for axis in range(len(shape))])
-    b = torch.randn([random.choice([1, size]) for size in shape][random.randint(0, 1) :])
-    axes = [axis for axis in order if random.random() < 0.5]
-
-    def view(a):
-        return a.permute(order)[(slice(1, None, 2),) * len(shape)]
-
-    check(lambda a, b: torch.addcmul(b, view(a), b, value=2).sum(axes), a, b, tolerance=2e-3)
-    if axes:
-        check(lambda a, b: (view(a) - b).logsumexp(axes), a, b)
-
-
-@given(*[st.sampled_from([1, 2, 5, 16, 33, 64, 70])] * 3, st.booleans(), st.booleans())
-def test_matrix_products_are_torchs(rows, depth, columns, turn_a, turn_b):
-    def product(a, b, bias):
-        a, b = a.view(depth, rows).T if turn_a else a, b.view(columns, depth).T if turn_b else b
-        return torch.addmm(bias, a, b) + a @ b
-
-    check(product, torch.randn(rows, depth), torch.randn(depth, columns), torch.randn(columns))
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x * x.sum().item(),
-        lambda x: x + torch.randn(3),
-        lambda x: x.double().exp(),
-        lambda x: x.long() // 2,
-        torch.zeros(3).add_,
-    ],
-)
-def test_what_it_cannot_replay_is_refused(function):
-    with pytest.raises(UnsupportedError):
-        Program(lambda x: x.copy_(function(x)), [torch.ones(3)])
+def assert_as_eager(fit, mode):
+    found, eager = fit(), fit(compile=False)
+    assert found.records[0].mode == mode
+    np.testing.assert_allclose(found.history, eager.history, rtol=1e-3)
+    return found
 
 
 @pytest.mark.slow
@@ -142,8 +88,196 @@ def test_a_search_needs_no_other_compiler_and_says_when_it_waits(line, monkeypat
     assert first.history.equals(second.history)
 
 
-def test_a_network_of_the_users_is_replayed_on_request(quick_fit, line):
-    net = nn.Sequential(nn.Linear(3, 5), nn.ReLU(inplace=True), nn.Linear(5, 1))
-    fast, eager = (quick_fit(*line(), net=net, compile=flag) for flag in (True, False))
-    assert fast.records[0].mode == "compiled"
-    np.testing.assert_allclose(fast.history, eager.history, rtol=1e-3)
+@pytest.mark.usefixtures("only_replayed")
+@pytest.mark.parametrize(
+    "middle",
+    [
+        [nn.LayerNorm(5), nn.GELU()],
+        [nn.BatchNorm1d(5), nn.ELU(inplace=True)],
+    ],
+)
+def test_a_network_of_the_users_is_replayed(quick_fit, line, middle):
+    net = nn.Sequential(nn.Linear(3, 5), *middle, nn.Linear(5, 1))
+    fitted = assert_as_eager(functools.partial(quick_fit, *line(), net=net, steps=8), "compiled")
+    assert getattr(fitted.model.net[1], "num_batches_tracked", 8) == 8
+
+
+@pytest.mark.usefixtures("only_replayed")
+@pytest.mark.parametrize(
+    "guide",
+    [
+        autoguide.AutoNormal,
+        autoguide.AutoLowRankMultivariateNormal,
+        pytest.param(autoguide.AutoMultivariateNormal, marks=pytest.mark.slow),
+        pytest.param(autoguide.AutoDelta, marks=pytest.mark.slow),
+    ],
+)
+def test_pyros_own_guides_are_replayed_with_the_eager_noise(quick_fit, line, guide):
+    assert_as_eager(functools.partial(quick_fit, *line(), guide=guide, steps=8), "compiled")
+
+
+def flags_model(both):
+    def model(x, y=None):
+        b = pyro.sample("b", dist.Normal(0.0, 5.0))
+        noise = pyro.sample("noise", dist.HalfNormal(1.0))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(b * both(x[:, 0] > 0, x[:, 1] > 0), noise), obs=y)
+
+    return model
+
+
+def flags(rows=5000):
+    """Both flags are set in only seven rows."""
+    rng = np.random.default_rng(0)
+    x = np.eye(3)[rng.integers(3, size=rows), :2]
+    x[rng.choice(rows, 7, replace=False)] = 1
+    return x, 3 * x.max(1) + 0.1 * rng.normal(size=rows)
+
+
+def test_a_sum_of_flags_is_their_union():
+    posterior = mcd.fit(*flags(), model=flags_model(torch.add), guide="mean-field")
+    assert posterior.records[0].mode == "compiled"
+    medians = posterior.guide.median()
+    assert [medians["b"], medians["noise"]] == pytest.approx([3, 0.1], abs=0.005)
+
+
+@pytest.mark.filterwarnings("ignore:Training ended before")
+@pytest.mark.parametrize("rows", [5000, pytest.param(200_000, marks=pytest.mark.slow)])
+def test_a_kernel_that_is_wrong_in_rare_rows_is_found_before_training(monkeypatch, rows):
+    monkeypatch.setitem(REWRITES, "bitwise_or", lambda a, b: a != b)
+    x, y = flags(rows)
+    x[x.min(1) > 0] = 1 + (rows > 5000)  # Among many rows, only extremes are sure to be met.
+    options = {"model": flags_model(torch.bitwise_or), "guide": "mean-field", "steps": 10}
+    with pytest.warns(mcd.Notice, match="does not give what your code gives") as caught:
+        assert mcd.fit(x, y, **options).records[0].mode == "eager"
+    assert not [notice for notice in caught if "starts again" in str(notice.message)]
+
+
+class Tempered(nn.Linear):
+    temperature = 1.0
+
+    def forward(self, x):
+        return super().forward(x) / self.temperature
+
+
+def test_a_step_that_has_parted_from_the_code_by_the_end_is_trained_again(
+    quick_fit, line, monkeypatch, tmp_path
+):
+    def callback(step, scores):
+        monkeypatch.setattr(Tempered, "temperature", 2.0)
+
+    fit = functools.partial(quick_fit, *line(), net=Tempered(3, 1), ensemble=2)
+    with pytest.warns(mcd.Notice, match="starts again"):
+        found = fit(callback=callback, checkpoint=tmp_path / "checkpoint")
+    assert found.records[0].mode == "eager"
+    np.testing.assert_array_equal(found.history, fit(compile=False).history)
+
+
+def test_a_value_that_grows_out_of_range_ends_in_the_eager_fit(quick_fit, line):
+    class Growing(nn.Linear):
+        def forward(self, x):
+            return (out := super().forward(x)) + (out * 2**22).long() % 1
+
+    net = Growing(3, 1)
+    nn.init.zeros_(net.weight)
+    fit = functools.partial(quick_fit, *line(), net=net, standardise=False, learning_rate=0.2)
+    with pytest.warns(mcd.Notice, match="starts again.*large integer"):
+        assert_as_eager(fit, "eager")
+
+
+class WithHabit(nn.Linear):
+    def __init__(self, habit):
+        super().__init__(3, 1)
+        self.habit, self.calls, self.counter = habit, 0, itertools.repeat(1)
+        self.register_buffer("level", torch.zeros(()))
+        if habit != "iterates":
+            del self.counter
+
+    def forward(self, x):
+        if self.training:
+            match self.habit:
+                case "counts":
+                    self.calls += 1
+                    x = x * (1 if self.calls < 15 else 2)
+                case "iterates":
+                    x = x * next(self.counter)
+                case "reassigns":
+                    self.level = self.level + 1
+                case "draws":
+                    x = x * (1 + (random.random() > 1))
+                case "branches":
+                    x = x if x.max() < 2.5 else x / 2
+                case "lists":
+                    x = x - torch.tensor([x.min(), x.max()]).sum() / 9
+                case "filters":
+                    x = x / (1 + len(x[x[:, 0] > 2]))
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        *("counts", "iterates", "reassigns", "draws", "lists"),
+        *(pytest.param(habit, marks=pytest.mark.slow) for habit in ("branches", "filters")),
+    ],
+)
+def test_a_network_whose_python_matters_trains_as_written(quick_fit, line, habit):
+    fit = functools.partial(quick_fit, *line(), net=WithHabit(habit), ensemble=2)
+    nets = [member.model.net for member in assert_as_eager(fit, "eager").members]
+    assert [net.level for net in nets] == [20 * (habit == "reassigns")] * 2
+    assert all(net.calls >= 20 * (habit == "counts") for net in nets)
+    with pytest.warns(mcd.Notice, match="could not be compiled"):
+        fit(compile=True, steps=1)
+
+
+@pytest.mark.filterwarnings("ignore:NUTS has not converged")
+@pytest.mark.slow
+def test_nuts_samples_again_if_its_compiled_energy_is_wrong_at_the_draws(monkeypatch):
+    offset, run_chain = [0.0], sampling.run_chain
+
+    def model(x, y=None):
+        mean = pyro.sample("mean", dist.Normal(0.0, 10.0))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mean + offset[0], 0.1), obs=y)
+
+    monkeypatch.setattr(sampling, "run_chain", lambda *a: offset.insert(0, 0.5) or run_chain(*a))
+    with pytest.warns(mcd.Notice, match="sampling starts again"):
+        posterior = mcd.fit(
+            np.zeros(9),
+            np.ones(9) + np.arange(-4, 5) / 40,
+            model=model,
+            guide="nuts",
+            samples=40,
+            chains=2,
+        )
+    assert posterior.guide.values.mean() == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lacking", ["compiler", "folder"])
+def test_a_default_fit_says_once_that_it_has_no_compiler(quick_fit, line, monkeypatch, lacking):
+    monkeypatch.setattr(choice, "kernels", functools.cache(kernels.__wrapped__))
+    if lacking == "compiler":
+        monkeypatch.setenv("CXX", "/no/such/compiler")
+    else:
+        monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
+    with pytest.warns(mcd.Notice, match="No C.. compiler.*/no/such") as caught:
+        fits = [quick_fit(*line(), guide="dropout") for _ in range(2)]
+    assert len([notice for notice in caught if notice.category is mcd.Notice]) == 1
+    eager = quick_fit(*line(), guide="dropout", compile=False)
+    np.testing.assert_allclose(fits[1].history, eager.history, rtol=1e-4)
+
+
+@pytest.mark.parametrize("share_noise", [False, True])
+def test_a_seed_gives_the_same_on_any_number_of_threads(share_noise):
+    def history(count):
+        torch.manual_seed(0)
+        x, y, fits = torch.randn(50, 3), torch.randn(50, 1), []
+        for seed in range(5):
+            model = mcd.BNN(MLP([3, 21, 1], "silu"), data_size=50)
+            fits.append(Replica(model, mcd.AutoMixture(model), x, y, seed, torch.arange(45 + seed)))
+        with threads(count):
+            records = train(fits, Schedule(230, 16), Engine(share_noise=share_noise))
+        return np.stack([record.terms for record in records])
+
+    np.testing.assert_array_equal(history(1), history(3))

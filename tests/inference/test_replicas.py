@@ -1,4 +1,3 @@
-import functools
 import gc
 
 import numpy as np
@@ -13,7 +12,7 @@ from pyro_mcd.inference.elbo import elbo_terms
 from pyro_mcd.inference.engine import compiler
 from pyro_mcd.inference.engine import trainer as trainer_module
 from pyro_mcd.inference.engine.batches import Batches
-from pyro_mcd.inference.engine.native.library import kernels
+from pyro_mcd.inference.engine.choice import runner_for
 from pyro_mcd.inference.engine.noise_buffer import NoiseBuffer, NoiseCounter, NoiseSource
 from pyro_mcd.inference.engine.step import ReplicaStep
 from pyro_mcd.inference.engine.trainer import Engine, Trainer
@@ -66,7 +65,8 @@ def test_a_replicated_step_has_each_replicas_own_elbo_and_gradient(share_noise):
     fits = replicas()
     step = ReplicaStep(fits, share_noise=share_noise)
     x, y = (part[0] for part in Batches(fits, 8).draw(1))
-    source = NoiseSource(step.measure(x[0], y[0]), [0, 1, 2], x)
+    step.measure(x[0], y[0])
+    source = NoiseSource(step.noise, [0, 1, 2], x)
     noise = [part[0, 0] if share_noise else part[0] for part in source.draw(1)]
     weights = torch.tensor([-1.0, 1.0])
     with pyro.validation_enabled(False):
@@ -157,18 +157,6 @@ def test_memory_is_flat_over_a_long_fit():
         assert live_tensors(20) >= live_tensors(100)
 
 
-def test_without_a_compiler_it_says_so_once_and_gives_the_eager_result(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("/no/such/compiler",))
-    monkeypatch.setenv("CXX", "/no/such/compiler")
-    monkeypatch.setattr(trainer_module, "kernels", functools.cache(kernels.__wrapped__))
-    compiler.has_compiler.cache_clear()
-    with pytest.warns(mcd.Notice, match="No C.. compiler") as notices:
-        results = [trained(replicas(), Engine(compile=True)) for _ in range(2)]
-    compiler.has_compiler.cache_clear()
-    assert len([n for n in notices if n.category is mcd.Notice]) == 1
-    assert_same(results, [trained(replicas())] * 2, 0)
-
-
 def test_a_step_that_cannot_be_traced_says_so_and_runs_eagerly():
     with pytest.warns(mcd.Notice, match="could not be compiled"):
         (record,) = train(replicas(net=lambda: Branching([3, 2]), count=1), SCHEDULE, Engine(True))
@@ -208,9 +196,11 @@ def test_a_cuda_graph_gives_the_eager_result(guide):
 def test_no_cuda_step_waits_for_the_host(engine):
     with pyro.validation_enabled(False):
         trainer = Trainer(replicas(device="cuda"), [SCHEDULE] * 3, engine)
+        trainer.runner = runner_for(trainer, engine)
+        trainer.advance(1)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            trainer.advance(SCHEDULE.steps)
+            trainer.advance(SCHEDULE.steps - 1)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert np.isfinite(trainer.terms()).all()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd.inference.replica import Replica
-from pyro_mcd.models.batch import Batch, Epochs, count_examples, each, parts, rebuilt
+from pyro_mcd.models.batch import Batch, Epochs, each, parts, rebuilt
 
 # Its multiples fill the unit interval more evenly than any other number's.
 _GOLDEN = (5**0.5 - 1) / 2
@@ -95,7 +95,7 @@ class StreamedBatches:
 
     def __init__(self, replica: Replica) -> None:
         assert replica.epochs is not None
-        self.size, self._seed = count_examples(replica.x), replica.seed
+        self._seed = replica.seed
         self._batches, self._drawn = self._endless(replica.epochs), 0
 
     def draw(self, steps: int) -> tuple[Batch, Tensor]:
@@ -117,6 +117,31 @@ class StreamedBatches:
                 raise ValueError("the loader is empty on a later pass; it must be re-iterable")
             yield first
             yield from epoch
+
+
+def trial_batches(
+    replicas: Sequence[Replica], size: int, most: int, seed: int
+) -> Iterator[list[Tensor]]:
+    """The parts of x, and y, in at most this many batches of all the replicas' rows.
+
+    If the rows do not all fit, those with a column's extreme come first, since they are rare.
+    """
+    sources = list({(id(replica.x), id(replica.y)): replica for replica in replicas}.values())
+    share, generator = max(1, most // len(sources)), torch.Generator().manual_seed(seed)
+    for source in sources[:most]:
+        tensors = [*parts(source.x), source.y]
+        order = torch.randperm(len(source.y), generator=generator)
+        if 1 < share < len(order) / size:
+            ends = (
+                find(part, 0).indices.flatten()
+                for part in tensors
+                for find in (torch.min, torch.max)
+            )
+            rare = torch.cat(list(ends)).unique().cpu()
+            order = torch.cat([rare[: share * size // 2], order])
+        for start in range(0, min(len(order), share * size), size):
+            rows = order[torch.arange(start, start + size) % len(order)]
+            yield [part[rows] for part in tensors]
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

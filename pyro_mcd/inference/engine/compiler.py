@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from pyro_mcd._utils.notices import notify
 
@@ -78,6 +78,8 @@ def _trace(step: Step, inputs: Sequence[Tensor]) -> GraphModule:
 
     # Tracing takes a real step, so it gets copies.
     graph = make_fx(lambda *tensors: step(*tensors))(*(tensor.clone() for tensor in inputs))
+    if shaped := [node.target for node in graph.graph.nodes if _is_shaped_by_values(node)]:
+        raise RuntimeError(f"the shape of the result of {shaped[0]} depends on a tensor's values")
     for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
         node.replace_all_uses_with(node.args[0])
     graph.graph.eliminate_dead_code()
@@ -85,6 +87,13 @@ def _trace(step: Step, inputs: Sequence[Tensor]) -> GraphModule:
         node.meta.clear()  # Tracing's stand-in tensors clash with inductor's own.
     graph.recompile()
     return graph
+
+
+def _is_shaped_by_values(node: Node) -> bool:
+    if node.target is torch.ops.aten.index.Tensor:
+        indices: Any = node.args[1]
+        return any(i is not None and i.meta["val"].dtype == torch.bool for i in indices)
+    return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
 
 
 def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Step:
@@ -101,6 +110,7 @@ def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Step:
 
         # A C++ wrapper puts all kernels in one file, which halves the time to compile them.
         options = {"size_asserts": False, "compile_threads": 1, "cpp_wrapper": inputs[0].is_cpu}
+        options["fallback_random"] = True  # A network's own noise is then the eager step's.
         compiled: Any = _inductor.compile(graph, list(inputs), options=options)
     return compiled
 

@@ -46,6 +46,11 @@ class NoiseCounter:
     def __init__(self) -> None:
         self.uniforms = self.normals = 0
 
+    @property
+    def width(self) -> int:
+        """Rounded up, since a 64-bit word gives two variates."""
+        return (self.uniforms + self.normals + 1) // 2 * 2
+
     def uniform(self, shape: Sequence[int], like: Tensor) -> Tensor:
         self.uniforms += math.prod(shape)
         return like.new_ones(tuple(shape))
@@ -64,8 +69,7 @@ class NoiseSource:
 
     def __init__(self, measure: NoiseCounter, seeds: Sequence[int], like: Tensor) -> None:
         self._uniforms, self._normals = measure.uniforms, measure.normals
-        self.width = self._uniforms + self._normals
-        self.width += self.width % 2  # A 64-bit word gives two variates.
+        self._words = measure.width // 2
         self._count, self._like = len(seeds), like
         self._memory: tuple[Tensor, Tensor] | None = None
         if like.is_cuda:
@@ -96,11 +100,11 @@ class NoiseSource:
             self.draw(steps)
             return
         for stream in self._streams:
-            stream.random_raw(steps * (self.width // 2), output=False)
+            stream.random_raw(steps * self._words, output=False)
 
     def _fill_with_bits(self, uniform: np.ndarray, normal: np.ndarray) -> None:
         steps, split = len(uniform), self._uniforms
         for index, stream in enumerate(self._streams):
-            bits = stream.random_raw((steps, self.width // 2)).view(np.int32)
+            bits = stream.random_raw((steps, self._words)).view(np.int32)
             uniform[:, index] = bits[:, :split]
             normal[:, index] = bits[:, split : split + self._normals]

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from pyro_mcd.family.noise import Noise, TorchNoise
 from pyro_mcd.guides.external import ExternalGuide
 from pyro_mcd.inference.elbo import ElboTerms, elbo_terms
 from pyro_mcd.inference.engine.noise_buffer import NoiseBuffer, NoiseCounter
+from pyro_mcd.inference.engine.purity import Habits, habits_in
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.layer_uses import per_example_uses
 from pyro_mcd.inference.per_example import LayerUse
@@ -43,8 +45,10 @@ class ReplicaStep:
     ) -> None:
         first = replicas[0]
         self.model, self.guide = first.model, first.guide
-        self._single, self._share_noise, self._bf16 = len(replicas) == 1, share_noise, bf16
-        self._shard = shard
+        self._single, self._share_noise, self.bf16 = len(replicas) == 1, share_noise, bf16
+        self._shard, self.noise, self.habits = shard, NoiseCounter(), Habits()
+        # Buffers for which the last call assigned another tensor, each with that tensor.
+        self._reassigned: list[tuple[Tensor, Tensor]] = []
         self.per_example = per_example_uses(self.model, self.guide, first.x)
         self._tensors = [_trained_and_fixed(replica) for replica in replicas]
         trained, fixed = self._tensors[0]
@@ -73,24 +77,32 @@ class ReplicaStep:
             tuple((name, t.shape, t.requires_grad) for name, t in named),
             repr(self.guide.saved_form()[0]),
             tuple(self.per_example.items()),
-            self._bf16,
+            self.bf16,
         )
 
-    def measure(self, x: Batch, y: Tensor) -> NoiseCounter:
-        """How much noise one replica takes for the batch (x, y)."""
-        measure = NoiseCounter()
+    def measure(self, x: Batch, y: Tensor) -> None:
+        """Find how much `noise` one replica takes for this batch, and the `habits` of its code."""
         flat, _, _, *buffers = (t.clone() if self._single else t[0].clone() for t in self.state)
-        with torch.no_grad():
-            self._terms(x, y, measure, flat, buffers)
-        return measure
+
+        def call() -> None:
+            terms = self._terms(x, y, self.noise, flat.requires_grad_(), buffers)
+            torch.autograd.grad(terms.kl - terms.log_likelihood, flat)
+
+        if self.signature() is not None:
+            call()
+        else:
+            keeps_state, reads_values = habits_in(call, (self.model, self.guide), ())
+            self.habits = Habits(keeps_state or bool(self._reassigned), reads_values)
 
     def __call__(
         self, x: Batch, y: Tensor, uniform: Tensor, normal: Tensor, row: Tensor, *state: Tensor
     ) -> Tensor:
         flat, mean, square, *buffers = state
         step_size, noise_warmup, weights = Rates.of(row)
-        with _conditions(self.model, noise_warmup, self._bf16):
+        with _conditions(self.model, noise_warmup, self.bf16):
             terms, gradient = self.gradient(x, y, uniform, normal, weights, flat, buffers)
+        for buffer, value in self._reassigned:
+            buffer.copy_(value.detach())
         if self._shard is not None:
             self._shard.add_up(terms, gradient)
         if self._scale_places:
@@ -136,7 +148,14 @@ class ReplicaStep:
 
     def _terms(self, x: Batch, y: Tensor, noise: Noise, flat: Tensor, buffers: Any) -> ElboTerms:
         with self._bindings.bound_to([*self._unflatten(flat), *buffers]):
-            return _own_terms(self, x, y, noise, self._shard)
+            terms = _own_terms(self, x, y, noise, self._shard)
+            pairs = zip(buffers, self._bindings.values()[len(self._sizes) :], strict=True)
+            self._reassigned = [
+                (old, new)
+                for old, new in pairs
+                if new is not old and new is not None and new.shape == old.shape
+            ]
+        return terms
 
     def write_back(self) -> None:
         """Copy the trained state into each replica's own model and guide."""
@@ -160,9 +179,9 @@ class ExternalStep:
 
     def __init__(self, replica: Replica, *, bf16: bool = False, shard: Shard | None = None) -> None:
         assert isinstance(replica.guide, ExternalGuide)
-        self._shard = shard
+        self._shard, self.noise, self.habits = shard, NoiseCounter(), Habits()
         self.per_example: dict[str, LayerUse] = {}
-        self.model, self.guide, self._bf16 = replica.model, replica.guide, bf16
+        self.model, self.guide, self.bf16 = replica.model, replica.guide, bf16
         x = each(torch.clone, take(replica.x, slice(2)))
         self.guide.prepare(x, replica.y[: count_examples(x)].clone())
         self._leaves = self.guide.trained_tensors()
@@ -170,32 +189,58 @@ class ExternalStep:
             raise ValueError("the guide has no Pyro parameters to train")
         self._leaves += [tensor for tensor in self.model.state() if tensor.requires_grad]
         flat = nn.utils.parameters_to_vector(self._leaves).detach()
-        fixed = [tensor.detach() for tensor in self.model.state() if not tensor.requires_grad]
-        self.state = [flat, torch.zeros_like(flat), torch.zeros_like(flat), *fixed]
+        self._fixed = [tensor for tensor in self.model.state() if not tensor.requires_grad]
+        moments = torch.zeros_like(flat), torch.zeros_like(flat)
+        self.state = [flat, *moments, *(tensor.detach() for tensor in self._fixed)]
 
-    def measure(self, x: Batch, y: Tensor) -> NoiseCounter:
-        return NoiseCounter()
+    def signature(self) -> None:
+        return None
+
+    def measure(self, x: Batch, y: Tensor) -> None:
+        flat, _, _, *fixed = (tensor.clone() for tensor in self.state)
+        call = partial(self._gradient, x, y, flat.new_ones(2), flat, fixed)
+        self.habits = habits_in(call, (self.model, self.guide), self._fixed)
 
     def __call__(
         self, x: Batch, y: Tensor, uniform: Tensor, normal: Tensor, row: Tensor, *state: Tensor
     ) -> Tensor:
-        flat, mean, square, *_ = state
+        flat, mean, square, *fixed = state
         step_size, noise_warmup, weights = Rates.of(row)
-        with _conditions(self.model, noise_warmup, self._bf16):
-            terms = torch.stack(_own_terms(self, x, y, TorchNoise(), self._shard))
-        gradients = torch.autograd.grad(terms, self._leaves, weights, materialize_grads=True)
-        terms, gradient = terms.detach(), torch.cat([g.flatten() for g in gradients])
+        with _conditions(self.model, noise_warmup, self.bf16):
+            terms, gradient = self._gradient(x, y, weights, flat, fixed)
         if self._shard is not None:
             self._shard.add_up(terms, gradient)
         adam_update(flat, gradient, mean, square, step_size)
-        self.write_back()
         return terms
 
+    def _gradient(
+        self, x: Batch, y: Tensor, weights: Tensor, flat: Tensor, fixed: Sequence[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        with _holding([*self._leaves, *self._fixed], [*self._unflatten(flat), *fixed]):
+            terms = torch.stack(_own_terms(self, x, y, TorchNoise(), self._shard))
+            gradients = torch.autograd.grad(terms, self._leaves, weights, materialize_grads=True)
+        return terms.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
     def write_back(self) -> None:
-        pieces = self.state[0].split([leaf.numel() for leaf in self._leaves])
         with torch.no_grad():
-            for leaf, piece in zip(self._leaves, pieces, strict=True):
-                leaf.copy_(piece.view_as(leaf))
+            torch._foreach_copy_(self._leaves, self._unflatten(self.state[0]))
+
+    def _unflatten(self, flat: Tensor) -> list[Tensor]:
+        pairs = zip(flat.split([leaf.numel() for leaf in self._leaves]), self._leaves, strict=True)
+        return [piece.view_as(leaf).to(leaf.dtype) for piece, leaf in pairs]
+
+
+@contextmanager
+def _holding(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
+    """Another library may keep its tensors anywhere, so their memory is swapped and not they."""
+    before = [tensor.data for tensor in tensors]
+    try:
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor.data = value
+        yield
+    finally:
+        for tensor, value in zip(tensors, before, strict=True):
+            tensor.data = value
 
 
 def _own_terms(

@@ -1,50 +1,58 @@
 """Torch's elementwise operations, as C++ expressions of their arguments a, b and c.
 
-Booleans are 0 and 1, and k is an operation's `alpha` or `value`. NaN must pass through, since that
-is how divergence shows.
+Every value is held as a float, and k is an operation's `alpha` or `value`. NaN must pass through,
+since that is how divergence shows.
 """
 
-FORMULAS = {
+# These give 0 or 1, whatever their arguments are.
+PREDICATES = {
+    "eq": "a == b",
+    "ne": "a != b",
+    "ge": "a >= b",
+    "gt": "a > b",
+    "le": "a <= b",
+    "lt": "a < b",
+    "logical_and": "(a != 0) & (b != 0)",
+    "logical_or": "(a != 0) | (b != 0)",
+}
+# These are exact on integers, as long as their arguments and results are below 2²⁴.
+EXACT = {
     "copy": "a",
     "add": "a + k * b",
     "sub": "a - k * b",
     "rsub": "b - k * a",
     "mul": "a * b",
-    "div": "a / b",
     "neg": "-a",
+    "abs": "__builtin_fabsf(a)",
+    "floor": "__builtin_floorf(a)",
+    "fmod": "fmodf(a, b)",
+    "where": "a ? b : c",
+    "maximum": "(a < b) | (b != b) ? b : a",
+    "minimum": "(a > b) | (b != b) ? b : a",
+    "relu": "a < 0 ? 0 : a",
+}
+REAL = {
+    "div": "a / b",
     "addcmul": "a + k * b * c",
     "addcdiv": "a + k * b / c",
-    "lerp": "a + c * (b - a)",
-    "eq": "a == b",
-    "ne": "a != b",
-    "abs": "__builtin_fabsf(a)",
-    "trunc": "__builtin_truncf(a)",
-    "ge": "a >= b",
-    "gt": "a > b",
-    "le": "a <= b",
-    "lt": "a < b",
-    "logical_and": "a * b",
-    "bitwise_and": "a * b",
-    "bitwise_or": "a + b > 0",
-    "where": "a ? b : c",
-    "masked_fill": "b ? c : a",
-    "clamp_min": "a < b ? b : a",
-    "clamp_max": "a > b ? b : a",
+    "lerp": "__builtin_fabsf(c) < 0.5f ? a + c * (b - a) : b - (b - a) * (1 - c)",
     "sqrt": "__builtin_sqrtf(a)",
     "pow": "powf(a, b)",
     "exp": "expf(a)",
     "expm1": "expm1f(a)",
     "log": "logf(a)",
     "log1p": "log1pf(a)",
-    "lgamma": "lgammaf(a)",
+    "sin": "sinf(a)",
+    "cos": "cosf(a)",
+    "lgamma": "log_gamma(a)",
     "digamma": "digamma(a)",
     "erf": "erff(a)",
     "tanh": "tanhf(a)",
     "tanh_backward": "a * (1 - b * b)",
     "sigmoid": "sigmoid(a)",
-    "sigmoid_backward": "a * b * (1 - b)",
-    "relu": "a < 0 ? 0 : a",
+    "sigmoid_backward": "a * (1 - b) * b",
     "threshold_backward": "b <= c ? 0 : a",
     "silu": "a * sigmoid(a)",
     "silu_backward": "(c = sigmoid(b), a * c * (1 + b * (1 - c)))",
 }
+FORMULAS = PREDICATES | EXACT | REAL

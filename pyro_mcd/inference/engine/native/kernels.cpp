@@ -8,14 +8,17 @@
 #define MATHS __attribute__((const)) float
 #endif
 extern "C" {
+MATHS cosf(float) noexcept;
 MATHS erff(float) noexcept;
 MATHS expf(float) noexcept;
 MATHS expm1f(float) noexcept;
 MATHS log1pf(float) noexcept;
 MATHS logf(float) noexcept;
 MATHS powf(float, float) noexcept;
+MATHS sinf(float) noexcept;
 MATHS tanhf(float) noexcept;
-float lgammaf(float) noexcept;
+float fmodf(float, float) noexcept;
+float lgammaf_r(float, int*) noexcept;
 }
 
 #if defined(__AVX512F__)
@@ -30,9 +33,9 @@ typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 constexpr long CHUNK = 1024;
 #define UNROLLED _Pragma("GCC unroll 16")
 
-enum Kind : long { SUM, MAXIMUM, PRODUCT, FIRST_FORMULA };
+enum Kind : long { PRODUCT, CHOLESKY, SOLVE, SUM, MAXIMUM, GATHER, SCATTER, INTEGER, FIRST_FORMULA };
 struct Operand { long slot, offset, row_stride, column_stride; };
-struct Instruction { long kind, rows, columns, depth, arity; double k; Operand out, in[3]; };
+struct Instruction { long kind, rows, columns, depth, leap, arity; double k; Operand out, in[3]; };
 
 struct Matrix {
     float* data;
@@ -45,20 +48,34 @@ struct Matrix {
 };
 
 static inline long least(long a, long b) { return a < b ? a : b; }
-static inline float sigmoid(float a) { return 1 / (1 + expf(a < -87 ? 87 : -a)); }
+
+// The vector `expf` is slow where it would overflow.
+static inline float sigmoid(float a) { return (a < -87 ? 0 : 1) / (1 + expf(a < -87 ? 87 : -a)); }
+
+// Plain `lgammaf` writes its sign to a variable that all threads share.
+static inline float log_gamma(float a) {
+    int sign;
+    return lgammaf_r(a, &sign);
+}
 
 static float digamma(double a) {
+    constexpr double PI = 3.141592653589793;
+    if (a < 0) {
+        double fraction = a - __builtin_floor(a);
+        return fraction ? digamma(1 - a) - PI / __builtin_tan(PI * fraction) : __builtin_nan("");
+    }
     double shift = 0;
-    for (; a < 10 && a > 0; a += 1) shift += 1 / a;
+    for (; a < 10; a += 1) shift += 1 / a;
     double s = 1 / (a * a);
     return __builtin_log(a) - 0.5 / a - s * (1. / 12 - s * (1. / 120 - s / 252)) - shift;
 }
 
 typedef void Formula(long, float*, const float*, const float*, const float*, float);
 #define AS_LOOP(expression)                                                                  \
-    [](long n, float* out, const float* as, const float* bs, const float* cs, float k) {     \
+    [](long n, float* out, const float* as, const float* bs, const float* cs,                \
+       [[maybe_unused]] float k) {                                                           \
         _Pragma("omp simd") for (long i = 0; i < n; i++) {                                   \
-            float a = as[i], b = bs[i], c = cs[i];                                           \
+            [[maybe_unused]] float a = as[i], b = bs[i], c = cs[i];                          \
             out[i] = expression;                                                             \
         }                                                                                    \
     },
@@ -123,10 +140,33 @@ static void reduce(const Instruction& op, const Matrix& out, const Matrix& in) {
         } else {
             for (long i = 0; i < op.columns; i++) {
                 float &kept = out.at(row, i), value = in.at(row, i);
-                kept = op.kind == SUM ? kept + value : kept >= value ? kept : value;
+                kept = op.kind == SUM ? kept + value : kept < value || value != value ? value : kept;
             }
         }
     }
+}
+
+// Reads or adds to the places that `index` picks. False if one of them is out of range.
+static bool pick(const Instruction& op, const Matrix& out, const Matrix& in, const Matrix& index) {
+    for (long row = 0; row < op.rows; row++)
+        for (long i = 0; i < op.columns; i++) {
+            float place = index.at(row, i);
+            if (!(place >= 0 && place < op.depth)) return false;
+            long leap = long(place) * op.leap;
+            if (op.kind == GATHER) out.at(row, i) = (&in.at(row, i))[leap];
+            else (&out.at(row, i))[leap] += in.at(row, i);
+        }
+    return true;
+}
+
+// Rounds towards zero. False if a float could not tell a result from its neighbours.
+static bool integer(const Instruction& op, const Matrix& out, const Matrix& in) {
+    for (long row = 0; row < op.rows; row++)
+        for (long i = 0; i < op.columns; i++) {
+            if (!(__builtin_fabsf(in.at(row, i)) < 1 << 24)) return false;
+            out.at(row, i) = int(in.at(row, i));
+        }
+    return true;
 }
 
 // Copies `columns` columns of b into rows of `width`. Torch's layers store b transposed.
@@ -193,23 +233,65 @@ static void product(const Instruction& op, const Matrix& out, const Matrix* in, 
     }
 }
 
+// The lower factor of a. False if a is not positive definite.
+static bool cholesky(long size, const Matrix& out, const Matrix& a) {
+    for (long j = 0; j < size; j++) {
+        for (long i = 0; i < size; i++) out.at(i, j) = i < j ? 0 : a.at(i, j);
+        for (long k = 0; k < j; k++)
+            for (long i = j; i < size; i++) out.at(i, j) -= out.at(i, k) * out.at(j, k);
+        if (!(out.at(j, j) > 0)) return false;
+        float root = out.at(j, j) = __builtin_sqrtf(out.at(j, j));
+        for (long i = j + 1; i < size; i++) out.at(i, j) /= root;
+    }
+    return true;
+}
+
+// Solves a out = b, a vector's worth of columns at a time. a is upper triangular if k, else lower.
+static void solve(const Instruction& op, const Matrix& out, const Matrix* in, float* panel) {
+    Vector* solved = (Vector*)panel;
+    for (long start = 0; start < op.columns; start += LANES)
+        for (long done = 0, columns = least(LANES, op.columns - start); done < op.rows; done++) {
+            long row = op.k ? op.rows - 1 - done : done, first = op.k ? row + 1 : 0;
+            Vector rest = {};
+            for (long j = 0; j < columns; j++) rest[j] = in[1].at(row, start + j);
+            for (long k = first; k < first + done; k++) rest -= in[0].at(row, k) * solved[k];
+            solved[row] = rest / in[0].at(row, row);
+            for (long j = 0; j < columns; j++) out.at(row, start + j) = solved[row][j];
+        }
+}
+
+static bool execute(const Instruction& op, const Matrix& out, const Matrix* in, float* panel) {
+    switch (op.kind) {
+        case CHOLESKY: return cholesky(op.rows, out, in[0]);
+        case GATHER: case SCATTER: return pick(op, out, in[0], in[1]);
+        case INTEGER: return integer(op, out, in[0]);
+        case PRODUCT: product(op, out, in, panel); break;
+        case SOLVE: solve(op, out, in, panel); break;
+        case SUM: case MAXIMUM: reduce(op, out, in[0]); break;
+        default: elementwise(op, out, in);
+    }
+    return true;
+}
+
 // Each slot is a tensor: its address, and its strides from step to step and replica to replica.
 // One replica takes all its steps before the next starts, so that it stays in the cache.
 struct Slot { float* data; long step_stride, replica_stride; };
 
-extern "C" void run(const Instruction* program, long length, const Slot* slots, long steps,
-                    long replicas, float* panel) {
+// False if it stopped at a value that it cannot follow.
+extern "C" bool run(const Instruction* program, long length, const Slot* slots, long count,
+                    long steps, long replicas, float* panel) {
+    float** data = (float**)__builtin_alloca(count * sizeof(float*));
+    auto find = [&](const Operand& operand) {
+        return Matrix{data[operand.slot] + operand.offset, operand.row_stride, operand.column_stride};
+    };
     for (long replica = 0; replica < replicas; replica++)
-        for (long step = 0; step < steps; step++)
+        for (long step = 0; step < steps; step++) {
+            for (long i = 0; i < count; i++)
+                data[i] = slots[i].data + step * slots[i].step_stride + replica * slots[i].replica_stride;
             for (const Instruction* op = program; op < program + length; op++) {
-                auto find = [&](const Operand& operand) {
-                    const Slot& slot = slots[operand.slot];
-                    float* data = slot.data + step * slot.step_stride + replica * slot.replica_stride;
-                    return Matrix{data + operand.offset, operand.row_stride, operand.column_stride};
-                };
-                Matrix out = find(op->out), in[3] = {find(op->in[0]), find(op->in[1]), find(op->in[2])};
-                if (op->kind == PRODUCT) product(*op, out, in, panel);
-                else if (op->kind < PRODUCT) reduce(*op, out, in[0]);
-                else elementwise(*op, out, in);
+                Matrix in[3] = {find(op->in[0]), find(op->in[1]), find(op->in[2])};
+                if (!execute(*op, find(op->out), in, panel)) return false;
             }
+        }
+    return true;
 }

@@ -4,24 +4,39 @@ import ctypes
 import functools
 import os
 import platform
+import shlex
 import subprocess
 import tempfile
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from pyro_mcd._utils.notices import notify
 from pyro_mcd.inference.engine.native.formulas import FORMULAS
 
 _FLAGS = ["-std=c++17", "-O2", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
-_FLAGS += ["-fpeel-loops", "-ffp-contract=fast", "-shared", "-fPIC", "-w"]
+_FLAGS += ["-fpeel-loops", "-ffp-contract=fast", "-shared", "-fPIC"]
 _X86_FLAGS = ["-march=native", "-mprefer-vector-width=512"]
 
 
 @functools.cache
 def kernels() -> Any:
-    """The function `run` of kernels.cpp, or None if it cannot be built here."""
+    """The functions of kernels.cpp, or None, with one notice, if they cannot be built here."""
     if os.name != "posix":
         return None
+    try:
+        return build()
+    except (OSError, subprocess.CalledProcessError) as error:
+        cause = getattr(error, "stderr", None) or error
+        notify(
+            "No C++ compiler could be used, so training is slower. It needs g++ or clang, and a "
+            f"temporary folder to write to: {str(cause).strip()[:200]}"
+        )
+        return None
+
+
+def build() -> ctypes.CDLL:
+    """By the command in `CXX`, which may have flags of its own."""
     source = resources.files(__package__).joinpath("kernels.cpp").read_text(encoding="utf-8")
     listed = " ".join(f"X({expression})" for expression in FORMULAS.values())
     flags = [*_FLAGS, f"-DFORMULAS(X)={listed}"]
@@ -31,13 +46,11 @@ def kernels() -> Any:
         flags += _X86_FLAGS + ["-DVECTOR_MATHS"] * has_vector_maths
     # A folder of this process's own, so that no one else's code can be loaded from it.
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernels.so")
-        command = [os.environ.get("CXX", "c++"), *flags, "-o", str(path), "-x", "c++", "-", "-lm"]
-        try:
-            subprocess.run(command, input=source, text=True, capture_output=True, check=True)
-            run = ctypes.CDLL(str(path)).run
-        except (OSError, subprocess.CalledProcessError):
-            return None
+        path, compiler = Path(folder, "kernels.so"), shlex.split(os.environ.get("CXX", "c++"))
+        command = [*compiler, *flags, "-o", str(path), "-x", "c++", "-", "-lm"]
+        subprocess.run(command, input=source, text=True, capture_output=True, check=True)
+        library = ctypes.CDLL(str(path))
     address, number = ctypes.c_void_p, ctypes.c_long
-    run.argtypes, run.restype = [address, number, address, number, number, address], None
-    return run
+    library.run.argtypes = [address, number, address, number, number, number, address]
+    library.run.restype = ctypes.c_bool
+    return library

@@ -1,4 +1,4 @@
-"""A recorded step as instructions for kernels.cpp, over one block of memory."""
+"""A recorded step as instructions for kernels.cpp."""
 
 import itertools
 from collections import defaultdict
@@ -10,14 +10,32 @@ from torch import Tensor
 
 from pyro_mcd.inference.engine.native.formulas import FORMULAS
 from pyro_mcd.inference.engine.native.library import kernels
-from pyro_mcd.inference.engine.native.recorder import Operation, Recorder, UnsupportedError
+from pyro_mcd.inference.engine.native.recorder import (
+    EXACT_INTEGERS,
+    Operation,
+    Recorder,
+    storage_of,
+    whole_of,
+)
+from pyro_mcd.inference.engine.native.rewrites import UnsupportedError, require
+from pyro_mcd.inference.engine.native.simplify import simplified
 
 # As in kernels.cpp. A panel is as wide as the widest tile. A storage starts on a cache line, and
 # has a spare one after it.
-_KINDS = ["sum", "amax", "product", *FORMULAS]
-_INSTRUCTION = np.dtype([("sizes", "i8", 5), ("k", "f8"), ("operands", "i8", (4, 4))])
-_PANEL_COLUMNS, _ALIGNMENT = 32, 16
+_ON_MATRICES = ["product", "cholesky", "solve"]
+_KINDS = [*_ON_MATRICES, "sum", "amax", "gather", "scatter", "integer", *FORMULAS]
+_INSTRUCTION = np.dtype([("sizes", "i8", 6), ("k", "f8"), ("operands", "i8", (4, 4))])
+_PANEL_COLUMNS, _ALIGNMENT = 64, 16
+# The slots of a program's own memory. Those of its arguments follow.
+_SCRATCH, _CONSTANTS, _FIRST_ARGUMENT = range(3)
 MAX_INSTRUCTIONS = 20_000
+
+
+class OutOfRangeError(UnsupportedError):
+    """The kernels cannot give torch's result for these values, or torch would raise an error."""
+
+    def __init__(self) -> None:
+        super().__init__("an index, a large integer or a covariance matrix is out of range")
 
 
 class Program:
@@ -27,103 +45,108 @@ class Program:
     """
 
     def __init__(self, function: Callable[..., object], examples: Sequence[Tensor]) -> None:
-        examples = [example.clone(memory_format=torch.contiguous_format) for example in examples]
-        with Recorder() as recorder:
-            function(*examples)
-        self._shapes = [example.shape for example in examples]
-        # The slot and offset of each storage. Slot 0 is the program's own memory.
-        self._places = {_storage(example): (slot, 0) for slot, example in enumerate(examples, 1)}
-        operations = _needed(recorder.operations, set(self._places))
-        self._memory = self._allocate(operations)
+        given = [example.clone(memory_format=torch.contiguous_format) for example in examples]
+        try:
+            with Recorder(given) as recorder:
+                function(*given)
+        except Exception as error:  # If the fault is the function's own, it will come up again.
+            raise UnsupportedError(error) from error
+        self._draws = [draw.again for draw in recorder.draws]
+        given += [draw.out for draw in recorder.draws]
+        self._shapes = [tensor.shape for tensor in given]
+        # The slot and offset of each storage.
+        self._places = {storage_of(t): (slot, 0) for slot, t in enumerate(given, _FIRST_ARGUMENT)}
+        operations = simplified(recorder.operations, set(self._places))
+        written = {storage_of(operation.out) for operation in operations}
+        self._changes = [storage_of(tensor) in written for tensor in given]
+        self._constants = self._place_constants(operations, written)
+        self._scratch_size = self._place_results(operations)
         every = (row for operation in operations for row in self._instructions(operation))
         self._program = np.array([*itertools.islice(every, MAX_INSTRUCTIONS)], _INSTRUCTION)
-        if len(self._program) == MAX_INSTRUCTIONS:
-            raise UnsupportedError("too many instructions")
-        self._panel = torch.zeros((self._program["sizes"][:, 3].max() + 1) * _PANEL_COLUMNS)
+        require(len(self._program) < MAX_INSTRUCTIONS, "too many instructions")
+        depths = (op.inputs[0].shape[-1] for op in operations if op.name in _ON_MATRICES)
+        self._panel_size = (max(depths, default=0) + 1) * _PANEL_COLUMNS
 
     def __call__(self, tensors: Sequence[Tensor], steps: int, replicas: int) -> None:
-        """Each tensor has two more leading axes, of steps and replicas, which may broadcast."""
-        slots, kept = [(self._memory.data_ptr(), 0, 0)], []
-        for tensor, shape in zip(tensors, self._shapes, strict=True):
-            kept.append(tensor := tensor.float().expand(steps, replicas, *shape))
+        """Each tensor has two more leading axes, of steps and replicas, which may broadcast.
+
+        Several threads may call it at once.
+        """
+        tensors = [*tensors, *self._drawn(steps, replicas)]
+        scratch, panel = (
+            self._constants.new_empty(n) for n in (self._scratch_size, self._panel_size)
+        )
+        slots = [(scratch.data_ptr(), 0, 0), (self._constants.data_ptr(), 0, 0)]
+        floats = [_as_floats(tensor) for tensor in tensors]
+        for tensor, shape in zip(floats, self._shapes, strict=True):
+            tensor = tensor.expand(steps, replicas, *shape)
             assert tensor.is_cpu and tensor[0, 0].is_contiguous()  # noqa: PT018
             slots.append((tensor.data_ptr(), tensor.stride(0), tensor.stride(1)))
         table, program = np.array(slots, np.int64), self._program
-        kernels()(
-            program.ctypes.data,
-            len(program),
-            table.ctypes.data,
-            steps,
-            replicas,
-            self._panel.data_ptr(),
-        )
+        arrays = program.ctypes.data, len(program), table.ctypes.data, len(table)
+        if not kernels().run(*arrays, steps, replicas, panel.data_ptr()):
+            raise OutOfRangeError
+        for tensor, result, changes in zip(tensors, floats, self._changes, strict=True):
+            if changes and result is not tensor:
+                tensor.copy_(result)
 
-    def _allocate(self, operations: Sequence[Operation]) -> Tensor:
-        """Constants get places of their own. A result's place is used again after its last read."""
-        last_use = {_storage(t): i for i, op in enumerate(operations) for t in (op.out, *op.inputs)}
+    def _drawn(self, steps: int, replicas: int) -> list[Tensor]:
+        """What the step takes from torch's generator, drawn in the order that it would be."""
+        shapes = self._shapes[len(self._shapes) - len(self._draws) :]
+        blocks = [self._constants.new_empty(steps * replicas, *shape) for shape in shapes]
+        for places in zip(*(block.unbind() for block in blocks), strict=True):
+            for place, again in zip(places, self._draws, strict=True):
+                place.copy_(again())
+        return [block.unflatten(0, (steps, replicas)) for block in blocks]
+
+    def _place_constants(self, operations: Sequence[Operation], written: set[int]) -> Tensor:
+        pieces, end = [torch.zeros(0, dtype=torch.float32)], 0
+        for tensor in (tensor for operation in operations for tensor in operation.inputs):
+            if (storage := storage_of(tensor)) not in written and storage not in self._places:
+                self._places[storage] = _CONSTANTS, end
+                pieces.append(_as_floats(whole_of(tensor)))
+                end += len(pieces[-1])
+        return torch.cat(pieces)
+
+    def _place_results(self, operations: Sequence[Operation]) -> int:
+        """A place is used again after its last read, while it is still in the cache."""
+        last_use = {storage_of(t): op for op in operations for t in (op.out, *op.inputs)}
         free: dict[int, list[int]] = defaultdict(list)
-        releases, constants, end = defaultdict(list), [], 0
-        for index, operation in enumerate(operations):
-            for tensor in (*operation.inputs, operation.out):
-                if (storage := _storage(tensor)) in self._places:
-                    continue
-                whole = _whole(tensor)
-                size, is_result = (
-                    (len(whole) // _ALIGNMENT + 2) * _ALIGNMENT,
-                    tensor is operation.out,
-                )
-                offset = (
-                    free[size].pop() if is_result and free[size] else (end := end + size) - size
-                )
-                self._places[storage] = 0, offset
-                if is_result:
-                    releases[last_use[storage]].append((size, offset))
-                elif any(_storage(later.out) == storage for later in operations[index:]):
-                    raise UnsupportedError("it changes a tensor that it was not given")
-                else:
-                    constants.append((offset, whole))
-            for size, offset in releases.pop(index, ()):
+        releases, end = defaultdict(list), 0
+        for operation in operations:
+            if (storage := storage_of(operation.out)) not in self._places:
+                size = (len(whole_of(operation.out)) // _ALIGNMENT + 2) * _ALIGNMENT
+                offset = free[size].pop() if free[size] else (end := end + size) - size
+                self._places[storage] = _SCRATCH, offset
+                releases[id(last_use[storage])].append((size, offset))
+            for size, offset in releases.pop(id(operation), ()):
                 free[size].append(offset)
-        memory = torch.zeros(end)
-        for offset, values in constants:
-            memory[offset : offset + len(values)] = values
-        return memory
+        return end
 
     def _instructions(self, operation: Operation) -> Iterator[tuple[object, ...]]:
-        name, out, inputs, k = operation
-        if name == "product":
-            if self._places[_storage(out)][0] or out.numel() != len(_whole(out)):
-                raise UnsupportedError("a product in place")
-            tensors, depth = [out, *inputs[:2], inputs[2].expand(out.shape)], inputs[0].shape[1]
+        name, out, inputs, k, (depth, leap) = operation
+        if name in _ON_MATRICES:
+            tensors = [out, *(t.expand(*out.shape[:-2], -1, -1) for t in inputs[:2])]
+            tensors += [bias.expand(out.shape) for bias in inputs[2:]]
             sizes, strides = list(out.shape), [list(tensor.stride()) for tensor in tensors]
+            depth = inputs[0].shape[-1]
         else:
-            tensors, depth = list(torch.broadcast_tensors(out, *inputs)), 0
+            tensors = list(torch.broadcast_tensors(out, *inputs))
             sizes, strides = _merged_axes(tensors)
         for outer in np.ndindex(*sizes[:-2]):
             operands = [(0, 0, 0, 0)] * 4
             for place, (tensor, own) in enumerate(zip(tensors, strides, strict=True)):
-                slot, offset = self._places[_storage(tensor)]
+                slot, offset = self._places[storage_of(tensor)]
                 offset += int(tensor.storage_offset()) + sum(map(int.__mul__, outer, own))
                 operands[place] = slot, offset, own[-2], own[-1]
-            yield (_KINDS.index(name), *sizes[-2:], depth, len(inputs)), k, operands
+            yield (_KINDS.index(name), *sizes[-2:], depth, leap, len(inputs)), k, operands
 
 
-def _storage(tensor: Tensor) -> int:
-    """The recorded operations keep every tensor alive, so no two storages share this."""
-    return tensor.untyped_storage()._cdata
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(0).set_(tensor.untyped_storage())
-
-
-def _needed(operations: Sequence[Operation], wanted: set[int]) -> list[Operation]:
-    needed = []
-    for operation in reversed(operations):
-        if _storage(operation.out) in wanted and all(t.numel() for t in operation.inputs):
-            wanted.update(map(_storage, operation.inputs))
-            needed.append(operation)
-    return needed[::-1]
+def _as_floats(tensor: Tensor) -> Tensor:
+    floats = tensor.float()
+    if not tensor.is_floating_point() and (floats.abs() >= EXACT_INTEGERS).any():
+        raise OutOfRangeError
+    return floats
 
 
 def _merged_axes(tensors: Sequence[Tensor]) -> tuple[list[int], list[list[int]]]:

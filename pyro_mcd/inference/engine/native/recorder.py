@@ -1,41 +1,57 @@
-"""Watching one step, and writing down the tensor operations that it makes."""
+"""Watching one step, and writing down the tensor operations that it makes.
+
+Only what tests/inference/test_operations.py holds to torch is written down. The rest is refused.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 
-from pyro_mcd.inference.engine.native.formulas import FORMULAS
+from pyro_mcd.inference.engine.native.formulas import EXACT, FORMULAS, PREDICATES
+from pyro_mcd.inference.engine.native.rewrites import REWRITES, require
 
-# Their results depend on no tensor's values.
-_FACTORIES = {"arange", "full", "ones", "scalar_tensor", "zeros"}
-_FACTORIES |= {"full_like", "new_full", "new_ones", "new_zeros", "ones_like", "zeros_like"}
-# Beyond this, a product by a one-hot matrix costs more than Python does.
-_MOST_GROUPS = 256
-
-
-class UnsupportedError(Exception):
-    """The step makes an operation that has no kernel."""
+# The kernels hold every value as a float32, which has all the integers below this size.
+EXACT_INTEGERS = 2**24
+_TYPES = torch.float32, torch.bool, torch.int32, torch.int64
+# A view needs no operation: its strides say it all.
+_VIEWS = {"alias", "as_strided", "detach", "diagonal", "expand", "permute", "select", "slice"}
+_VIEWS |= {"split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unfold"}
+_VIEWS |= {"unsafe_split", "unsqueeze", "view", "_unsafe_view", "_reshape_alias"}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class Operation(NamedTuple):
-    """`name` is a formula, "sum", "amax" or "product". The tensors of the first three broadcast."""
+    """One kernel or formula. `along` has the size and stride of the axis that an index picks on."""
 
     name: str
     out: Tensor
     inputs: Sequence[Tensor]
     k: float = 1.0
+    along: tuple[int, int] = (0, 0)
+
+
+class Draw(NamedTuple):
+    """A tensor that torch's generator filled, and how to draw another."""
+
+    out: Tensor
+    again: Callable[[], Tensor]
 
 
 class Recorder(TorchDispatchMode):
-    """It sees below Pyro and autograd. A view needs no operation: its strides say it all."""
+    """It sees below Pyro and autograd. What does not depend on the `given` tensors is constant."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Iterable[Tensor]) -> None:
         super().__init__()
         self.operations: list[Operation] = []
+        self.draws: list[Draw] = []
+        self._varying = set(map(storage_of, given))
+        self._made: dict[int, Tensor] = {}  # The constants that the step itself has made.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -44,168 +60,212 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        if name in _REWRITES and (out := self._rewritten(name, args, kwargs)) is not None:
-            return out
+        whole_name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        name = whole_name.removesuffix("_")
+        require(func.namespace == "aten" and "out" not in kwargs, whole_name)
+        if name in _VIEWS and func is not torch.ops.aten.view.dtype:
+            return func(*args, **kwargs)
+        if name not in _KNOWN and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if name != whole_name:
+            return self._in_place(func, name, args, kwargs)
+        reads_shape_only = name.endswith("_like") or name.startswith("new_")
+        varies = any(map(self._varies, _tensors(args[reads_shape_only:], kwargs)))
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            require(not varies, name)
+            return self._drawn(partial(func, *args, **kwargs))
+        require(name in _KNOWN if varies else not func._schema.is_mutable, name)
         out = func(*args, **kwargs)
-        if not (func.is_view or name == "_unsafe_view"):
-            for kind, result, inputs, k in _operations(name.removesuffix("_"), out, args, kwargs):
-                plain = [tensor.detach() for tensor in inputs]
-                self.operations.append(Operation(kind, result.detach(), plain, k))
+        if not varies:
+            if name == "lift_fresh" or not func.is_view:
+                self._made |= {storage_of(tensor): tensor for tensor in _tensors(out)}
+            return out
+        casts = name in ("_to_copy", "copy") and out.dtype == torch.float32
+        require(all(t.dtype in _TYPES for t in _tensors(out, () if casts else args)), name)
+        if name in REWRITES:
+            with self:
+                if (rewritten := REWRITES[name](*args, **kwargs)) is not NotImplemented:
+                    return tree_map(_laid_out_as, out, rewritten)
+        self._record(KERNELS.get(name, partial(_formula, name))(out, *args, **kwargs))
         return out
 
-    def _rewritten(self, name: str, args: Any, kwargs: Mapping[str, Any]) -> Tensor | None:
-        with self:
-            return _REWRITES[name](*args, **kwargs)
+    def _in_place(self, func: Any, name: str, args: Any, kwargs: Mapping[str, Any]) -> Tensor:
+        """As a new result, which is then copied. `Program` saves the copy where it can."""
+        target, *others = args
+        require(isinstance(target, Tensor) and torch.Tag.inplace_view not in func.tags, name)
+        self._thaw(target)
+        if name == "copy":
+            result = others[0]
+            if storage_of(result) == storage_of(target):
+                with self:
+                    result = result.clone()
+        elif torch.Tag.nondeterministic_seeded in func.tags:
+            require(not any(map(self._varies, _tensors(others, kwargs))), name)
+            require(target.is_contiguous(), name)
+            result = self._drawn(partial(func, target.clone(), *others, **kwargs))
+        else:
+            func(target.clone(), *others, **kwargs)  # For torch's own errors.
+            with self:
+                result = getattr(torch.ops.aten, name)(*args, **kwargs)
+        require(target.dtype == torch.float32 or {target.dtype, result.dtype} <= {*_TYPES}, name)
+        self._record(_cast(target, result))
+        return target.copy_(result)
+
+    def _varies(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._varying and tensor.numel() > 0
+
+    def _thaw(self, target: Tensor) -> None:
+        """A constant that is about to change has to be made afresh in every step."""
+        if (storage := storage_of(target)) in self._varying:
+            return
+        require(storage in self._made, "a change to a tensor that outlives the step")
+        reads = (storage in map(storage_of, op.inputs) for op in self.operations)
+        first = next((at for at, read in enumerate(reads) if read), len(self.operations))
+        whole = whole_of(target)
+        self.operations.insert(first, Operation("copy", whole, [whole.clone()]))
+        self._varying.add(storage)
+
+    def _drawn(self, again: Callable[[], Tensor]) -> Tensor:
+        out = again().clone()
+        require(out.dtype == torch.float32 and out.is_contiguous(), "a draw of this type")
+        self.draws.append(Draw(out, again))
+        self._varying.add(storage_of(out))
+        return out
+
+    def _record(self, operations: Iterable[Operation]) -> None:
+        for operation in operations:
+            out, inputs = operation.out.detach(), [tensor.detach() for tensor in operation.inputs]
+            self.operations.append(operation._replace(out=out, inputs=inputs))
+            self._varying.add(storage_of(out))
 
 
-def _operations(name: str, out: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Operation]:
-    if not isinstance(out, Tensor) or out.dtype not in (torch.float32, torch.bool, torch.int64):
-        raise UnsupportedError(name)
-    if name in _FACTORIES:
-        return [Operation("copy", out, [out.clone()])]
-    if out.dtype == torch.int64:  # Integers are held as floats, and only compared.
-        if name == "_to_copy" and out.abs().max() < 2**24:
-            return [Operation("trunc", out, [args[0]])]
-        raise UnsupportedError(name)
-    if name == "clone" or (name in ("copy", "_to_copy") and out.is_floating_point()):
-        return [Operation("copy", out, [args[name == "copy"]])]
-    if name in ("cat", "stack"):
-        pieces, axis = args[0], args[1] if args[1:] else 0
-        sizes = [1 if name == "stack" else piece.shape[axis] for piece in pieces]
-        places = zip(out.split(sizes, axis), pieces, strict=True)
-        return [Operation("copy", place, [piece.view(place.shape)]) for place, piece in places]
-    if name in ("sum", "amax"):
-        source = args[0]
-        axes = {axis % source.dim() for axis in (args[1] if args[1:] and source.dim() else ())}
-        shape = [n if axes and axis not in axes else 1 for axis, n in enumerate(source.shape)]
-        start = _tensor(0.0 if name == "sum" else -math.inf)
-        return [Operation("copy", out, [start]), Operation(name, out.view(shape), [source])]
-    if name == "mm":
-        return [Operation("product", out, [*args, _tensor(0.0)])]
-    if name == "addmm" and args[0].dim() == 1 and not kwargs:
-        return [Operation("product", out, [*args[1:], args[0]])]
-    if name not in FORMULAS or not set(kwargs) <= {"alpha", "value"}:
-        raise UnsupportedError(name)
-    k = kwargs.get("alpha", kwargs.get("value", 1))
+def storage_of(tensor: Tensor) -> int:
+    """The recorder keeps every tensor alive, so no two storages share this."""
+    return tensor.untyped_storage()._cdata
+
+
+def whole_of(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(0).set_(tensor.untyped_storage())
+
+
+def _tensors(*trees: Any) -> list[Tensor]:
+    tensors = [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+    plain = (t.is_cpu and t.layout == torch.strided and not t._is_zerotensor() for t in tensors)
+    require(all(plain), "a tensor that is not plain memory")
+    return tensors
+
+
+def _laid_out_as(torchs: Tensor | None, rewritten: Tensor | None) -> Tensor | None:
+    if torchs is None or rewritten is None:
+        return torchs
+    require(rewritten.shape == torchs.shape, "a rewrite that changes the shape")
+    if (rewritten.dtype, rewritten.stride()) == (torchs.dtype, torchs.stride()):
+        return rewritten
+    return torch.zeros_like(torchs).copy_(rewritten)
+
+
+def _operand(value: Any) -> Tensor:
+    require(isinstance(value, Tensor | int | float), "an option of an elementwise operation")
+    if isinstance(value, Tensor):
+        return value
+    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+
+
+def _cast(out: Tensor, source: Tensor, **_: Any) -> list[Operation]:
+    if out.dtype == torch.bool:
+        return [Operation("ne", out, [source, _operand(0)])]
+    return [Operation("copy" if out.is_floating_point() else "integer", out, [source])]
+
+
+def _formula(name: str, out: Tensor, *args: Any, **kwargs: Any) -> list[Operation]:
+    k = kwargs.pop("alpha", kwargs.pop("value", 1))
     if name in ("add", "sub", "rsub") and args[2:]:
-        *args, k = args
-    return [Operation(name, out, [_tensor(arg) for arg in args], k)]
+        args, k = args[:2], args[2]
+    require(name in FORMULAS and not kwargs, name)
+    operation = Operation(name, out, [_operand(arg) for arg in args], k)
+    if out.is_floating_point() or name in PREDICATES:
+        return [operation]
+    require(name in EXACT and k == 1, name)
+    return [operation, *_cast(out, out)]
 
 
-def _tensor(value: Any) -> Tensor:
-    return value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float32)
+def _cat(out: Tensor, pieces: Sequence[Tensor], axis: int = 0) -> list[Operation]:
+    pieces = [piece for piece in pieces if piece.numel()]
+    places = out.split([piece.shape[axis] for piece in pieces], axis)
+    return [op for pair in zip(places, pieces, strict=True) for op in _cast(*pair)]
 
 
-def _power(base: Any, exponent: Any) -> Tensor | None:
-    if isinstance(exponent, Tensor) or exponent not in (1, 2):
-        return None
-    return base.view_as(base) if exponent == 1 else base * base
+def _reduction(
+    name: str, start: float, out: Tensor, source: Tensor, axes: Any = None, *_: Any, **__: Any
+) -> list[Operation]:
+    # Other sums of integers could pass through inexact values.
+    counts = (source.dtype, out.dtype) == (torch.bool, torch.int64) and source.numel() < 2**24
+    require(out.is_floating_point() or counts or name == "amax", name)
+    gone = {axis % max(1, source.dim()) for axis in axes or range(source.dim())}
+    shape = [1 if axis in gone else size for axis, size in enumerate(source.shape)]
+    return [Operation("copy", out, [_operand(start)]), Operation(name, out.view(shape), [source])]
 
 
-def _picked(source: Tensor, axis: int, index: Tensor) -> Tensor:
-    if axis % source.dim() != source.dim() - 1 or index.shape != (*source.shape[:-1], 1):
-        raise UnsupportedError("gather")
-    return index == torch.arange(source.shape[-1])
+def _product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> list[Operation]:
+    require(out.is_floating_point() and out.is_contiguous() and a.numel() > 0, "this product")
+    return [Operation("product", out, [a, b, _operand(0) if bias is None else bias])]
 
 
-def _one_hot(source: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    """For `source[index]`, as when each row takes its group's effect: a product by this matrix."""
-    (index, *others), groups = indices, len(source)
-    if (
-        others
-        or index is None
-        or index.dtype != torch.int64
-        or index.dim() != 1
-        or groups > _MOST_GROUPS
-    ):
-        raise UnsupportedError("index")
-    column = index[:, None]
-    picked = (column == torch.arange(groups)).bitwise_or(column == torch.arange(-groups, 0))
-    return torch.where(picked, torch.ones(()), torch.zeros(()))
+def _from_start(tensor: Tensor, axis: int, index: Tensor) -> tuple[Tensor, tuple[int, int]]:
+    """The entry at place 0 of `axis` for each index, and the size and stride of that axis."""
+    require(tensor.dim() == index.dim() > 0, "an index into a single number")
+    strides = list(tensor.stride())
+    stride, strides[axis] = strides[axis], 0
+    return tensor.as_strided(index.shape, strides), (tensor.shape[axis], stride)
 
 
-def _as_matrix(a: Tensor) -> Tensor:
-    """Not by `reshape`, which at this level would pass for a view even where it copies."""
-    return a.clone(memory_format=torch.contiguous_format).view(len(a), -1)
+def _gather(out: Tensor, source: Tensor, axis: int, index: Tensor, **_: Any) -> list[Operation]:
+    starts, along = _from_start(source, axis, index)
+    return [Operation("gather", out, [starts, index], along=along)]
 
 
-def _indexed(source: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    return _one_hot(source, indices).mm(_as_matrix(source)).view(-1, *source.shape[1:])
+def _scatter_add(out: Tensor, a: Tensor, axis: int, index: Tensor, b: Tensor) -> list[Operation]:
+    require(out.is_floating_point(), "a scatter of integers")
+    (starts, along), values = _from_start(out, axis, index), b.as_strided(index.shape, b.stride())
+    return [*_cast(out, a), Operation("scatter", starts, [values, index], along=along)]
 
 
-def _added_at(
-    source: Tensor,
-    indices: Sequence[Tensor | None],
-    values: Tensor,
-    accumulate: bool = False,
-    *_: Any,
-) -> Tensor:
-    picks = _one_hot(source, indices)
-    if not accumulate or values.shape != (len(picks), *source.shape[1:]):
-        raise UnsupportedError("index_put")
-    return source + picks.t().mm(_as_matrix(values)).view(source.shape)
+def _cholesky(outs: Sequence[Tensor], a: Tensor, **options: bool) -> list[Operation]:
+    """The kernel reports a failure itself, so torch's own code for that stays zero."""
+    factor, failure = outs
+    require(not (options.get("upper") or failure.any()), "this factorisation")
+    return [Operation("cholesky", factor, [a])]
 
 
-def _placed(gradient: Tensor, shape: Sequence[int], view: Any, *place: int) -> Tensor:
-    """The backward pass of a view of part of a tensor."""
-    whole = gradient.new_zeros(shape)
-    view(whole, *place).copy_(gradient)
-    return whole
+def _solve(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    *,
+    upper: bool,
+    left: bool = True,
+    unitriangular: bool = False,
+) -> list[Operation]:
+    require(not unitriangular, "a unit diagonal")
+    views = [out, a, b] if left else [out.mT, a.mT, b.mT]
+    return [Operation("solve", views[0], views[1:], k=upper == left)]
 
 
-def _logsumexp(source: Tensor, axes: list[int], keepdim: bool = False) -> Tensor:
-    top = source.amax(axes, keepdim=True)
-    total = (source - top).exp().sum(axes, keepdim=True).log() + top
-    return total if keepdim else total.squeeze(tuple(axes))
-
-
-def _softplus(a: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
-    return torch.where(
-        beta * a > threshold, a, (beta * a).clamp_max(threshold).exp().log1p() / beta
-    )
-
-
-def _times_log(a: Tensor, log: Tensor) -> Tensor:
-    return (a * log).masked_fill(a == 0, 0)
-
-
-def _cross_entropy(
-    logits: Tensor, y: Tensor, weight: Any = None, positive: Any = None, reduction: int = 1
-) -> Tensor | None:
-    plain = weight is None and positive is None and not reduction
-    return _softplus(logits) - y * logits if plain else None
-
-
-def _clamp(a: Tensor, low: Any = None, high: Any = None) -> Tensor:
-    a = a if low is None else a.clamp_min(low)
-    return a if high is None else a.clamp_max(high)
-
-
-# Operations in terms of others. One that returns None is left as it is.
-_REWRITES: dict[str, Callable[..., Any]] = {
-    "pow": _power,
-    "clamp": _clamp,
-    "reciprocal": lambda a: torch.ones(()) / a,
-    "rsqrt": lambda a: a**-0.5,
-    "logsumexp": _logsumexp,
-    "softplus": _softplus,
-    "softplus_backward": lambda gradient, a, beta, threshold: gradient * (beta * a).sigmoid(),
-    "binary_cross_entropy_with_logits": _cross_entropy,
-    "xlogy": lambda a, b: _times_log(a, b.log()),
-    "special_xlog1py": lambda a, b: _times_log(a, b.log1p()),
-    "special_entr": lambda a: -_times_log(a, a.log()),
-    "linalg_vector_norm": lambda a, order=2, axes=None, keepdim=False: (
-        (a * a).sum(axes, keepdim).sqrt() if order == 2 else None
-    ),
-    "sgn": lambda a: torch.zeros_like(a).masked_fill(a > 0, 1).masked_fill(a < 0, -1),
-    "mv": lambda a, b: a.mm(b[:, None])[:, 0],
-    "log_sigmoid_forward": lambda a: (-_softplus(-a), torch.zeros_like(a)),
-    "log_sigmoid_backward": lambda gradient, a, _: gradient * (-a).sigmoid(),
-    "index": _indexed,
-    "index_put": _added_at,
-    "select_backward": lambda g, shape, *place: _placed(g, shape, torch.select, *place),
-    "slice_backward": lambda g, shape, *place: _placed(g, shape, torch.ops.aten.slice, *place),
-    "gather": lambda a, axis, index: torch.where(_picked(a, axis, index), a, 0.0).sum(-1, True),
-    "scatter_add": lambda a, axis, index, b: a + torch.where(_picked(a, axis, index), b, 0.0),
+# Each takes an operation's result, followed by its arguments.
+KERNELS: dict[str, Callable[..., list[Operation]]] = {
+    "clone": _cast,
+    "_to_copy": _cast,
+    "copy": lambda out, _, source, *__: _cast(out, source),
+    "cat": _cat,
+    "sum": partial(_reduction, "sum", 0.0),
+    "amax": partial(_reduction, "amax", -math.inf),
+    "mm": _product,
+    "bmm": _product,
+    "addmm": lambda out, bias, a, b: _product(out, a, b, bias),
+    "gather": _gather,
+    "scatter_add": _scatter_add,
+    "linalg_cholesky_ex": _cholesky,
+    "linalg_solve_triangular": _solve,
 }
+_KNOWN = {*FORMULAS, *KERNELS, *REWRITES}
