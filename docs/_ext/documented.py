@@ -6,10 +6,7 @@ import pkgutil
 import pyro_mcd
 
 # Classes that have no public name, but that a public method returns.
-RETURNED = (
-    "pyro_mcd.predictive.dense_prediction.DensePrediction",
-    "pyro_mcd.posterior.conformal.Conformal",
-)
+RETURNED = ("pyro_mcd.posterior.conformal.Conformal",)
 NAMES = (*(f"pyro_mcd.{name}" for name in pyro_mcd.__all__), *RETURNED)
 # Only the library calls their constructors.
 NOT_CONSTRUCTED = ("pyro_mcd.Posterior", "pyro_mcd.Prediction", "pyro_mcd.Comparison", *RETURNED)

@@ -20,6 +20,7 @@ class Fisher:
 
     It is the information in the distribution's mean, logits or rate. A noise level that the network
     gives is taken as known. Other distributions use all the outputs, and their scores are sampled.
+    Only the target's `observed` elements inform.
 
     Attributes:
         directions: how many columns R has.
@@ -27,10 +28,19 @@ class Fisher:
     """
 
     @torch.enable_grad()
-    def __init__(self, likelihood: Likelihood, output: Tensor) -> None:
+    def __init__(
+        self, likelihood: Likelihood, output: Tensor, observed: Tensor | None = None
+    ) -> None:
         self._output = output.detach().double().requires_grad_()
-        closed_form = _closed_form(likelihood(self._output))
-        self._parameter, self._root = closed_form or (self._output, self._sampled(likelihood))
+        known = (
+            torch.ones(len(output), 1) if observed is None else observed.reshape(len(output), -1)
+        )
+        known = known.to(self._output)
+        if closed_form := _closed_form(likelihood(self._output)):
+            self._parameter, root = closed_form
+            self._root: Root = lambda vectors: root(vectors) * known
+        else:
+            self._parameter, self._root = self._output, self._sampled(likelihood, known)
         self.directions = self._parameter.shape[-1]
         probe = torch.randn(self._parameter.shape, dtype=torch.float64)
         self.informed = self._pulled_back(probe.to(output.device)).ne(0).any(0)
@@ -42,14 +52,13 @@ class Fisher:
     def _pulled_back(self, vectors: Tensor) -> Tensor:
         return torch.autograd.grad(self._parameter, self._output, vectors, retain_graph=True)[0]
 
-    def _sampled(self, likelihood: Likelihood) -> Root:
-        roots = []
-        for block in self._output.detach().split(max(1, 500 // self._output.shape[-1])):
+    def _sampled(self, likelihood: Likelihood, known: Tensor) -> Root:
+        roots, size = [], max(1, 500 // self._output.shape[-1])
+        for block, mask in zip(self._output.detach().split(size), known.split(size), strict=True):
             outputs = block.expand(SCORE_SAMPLES, *block.shape).clone().requires_grad_()
             observation = likelihood(outputs)
-            (scores,) = torch.autograd.grad(
-                observation.log_prob(observation.sample()).sum(), outputs
-            )
+            terms = observation.log_prob(observation.sample()).reshape(*outputs.shape[:2], -1)
+            (scores,) = torch.autograd.grad((terms * mask).sum(), outputs)
             values, vectors = torch.linalg.eigh(torch.einsum("sri,srj->rij", scores, scores))
             roots.append(vectors * (values.clamp_min(0) / SCORE_SAMPLES).sqrt().unsqueeze(-2))
         root = torch.cat(roots)

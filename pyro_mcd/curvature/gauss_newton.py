@@ -12,14 +12,13 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.curvature.fisher import Fisher
 from pyro_mcd.curvature.jacobian import Jacobian
 from pyro_mcd.curvature.structure import MAX_RANK, affordable_rank, choose_structure
-from pyro_mcd.models.batch import Batch, blocks, count_examples, take
+from pyro_mcd.data.dataset import Examples
+from pyro_mcd.models.batch import take
+from pyro_mcd.models.layout import is_observed
 
 # How many squared gradients, at least, estimate the diagonal.
 DIAGONAL_TERMS = 256
 GRAM_BLOCK = 192
-
-# Rows, and how many times each counts unless that is once.
-Weighted = tuple[Batch, Tensor | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +54,7 @@ class Spectrum:
 
 def gauss_newton(
     jacobian: Jacobian,
-    batches: Iterable[Weighted],
+    batches: Iterable[Examples],
     rows: int,
     structure: bool | str,
     units: Tensor,
@@ -66,7 +65,7 @@ def gauss_newton(
     weights = len(units)
     with seeded(seed, units.device), jacobian.differentiating():
         first = next(batches := iter(batches))
-        example = jacobian.prepared(take(first[0], slice(2)))
+        example = jacobian.prepared(take(first.x, slice(2)))
         fisher = Fisher(jacobian.model.likelihood, jacobian.outputs(example))
         observations = rows * fisher.directions
         structure = choose_structure(structure, observations, weights)
@@ -93,7 +92,7 @@ def gauss_newton(
 
 
 def _root_rows(
-    jacobian: Jacobian, batches: Iterable[Weighted], passes: int, group: int, informed: Tensor
+    jacobian: Jacobian, batches: Iterable[Examples], passes: int, group: int, informed: Tensor
 ) -> Iterator[Tensor]:
     """Blocks of rows b with E[Σ b bᵀ] = G. It adds the outputs that it meets to `informed`.
 
@@ -101,20 +100,19 @@ def _root_rows(
     With one example and one direction the signs cancel, and the sum is G itself.
     """
     at_once = 0
-    for batch, weights in batches:
+    for batch in batches:
         if not at_once:
-            at_once = jacobian.examples_at_once(jacobian.prepared(take(batch, slice(2))))
+            at_once = jacobian.examples_at_once(jacobian.prepared(take(batch.x, slice(2))))
             group = min(group, at_once)
             at_once = group * min(at_once // group, jacobian.gradients_at_once)
-        for number, x in enumerate(map(jacobian.prepared, blocks(batch, at_once))):
-            fisher, count = (
-                Fisher(jacobian.model.likelihood, jacobian.outputs(x)),
-                count_examples(x),
-            )
+        for start in range(0, len(batch.y), at_once):
+            rows, y, weights = batch.take(slice(start, start + at_once))
+            x, count = jacobian.prepared(rows), len(y)
+            fisher = Fisher(jacobian.model.likelihood, jacobian.outputs(x), is_observed(y))
             informed |= fisher.informed
             signs = 2.0 * torch.randint(2, (count, fisher.directions)) - 1
             if weights is not None:
-                signs = signs * weights[number * at_once :][:count, None].cpu().sqrt()
+                signs = signs * weights[:, None].cpu().sqrt()
             for turn in range(passes):
                 vectors = fisher.root_times(signs * (torch.arange(signs.shape[1]) % passes == turn))
                 sites = jacobian.backward(x, vectors, min(group, count))

@@ -57,8 +57,10 @@ def in_fitted_order(name: str, values: Any, fitted: Sequence[str] | None) -> Any
     return values.iloc[:, [given.index(column) for column in fitted]]
 
 
-def as_numbers(name: str, array: Array, columns: Sequence[str] | None) -> Array:
-    """Finite float32 or float64 values, or an error that points at the first that is not."""
+def as_numbers(
+    name: str, array: Array, columns: Sequence[str] | None, *, may_lack: bool = False
+) -> Array:
+    """Finite floats, and NaN if it `may_lack` some, or an error that points at the first other."""
     if array.dtype.kind in "mMc":
         raise ValueError(f"{name} must hold real numbers, got {array.dtype}")
     numbers = array
@@ -68,7 +70,7 @@ def as_numbers(name: str, array: Array, columns: Sequence[str] | None) -> Array:
         numbers = flat.to_numpy(dtype=np.float64, na_value=np.nan).reshape(array.shape)
     elif array.dtype != np.float32:
         numbers = array.astype(np.float64, copy=False)
-    finite = np.isfinite(numbers)
+    finite = np.isfinite(numbers) | pd.isna(array) if may_lack else np.isfinite(numbers)
     if not finite.all():
         place = tuple(map(int, np.unravel_index(finite.argmin(), finite.shape)))
         where = f"row {place[0]}"

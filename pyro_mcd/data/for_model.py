@@ -10,21 +10,17 @@ import torch
 from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd.data.arrays import as_array, check_same_rows, index_of
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.inputs import ArrayInputs
-from pyro_mcd.data.pairing import split_off, without_target
+from pyro_mcd.data.pairing import known_targets, split_off, without_target
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.data.reading import read_rows
 from pyro_mcd.data.targets import Targets, holds_labels
-from pyro_mcd.models.batch import count_examples, to_device
-from pyro_mcd.models.hand_written.checks import (
-    MisfitError,
-    checked,
-    explained,
-    first_run,
-    kind_of_target,
-)
+from pyro_mcd.likelihoods.base import Kind
+from pyro_mcd.models.batch import count_examples, take, to_device
+from pyro_mcd.models.hand_written.checks import MisfitError, checked, explained, tried_out
 from pyro_mcd.models.hand_written.model import CallSignature, HandWritten
 
 
@@ -42,68 +38,69 @@ def dataset_for(
     x, y = split_off(x, y)
     x, errors = without_target(x, y), []
     array, device = as_array("y", y), device or torch.device("cpu")
-    labels = (
-        Targets.of(y, "class" if array[:1].size == 1 else "binary") if holds_labels(y) else None
-    )
-    numbers = labels.encode(y).double() if labels else Targets.of(y, "real").encode(y)
+    with collected_notices():  # Reading the rows says it again.
+        known, kept = known_targets(y)
+    kind: Kind = "class" if array[:1].size == 1 else "binary"
+    labels = Targets.of(known, kind) if holds_labels(y) else None
+    numbers = (labels or Targets.of(known, "real")).encode(known).double().to(device)
     for inputs in ArrayInputs.candidates(x):
         rows = inputs.encode(x)
         check_same_rows(y, count_examples(rows), index_of(x))
+        rows = to_device(rows if kept is None else take(rows, kept), device)
+        signature = CallSignature(inputs.flat, array.ndim == 1)
         try:
-            model = first_run(
-                function,
-                to_device(rows, device),
-                numbers.to(device),
-                CallSignature(inputs.flat, array.ndim == 1),
-                trained=trained,
-            )
+            model = tried_out(function, rows, numbers, signature, trained=trained)
         except MisfitError as error:
             errors.append(error)
             continue
-        return Dataset.of(x, y, form=(inputs, _targets(y, labels, model)))
+        if kept is not None:
+            _check_nothing_is_lost(model)
+        return read_rows(x, y, encoders=(inputs, _targets(known, labels, model)))
     raise errors[-1]
 
 
-def _targets(y: Any, labels: Targets | None, model: HandWritten) -> Targets:
-    kind, count = kind_of_target(model)
-    if not count and labels:
+def _check_nothing_is_lost(model: HandWritten) -> None:
+    """A row with no target is set aside, with all its terms."""
+    with suppress(MisfitError), explained(""):  # The fuller checks say what is wrong.
+        model.find_row_terms()
+    if others := sorted(model.row_axes.keys() - {model.signature.observed}):
         raise ValueError(
-            f"y holds labels, but the site {model.signature.observed!r} observes numbers"
+            f"y is missing in some rows, which still have the terms {others}. To keep those, give "
+            "such rows any number as y, and hide it by poutine.mask."
         )
-    targets = Targets.of(y, "real")
+
+
+def _targets(y: Any, labels: Targets | None, model: HandWritten) -> Targets:
+    kind, count = model.kind, model.class_count
+    if not count and labels:
+        name = model.signature.observed
+        raise ValueError(f"y holds labels, but the site {name!r} observes numbers")
+    targets = replace(Targets.of(y, "real"), kind=kind, as_given=labels is None)
     if not count:
-        return replace(targets, kind=kind)
+        return targets
     # Numbers are the distribution's own classes, so they are never renumbered.
     classes: Any = np.arange(count)
     if labels is not None:
         classes = labels.widened(y, count).classes
         if len(classes) != count:
             raise ValueError(f"y has {len(classes)} classes, but the model has {count}")
-    columns = count if kind == "class" else targets.columns
-    return replace(targets, kind=kind, columns=columns, classes=classes)
+    return replace(targets, columns=count if kind == "class" else targets.columns, classes=classes)
 
 
 def problem_for(
     function: Callable[..., Any], data: Dataset, device: torch.device, *, trained: bool = False
 ) -> Problem:
-    """With nothing standardised."""
     x, y, targets = to_device(data.x, device), data.y.to(device), data.targets
-    signature = CallSignature(
-        isinstance(data.inputs, ArrayInputs) and data.inputs.flat, targets.flat
-    )
-    model = first_run(function, x, y, signature, trained=trained)
-    if (kind := kind_of_target(model)[0]) != targets.kind:
+    flat_x = isinstance(data.inputs, ArrayInputs) and data.inputs.flat
+    model = tried_out(function, x, y, CallSignature(flat_x, targets.flat), trained=trained)
+    if model.kind != targets.kind:
         raise ValueError(
-            f"the models treat y in different ways ({kind}, {targets.kind}), so their log "
+            f"the models treat y in different ways ({model.kind}, {targets.kind}), so their log "
             "densities cannot be compared"
         )
+    model.masks_missing = data.has_gaps
     model = checked(model, x, y)
     # A size such as `x.max() + 1` may be right for all the rows tried so far, and not for new ones.
     with suppress(MisfitError), explained(""), seeded(0, device):
-        model.observation(model.typical_values(), data.inputs.example())
-    return problem_with(model, data)
-
-
-def problem_with(model: HandWritten, data: Dataset) -> Problem:
-    like = torch.empty(0, dtype=model.dtype, device=model.device)
-    return replace(Problem.of(data, (None, Scaling.unchanged()), like), hand_written=model)
+        model.run(model.typical_values(), to_device(data.inputs.example(), device))
+    return Problem.for_model(data, model)

@@ -38,14 +38,16 @@ def ordinary_span(values: Array) -> tuple[float, float]:
 
 
 def _of_column(place: int, values: Array) -> Outliers | None:
-    distances = np.abs(values - np.float64(np.median(values)))
+    if not (count := int((~np.isnan(values)).sum())):
+        return None
+    distances = np.abs(values - np.float64(np.nanmedian(values)))
     ordered = np.sort(distances[distances > 0])[::-1]
-    counts = np.arange(
-        1, min(int(MOST_SHARE * len(values)), (len(ordered) - FEWEST_OTHERS) // 2) + 1
-    )
-    apart = ordered[counts - 1] / (GAP + GAP_PER_SHARE * counts / len(values)) > ordered[counts]
+    counts = np.arange(1, min(int(MOST_SHARE * count), (len(ordered) - FEWEST_OTHERS) // 2) + 1)
+    apart = ordered[counts - 1] / (GAP + GAP_PER_SHARE * counts / count) > ordered[counts]
     if not apart.any():
         return None
     is_outlier = distances > ordered[counts[apart][-1]]
     others = values[~is_outlier]
-    return Outliers(place, np.flatnonzero(is_outlier), float(others.min()), float(others.max()))
+    return Outliers(
+        place, np.flatnonzero(is_outlier), float(np.nanmin(others)), float(np.nanmax(others))
+    )

@@ -35,17 +35,22 @@ def without_target(x: Any, y: Any) -> Any:
     return x.drop(columns=same)
 
 
-def with_targets(table: pd.DataFrame, y: Any) -> tuple[pd.DataFrame, Any, Array | None]:
-    """The rows that have a target and, unless that is all of them, their positions."""
-    check_same_rows(y, len(table), index_of(table))
+def known_targets(y: Any) -> tuple[Any, Array | None]:
+    """The rows that have some of their target and, unless that is all of them, their positions."""
     values = as_array("y", y)
-    if not (missing := pd.isna(values).reshape(len(values), -1).any(1)).any():
-        return table, y, None
+    if not (missing := pd.isna(values).reshape(len(values), -1).all(1)).any():
+        return y, None
     if missing.all():
         raise ValueError("y is missing in every row")
-    notify(f"{missing.sum()} of {len(table)} rows have no target, and are set aside.")
+    notify(f"{missing.sum()} of {len(values)} rows have no target, and are set aside.")
     kept = np.flatnonzero(~missing)
-    return table.iloc[kept], y.iloc[kept] if hasattr(y, "iloc") else values[kept], kept
+    return y.iloc[kept] if hasattr(y, "iloc") else values[kept], kept
+
+
+def with_targets(table: pd.DataFrame, y: Any) -> tuple[pd.DataFrame, Any, Array | None]:
+    check_same_rows(y, len(table), index_of(table))
+    y, kept = known_targets(y)
+    return table if kept is None else table.iloc[kept], y, kept
 
 
 def labelled(x: Any, y: Any) -> tuple[Any, Any]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -14,13 +14,14 @@ from pyro_mcd.models.bnn import BNN
 
 # The window of compressed values extends this factor beyond those that were seen.
 MARGIN = 1.25
+_BY_COLUMN = "mean", "std", "low", "high"
 
 
 @dataclass(frozen=True, eq=False)
 class Moments:
     """Of each column, in float64. `rounding` is the relative precision of the values."""
 
-    count: float
+    count: Any
     mean: Tensor
     std: Tensor
     low: Tensor
@@ -38,12 +39,23 @@ class Moments:
         return cls(float(weights.sum()), shares @ values, spread, *ends, rounding)
 
     @classmethod
-    def of_elements(cls, values: Tensor, weights: Tensor | None = None) -> Self | None:
-        """Of all the elements as one column, leaving out NaN. None if that leaves nothing."""
-        known = ~(flat := values.reshape(-1, 1)).isnan()[:, 0]
+    def of_targets(cls, y: Tensor, weights: Tensor | None) -> Self:
+        """Of each column's observed elements, over all the rows and positions."""
+        table = y.reshape(-1, y.shape[-1])
         if weights is not None:
-            weights = weights.repeat_interleave(values[0].numel())[known]
-        return cls.of(flat[known], weights) if known.any() else None
+            weights = weights.repeat_interleave(len(table) // len(y))
+        if (known := ~table.isnan()).all():
+            return cls.of(table, weights)
+        if not known.any(0).all():
+            raise ValueError("every element of y is missing, in one of its columns or in all")
+        each = [
+            cls.of(column[rows, None], None if weights is None else weights[rows])
+            for column, rows in zip(table.T, known.T, strict=True)
+        ]
+        mean, std, low, high = (torch.cat([getattr(m, name) for m in each]) for name in _BY_COLUMN)
+        return cls(
+            table.new_tensor([m.count for m in each]), mean, std, low, high, each[0].rounding
+        )
 
     @classmethod
     def of_inputs(cls, x: Tensor, weights: Tensor | None = None) -> Self:
@@ -105,6 +117,11 @@ class Scaling:
             knee = knee_factor * max(high - mean, mean - low)
             compression[:, column] = torch.stack([knee, near / MARGIN, far * MARGIN]) / spread
         return Scaling(centre, unit, compression)
+
+    def copied_to(self, device: torch.device) -> tuple[Any, Any, Any]:
+        parts = self.centre, self.unit, self.compression
+        centre, unit, compression = (t if t is None else t.to(device, copy=True) for t in parts)
+        return centre, unit, compression
 
     def apply(self, values: Tensor) -> Tensor:
         return standardised(values, self.centre, self.unit, self.compression)

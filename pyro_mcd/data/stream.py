@@ -68,8 +68,8 @@ class Stream:
         )
         return Stream(whole, self.key).epoch(0)
 
-    def inputs(self, form: ArrayInputs) -> Iterator[Batch]:
-        """The inputs alone, the same on every call, whether or not the batches have targets."""
+    def inputs(self, inputs: ArrayInputs) -> Iterator[Batch]:
+        """The inputs alone, in their order, whether or not the batches have targets."""
         if isinstance(self._sampler, _SHUFFLERS) or self.is_sharded:
             raise ValueError(
                 "the loader shuffles or shares out its rows, so predictions could not be matched "
@@ -85,9 +85,9 @@ class Stream:
             if batch is None:
                 return
             if isinstance(batch, list | tuple):
-                spread = form.several and form.keys is None and hasattr(batch[0], "shape")
-                batch = batch[: len(form.parts)] if spread else batch[0]
-            yield form.encode(batch)
+                spread = inputs.several and inputs.keys is None and hasattr(batch[0], "shape")
+                batch = batch[: len(inputs.parts)] if spread else batch[0]
+            yield inputs.encode(batch)
 
     def _split(self, batch: Any) -> tuple[Any, Any]:
         if isinstance(batch, Mapping):

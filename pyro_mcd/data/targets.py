@@ -13,7 +13,7 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array, as_array, as_numbers, column_names, in_fitted_order
 from pyro_mcd.data.tables.cells import spelled_numbers, spells_numbers
 from pyro_mcd.likelihoods.base import Kind
-from pyro_mcd.models.layout import IGNORED, Layout
+from pyro_mcd.models.layout import IGNORED, Layout, is_observed
 
 MAX_INTEGER_CLASSES = 20
 
@@ -22,7 +22,8 @@ MAX_INTEGER_CLASSES = 20
 class Targets:
     """`columns` counts the target's columns or, for the kind "class", its classes.
 
-    A dense target has a `layout`, and one column for each of its elements.
+    A dense target has a `layout`, and one column for each of its elements. Targets are taken
+    `as_given` for a hand-written model, which alone knows which of them it masks.
     """
 
     kind: Kind
@@ -32,6 +33,7 @@ class Targets:
     classes: Array | None
     ignore_index: int = IGNORED
     layout: Layout | None = None
+    as_given: bool = False
 
     @classmethod
     def of(cls, y: Any, kind: Kind | None = None, ignore_index: int = IGNORED) -> Self:
@@ -44,6 +46,9 @@ class Targets:
             )
         flat, names = array.ndim == 1, column_names(y)
         table = array.reshape(len(array), -1)
+        if len(empty := np.flatnonzero(pd.isna(table).all(0))):
+            column = names[empty[0]] if names else int(empty[0])
+            raise ValueError(f"y is missing in every row of the column {column!r}")
         kind = kind or _infer_kind(y, table, ignore_index)
         if kind in ("real", "count"):
             return cls(kind, table.shape[1], flat, names, None)
@@ -52,7 +57,7 @@ class Targets:
                 f"a categorical likelihood takes one column of labels, got {table.shape[1]}; "
                 "use likelihood='bernoulli' for several yes-or-no columns"
             )
-        classes = _classes(y, table)
+        classes = _classes(y, table[~pd.isna(table)])
         if classes.dtype.kind in "iuf" and len(classes) > 2:
             classes = classes[classes != ignore_index]
         if len(classes) < 2:
@@ -88,9 +93,9 @@ class Targets:
         return replace(self, columns=outputs, classes=classes)
 
     def encode(self, y: Any) -> Tensor:
-        """Class indices of shape (rows,), or float64 in the user's units, (rows, columns).
+        """Class indices of shape (rows, *positions), or else float64 with a last axis of columns.
 
-        A dense target keeps its shape. What is ignored is `IGNORED` among indices, and else NaN.
+        What is missing or ignored is `IGNORED` among indices, and else NaN.
         """
         if self.layout is not None:
             return self._encode_dense(as_array("y", y), self.layout)
@@ -99,13 +104,22 @@ class Targets:
         if array.ndim > 2 or array[:1].size != expected:
             raise ValueError(f"y has shape {array.shape}, but the model has {expected} target(s)")
         table = array.reshape(len(array), expected)
-        if self.classes is not None:
+        if self.classes is not None and not self.as_given:
             codes = torch.from_numpy(self._codes(table))
             return codes[:, 0] if self.kind == "class" else codes.double().where(codes >= 0, np.nan)
         if expected == 1 and pd.api.types.infer_dtype(table.ravel()) == "string":
             table = spelled_numbers(pd.Series(table.ravel(), name="y")).reshape(table.shape)
-        numbers = as_numbers("y", table, self.names).astype(np.float64, order="C")
-        if self.kind == "count" and (wrong := (numbers < 0) | (numbers % 1 != 0)).any():
+        numbers = as_numbers("y", table, self.names, may_lack=True).astype(np.float64, order="C")
+        if self.kind == "class":
+            if (wrong := numbers % 1 > 0).any():
+                raise ValueError(
+                    f"y has the label {numbers[wrong][0]:g}, which is no class's index"
+                )
+            return torch.from_numpy(numbers[:, 0]).nan_to_num(IGNORED).long()
+        if self.kind == "binary":
+            numbers[numbers == self.ignore_index] = np.nan
+        wrong = (numbers < 0) | (numbers % 1 > 0)
+        if self.kind == "count" and not self.as_given and wrong.any():
             raise ValueError(
                 f"a likelihood for counts needs whole, non-negative counts, but y has "
                 f"{numbers[wrong][0]:g} at row {wrong.any(1).argmax()}"
@@ -130,15 +144,44 @@ class Targets:
         if wrong.any():
             place = tuple(wrong.nonzero()[0].tolist())
             raise ValueError(f"y is {array[place]} at {place}, but must be {wanted}")
-        return values.nan_to_num(IGNORED).long() if self.kind == "class" else values
+        return values.nan_to_num(IGNORED).long() if self.kind == "class" else values[..., None]
+
+    def decode(self, y: Tensor) -> Array:
+        """The inverse of `encode`."""
+        if self.classes is None or self.as_given:
+            return self.like_targets(y).numpy()
+        return self.labels_of(y.double().where(is_observed(y), np.nan))
+
+    def labels_of(self, codes: Tensor) -> Array:
+        """NaN becomes the ignored label."""
+        assert self.classes is not None
+        shaped = self.like_targets(codes).numpy()
+        if self.kind == "class" and not self.flat and self.layout is None:
+            shaped = shaped[:, None]
+        labels, missing = self.classes[np.nan_to_num(shaped).astype(int)], np.isnan(shaped)
+        if not missing.any():
+            return labels
+        mixed = labels if labels.dtype.kind in "if" else labels.astype(object)
+        return np.where(missing, self.ignore_index, mixed)
+
+    def like_targets(self, values: Tensor) -> Tensor:
+        """A value for each encoded element, without the axis of columns if the user had none."""
+        has_one = self.kind != "class" and (self.flat or self.layout is not None)
+        return values.squeeze(-1) if has_one else values
+
+    def like_means(self, values: Tensor) -> Tensor:
+        """The same, or a value for each class on the axis where the network has its logits."""
+        if self.kind == "class" and self.layout is not None:
+            return self.layout.as_output(values)
+        return self.like_targets(values)
 
     def _codes(self, table: Array) -> Array:
         assert self.classes is not None
-        _refuse_missing(table)
         known = self.classes.tolist()
         index = {self.ignore_index: IGNORED} | {label: code for code, label in enumerate(known)}
         try:
-            codes = [index[label] for label in table.ravel().tolist()]
+            cells = zip(table.ravel().tolist(), pd.isna(table).ravel().tolist(), strict=True)
+            codes = [IGNORED if missing else index[label] for label, missing in cells]
         except KeyError as error:
             raise ValueError(
                 f"y has the label {error}, which is not among the classes {known}"
@@ -148,17 +191,19 @@ class Targets:
 
 def holds_labels(y: Any) -> bool:
     """Whether its type alone says so."""
-    held = pd.api.types.infer_dtype(as_array("y", y).ravel())
+    cells = as_array("y", y).ravel()
+    held = pd.api.types.infer_dtype(cells[~pd.isna(cells)])
     return _categories(y) is not None or held in ("string", "bytes", "boolean")
 
 
 def _infer_kind(y: Any, table: Array, ignore_index: int) -> Kind:
     labels: Kind = "class" if table.shape[1] == 1 else "binary"
+    rows, table = len(table), table[~pd.isna(table)]
     if holds_labels(y):
         distinct = len(pd.unique(table.ravel()))
-        if distinct > max(MAX_INTEGER_CLASSES, len(table) // 2):
+        if distinct > max(MAX_INTEGER_CLASSES, rows // 2):
             raise ValueError(
-                f"y has {distinct} distinct labels in {len(table)} rows. If they are numbers "
+                f"y has {distinct} distinct labels in {rows} rows. If they are numbers "
                 "stored as text, convert them or name a likelihood for numbers; if they are "
                 "classes, pass likelihood='categorical'."
             )
@@ -170,12 +215,11 @@ def _infer_kind(y: Any, table: Array, ignore_index: int) -> Kind:
         return labels
     if pd.api.types.infer_dtype(table.ravel()) != "integer":
         return "real"  # Anything that is not a number is then refused, with its row.
-    _refuse_missing(table)
     values = np.unique(table)
     if len(rest := values[values != ignore_index]) > 1 and (rest[0], rest[1]) in ((0, 1), (1, 2)):
         values = rest
     numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
-    limit = min(MAX_INTEGER_CLASSES, len(table) // 2) if labels == "class" else 2
+    limit = min(MAX_INTEGER_CLASSES, rows // 2) if labels == "class" else 2
     if len(values) == 2 or (numbered and 2 < len(values) <= limit):
         notify(
             f"y holds {len(values)} distinct integers, so they are taken as classes. "
@@ -197,7 +241,7 @@ def _categories(y: Any) -> Array | None:
 
 
 def _classes(y: Any, table: Array) -> Array:
-    _refuse_missing(table)
+    """`table` has the cells that are not missing."""
     if (categories := _categories(y)) is not None:
         return categories[pd.Index(categories).isin(table.ravel())]
     if table.dtype.kind == "f" and (as_numbers("y", table, None) % 1 != 0).any():
@@ -206,8 +250,3 @@ def _classes(y: Any, table: Array) -> Array:
         return np.unique(table)
     except TypeError as error:
         raise ValueError("y mixes labels of different types, such as text and numbers") from error
-
-
-def _refuse_missing(table: Array) -> None:
-    if (missing := pd.isna(table)).any():
-        raise ValueError(f"y has a missing (NaN) value at row {missing.any(1).argmax()}")

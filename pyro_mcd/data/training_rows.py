@@ -9,12 +9,12 @@ import pandas as pd
 import torch
 from torch.utils.data import DataLoader
 
-from pyro_mcd._utils.notices import collected_notices, notify
+from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd.data.arrays import Array, as_array, as_numbers, check_same_rows, index_of
-from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.dataset import Dataset, StreamedDataset
 from pyro_mcd.data.inputs import is_several
 from pyro_mcd.data.pairing import split_off
-from pyro_mcd.models.layout import has_target
+from pyro_mcd.data.reading import read_rows
 
 
 def training_rows(
@@ -42,22 +42,8 @@ def training_rows(
         data = replace(
             data, kept=kept, given_rows=len(weights), weights=torch.tensor(weights[kept])
         )
-    data = with_labels(data).depending(x, groups, time_ordered)
+    data = data.with_labels().depending(x, groups, time_ordered)
     return data if validation is None else replace(data, validation=_validation(validation, data))
-
-
-def with_labels(data: Dataset) -> Dataset:
-    """Without the rows whose whole target is ignored. Those of a loader are masked instead."""
-    if data.stream is not None:
-        return data
-    labelled = has_target(data.y).numpy()
-    if not labelled.any():
-        raise ValueError("every element of y is ignored or missing")
-    if labelled.all():
-        return data
-    if data.targets.layout is None:
-        notify(f"{(~labelled).sum()} rows are labelled {data.targets.ignore_index}, and set aside.")
-    return data.take(np.flatnonzero(labelled))
 
 
 def checked_weights(x: Any, sample_weight: Any) -> Array:
@@ -88,13 +74,12 @@ def _rows_of(values: Any, rows: Array) -> Any:
 
 def _validation(validation: Any, data: Dataset) -> Dataset:
     if isinstance(validation, DataLoader):
-        validation = validation, data.stream and data.stream.key
+        validation = validation, data.stream.key if isinstance(data, StreamedDataset) else None
     if not isinstance(validation, tuple | list) or len(validation) != 2:
         raise ValueError("validation must be a pair (x, y), or a DataLoader")
+    x, y = validation
     try:
         with collected_notices():  # Such as that its loader does not shuffle.
-            return with_labels(
-                Dataset.of(validation[0], validation[1], form=(data.inputs, data.targets))
-            )
+            return read_rows(x, y, encoders=(data.inputs, data.targets)).with_labels()
     except ValueError as error:
         raise ValueError(f"in validation: {error}") from error

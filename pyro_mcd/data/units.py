@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.outliers import Outliers
-from pyro_mcd.data.scaling import Moments, Scaling
+from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.likelihoods.base import Likelihood
 
@@ -25,7 +25,7 @@ def input_scaling(
     if standardise is False or not data.inputs.are_real:
         return None
     assert isinstance(data.x, Tensor)
-    moments = data.moments or Moments.of_inputs(data.x, data.weights)
+    moments = data.input_moments
     if not (standardise or net is None or isinstance(data.inputs, TableInputs)):
         if not SMALL_SCALE < (size := moments.mean.abs().maximum(moments.std).max()) < LARGE_SCALE:
             notify(
@@ -47,18 +47,9 @@ def target_scaling(data: Dataset, likelihood: Likelihood, robust: bool = True) -
     if data.targets.kind != "real" or not likelihood.standardises_targets:
         return Scaling.unchanged()
     outliers = data.target_outliers if robust and likelihood.tolerates_outliers else ()
-    return Scaling.of("y", target_moments(data)).robust_to(
+    return Scaling.of("y", data.target_moments).robust_to(
         outliers, data.y, data.weights, TARGET_KNEE
     )
-
-
-def target_moments(data: Dataset) -> Moments:
-    if data.targets.layout is None:
-        return Moments.of(data.y, data.weights)
-    moments = data.dense.moments if data.dense else Moments.of_elements(data.y, data.weights)
-    if moments is None:
-        raise ValueError("every element of y is missing")
-    return moments
 
 
 def report_outliers(data: Dataset) -> None:

@@ -14,6 +14,7 @@ from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
 from pyro_mcd._utils.progress import progress_bar
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.reading import read_rows
 from pyro_mcd.evaluation.results import Trial
 from pyro_mcd.evaluation.splits import Split
 from pyro_mcd.fitting.fitter import Fitter
@@ -97,7 +98,7 @@ class Experiment:
         )
         if reader.settings.model is None:
             target_options = reader.settings.target_options._replace(kind=next(iter(kinds), None))
-            return Dataset.of(x, y, target_options, reader.settings.net)
+            return read_rows(x, y, target_options, reader.settings.net)
         if kinds - {(data := reader.read(x, y)).targets.kind}:
             raise ValueError(
                 f"the model treats y as {data.targets.kind} and a likelihood as {kinds.pop()}, "
@@ -119,7 +120,7 @@ class Experiment:
         with in_turn(), collected_notices():  # The fits themselves repeat these.
             largest = data.training(max((split.train for split in splits), key=len))
             for fitter in self.fitters.values():
-                fitter.task(largest, seed)
+                fitter.problem(largest, seed)
         folds = [(split, spawn_seed(seed, number)) for number, split in enumerate(splits)]
         jobs = []
         for name, fitter in self.fitters.items():
@@ -164,9 +165,9 @@ def _run_job(
     """Fit and score some splits. A worker has no registered layers, and no one sees its notices."""
     REGISTERED.update(registered)
     with in_turn(), collected_notices() as messages:
-        tasks = [fitter.task(data.training(split.train), seed) for split, seed in folds]
+        problems = [fitter.problem(data.training(split.train), seed) for split, seed in folds]
         outcomes: list[Outcome] = []
-        for result, (split, seed) in zip(fitter.fit_each(tasks), folds, strict=False):
+        for result, (split, seed) in zip(fitter.fit_each(problems), folds, strict=False):
             if isinstance(result, DivergenceError):
                 outcomes.append(result)
                 continue

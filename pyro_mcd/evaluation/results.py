@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pyro_mcd._utils.checks import check_choice
-from pyro_mcd._utils.notices import DivergenceError, collected_notices
+from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.evaluation.distance import row_distances, summarise_distances
@@ -19,6 +19,10 @@ from pyro_mcd.io import arviz_versions
 from pyro_mcd.io.arviz_data import input_dataset
 from pyro_mcd.posterior.posterior import Posterior, objective
 from pyro_mcd.predictive.scores import mean_of, summarise
+
+_UNEQUAL_MASKS = (
+    "Some models mask rows that others score. They are ranked on the rows that all score."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +61,7 @@ class Results:
         self.posteriors = {n: [t.posterior for t in trials] for n, trials in self._trials.items()}
 
         sizes = np.array([(len(split.test), len(split.train)) for split in splits]).T
-        by_split = {
-            name: np.array([mean_of(trial.scores, "log_density") for trial in trials])
-            for name, trials in self._trials.items()
-        }
+        by_split = self._log_densities()
         levels = {name: across_splits(values, *sizes) for name, values in by_split.items()}
         self.best = max(levels, key=lambda name: levels[name].mean)
         self.differences = {
@@ -108,6 +109,19 @@ class Results:
         check_choice("guide", guide, self._trials)
         trials, order = self._trials[guide], np.concatenate(self.test_rows).argsort(kind="stable")
         return {k: np.concatenate([t.scores[k] for t in trials])[order] for k in trials[0].scores}
+
+    def _log_densities(self) -> dict[str, Array]:
+        """Each guide's mean on each split, over the rows that every one of them scores."""
+        found: dict[str, list[float]] = {name: [] for name in self._trials}
+        for trials in zip(*self._trials.values(), strict=True):
+            masked = np.isnan([trial.scores["log_density"] for trial in trials])
+            if (masked.any(0) != masked.all(0)).any() and _UNEQUAL_MASKS not in self.notices:
+                self.notices.append(_UNEQUAL_MASKS)
+                notify(_UNEQUAL_MASKS)
+            for means, trial in zip(found.values(), trials, strict=True):
+                shared = np.where(masked.any(0), np.nan, trial.scores["log_density"])
+                means.append(mean_of(trial.scores | {"shared": shared}, "shared"))
+        return {name: np.array(means) for name, means in found.items()}
 
     def held_out(self, split: int) -> Dataset:
         return self.data.take(self._tests[split])

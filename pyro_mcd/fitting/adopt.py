@@ -19,7 +19,8 @@ from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.dense import TargetOptions, check_not_inputs, dense_targets
 from pyro_mcd.data.inputs import output_shape
 from pyro_mcd.data.pairing import split_off
-from pyro_mcd.data.problem import Problem, as_problem
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.reading import read_rows
 from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.data.stream import DEFAULT_KEY, Stream
 from pyro_mcd.data.targets import Targets
@@ -36,7 +37,7 @@ from pyro_mcd.models.layers import copied
 from pyro_mcd.models.layout import is_observed
 from pyro_mcd.models.roles import Role, assign_roles
 from pyro_mcd.posterior.posterior import Posterior
-from pyro_mcd.predictive.draws import Member
+from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 
 # The network was trained with no noise on its kept weights, so σ must not show in float32.
@@ -128,7 +129,7 @@ def adopt(
     options = Settings(net=net, class_axis=class_axis, ignore_index=ignore_index).target_options
     data = as_trained_on(net, x, y, options._replace(kind=kind))
     layout, width = data.targets.layout, output_shape(net, data.x)[-1]
-    problem = as_problem(data, net, (None, Scaling.unchanged()), resolve_device(device))
+    problem = Problem.for_network(data, net, (None, Scaling.unchanged()), resolve_device(device))
     roles = assign_roles(_unfrozen(net))
     keeps = layout is not None if keep_dropout is None else keep_dropout
     rates, replaced = _rates(net, roles, problem, keeps)
@@ -164,7 +165,6 @@ def adopt(
                 settings=settings,
                 inputs=data.inputs,
                 targets=data.targets,
-                records=[],
                 members=[Member(model, guide)],
                 given=frozenset(["lengthscale"] if lengthscale else []),
             )
@@ -202,7 +202,9 @@ def _rates(
     model = BNN(net, layers=roles).to(problem.like.device).double()
     model.reports_dropout = False
     x = floats_as(
-        problem.network_x(take(problem.given_x, slice(2 if problem.layout else PROBED_ROWS))),
+        problem.network_x(
+            take(problem.data.x, slice(2 if problem.data.targets.layout else PROBED_ROWS))
+        ),
         torch.float64,
     )
     found = find_own_dropout(model, x)
@@ -225,7 +227,7 @@ def _rates(
 def as_trained_on(net: nn.Module, x: Any, y: Any, options: TargetOptions) -> Dataset:
     """Rows whose labels are the indices of the network's outputs, whichever of them occur."""
     if options.kind in ("real", "count"):
-        return Dataset.of(x, y, options, net)
+        return read_rows(x, y, options, net)
     with seeded(0):
         first = (
             next(Stream(x, y or DEFAULT_KEY).epoch(0), None)
@@ -233,10 +235,10 @@ def as_trained_on(net: nn.Module, x: Any, y: Any, options: TargetOptions) -> Dat
             else split_off(x, y)
         )
     if first is None or first[1] is None:
-        return Dataset.of(x, y, options, net)  # This raises the error for an empty or missing y.
+        return read_rows(x, y, options, net)  # This raises the error for an empty or missing y.
     labels = as_array("y", first[1])
-    inputs = Dataset.of(first[0], np.zeros(len(labels)), TargetOptions("real"), net)
-    output, form = output_shape(net, inputs.x), inputs.inputs
+    inputs = read_rows(first[0], np.zeros(len(labels)), TargetOptions("real"), net)
+    output = output_shape(net, inputs.x)
     kind: Kind = "binary" if math.prod(output[1:]) == labels[:1].size else "class"
     if max(len(output), labels.ndim) > 2:
         targets = dense_targets(labels, output, options._replace(kind=kind))
@@ -246,28 +248,30 @@ def as_trained_on(net: nn.Module, x: Any, y: Any, options: TargetOptions) -> Dat
         names = column_names(first[1])
         targets = Targets(kind, output[-1], labels.ndim == 1, names, classes, options.ignore_index)
     with collected_notices():  # Nothing trains, so the order of a loader is of no account.
-        return Dataset.of(x, y, form=(form, targets))
+        return read_rows(x, y, encoders=(inputs.inputs, targets))
 
 
 def _fitted_tau(posterior: Posterior, data: Dataset) -> float:
     """The precision under which the mixture of draws gives these rows the highest density."""
     from scipy.optimize import minimize_scalar
 
+    alone = data.targets.layout is not None or data.has_gaps
+
     def errors(x: Any, y: Tensor) -> Tensor:
         draws = torch.from_numpy(posterior.predict(x, NOISE_DRAWS).mean_draws())
-        squares = (draws.reshape(NOISE_DRAWS, *y.shape) - y).square()
-        # A dense target's elements are taken alone, since a few draws cannot cover them jointly.
-        return squares[:, is_observed(y)] if data.targets.layout else squares.sum(-1)
+        # Elements are taken alone if a few draws could not cover them jointly, or some are missing.
+        squares, known = (draws.reshape(NOISE_DRAWS, *y.shape) - y).square(), is_observed(y)
+        return squares[:, known] if alone else squares.sum(-1)
 
     wanted = math.ceil(NOISE_ROWS * 25 / data.y[0].numel()) if data.targets.layout else NOISE_ROWS
-    if data.stream is None:
+    if data.epochs is None:
         rows = slice(None, None, math.ceil(len(data) / wanted))
         squares = errors(take(data.x, rows), data.y[rows])
     else:
-        batches = math.ceil(wanted / len(next(data.epoch(0))[1]))
-        pairs = zip(range(batches), data.epoch(0), strict=False)
+        batches = math.ceil(wanted / len(next(data.epochs(0))[1]))
+        pairs = zip(range(batches), data.epochs(0), strict=False)
         squares = torch.cat([errors(*batch) for _, batch in pairs], 1)
-    columns = data.targets.columns
+    columns = 1 if alone else data.targets.columns
 
     def loss(log_tau: float) -> float:
         density = (-math.exp(log_tau) * squares / 2).logsumexp(0).mean()

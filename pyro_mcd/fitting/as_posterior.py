@@ -28,7 +28,7 @@ from pyro_mcd.models.hand_written.parameters import trained_guide
 from pyro_mcd.models.hand_written.plates import whole_plates
 from pyro_mcd.models.layout import IGNORED
 from pyro_mcd.posterior.posterior import Posterior
-from pyro_mcd.predictive.draws import Member
+from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 
 
@@ -100,7 +100,6 @@ def as_posterior(
             settings=settings,
             inputs=data.inputs,
             targets=data.targets,
-            records=[],
             members=[Member(own, fitted)],
         )
     )
@@ -110,7 +109,7 @@ def _copied(guide: Any, model: Model, x: Batch, data: Dataset, draws: int) -> Fi
     y = data.y.to(
         model.device, torch.long if data.targets.kind == "class" else torch.get_default_dtype()
     )
-    args = x, y.reshape(len(y)) if data.targets.flat else y
+    args = x, data.targets.like_targets(y)
     with (
         poutine.block(),
         pyro.validation_enabled(False),

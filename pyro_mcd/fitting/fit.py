@@ -6,7 +6,7 @@ from typing import Any
 
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd._utils.turns import in_turn
-from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.dataset import Dataset, StreamedDataset
 from pyro_mcd.data.training_rows import training_rows
 from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.inference.engine.shard import Shard
@@ -62,7 +62,8 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
             gives both inputs and targets.
         y: the targets, of shape (rows,) or (rows, columns). It may instead be the name of their
             column in `x`, or of their key in a loader's dicts, which is "labels" by default. With
-            `net`, each row's target may be an image or a sequence, of labels or of numbers.
+            `net`, each row's target may be an image or a sequence, of labels or of numbers. NaN
+            masks one element, and a row with no target at all is set aside.
         groups: a label for each row, or the name of a column of labels, which is then not used as
             an input. Tuning holds out whole groups.
         time_ordered: True if the rows are in order of time. It may instead give each row's time,
@@ -134,11 +135,13 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         partial(fitter.read, gather=shard.gather if shard else None), x, y, **about_rows
     )
     if shard is not None:
-        shard = replace(shard, presharded=data.stream is not None and data.stream.is_sharded)
+        shard = replace(
+            shard, presharded=isinstance(data, StreamedDataset) and data.stream.is_sharded
+        )
         if shard.rank:
             fitter = replace(fitter, options=replace(options, progress=False))
-    task = fitter.task(data, int(options.seed))
-    (result,) = fitter.fit_each([task], shard, _checkpoint(settings, options, data, shard))
+    problem = fitter.problem(data, int(options.seed))
+    (result,) = fitter.fit_each([problem], shard, _checkpoint(settings, options, data, shard))
     if isinstance(result, DivergenceError):
         raise result
     if result.interrupted:

@@ -8,18 +8,21 @@ import torch
 
 from pyro_mcd._utils.devices import model_device, resolve_device
 from pyro_mcd._utils.notices import DivergenceError
-from pyro_mcd.data.dataset import Dataset, Gather
+from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.dense import dense_targets
 from pyro_mcd.data.for_model import dataset_for, problem_for
-from pyro_mcd.data.problem import as_problem
+from pyro_mcd.data.inputs import output_shape
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.reading import Gather, read_rows
 from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.data.units import input_scaling, report_outliers, target_scaling
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.io.checkpoint_file import Checkpoint
+from pyro_mcd.io.format_1 import was_spared_scaling
 from pyro_mcd.likelihoods.base import as_likelihood
-from pyro_mcd.methods.base import Method, Run, Task
+from pyro_mcd.methods.base import Method, Run
 from pyro_mcd.methods.registry import METHODS
-from pyro_mcd.models.layers import was_spared_scaling
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.settings.keywords import take_keywords
 from pyro_mcd.settings.options import Options
@@ -56,47 +59,58 @@ class Fitter:
         settings = self.settings
         if settings.model is not None:
             return dataset_for(settings.model, x, y, device=self.device)
-        return Dataset.of(x, y, settings.target_options, settings.net, gather=gather)
+        return read_rows(x, y, settings.target_options, settings.net, gather=gather)
 
     @torch.inference_mode(False)
-    def task(self, data: Dataset, seed: int) -> Task:
+    def problem(self, data: Dataset, seed: int) -> Problem:
         """It refuses at once what could not be fitted."""
-        settings, options, data = self.settings, self.options, data.repeated()
-        standardise = options.standardise
-        if self.is_first_release and standardise is None and settings.net is not None:
-            standardise = None if was_spared_scaling(settings.net) else True
-        if data.targets.layout is not None:
-            data = data.for_network(settings.target_options, settings.net)
+        settings, data = self.settings, data.repeated()
         if settings.model is None:
-            likelihood = as_likelihood(settings.likelihood or "gaussian")
-            likelihood.check_targets(data.y)
-            robust, scales = not self.is_first_release, standardise is not False
-            x_scaling = input_scaling(data, settings.net, standardise, robust)
-            y_scaling = target_scaling(data, likelihood, robust) if scales else Scaling.unchanged()
-            problem = as_problem(data, settings.net, (x_scaling, y_scaling), self.device)
-            follows = robust and scales and settings.likelihood is None and problem.kind == "real"
-            problem = replace(problem, follows_likelihood=follows)
-        elif options.standardise:
+            problem = self._for_network(data)
+        elif self.options.standardise:
             raise ValueError("a model gets its rows as they are, so standardise them yourself")
         else:
             problem = problem_for(settings.model, data, self.device)
-        self.method.check(settings, problem, options)
+        self.method.check(settings, problem, self.options)
         report_outliers(data)
-        return Task(data, problem, seed)
+        return replace(problem, seed=seed)
+
+    def _for_network(self, data: Dataset) -> Problem:
+        settings, standardise = self.settings, self.options.standardise
+        if self.is_first_release and standardise is None and settings.net is not None:
+            standardise = None if was_spared_scaling(settings.net) else True
+        # The rows of a comparison were read for one of its fits, which may not be this one.
+        if data.targets.as_given:
+            replace(data.targets, as_given=False).encode(data.labels)
+        if data.targets.layout is not None:
+            if settings.net is None:
+                raise ValueError("an image or a sequence as a target needs a net= for every guide")
+            first = data.targets.like_targets(data.y[:2]).numpy()
+            options = settings.target_options._replace(kind=data.targets.kind)
+            targets = dense_targets(first, output_shape(settings.net, data.x), options)
+            data = replace(data, targets=targets)
+        likelihood = as_likelihood(settings.likelihood or "gaussian")
+        likelihood.check_targets(data.y)
+        robust, scales = not self.is_first_release, standardise is not False
+        x_scaling = input_scaling(data, settings.net, standardise, robust)
+        y_scaling = target_scaling(data, likelihood, robust) if scales else Scaling.unchanged()
+        problem = Problem.for_network(data, settings.net, (x_scaling, y_scaling), self.device)
+        follows = robust and scales and settings.likelihood is None and problem.kind == "real"
+        return replace(problem, follows_likelihood=follows)
 
     @torch.inference_mode(False)
     def fit_each(
         self,
-        tasks: Sequence[Task],
+        problems: Sequence[Problem],
         shard: Shard | None = None,
         checkpoint: Checkpoint | None = None,
     ) -> list[Posterior | DivergenceError]:
-        """One result per task or, after an interrupt, for those that had begun."""
-        options, profile = self.options, tasks[0].problem.profile
+        """One result per problem or, after an interrupt, for those that had begun."""
+        options, profile = self.options, problems[0].profile
         cost = profile.multiplications if profile else None
         engine = Engine(options.compile, bf16=options.precision == "bf16", multiplications=cost)
         run = Run(
             engine, options.progress, shard, checkpoint, options.equal_budget, options.callback
         )
-        fits = self.method.fit_each(self.settings, tasks, run)
+        fits = self.method.fit_each(self.settings, problems, run)
         return [fit if isinstance(fit, DivergenceError) else Posterior(fit) for fit in fits]

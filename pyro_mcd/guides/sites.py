@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from pyro import poutine
+from pyro.distributions import Delta
+from pyro.distributions.torch_distribution import MaskedDistribution
 from pyro.ops.tensor_utils import periodic_repeat
 from pyro.poutine.block_messenger import BlockMessenger
 from pyro.poutine.messenger import Messenger
@@ -17,6 +19,7 @@ from torch.distributions import Transform, biject_to, constraints, identity_tran
 
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import notify
+from pyro_mcd.family.kl import unwrap
 from pyro_mcd.guides.roles import ROLES, FlowRecorder, SiteRole
 from pyro_mcd.guides.uses import Rows, layer_rows
 
@@ -77,8 +80,7 @@ def find_sites(
             message
             for message in nodes.values()
             if message["type"] == "sample"
-            and not site_is_subsample(message)
-            and not message["infer"].get("_deterministic")
+            and not (site_is_subsample(message) or is_computed(message))
         ]
         latents = [message for message in samples if not message["is_observed"]]
         if len(latents) == len(samples) and not _is_blocked(model):
@@ -100,6 +102,14 @@ def find_sites(
             )
         sites.append(site)
     return sites
+
+
+def is_computed(site: Message) -> bool:
+    """Whether `pyro.deterministic` or a reparameteriser left it. It looks observed, but is not."""
+    fn = unwrap(site["fn"])
+    return bool(site["infer"].get("_deterministic")) or (
+        isinstance(fn, MaskedDistribution) and fn._mask is False and isinstance(fn.base_dist, Delta)
+    )
 
 
 def _is_blocked(model: Any) -> bool:

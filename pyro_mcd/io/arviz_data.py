@@ -27,15 +27,17 @@ def to_arviz(
     y: Any,
     inputs: Inputs,
     targets: Targets,
-    chains: int,
+    order: Array,
 ) -> Any:
-    """Observations are the variable "y", and each draw's expected observation is "mean"."""
-    rows = len(posterior)
+    """Observations are the variable "y", and each draw's expected observation is "mean".
+
+    `order` has the place of each chain's draws among the prediction's.
+    """
     one_column = targets.flat or targets.kind == "class"
     y_dims = ["row"] if one_column else ["row", "output"]
     mean_dims = ["row", "class"] if targets.kind == "class" else y_dims
     if (layout := targets.layout) is not None:
-        one_column, y_dims = False, ["row", *(f"y_dim_{axis}" for axis in range(layout.axes))]
+        y_dims = ["row", *(f"y_dim_{axis}" for axis in range(layout.axes))]
         mean_dims = list(y_dims)
         if targets.kind == "class" and layout.axis is not None:
             place = len(y_dims) + layout.axis + (not layout.shares_axis)
@@ -49,7 +51,7 @@ def to_arviz(
         )
 
     def drawn(dims: Sequence[str], values: Array) -> Variable:
-        return ["chain", "draw", *dims], values.reshape(chains, -1, *values.shape[1:])
+        return ["chain", "draw", *dims], values[order]
 
     groups: dict[str, dict[str, Variable]] = {}
     for name, prediction in (("posterior", posterior), ("prior", prior)):
@@ -62,19 +64,30 @@ def to_arviz(
         groups["posterior"][own[0]] = drawn(own[1:], values.cpu().numpy())
     if y is not None:
         groups["log_likelihood"] = {"y": drawn(["row"], posterior.log_likelihoods(y))}
-        observed = typed(targets.encode(y).numpy())
-        groups["observed_data"] = {
-            "y": (y_dims, observed.reshape(rows) if one_column else observed)
-        }
+        encoded, observed, scored = posterior.masks(y)
+        # Where another term of the row stands for it, as for a censored time, it is still data.
+        has_other = scored & ~observed.reshape(len(scored), -1).any(1)
+        kept = observed | has_other.reshape(-1, *[1] * (observed.dim() - 1))
+        given = targets.like_targets(encoded.double().where(kept, np.nan)).numpy()
+        groups["observed_data"] = {"y": (y_dims, typed(given))}
 
     labels = {"output": targets.names, "class": targets.classes}
     target = {"target": ", ".join(targets.names or ["y"])}
     datasets = {
         name: as_dataset(group, labels).assign_attrs(target) for name, group in groups.items()
     }
+    if y is not None:
+        datasets["log_likelihood"] = marking_scored(
+            datasets["log_likelihood"], ["row"], scored.numpy()
+        )
     if not isinstance(x, DataLoader):
         datasets["constant_data"] = input_dataset(x, inputs)
     return arviz_versions.build(datasets)
+
+
+def marking_scored(log_likelihood: Any, dims: Sequence[str], is_scored: Array) -> Any:
+    """With the coordinate by which `loo` knows the rows that are wholly masked."""
+    return log_likelihood.assign_coords(is_scored=(dims, is_scored.astype(np.int8)))
 
 
 def input_dataset(x: Any, inputs: Inputs) -> Any:

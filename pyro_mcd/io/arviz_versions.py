@@ -86,8 +86,13 @@ def _stacked(plot: Callable[..., Any], data: Any, **options: Any) -> list[Any]:
     return [plots.viz["plot"][name].item() for name in names]
 
 
-def pointwise_loo(data: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Each row's PSIS-LOO log density and Pareto k."""
+def pointwise_loo(log_likelihood: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each row's PSIS-LOO log density and Pareto k, from terms of shape (chains, draws, rows)."""
+    import xarray
+
+    terms = xarray.Dataset({"y": (["chain", "draw", "row"], log_likelihood)})
+    terms = terms.assign_coords({dim: np.arange(size) for dim, size in terms.sizes.items()})
+    data = build({"posterior": terms, "log_likelihood": terms})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The caller reports k itself.
         # The draws are independent, so their relative efficiency is 1.

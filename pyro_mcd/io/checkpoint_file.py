@@ -16,7 +16,6 @@ from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.inference.engine.trainer import Engine, Trainer
 from pyro_mcd.io import schemas
 from pyro_mcd.io.container import FORMAT_VERSION, digest, read_file, write_file
-from pyro_mcd.models.batch import parts
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.search import Choice
@@ -37,12 +36,7 @@ class Identity:
 
 def identity_of(settings: Settings, options: Options, data: Dataset) -> Identity:
     asked = schemas.of_settings(settings), options.standardise, options.precision, int(options.seed)
-    # A loader's first batch need not be the same twice, nor in every process.
-    rows = [*parts(data.x), data.y] if data.stream is None else [data.y.sort(0).values]
-    rows += [torch.tensor(v) for v in vars(data.dependence).values() if v is not None]
-    if data.dense is not None:
-        sums = [data.dense.rows, *([data.dense.moments.mean.item()] if data.dense.moments else [])]
-        rows = [torch.tensor(sums, dtype=torch.float32)]
+    rows = data.identifying_tensors()
     rows += [] if data.weights is None else [data.weights]
     rows += [] if data.validation is None else [torch.tensor(len(data.validation))]
     own = settings.model if settings.net is None else settings.net

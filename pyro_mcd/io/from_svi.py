@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import pyro
-import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.infer import infer_discrete
@@ -19,12 +18,15 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.turns import in_turn
-from pyro_mcd.family.kl import unwrap
-from pyro_mcd.guides.sites import Message
+from pyro_mcd.data.arrays import Array
+from pyro_mcd.guides.sites import Message, is_computed
 from pyro_mcd.io import arviz_versions
-from pyro_mcd.io.arviz_data import as_dataset
+from pyro_mcd.io.arviz_data import as_dataset, marking_scored
+from pyro_mcd.models.base import Model
+from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.hand_written.parameters import trained_guide
 from pyro_mcd.models.hand_written.plates import axis_names, whole_plates
+from pyro_mcd.models.hand_written.terms import Term, is_data, is_evidence
 from pyro_mcd.models.layers import evaluating
 
 Sites = dict[str, Message]
@@ -55,7 +57,8 @@ def from_svi(
         An `InferenceData` under ArviZ 0.23, or a `DataTree` under ArviZ 1.x. The groups `posterior`
         and `prior` hold the latent and deterministic sites. The groups `posterior_predictive`,
         `prior_predictive`, `log_likelihood` and `observed_data` hold the observed sites. Whatever
-        is drawn has the dimensions chain and draw, followed by the site's own.
+        is drawn has the dimensions chain and draw, followed by the site's own. A log-likelihood has
+        the site's mask and scale, and also any `pyro.factor` in the same plate.
 
     Examples:
         >>> import pyro_mcd as mcd
@@ -79,7 +82,7 @@ def from_svi(
     with seeded(seed, device), _unseen(model), trained_guide(guide, args, kwargs) as draw:
         first = draw()
         sites = _sites(run, first, [])
-        observed = [name for name, site in sites.items() if _is_data(site)]
+        observed = [name for name, site in sites.items() if is_data(site)]
         # Called without its observations, a model draws the sites that the guide leaves out.
         unguided = [n for n, site in sites.items() if _is_latent(site) and n not in first]
         if observed and (missing := [n for n in unguided if not _is_enumerated(sites[n])]):
@@ -91,15 +94,15 @@ def from_svi(
             for name, site in sites.items():
                 if name in outcomes:
                     groups[f"{group}_predictive"][name].append(_value(fresh[name]))
-                elif not site["is_observed"] or site["infer"].get("_deterministic"):
+                elif not site["is_observed"] or is_computed(site):
                     groups[group][name].append(_value(site))
 
         for _ in range(draws):
             sites = _posterior_sites(run, draw())
             latents = {n: s["value"] for n, s in sites.items() if _is_latent(s)}
             keep("posterior", sites, _sites(run, latents, forgets=observed) if observed else sites)
-            for name in observed:
-                groups["log_likelihood"][name].append(_log_likelihood(sites[name]))
+            for name, terms in _log_likelihoods(sites, observed).items():
+                groups["log_likelihood"][name].append(terms)
         try:
             for _ in range(draws):
                 keep("prior", prior := _sites(run, {}, forgets=observed), prior)
@@ -111,6 +114,8 @@ def from_svi(
         group: as_dataset(_stacked(variables, draws), {}) for group, variables in groups.items()
     }
     if observed:
+        dims, scored = _scored_rows(sites, observed)
+        datasets["log_likelihood"] = marking_scored(datasets["log_likelihood"], dims, scored)
         values = {name: _value(sites[name]) for name in observed}
         data = as_dataset({name: (dims, v.cpu().numpy()) for name, (dims, v) in values.items()}, {})
         datasets["observed_data"] = data.assign_attrs(target=", ".join(observed))
@@ -120,7 +125,11 @@ def from_svi(
 @contextmanager
 def _unseen(model: Any) -> Iterator[None]:
     mode = evaluating(model) if isinstance(model, nn.Module) else nullcontext()
-    with torch.no_grad(), poutine.block(), pyro.validation_enabled(False), whole_plates(), mode:
+    # Our own models count a batch N / B times, which is no part of a row's likelihood.
+    sizes = [model.data_size] if isinstance(model, Model) and model.data_size is not None else []
+    whole = Bindings(model, sizes).bound_to([None]) if sizes else nullcontext()
+    # Gradients stay on for a model that differentiates with respect to its inputs.
+    with poutine.block(), pyro.validation_enabled(False), whole_plates(), mode, whole:
         yield
 
 
@@ -164,29 +173,56 @@ def _is_enumerated(site: Message) -> bool:
     return site["infer"].get("enumerate") == "parallel"
 
 
-def _is_data(site: Message) -> bool:
-    made_up = site["infer"].get("_deterministic") or isinstance(unwrap(site["fn"]), dist.Unit)
-    return site["is_observed"] and not made_up
-
-
 def _value(site: Message) -> Variable:
     fn, value = site["fn"], site["value"].detach()
-    if not site["infer"].get("_deterministic"):
+    if not is_computed(site):
         value = value.expand(torch.broadcast_shapes(value.shape, fn.shape()))
-        # ArviZ tells discrete from continuous data by type. A masked value may be NaN.
-        value = value.long() if fn.support.is_discrete and not value.isnan().any() else value
+        # ArviZ tells discrete from continuous data by type. Soft labels and NaN stay as they are.
+        value = (
+            value.long() if fn.support.is_discrete and (value.double() % 1 == 0).all() else value
+        )
     return axis_names(site, value.shape, fn.event_dim), value
 
 
-def _log_likelihood(site: Message) -> Variable:
-    """One term for each place in the site's plates or, outside any plate, for each element."""
-    plated = any(frame.vectorized for frame in site["cond_indep_stack"])
-    terms = (site["fn"] if plated else unwrap(site["fn"])).log_prob(site["value"])
-    if (mask := site["mask"]) is not None:
-        mask = torch.as_tensor(mask, device=terms.device)
-        extra = len(site["fn"].event_shape) - len(unwrap(site["fn"]).event_shape)
-        terms = terms.where(mask.reshape(mask.shape + (1,) * extra * (not plated)), 0.0)
-    return _value(site)[0][: terms.dim()], terms
+def _pointwise(site: Message, values: Tensor) -> Variable:
+    """One value for each place in the site's plates or, outside any plate, for each element."""
+    if any(frame.vectorized for frame in site["cond_indep_stack"]):
+        term = Term.of(site)
+        events = site["fn"].event_dim - term.distribution.event_dim
+        values = values.sum(tuple(range(-events, 0))) if events else values
+    return _value(site)[0][: values.dim()], values.detach()
+
+
+def _log_likelihoods(sites: Sites, observed: list[str]) -> dict[str, Variable]:
+    """A factor joins the first observed site in its plates. Outside those, it is the prior's."""
+    terms = {
+        name: _pointwise(site, Term.of(site).log_probs())
+        for name, site in sites.items()
+        if is_evidence(site)
+    }
+    found = {name: terms[name] for name in observed}
+    for factor in (name for name in terms if name not in found):
+        if (owner := _owner(sites, factor, observed)) is not None:
+            found[owner] = found[owner][0], found[owner][1] + terms[factor][1]
+    return found
+
+
+def _owner(sites: Sites, name: str, observed: list[str]) -> str | None:
+    def plates(site: Message) -> set[str]:
+        return {frame.name for frame in site["cond_indep_stack"] if frame.vectorized}
+
+    own = plates(sites[name])
+    return next((other for other in observed if own and plates(sites[other]) == own), None)
+
+
+def _scored_rows(sites: Sites, observed: list[str]) -> tuple[list[str], Array]:
+    """Where any term is unmasked, in the plates of the site that is called "y", or of the first."""
+    main = next((name for name in observed if name in ("y", "y_observed")), observed[0])
+    dims, scored = _pointwise(sites[main], Term.of(sites[main]).counts())
+    for name, site in sites.items():
+        if is_evidence(site) and _owner(sites, name, [main]):
+            scored = scored + _pointwise(site, Term.of(site).counts())[1]
+    return dims, (scored > 0).cpu().numpy()
 
 
 def _stacked(variables: dict[str, list[Variable]], draws: int) -> dict[str, Any]:

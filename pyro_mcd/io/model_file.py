@@ -1,5 +1,6 @@
 """A fit as one file, and back. docs/development.md describes the format."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from pyro_mcd import __version__
 from pyro_mcd._utils.plain import Plain, plain, prefixed, within
 from pyro_mcd._utils.writing import PathLike
-from pyro_mcd.io import schemas
+from pyro_mcd.io import format_1, schemas
 from pyro_mcd.io.container import read_file, write_file
 from pyro_mcd.io.saved_guide import guide_class
 from pyro_mcd.io.saved_hand_written import of_hand_written, to_hand_written
@@ -15,7 +16,6 @@ from pyro_mcd.io.saved_member import of_member, to_member
 from pyro_mcd.methods.base import Fit
 from pyro_mcd.methods.registry import METHODS
 from pyro_mcd.models.hand_written.model import HandWritten
-from pyro_mcd.models.layout import IGNORED
 from pyro_mcd.settings.settings import Settings
 
 
@@ -30,7 +30,7 @@ def write_model(fit: Fit, path: PathLike) -> None:
         members.append(described)
         tensors |= prefixed(own, f"member/{index}/")
     curvatures = []
-    for index, curvature in enumerate(fit.curvatures):
+    for index, curvature in enumerate(m.curvature for m in fit.members if m.curvature):
         described, own = schemas.of_curvature(curvature)
         curvatures.append(described)
         tensors |= prefixed(own, f"curvature/{index}/")
@@ -59,54 +59,37 @@ def write_model(fit: Fit, path: PathLike) -> None:
 def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
     """`code` has the user's `net`, `model`, `likelihood` and `guide`, each of which may be None."""
     content, tensors = read_file(path, "model")
-    own, content = _own_code(path, content, **code), _from_format_1(content) | content
-    _name_stand_ins(content, own)
+    own, content = _own_code(path, content, **code), format_1.missing_content(content) | content
+    format_1.name_any_noise(content, own)
     settings, inputs = _settings(content, own), schemas.to_inputs(content["inputs"])
     given, example = Settings(**own), inputs.example()
     read = to_member if given.model is None else to_hand_written
+    records = [
+        schemas.RECORD.read(
+            values,
+            terms=tensors[f"history/{index}"].numpy(),
+            validation=dict(values.get("validation", ())),
+        )
+        for index, values in enumerate(content["records"])
+    ]
+    members = [
+        read(described, within(tensors, f"member/{index}/"), given, example, device)
+        for index, described in enumerate(content["members"])
+    ]
+    for index, record in enumerate(records[: len(members)]):
+        members[index] = replace(members[index], record=record)
+    for index, values in enumerate(content["curvatures"]):
+        curvature = schemas.to_curvature(values, within(tensors, f"curvature/{index}/"), device)
+        members[index] = replace(members[index], curvature=curvature)
     common = Fit(
         settings=settings,
         inputs=inputs,
         targets=schemas.to_targets(content),
-        records=[
-            schemas.RECORD.read(
-                values,
-                terms=tensors[f"history/{index}"].numpy(),
-                validation=dict(values.get("validation", ())),
-            )
-            for index, values in enumerate(content["records"])
-        ],
-        members=[
-            read(described, within(tensors, f"member/{index}/"), given, example, device)
-            for index, described in enumerate(content["members"])
-        ],
+        members=members,
         tuning=schemas.to_tuning(content["tuning"]),
         given=frozenset(content["given"]),
-        curvatures=[
-            schemas.to_curvature(values, within(tensors, f"curvature/{index}/"), device)
-            for index, values in enumerate(content["curvatures"])
-        ],
     )
-    return METHODS[settings.traits.method].restore(common, content, tensors)
-
-
-def _from_format_1(content: Plain) -> Plain:
-    """What it lacks. Settings that no search tried count as the user's, unless nothing trained."""
-    tried = content["tuning"]["table"] if content["tuning"] else ()
-    given = [k for k, value in content["settings"].items() if value is not None and k not in tried]
-    return {
-        "given": given if content["records"] else [],
-        "curvatures": [],
-        "layout": None,
-        "ignore_index": IGNORED,
-    }
-
-
-def _name_stand_ins(content: Plain, own: Plain) -> None:
-    """After an interrupted search, the first release took its own stand-in for the user's code."""
-    for member in content["members"]:
-        if member.get("likelihood") == {"own": "AnyNoise"} and "likelihood" not in own:
-            member["likelihood"] = {"name": "any-noise"}
+    return METHODS[settings.traits.method].restore(common, records, content, tensors)
 
 
 def _own_code(path: PathLike, content: Plain, **given: Any) -> dict[str, Any]:

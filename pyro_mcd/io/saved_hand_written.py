@@ -8,9 +8,10 @@ from pyro_mcd._utils.plain import Plain, Schema, Tensors, prefixed, within
 from pyro_mcd.guides.fitted import FittedGuide
 from pyro_mcd.io.saved_guide import to_guide
 from pyro_mcd.models.batch import Batch, to_device
-from pyro_mcd.models.hand_written.checks import elementwise, explained
+from pyro_mcd.models.hand_written.checks import explained
 from pyro_mcd.models.hand_written.model import CallSignature, HandWritten
-from pyro_mcd.predictive.draws import Member
+from pyro_mcd.models.hand_written.terms import Term
+from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 
 _SIGNATURE = Schema(CallSignature, "flat_x", "flat_y", "float64", "observed", "takes_batches")
@@ -61,6 +62,8 @@ def to_hand_written(
     found, expected = _fingerprint(model, values, x, y), tensors["example/density"]
     if found.shape != expected.shape or not found.allclose(expected, 1e-3, 1e-3, equal_nan=True):
         raise ValueError("model has the saved model's sites, but computes something else with them")
+    model.observe(model.run(values, x, y)[model.signature.observed])
+    model.find_row_terms()
     if content["rows"] is not None:
         model.data_size = torch.tensor(content["rows"], dtype=model.dtype, device=device)
     with seeded(0, device):
@@ -71,4 +74,4 @@ def to_hand_written(
 @torch.no_grad()
 def _fingerprint(model: HandWritten, values: Tensors, x: Batch, y: Tensor) -> Tensor:
     site = model.run(values, x, y).get(model.signature.observed)
-    return torch.empty(0) if site is None else elementwise(site["fn"]).log_prob(site["value"])
+    return torch.empty(0) if site is None else Term.of(site).distribution.log_prob(site["value"])

@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.plain import Plain, Tensors, as_tuple, named_tensors, prefixed, within
 from pyro_mcd.guides.uses import Rows
 from pyro_mcd.io.saved_guide import to_guide
 from pyro_mcd.io.schemas import of_likelihood, to_likelihood
+from pyro_mcd.likelihoods.mixture_density import MixtureDensity
 from pyro_mcd.models.batch import Batch, floats_as, parts, rebuilt, to_device
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import copied, evaluating
 from pyro_mcd.models.layout import Layout
 from pyro_mcd.models.mlp import MLP
 from pyro_mcd.models.roles import Role
-from pyro_mcd.predictive.draws import Member
+from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 
 # Wide enough for another device's rounding, as a share of the outputs' size.
@@ -46,6 +48,7 @@ def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
         "likelihood": of_likelihood(model.likelihood),
         "guide": described,
         "layout": model.layout,
+        "by_element": True,
         "replaced_dropout": model.replaced_dropout,
     }
     return content, tensors
@@ -58,6 +61,15 @@ def to_member(
     with seeded(0, device):
         model = _model(content, own)
         model.layout = content.get("layout") and Layout(*content["layout"])
+        if (
+            model.layout
+            and not content.get("by_element")
+            and isinstance(model.likelihood, MixtureDensity)
+        ):
+            notify(
+                "This file's mixture density was trained with the components of neighbouring "
+                "elements mixed up, so its intervals are wrong. Fit it again."
+            )
         model.replaced_dropout = as_tuple(content.get("replaced_dropout"))
         names = {key: name for name, key in _KEYS.items()}
         _fill(model, _renamed(within(tensors, "model/"), names), content["guide"]["kind"] == "rows")

@@ -116,6 +116,7 @@ def of_targets(targets: Targets) -> Plain:
     return {
         "targets": {**_TARGETS.write(targets), "classes": labels},
         "ignore_index": targets.ignore_index,
+        "as_given": targets.as_given,
         "layout": targets.layout and _LAYOUT.write(targets.layout),
         "class_type": None if classes is None else classes.dtype.str,
     }
@@ -125,9 +126,8 @@ def to_targets(content: Plain) -> Targets:
     labels = content["targets"]["classes"]
     classes = labels and np.array(list(map(_to_label, labels)), dtype=content["class_type"])
     layout = content["layout"] and _LAYOUT.read(content["layout"])
-    return _TARGETS.read(
-        content["targets"], classes=classes, ignore_index=content["ignore_index"], layout=layout
-    )
+    others = {"ignore_index": content["ignore_index"], "as_given": content.get("as_given", False)}
+    return _TARGETS.read(content["targets"], classes=classes, layout=layout, **others)
 
 
 def _of_label(label: Any) -> Any:

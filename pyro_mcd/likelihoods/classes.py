@@ -3,9 +3,11 @@
 from typing import Any
 
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 
 from pyro_mcd.likelihoods.base import Likelihood
+from pyro_mcd.likelihoods.densities import LeanCategorical
 
 
 class _Labels(Likelihood):
@@ -21,7 +23,9 @@ class Categorical(_Labels):
     def forward(self, output: Tensor) -> Any:
         if output.shape[-1] < 2:
             raise ValueError("a categorical likelihood needs two outputs or more; try 'bernoulli'")
-        return dist.Categorical(logits=output)
+        if torch.is_grad_enabled():
+            return dist.Categorical(logits=output)
+        return LeanCategorical(output)
 
 
 class Bernoulli(_Labels):

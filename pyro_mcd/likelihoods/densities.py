@@ -1,4 +1,4 @@
-"""Distributions with a `loc` and a `scale`, and cheap `log_prob`s, which shows in a small step."""
+"""The likelihoods' distributions. Their `log_prob`s are cheap, which shows in a small step."""
 
 import math
 from collections.abc import Sequence
@@ -127,3 +127,57 @@ class NormalMixture(dist.TorchDistribution):
 
     def cdf(self, value: Tensor) -> Tensor:
         return self.average(torch.special.ndtr(self._z(value)))
+
+
+class LeanCategorical(dist.Categorical):
+    """For prediction. It normalises in one pass, wherever the classes lie in memory."""
+
+    def __init__(self, logits: Tensor) -> None:
+        order = sorted(range(logits.dim()), key=logits.stride, reverse=True)
+        normalised = logits.permute(order).log_softmax(order.index(logits.dim() - 1))
+        self.logits = self._param = normalised.movedim(list(range(logits.dim())), order)
+        self._num_events = logits.shape[-1]
+        Distribution.__init__(self, logits.shape[:-1])
+
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.exp()
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "LeanCategorical":
+        return LeanCategorical(self.logits.expand(*batch_shape, -1))
+
+
+class OneColumn(dist.TorchDistribution):
+    """`base` without its last batch axis, which has length one."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, base: Any) -> None:
+        self.base = base
+        super().__init__(base.batch_shape[:-1], validate_args=False)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("base", self).arg_constraints:
+            raise AttributeError(name)
+        return getattr(self.base, name).squeeze(-1)
+
+    @property
+    def support(self) -> Any:
+        return self.base.support
+
+    @property
+    def mean(self) -> Tensor:
+        return self.base.mean.squeeze(-1)
+
+    @property
+    def variance(self) -> Tensor:
+        return self.base.variance.squeeze(-1)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "OneColumn":
+        return OneColumn(self.base.expand((*batch_shape, 1)))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.base.sample(sample_shape).squeeze(-1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.base.log_prob(value.unsqueeze(-1)).squeeze(-1)

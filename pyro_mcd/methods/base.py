@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol, Self
 
 import pandas as pd
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import DivergenceError
 from pyro_mcd._utils.plain import Plain, Tensors
-from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.data.dataset import Dataset, Inputs
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.targets import Targets
@@ -19,22 +18,15 @@ from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import Snapshots
 from pyro_mcd.inference.replica import Record
-from pyro_mcd.predictive.draws import Member
+from pyro_mcd.predictive.draws import Draws
 from pyro_mcd.predictive.functions import functions_of
-from pyro_mcd.predictive.model_draws import draws_of
+from pyro_mcd.predictive.member import Member
+from pyro_mcd.predictive.passes import DrawSource
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.search import Choice, Tuning
 
 MAX_R_HAT = 1.05
-
-
-class Task(NamedTuple):
-    """One data set to fit: as the user gave it, and as the network sees it."""
-
-    data: Dataset
-    problem: Problem
-    seed: int
 
 
 class Checkpointing(Snapshots, Protocol):
@@ -44,7 +36,7 @@ class Checkpointing(Snapshots, Protocol):
 
 @dataclass(frozen=True)
 class Run:
-    """How to carry out the tasks."""
+    """How to fit."""
 
     engine: Engine
     progress: bool | None = None
@@ -75,31 +67,33 @@ class Convergence:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fit:
-    """What a method leaves, and `Posterior` shows. This base is a mixture of Bayesian networks.
+    """What a method leaves, and `Posterior` shows. This base is a mixture of its members.
 
-    `given` names the settings that the user set. `curvatures` has one for each member, or none.
+    `given` names the settings that the user set.
     """
 
     settings: Settings
     inputs: Inputs
     targets: Targets
-    records: list[Record]
     members: list[Member]
     tuning: Tuning | None = None
     convergence: Convergence | None = None
     given: frozenset[str] = frozenset()
-    curvatures: Sequence[Curvature] = ()
+
+    @property
+    def records(self) -> list[Record]:
+        return [member.record for member in self.members if member.record is not None]
 
     def member(self, index: int = 0) -> Member:
         check_choice("member", index, range(len(self.members)))
         return self.members[index]
 
-    def draws(self, count: int, seed: int, prior: bool = False) -> Any:
-        return draws_of(self.members, count, seed, prior, () if prior else self.curvatures)
+    def draws(self, count: int, seed: int, prior: bool = False) -> DrawSource:
+        return Draws(self.members, count, seed, prior)
 
     def functions(self, count: int, seed: int) -> list[nn.Module]:
         """Modules that between them give `count` draws, each as (draws, rows, outputs)."""
-        return functions_of(self.members, self.curvatures, count, seed)
+        return functions_of(self.members, count, seed)
 
     def chain_layout(self, draws: int) -> tuple[int, int]:
         """The chains, and the draws in all, to export when `draws` are asked for."""
@@ -120,14 +114,14 @@ class Fit:
         return {"x": model.input_centre is not None, "y": bool((unit != 1).any())}
 
     def parameter_count(self) -> int:
-        points = [p for model, _ in self.members for p in model.parameters() if p.requires_grad]
-        guides = [tensor for _, guide in self.members for tensor in guide.trained_tensors()]
+        points = [p for m in self.members for p in m.model.parameters() if p.requires_grad]
+        guides = [tensor for m in self.members for tensor in m.guide.trained_tensors()]
         return sum(tensor.numel() for tensor in points + guides)
 
     def summary(self) -> pd.DataFrame:
-        model, guide = self.member()
-        trained = self.records and len(self.records[0].terms)
-        return model.summary_under(guide, self.records[0].per_example if trained else None)
+        member = self.member()
+        trained = member.record if member.record and len(member.record.terms) else None
+        return member.model.summary_under(member.guide, trained.per_example if trained else None)
 
     def log_marginal_likelihood(self) -> float:
         raise AttributeError("only the GP has a log_marginal_likelihood")
@@ -159,11 +153,11 @@ class Method(Protocol):
         """Refuse at once what could not be fitted."""
 
     def fit_each(
-        self, settings: Settings, tasks: Sequence[Task], run: Run
+        self, settings: Settings, problems: Sequence[Problem], run: Run
     ) -> Sequence[Fit | DivergenceError]:
-        """One result per task or, after an interrupt, for those that had begun."""
+        """One result per problem or, after an interrupt, for those that had begun."""
 
-    def restore(self, common: Fit, content: Plain, tensors: Tensors) -> Fit:
+    def restore(self, common: Fit, records: list[Record], content: Plain, tensors: Tensors) -> Fit:
         """The method's own fit, from what all files have and what its `saved_form` added."""
 
 

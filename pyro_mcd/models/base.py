@@ -1,6 +1,6 @@
-"""What training and prediction ask of a Pyro model, whoever wrote it."""
+"""The contract between a Pyro model, whoever wrote it, and all that trains, predicts and scores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -8,18 +8,53 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.sites import Initialiser, Site
-from pyro_mcd.models.batch import Batch
+from pyro_mcd.likelihoods.base import Kind, Likelihood
+from pyro_mcd.models.batch import Batch, count_examples
+from pyro_mcd.models.log_likelihood import LogLikelihood
+
+# A tensor for each of a model's `sites`, in their order, with a leading axis if it has many draws.
+Values = Sequence[Tensor]
+
+# The most outputs that a block of rows has, over all its draws.
+OUTPUT_BUDGET = 2**21
 
 
 class Model(nn.Module):
-    """Called as `model(x, y)`. A batch of B rows counts `data_size` / B times."""
+    """Called as `model(x, y)`. A batch of B rows counts `data_size` / B times.
+
+    Prediction needs three things of it: its `outputs`, their `observation`, and its
+    `log_likelihood`. A row's target has the shape (*positions, columns), where an image's
+    positions are its pixels and a table has none. A class has no axis of columns.
+    """
 
     sites: dict[str, Any]
     data_size: Tensor | None
-    # Whether it is the user's code, seen to give the same twice. A faster step must then match it.
     is_hand_written: ClassVar[bool] = False
+    # Masking costs a small step much, so it is only for targets that have missing elements.
+    masks_missing = False
+
+    def outputs(self, values: Values, x: Batch) -> Any:
+        """The parameters of the observation, of shape (draws, rows, *positions, width)."""
+        raise NotImplementedError
+
+    def observation(self, outputs: Any) -> Any:
+        """The distribution of each element of the targets, under each draw."""
+        raise NotImplementedError
+
+    def log_likelihood(self, draws: Iterable[Values], x: Batch, y: Tensor) -> LogLikelihood:
+        """The very terms that training sums for these rows. `draws` come one at a time."""
+        raise NotImplementedError
+
+    def function_of(self, outputs: Any) -> Tensor:
+        """The expected observation or, for labels, the logits."""
+        raise NotImplementedError
+
+    @property
+    def kind(self) -> Kind:
+        raise NotImplementedError
 
     @property
     def device(self) -> torch.device:
@@ -32,15 +67,40 @@ class Model(nn.Module):
 
     @property
     def is_built_in(self) -> bool:
-        """Whether all its code is known to take the same path, whatever the tensors hold."""
+        """Whether it is our MLP, which takes one path and draws no random numbers of its own."""
         return False
 
-    def latent_sites(self, initialiser: Initialiser | None = None) -> list[Site]:
-        raise NotImplementedError
+    @property
+    def is_dense(self) -> bool:
+        """Whether its targets have positions. Its draws are then too large to be held together."""
+        return False
+
+    @property
+    def noise(self) -> Likelihood | None:
+        """The likelihood, if it has learned a noise that may be widened or narrowed."""
+        return None
+
+    def block_rows(self, x: Batch, draws: int, columns: int) -> int:
+        """For how many rows like `x` the outputs of this many draws may be held."""
+        return max(1, OUTPUT_BUDGET // (draws * columns))
+
+    def rows_at_once(self, values: Values, x: Batch) -> int:
+        """For how many rows like `x` the activations of these draws may be held."""
+        return count_examples(x)
+
+    def predicting(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def observation_state(self) -> Tensors:
+        """The parameters and buffers that `observation` reads, by name."""
+        return {}
 
     def state(self) -> list[Tensor]:
         """Every parameter and buffer that the model's density depends on."""
         return [*self.parameters(), *self.buffers()]
+
+    def latent_sites(self, initialiser: Initialiser | None = None) -> list[Site]:
+        raise NotImplementedError
 
     def warming_up(self, share: Tensor) -> AbstractContextManager[None]:
         return nullcontext()
@@ -56,8 +116,14 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def site_axes(self, weights: bool) -> dict[str, list[str]]:
-        """The names of each latent site's axes. A network's sites come only with `weights`."""
+        """The axes of each site that ArviZ gets. A network's sites come only with `weights`."""
         raise NotImplementedError
+
+    def site_values(self, values: Values, names: Sequence[str]) -> Tensors:
+        """The draws of some of the sites in `site_axes`."""
+        return {
+            name: value for name, value in zip(self.sites, values, strict=True) if name in names
+        }
 
     def summary_under(self, guide: FittedGuide, per_example: Sequence[str] | None) -> pd.DataFrame:
         """What each site got. `per_example` names those that training drew for each example."""

@@ -3,8 +3,9 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import dropwhile
 from typing import Any, Literal, Self
 
 import pandas as pd
@@ -15,15 +16,25 @@ from torch import Tensor, nn
 
 from pyro_mcd._utils.checks import check_count, check_known, check_positive
 from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.plain import Tensors, named_tensors, prefixed
 from pyro_mcd.family.prior import CentredNormal
 from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.guides.base import independent_sampler
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.params import local_param
 from pyro_mcd.guides.sites import Initialiser, Site, find_sites
-from pyro_mcd.likelihoods.base import Likelihood, as_likelihood
-from pyro_mcd.models.base import Model
-from pyro_mcd.models.batch import Batch, count_examples, floats_as, standardised
+from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
+from pyro_mcd.likelihoods.densities import OneColumn
+from pyro_mcd.models.base import Model, Values
+from pyro_mcd.models.batch import (
+    Batch,
+    count_examples,
+    floats_as,
+    parts,
+    standardised,
+    take,
+    to_device,
+)
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.layers import (
     copied,
@@ -32,13 +43,17 @@ from pyro_mcd.models.layers import (
     frozen_normalisers,
     tolerating_one_row,
 )
-from pyro_mcd.models.layout import IGNORED, Layout
+from pyro_mcd.models.layout import IGNORED, Layout, is_observed
+from pyro_mcd.models.log_likelihood import LogLikelihood, masked
 from pyro_mcd.models.roles import Layers, assign_roles, summary_table
 from pyro_mcd.models.runner import runner_for
 
 Lengthscale = float | Mapping[str, float] | Literal["learned"]
 
 SLOW_VMAP_WARNING = "There is a performance drop because we have not yet implemented"
+# The most numbers that a block of rows has in one layer: for a table, and for a dense output.
+ACTIVATION_BUDGET = {"cpu": 2**20, "cuda": 2**26}
+DENSE_BUDGET = {"cpu": 2**23, "cuda": 2**27}
 
 
 class BNN(Model):
@@ -121,11 +136,14 @@ class BNN(Model):
         # If some of the network's own dropout stays on, the calls that the guide has replaced.
         self.replaced_dropout: tuple[int, ...] | None = None
         self._drops_own = False
+        self._widths: dict[Any, dict[str, int]] = {}
 
         like = initial[0]
         self.likelihood = copy.deepcopy(as_likelihood(likelihood)).to(like.device)
         if like.dtype == torch.float64:
             self.likelihood.double()
+        for parameter in self.likelihood.parameters():  # Torch's default may be another precision.
+            parameter.data = parameter.data.to(like.dtype)
         points = {name: p for name, p in self.named_parameters() if p.requires_grad}
         self._point_names, self._points = list(points), Bindings(self, points.values())
         self.set_prior(lengthscale)
@@ -172,6 +190,18 @@ class BNN(Model):
     @property
     def is_built_in(self) -> bool:
         return self.runner.is_built_in
+
+    @property
+    def is_dense(self) -> bool:
+        return self.layout is not None
+
+    @property
+    def kind(self) -> Kind:
+        return self.likelihood.kind
+
+    @property
+    def noise(self) -> Likelihood | None:
+        return self.likelihood if self.likelihood.learns_noise else None
 
     def warming_up(self, share: Tensor) -> AbstractContextManager[None]:
         return self.likelihood.warming_up(share)
@@ -272,30 +302,73 @@ class BNN(Model):
         mode = evaluating(self) if predicting else nullcontext()
         lone = tolerating_one_row(self.net) if rows == 1 else nullcontext()
         with self._points.bound_to(self._point_values()), mode, lone, self.drawing():
-            output = self.outputs(weights, x)
+            output = self.network_outputs(weights, x)
             self._find_layout(output, weights, y)
-            observation = self.observation(output)
-        events = self.layout.axes if self.layout else int(self.likelihood.kind != "class")
-        if y is not None:
-            y, observation = self._masked(self._shaped(y, observation, events), observation)
-            y = (
-                y
-                if self.likelihood.kind == "class" or y.is_floating_point()
-                else y.to(output.dtype)
+            outputs = self._by_element(output)
+            observation = self.observation(outputs)
+        labelled, events = self.kind in ("class", "binary"), int(self.kind != "class")
+        if self.layout is not None:
+            observation, events = (
+                OneColumn(observation) if events else observation,
+                self.layout.axes,
             )
+        if y is not None:
+            y = self._shaped(y, observation, events)
+            y = y if self.kind == "class" or y.is_floating_point() else y.to(output.dtype)
+            if labelled and self.ignore_index is not None:
+                observation, y = masked(observation, y, ~y.isnan() & (y != self.ignore_index))
+            elif self.masks_missing or self.is_dense:
+                observation, y = masked(observation, y, is_observed(y))
         size = self.data_size
         weighting = nullcontext() if size is None else poutine.scale(scale=size / rows)
         with pyro.plate("data", dim=-1), weighting:
             pyro.sample("y", observation.to_event(events), obs=y)
-        if self.layout is None:
-            return self.likelihood.in_users_units(output)
-        return self.layout.as_output(self.likelihood.in_users_units(self.layout.by_element(output)))
+        outputs = self.likelihood.in_users_units(outputs)
+        return outputs if self.layout is None else self.layout.as_output(outputs)
 
-    def observation(self, output: Tensor) -> Any:
-        """The distribution of each element of the targets."""
-        if self.layout is not None:
-            output = self.layout.for_likelihood(output, self.likelihood.kind)
-        return self.likelihood(output)
+    def outputs(self, values: Values, x: Batch) -> Tensor:
+        return self._by_element(self.network_outputs(values, x))
+
+    def _by_element(self, output: Tensor) -> Tensor:
+        """To the likelihood, each element of a dense target is a row of one column."""
+        return output if self.layout is None else self.layout.by_element(output)
+
+    def observation(self, outputs: Tensor) -> Any:
+        return self.likelihood(outputs)
+
+    def log_likelihood(self, draws: Iterable[Values], x: Batch, y: Tensor) -> LogLikelihood:
+        return LogLikelihood(y)
+
+    def function_of(self, outputs: Tensor) -> Tensor:
+        return self.likelihood.function_of(outputs)
+
+    def observation_state(self) -> Tensors:
+        return prefixed(named_tensors(self.likelihood), "likelihood.")
+
+    def block_rows(self, x: Batch, draws: int, columns: int) -> int:
+        if self.layout is None:
+            # The budget allows for two outputs per column, and a mixture density has more.
+            return super().block_rows(x, draws, max(columns, self.likelihood.width(columns) // 2))
+        *widths, last = [1, *self.widths(x).values()]
+        return max(1, DENSE_BUDGET.get(self.device.type, 1) // max(draws * last, *widths))
+
+    def rows_at_once(self, values: Values, x: Batch) -> int:
+        if self.is_dense:
+            return count_examples(x)  # Its block was cut to its activations.
+        widths = self.widths(x)
+        # The layers before the first random one run once for all the draws.
+        after = dropwhile(lambda name: f"net.{name}" not in self.sites, widths)
+        drawn = max((widths[name] for name in after), default=1) if self.vectorises else 0
+        # Each call of a user's network costs more, so its blocks are larger.
+        budget = ACTIVATION_BUDGET.get(self.device.type, 2**20) * (1 if self.is_built_in else 4)
+        return max(1, budget // max(1, *widths.values(), self.runner.draws_at_once(values) * drawn))
+
+    def widths(self, x: Batch) -> dict[str, int]:
+        """How many numbers each matrix gives for one row like those of `x`, in the order of use."""
+        if (key := tuple(part.shape[1:] for part in parts(x))) not in self._widths:
+            rows = self.network_input(to_device(take(x, slice(2)), self.device))
+            self._widths[key] = self.runner.widths(rows)
+        return self._widths[key]
 
     def _find_layout(self, output: Tensor, weights: Sequence[Any], y: Tensor | None) -> None:
         if self.layout is not None or self.is_built_in:
@@ -304,14 +377,6 @@ class BNN(Model):
         if len(shape) > 2:
             width = None if self.likelihood.kind == "class" else self.likelihood.width(1)
             self.layout = Layout.of(shape, None if y is None else y.shape, width, self.class_axis)
-
-    def _masked(self, y: Tensor, observation: Any) -> tuple[Tensor, Any]:
-        labelled = self.likelihood.kind in ("class", "binary") and self.ignore_index is not None
-        if not (labelled or self.layout):
-            return y, observation
-        observed = ~y.isnan() & (y != self.ignore_index) if labelled else ~y.isnan()
-        # Even a masked value must be in the support, or its gradient would be NaN.
-        return torch.where(observed, y, 0 if labelled else 1), observation.mask(observed)
 
     def as_argument(self, x: Batch) -> Batch:
         # Inputs that are still to be standardised need all their digits until then.
@@ -323,8 +388,8 @@ class BNN(Model):
             x = standardised(x, self.input_centre, self.input_unit, self.input_compression)  # type: ignore[arg-type]
         return floats_as(x, self.initial_weights()[0].dtype)
 
-    def outputs(self, weights: Sequence[Any], x: Batch) -> Tensor:
-        """Outputs of shape (..., rows, width), for weights with leading axes (...)."""
+    def network_outputs(self, weights: Sequence[Any], x: Batch) -> Tensor:
+        """Of shape (..., rows, *the network's own), for weights with leading axes (...)."""
         initial, x = self.initial_weights(), self.network_input(x)
         shapes, leading = self._leading(weights)
         if not leading:
@@ -352,7 +417,9 @@ class BNN(Model):
     def _run_each(self, stacked: list[Tensor], x: Any, count: int) -> Tensor:
         if (outputs := self.runner.run_each(stacked, x)) is not None:
             return outputs
-        if self.vectorises and count > 1:
+        if count == 1:
+            return self.run([weight[0] for weight in stacked], x).unsqueeze(0)
+        if self.vectorises and not torch.compiler.is_exporting():
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", SLOW_VMAP_WARNING)
@@ -369,6 +436,11 @@ class BNN(Model):
             yield
         finally:
             self._drops_own = before
+
+    @contextmanager
+    def predicting(self) -> Iterator[None]:
+        with evaluating(self), self.drawing():
+            yield
 
     def run(self, weights: Sequence[Any], x: Batch) -> Tensor:
         """The network alone, with one set of weights."""

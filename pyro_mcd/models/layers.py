@@ -90,15 +90,6 @@ def copied(net: nn.Module) -> nn.Module:
     return copy.deepcopy(net, {id(t): t.detach().clone() for t in tensors if not t.is_leaf})
 
 
-def was_spared_scaling(net: nn.Module) -> bool:
-    """The first release's rule for its inputs, which that release's checkpoints still need."""
-    return (
-        not all(parameter.requires_grad for parameter in net.parameters())
-        or any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in net.modules())
-        or any(isinstance(m, _NormBase) and bool(m.num_batches_tracked) for m in net.modules())
-    )
-
-
 def fix_padding(layer: nn.Embedding) -> None:
     """Keep the padding token's vector as it is. No data reaches it, so it would be prior noise."""
     layer.register_buffer("padding_vector", layer.weight[layer.padding_idx].detach().clone())

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pyro_mcd.likelihoods.base import Kind
-
 # The code of a label that plays no part, as in torch's `cross_entropy`. For numbers it is NaN.
 IGNORED = -100
 
@@ -84,11 +82,6 @@ class Layout(NamedTuple):
             return by_element.movedim(-1, self.axis)
         return by_element.movedim(-1, self.axis - 1).flatten(self.axis - 1, self.axis)
 
-    def for_likelihood(self, output: Tensor, kind: Kind) -> Tensor:
-        """Classes come last. Otherwise the target's last axis stands for its columns."""
-        by_element = self.by_element(output)
-        return by_element if kind == "class" else by_element.mT.flatten(-2)
-
 
 def is_observed(y: Tensor) -> Tensor:
     return ~y.isnan() if y.is_floating_point() else y != IGNORED
@@ -97,3 +90,16 @@ def is_observed(y: Tensor) -> Tensor:
 def has_target(y: Tensor) -> Tensor:
     """For each row, whether any of its target is observed."""
     return is_observed(y).reshape(len(y), -1).any(1)
+
+
+def cut_to(y: Tensor, shape: Sequence[int]) -> Tensor:
+    """Targets that are padded to a loader's longest batch, cut to the `shape` of this one."""
+    if y.shape == tuple(shape):
+        return y
+    part = y[tuple(map(slice, shape))] if y.dim() == len(shape) else y
+    if part.shape != tuple(shape) or is_observed(part).sum() != is_observed(y).sum():
+        raise ValueError(
+            f"y has elements of the shape {tuple(y.shape[1:])}, but the network gives "
+            f"{tuple(shape[1:])}. Pad shorter targets at their ends with {IGNORED}, or NaN."
+        )
+    return part

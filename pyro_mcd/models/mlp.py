@@ -78,7 +78,10 @@ class Bins(nn.Module):
 
 
 class MLP(nn.Sequential):
-    """Linear layers of the given widths, inputs first and outputs last."""
+    """Linear layers of the given widths, inputs first and outputs last.
+
+    They start in float32, so that a seed gives the same weights whatever torch's default is.
+    """
 
     def __init__(
         self, widths: Sequence[int], activation: str = "relu", gate: bool = False, bins: int = 0
@@ -87,7 +90,7 @@ class MLP(nn.Sequential):
         layers: list[nn.Module] = [Bins(widths[0], bins)] if bins else []
         layers += [InputGate(features)] if gate else []
         for inputs, outputs in pairwise([features, *widths[1:]]):
-            layers += [nn.Linear(inputs, outputs), ACTIVATIONS[activation]()]
+            layers += [nn.Linear(inputs, outputs, dtype=torch.float32), ACTIVATIONS[activation]()]
         super().__init__(*layers[:-1])
         self.widths, self.activation, self.gate = tuple(widths), activation, gate
         self.bins = bins

@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,15 +13,18 @@ from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.checks import check_count
 from pyro_mcd._utils.devices import model_device, resolve_device
+from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.limits import check_numbers, check_work
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.turns import in_turn, takes_turns
 from pyro_mcd._utils.writing import PathLike
 from pyro_mcd.curvature.covariance import Curvature
-from pyro_mcd.data.arrays import Array, check_same_rows, index_of
+from pyro_mcd.data.arrays import Array, index_of
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.inputs import ArrayInputs
 from pyro_mcd.data.pairing import labelled
+from pyro_mcd.data.reading import read_rows
+from pyro_mcd.data.spool import Spool
 from pyro_mcd.data.stream import Stream
 from pyro_mcd.data.training_rows import training_rows
 from pyro_mcd.io.arviz_data import to_arviz
@@ -33,11 +36,17 @@ from pyro_mcd.models.bnn import as_network
 from pyro_mcd.models.hand_written.model import NoPriorDrawsError
 from pyro_mcd.posterior.conformal import Conformal
 from pyro_mcd.posterior.plain_network import plain_network
-from pyro_mcd.predictive.dense_prediction import DensePrediction
-from pyro_mcd.predictive.draws import site_values
+from pyro_mcd.predictive.draws import NonFiniteOutputError
 from pyro_mcd.predictive.functions import Functions
+from pyro_mcd.predictive.member import site_values
+from pyro_mcd.predictive.passes import Passes
 from pyro_mcd.predictive.prediction import Prediction
 from pyro_mcd.settings.settings import Settings
+
+
+class ModelAndGuide(NamedTuple):
+    model: Any
+    guide: Any
 
 
 @takes_turns
@@ -74,7 +83,8 @@ class Posterior:
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self.members, self.records, self.settings = fit.members, fit.records, fit.settings
+        self.members = [ModelAndGuide(member.model, member.guide) for member in fit.members]
+        self.records, self.settings = fit.records, fit.settings
         self.tuning, self.convergence = fit.tuning, fit.convergence
         self.inputs, self.targets = fit.inputs, fit.targets
 
@@ -108,7 +118,7 @@ class Posterior:
         if each site has its own. Its `effective_parameters` counts the directions in the space of
         weights that the training rows determine. `with_curvature` gives the equations.
         """
-        return next(iter(self._fit.curvatures), None)
+        return next((member.curvature for member in self._fit.members), None)
 
     @property
     def classes(self) -> Array | None:
@@ -299,8 +309,7 @@ class Posterior:
             seed: the seed of the draws. The same seed gives the same prediction.
 
         Returns:
-            A `Prediction`, whose results are computed when you first ask for them. If the targets
-            are images or sequences, it is a `DensePrediction`.
+            A `Prediction`, whose results are computed when you first ask for them.
 
         Examples:
             >>> import pyro_mcd as mcd
@@ -462,7 +471,10 @@ class Posterior:
             - `constant_data` holds "x" by row and feature.
 
             The latent variables of a hand-written model, other than a network's, are always in
-            `posterior`, with the model's plates as their dimensions.
+            `posterior`, with the model's plates as their dimensions. So are the values that it
+            computes from them alone, such as the effects of a non-centred model. An ensemble's
+            draws are shuffled. A row that is wholly masked has a log-likelihood of 0, and the
+            coordinate `is_scored` marks the others.
 
         Examples:
             >>> import pyro_mcd as mcd
@@ -477,20 +489,30 @@ class Posterior:
             {'chain': 1, 'draw': 100, 'row': 200}
         """
         x, y = labelled(x, y)
-        if weights and self.targets.layout is not None:
-            raise ValueError("weights=True is not available for images or sequences as targets")
         chains, draws = self._fit.chain_layout(check_count("draws", draws))
         posterior = self.predict(x, draws, seed)
         axes = self.model.site_axes(weights) if self.members or weights else {}
         if weights:
             check_numbers("the weights", draws, self.model.weight_count)
-        sites = {n: (axes[n], v) for n, v in site_values(self.members, draws, seed, axes).items()}
+        values = site_values(self._fit.members, draws, seed, list(axes))
+        sites = {name: (axes[name], values[name]) for name in axes}
         with collected_notices():  # They would be the same again.
             prior = self.predict_prior(x, draws, seed)
         prior_or_none = prior if self.settings.model is None or _can_be_drawn(prior) else None
+        # Members follow each other, where ArviZ takes a chain's draws to be exchangeable.
+        order = np.arange(draws)
+        if len(self.members) > 1:
+            np.random.default_rng(spawn_seed(seed, 1, 3)).shuffle(order)
         with collected_notices():
             return to_arviz(
-                posterior, prior_or_none, sites, x, y, self.inputs, self.targets, chains
+                posterior,
+                prior_or_none,
+                sites,
+                x,
+                y,
+                self.inputs,
+                self.targets,
+                order.reshape(chains, -1),
             )
 
     def train_further(
@@ -621,7 +643,7 @@ class Posterior:
         write_model(self._fit, path)
 
     def _rows(self, x: Any, y: Any, sample_weight: Any) -> Dataset:
-        read = partial(Dataset.of, form=(self.inputs, self.targets))
+        read = partial(read_rows, encoders=(self.inputs, self.targets))
         return training_rows(read, x, y, sample_weight=sample_weight).repeated(relearns=False)
 
     def _predict(self, x: Any, draws: int, seed: int, *, prior: bool) -> Prediction:
@@ -632,28 +654,22 @@ class Posterior:
                 raise ValueError(
                     "the model was fitted on a DataFrame, so it cannot take a DataLoader"
                 )
-            chunks: Any = partial(Stream(x).inputs, self.inputs)
+            chunks: Any = Spool(Stream(x).inputs(self.inputs))
+            if not (rows := chunks.rows):
+                raise ValueError("the loader is empty")
         else:
-            chunks = partial(list, [self.inputs.encode(x)])
-        if not (rows := sum(map(count_examples, chunks()))):
-            raise ValueError("the loader is empty")
+            chunks = [self.inputs.encode(x)]
+            rows = count_examples(chunks[0])
         check_work(draws, rows)
-        check_rows = partial(check_same_rows, rows=rows, index=index_of(x))
-        return (Prediction if self.targets.layout is None else DensePrediction)(
-            self._fit.draws(draws, seed, prior),
-            chunks,
-            rows,
-            self.targets,
-            seed,
-            index_of(x),
-            check_rows,
-        )
+        passes = Passes(self._fit.draws(draws, seed, prior), chunks, rows, self.targets)
+        return Prediction(passes, self.targets, seed, index_of(x))
 
 
 def _can_be_drawn(prior: Prediction) -> bool:
     try:
         prior.sample()
-    except NoPriorDrawsError as error:
+    # Torch refuses to sample from a negative or NaN scale.
+    except (NoPriorDrawsError, NonFiniteOutputError, RuntimeError) as error:
         notify(f"The prior is left out: {error}.")
         return False
     return True

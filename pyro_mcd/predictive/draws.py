@@ -1,8 +1,10 @@
-"""Posterior draws as functions, evaluated a block of rows at a time."""
+"""Posterior draws as functions, for any model, evaluated a block of rows at a time."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from itertools import dropwhile
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import pyro
@@ -10,229 +12,262 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed, threads
-from pyro_mcd._utils.plain import Tensors
-from pyro_mcd.curvature.covariance import Curvature
-from pyro_mcd.curvature.jacobian import Jacobian
 from pyro_mcd.curvature.shifts import Shifts
-from pyro_mcd.guides.fitted import FittedGuide
-from pyro_mcd.models.base import Model
-from pyro_mcd.models.batch import Batch, blocks, count_examples, parts, take, to_device
+from pyro_mcd.models.base import Model, Values
+from pyro_mcd.models.batch import Batch, blocks, count_examples, parts, to_device
 from pyro_mcd.models.bindings import Bindings
-from pyro_mcd.models.bnn import BNN, as_network
-from pyro_mcd.models.layers import evaluating
-from pyro_mcd.predictive.mixture import Mixture, Shifted
+from pyro_mcd.models.hand_written.families import Stacked
+from pyro_mcd.models.layout import cut_to
+from pyro_mcd.models.log_likelihood import LogLikelihood
+from pyro_mcd.predictive.member import Member, SiteDraws, shared_out
+from pyro_mcd.predictive.mixture import Mixture, Repeatable, Shifted
 
-# The memory budget, in numbers held at once.
-WEIGHT_BUDGET = 2**23
-OUTPUT_BUDGET, INPUT_BUDGET = 2**21, 2**25
-ACTIVATION_BUDGET = {"cpu": 2**20, "cuda": 2**26}
+# A loader's batches are gathered into a block up to this many numbers.
+INPUT_BUDGET = 2**25
+# Quantiles take every draw of a dense target's element, for this many numbers at a time.
+MIXED_NUMBERS = 2**20
 MULTIPLICATIONS_FOR_THREADS = 1e9
 
 
+# From a mixture, and any targets of its rows, to some results.
+Compute = Callable[..., Sequence[Tensor]]
+
+
 class NonFiniteOutputError(ValueError):
-    """A draw of the network gave NaN or infinity."""
+    """A draw of the model gave NaN or infinity."""
 
 
-class Member(NamedTuple):
-    """One fit: its Pyro model and guide."""
+class Drawn(NamedTuple):
+    """Some draws' `outputs`, the curvature's `shifts` of them, and what makes a distribution."""
 
-    model: Model
-    guide: FittedGuide
+    outputs: Any
+    shifts: Tensor | None
+    observation: Callable[[Any], Any]
 
-    @property
-    def network(self) -> BNN:
-        return as_network(self.model, "curvature")
-
-    def jacobian(self) -> Jacobian:
-        """At the mean weights."""
-        return Jacobian(self.network, self.guide.mean_weights(list(self.model.sites)))
+    def unshifted(self) -> Any:
+        return self.observation(self.outputs)
 
 
 class Draws:
-    """`count` sets of weights, shared out among the members, the same whenever they are asked for.
-
-    Weights beyond the budget are not kept but drawn again from their seed. Given each member's
-    curvature, a draw is net(x; w) + J(x) δ.
-    """
+    """`count` draws, shared out among the members. Each is model(x; w) + J(x) δ."""
 
     def __init__(
-        self,
-        members: Sequence[Member],
-        count: int,
-        seed: int,
-        prior: bool = False,
-        curvatures: Sequence[Curvature] = (),
+        self, members: Sequence[Member], count: int, seed: int, prior: bool = False
     ) -> None:
-        self.count = count
-        self._weights_per_draw = members[0].model.weight_count
-        self._sources = [_Source(*share, prior) for share in shares(members, count, seed)]
-        for source, member, curvature in zip(self._sources, members, curvatures, strict=False):
-            source.add_curvature(curvature, member)
+        self.count, self.seed, self.model = count, seed, members[0].model
+        self.shares = [MemberDraws(each) for each in shared_out(members, count, seed, prior)]
 
-    def mixtures(self, chunks: Iterable[Batch], width: int) -> Iterator[tuple[slice, Mixture]]:
-        """The predictive distribution of consecutive blocks of rows; `width` outputs per row."""
-        # The budget allows for two outputs per column, and a mixture density has more.
-        done, width = 0, max(width, self._sources[0].model.likelihood.width(width) // 2)
-        for batches in _gathered(chunks, max(1, OUTPUT_BUDGET // (self.count * width))):
-            block = slice(done, done := done + sum(map(count_examples, batches)))
-            yield block, self.mixture_by_scale(*batches)(1.0)
-
-    def mixture_by_scale(self, *batches: Batch) -> Callable[[float], Mixture]:
-        """The predictive distribution of one block, given a factor on the curvature's shifts."""
-        found = [(source, *source.predict(batches)) for source in self._sources]
-        plain = [source.likelihood(output) for source, output, _ in found]
-
-        def mixture(scale: float) -> Mixture:
-            shifted = [
-                source.likelihood(output.add(shifts, alpha=scale))
-                for source, output, shifts in found
-                if shifts is not None
-            ]
-            return Shifted.of(shifted, plain) if shifted else Mixture(plain)
-
-        return mixture
+    def blocks(
+        self, chunks: Iterable[Batch], columns: int, together: bool = False
+    ) -> Iterator["Block"]:
+        """Consecutive blocks of rows. A dense output's draws are held only if `together`."""
+        model, done = self.model, 0
+        held = self.count if together or not model.is_dense else 1
+        for batches in _gathered(
+            chunks, model, partial(model.block_rows, draws=held, columns=columns)
+        ):
+            rows = slice(done, done := done + sum(map(count_examples, batches)))
+            yield Block(self, batches, rows, is_held=held == self.count)
 
     @contextmanager
     def running(self, rows: int) -> Iterator[None]:
-        """The settings under which to work through `mixtures` for this many rows."""
-        small = rows * self.count * self._weights_per_draw < MULTIPLICATIONS_FOR_THREADS
-        small = small and self._sources[0].model.runner.is_built_in
-        with threads(1 if small else None), pyro.validation_enabled(False):
+        """The settings under which to work through the blocks of this many rows."""
+        small = rows * self.count * self.model.weight_count < MULTIPLICATIONS_FOR_THREADS
+        count = 1 if small and self.model.is_built_in else None
+        with threads(count), pyro.validation_enabled(False), torch.no_grad():
             yield
 
 
-class SiteDraws:
-    """One member's draws of its latent sites, in groups that fit the budget."""
+class Block:
+    """Some `rows` under every draw. Unless it `is_held`, each pass runs the model again."""
 
-    def __init__(self, member: Member, count: int, seed: int, keep: bool, prior: bool) -> None:
-        model, guide = member
-        self.names, self._count, self._keep = list(model.sites), count, keep
-        self._sampler = (
-            model.prior_sampler(seed) if prior else guide.sampler(self.names, count, seed)
-        )
-        self._group_size = max(1, WEIGHT_BUDGET // model.weight_count)
-        self._kept: list[list[Tensor]] | None = None
+    def __init__(self, draws: Draws, batches: Sequence[Batch], rows: slice, is_held: bool) -> None:
+        self.rows, self._draws, self._batches = rows, draws, batches
+        self._is_held = is_held
 
-    def groups(self) -> Iterator[list[Tensor]]:
-        if self._kept is not None:
-            return iter(self._kept)
-        every, size = range(self._count), self._group_size
-        groups = (self._sampler(every[done : done + size]) for done in every[::size])
-        if not self._keep:
-            return groups
-        self._kept = list(groups)
-        return iter(self._kept)
+    @cached_property
+    def _drawn(self) -> Iterable[Drawn]:
+        drawn = Repeatable(partial(_run, self._draws.shares, self._batches, self.rows.start))
+        return list(drawn) if self._is_held else drawn
+
+    @cached_property
+    def mixture(self) -> Mixture:
+        return self.with_curvature_scale(1.0)
+
+    def with_curvature_scale(self, scale: float) -> Mixture:
+        return _mixture(self._drawn, scale, self._draws)
+
+    def log_likelihood(self, y: Tensor) -> LogLikelihood:
+        """Of these rows' targets `y`."""
+        each = [share.log_likelihood(self._batches[0], y) for share in self._draws.shares]
+        return LogLikelihood.joined(each)
+
+    def masks(self, y: Tensor) -> LogLikelihood:
+        """The same, of use only to say what is observed and scored, which one draw shows."""
+        return self._draws.shares[0].log_likelihood(self._batches[0], y, draws=1)
+
+    def by_element(self, compute: Compute, *targets: Tensor) -> Sequence[Tensor]:
+        """Results that need all the draws of an element. They are NaN wherever the `targets` are.
+
+        A dense target's elements go through `compute` as the rows of a table, some at a time.
+        """
+        if not self._draws.model.is_dense:
+            return where_known(compute, self.mixture, *targets)
+        drawn = list(self._drawn)
+        shape = drawn[0].outputs.shape[1:-1]
+        tables = [each.outputs.flatten(1, -2) for each in drawn]
+        columns = [cut_to(y, (*shape, 1)).reshape(-1, 1) for y in targets]
+        size, found = max(1, MIXED_NUMBERS // self._draws.count), []
+        for at in (slice(start, start + size) for start in range(0, math.prod(shape), size)):
+            parts = [d.observation(table[:, at]) for d, table in zip(drawn, tables, strict=True)]
+            mixture = Mixture(parts, self._draws.seed)
+            found.append(where_known(compute, mixture, *(y[at] for y in columns)))
+        return [torch.cat(each).unflatten(0, shape) for each in zip(*found, strict=True)]
+
+    def running(self) -> AbstractContextManager[None]:
+        return self._draws.running(self.rows.stop - self.rows.start)
+
+    def row_size(self) -> int:
+        """How many means one draw has for each row."""
+        observation = next(iter(self._drawn)).unshifted()
+        return math.prod(getattr(observation, "param_shape", observation.batch_shape)[2:])
 
 
-def shares(
-    members: Sequence[Member], count: int, seed: int
-) -> Iterator[tuple[Member, int, int, bool]]:
-    """Each member, with its number of draws, its seed, and whether they are few enough to keep."""
-    keep = count * members[0].model.weight_count <= WEIGHT_BUDGET
-    for index, member in enumerate(members[:count]):
-        yield member, len(range(index, count, len(members))), spawn_seed(seed, index), keep
+def where_known(compute: Compute, mixture: Mixture, *targets: Tensor) -> Sequence[Tensor]:
+    results = compute(mixture, *(y.nan_to_num(1) for y in targets))
+    return [each.where(~targets[0].isnan(), math.nan) for each in results] if targets else results
 
 
-def site_values(members: Sequence[Member], count: int, seed: int, names: Iterable[str]) -> Tensors:
-    """Every draw of these sites, along a leading axis: the very ones that a prediction uses."""
-    values: dict[str, list[Tensor]] = {name: [] for name in names}
-    for share in shares(members, count, seed) if values else ():
-        draws = SiteDraws(*share, prior=False)
-        for group in draws.groups():
-            for name, found in values.items():
-                found.append(group[draws.names.index(name)])
-    return {name: torch.cat(found) for name, found in values.items()}
+def _run(shares: Sequence["MemberDraws"], batches: Sequence[Batch], start: int) -> Iterator[Drawn]:
+    for share in shares:
+        yield from share.at(batches, start)
 
 
-class _Source:
-    """One member's draws. It copies the member's state, so more training cannot change them."""
+def _mixture(drawn: Iterable[Drawn], scale: float, draws: Draws) -> Mixture:
+    plain = Repeatable(lambda: map(Drawn.unshifted, drawn))
+    if draws.model.is_dense:
+        return Mixture(plain, draws.seed)
+    shifted = [
+        each.observation(each.outputs.add(each.shifts, alpha=scale))
+        for each in drawn
+        if each.shifts is not None
+    ]
+    if shifted:
+        return Shifted.of(shifted, list(plain), draws.seed)
+    if draws.model.is_hand_written:  # Its outputs hold all that differs between its members.
+        outputs = _joined([each.outputs for each in drawn], 0, spawn_seed(draws.seed, 2))
+        return Mixture([draws.model.observation(outputs)], draws.seed)
+    return Mixture(list(plain), draws.seed)
+
+
+class MemberDraws:
+    """One member's share. It copies what training changes, so that its draws stay as they are."""
 
     @torch.inference_mode(False)  # Derivatives cannot be taken through inference tensors.
-    def __init__(self, member: Member, count: int, seed: int, keep: bool, prior: bool) -> None:
-        model, guide = member.network, member.guide
-        self.model, self._count, self._seed = model, count, seed
-        self.weights = SiteDraws(member, count, seed, keep, prior)
-        state = model.state()
-        self._bindings, self._state = Bindings(model, state), [t.detach().clone() for t in state]
-        self._device = model.device
-        self._shifts: Shifts | None = None
-        self._likelihood_state = [tensor.cpu() for tensor in self._state]
-        if prior:
+    def __init__(self, sites: SiteDraws) -> None:
+        member, count, seed, prior = sites.member, sites.count, sites.seed, sites.prior
+        self.sites, self.model = sites, member.model
+        frozen = {id(p) for p in self.model.parameters() if not p.requires_grad}
+        state = [tensor for tensor in self.model.state() if id(tensor) not in frozen]
+        self._bindings = Bindings(self.model, state)
+        self._state = [tensor.detach().clone() for tensor in state]
+        own = self.model.observation_state()
+        self._noise_bindings = Bindings(self.model, own.values())
+        self._noise = {name: tensor.detach().clone() for name, tensor in own.items()}
+        self._noise_draws = {} if prior else member.guide.likelihood_draws(count, seed)
+        self._shifts = None
+        if member.curvature is not None and not prior:
+            self._shifts = Shifts(member.curvature, member.jacobian(), count, seed)
+
+    def at(self, batches: Sequence[Batch], start: int) -> Iterator[Drawn]:
+        """The draws of the block at row `start`: all at once or, if they are dense, one by one."""
+        model, seed = self.model, self.sites.seed
+        batches = [to_device(x, model.device) for x in batches]
+        if self.sites.one_by_one:
+            for draw, values in enumerate(self.sites.groups()):
+                own_seed, own = spawn_seed(seed, draw, start, 4), slice(draw, draw + 1)
+                observation = partial(self._observation, own)
+                yield Drawn(self._outputs([values], batches, own_seed), None, observation)
             return
-        places = {id(tensor): place for place, tensor in enumerate(state)}
-        for name, values in guide.likelihood_draws(count, seed).items():
-            place = places[id(model.get_parameter(name))]
-            self._likelihood_state[place] = values.reshape(count, 1, -1).cpu()
+        outputs = self._outputs(self.sites.groups(), batches, seed)
+        with self._bindings.bound_to(self._state):
+            shifts = None if self._shifts is None else self._checked(self._shifts.at(*batches))
+        yield Drawn(_precise(outputs), shifts, partial(self._observation, slice(None)))
 
-    @torch.inference_mode(False)
-    def add_curvature(self, curvature: Curvature, member: Member) -> None:
-        self._shifts = Shifts(curvature, member.jacobian(), self._count, self._seed)
+    def log_likelihood(self, x: Batch, y: Tensor, draws: int | None = None) -> LogLikelihood:
+        """Under the first so many `draws`, or under all."""
 
-    def predict(self, batches: Sequence[Batch]) -> tuple[Tensor, Tensor | None]:
-        """Each draw's outputs and the curvature's shifts, in float64 on the CPU."""
-        batches = [to_device(x, self._device) for x in batches]
-        # A user's network may draw random numbers of its own.
-        own_noise = (
-            nullcontext() if self.model.runner.is_built_in else seeded(self._seed, self._device)
-        )
-        with (
-            torch.no_grad(),
-            self._bindings.bound_to(self._state),
-            evaluating(self.model),
-            self.model.drawing(),
-            own_noise,
-        ):
-            widths = [self._widths(x) for x in batches]
-            by_group = [self._outputs(group, batches, widths) for group in self.weights.groups()]
-            output = _joined(by_group, 0).cpu().double()
-            shifts = None if self._shifts is None else self._shifts.at(*batches)
-            if not all(part.sum().isfinite() for part in (output, shifts) if part is not None):
-                raise NonFiniteOutputError(
-                    "the network's output is not finite for some rows; "
-                    "their inputs are probably far outside the training data's range"
-                )
-        return output, shifts
+        def each_draw() -> Iterator[Values]:
+            for group in self.sites.groups():
+                yield from zip(*group, strict=True)
 
-    def likelihood(self, output: Tensor) -> Any:
-        with torch.no_grad(), self._bindings.bound_to(self._likelihood_state):
-            return self.model.likelihood(output)
+        with self._bindings.bound_to(self._state):
+            return self.model.log_likelihood(islice(each_draw(), draws), x, y)
 
-    def _widths(self, x: Batch) -> tuple[int, int]:
-        """The most numbers that one row has in a layer: in any, and in those that draws change."""
+    def _outputs(self, groups: Iterable[Values], batches: Sequence[Batch], seed: int) -> Any:
         model = self.model
-        widths = model.runner.widths(model.network_input(take(x, slice(2))))
-        after = dropwhile(lambda name: f"net.{name}" not in model.sites, widths)
-        drawn = max((widths[name] for name in after), default=1) if model.vectorises else 0
-        return max(widths.values(), default=1), drawn
+        # The user's code may draw random numbers of its own.
+        own_noise = nullcontext() if model.is_built_in else seeded(seed, model.device)
+        with torch.no_grad(), self._bindings.bound_to(self._state), model.predicting(), own_noise:
+            by_group = [
+                [
+                    model.outputs(values, part)
+                    for x in batches
+                    for part in blocks(x, model.rows_at_once(values, x))
+                ]
+                for values in groups
+            ]
+        return self._checked(_joined([_joined(each, 1) for each in by_group], 0))
 
-    def _outputs(
-        self, weights: list[Tensor], batches: Sequence[Batch], widths: Sequence[tuple[int, int]]
-    ) -> Tensor:
-        budget = ACTIVATION_BUDGET.get(self._device.type, 2**20)
-        # Each call of a user's network costs more, so its blocks are larger.
-        budget *= 1 if self.model.runner.is_built_in else 4
-        draws = self.model.runner.draws_at_once(weights)
-        outputs = [
-            self.model.outputs(weights, part)
-            for x, (widest, drawn) in zip(batches, widths, strict=True)
-            for part in blocks(x, max(1, budget // max(widest, draws * drawn)))
-        ]
-        return _joined(outputs, 1)
+    def _checked(self, outputs: Any) -> Any:
+        """A class may be ruled out by a logit of minus infinity."""
+        if isinstance(outputs, Stacked):
+            return outputs
+        total = outputs.sum()
+        rules_out = self.model.kind == "class" and not total.isnan() and outputs.amax().isfinite()
+        if total.isfinite() or rules_out or outputs.isfinite().all():
+            return outputs
+        raise NonFiniteOutputError(
+            "the model's output is not finite for some rows; "
+            "their inputs are probably far outside the training data's range"
+        )
+
+    def _observation(self, draws: slice, outputs: Any) -> Any:
+        """In float64 on the CPU, but for dense classes, which would take too much memory."""
+        model = self.model
+        outputs = outputs if model.is_dense and model.kind == "class" else _precise(outputs)
+        noise = self._noise | {
+            name: values[draws].reshape(len(outputs), *[1] * (outputs.dim() - 2), -1)
+            for name, values in self._noise_draws.items()
+        }
+        with self._noise_bindings.bound_to([each.to(outputs.device) for each in noise.values()]):
+            return model.observation(outputs)
 
 
-def _joined(tensors: list[Tensor], axis: int) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, axis)
+def _precise(outputs: Any) -> Any:
+    return outputs.cpu().double() if isinstance(outputs, Tensor) else outputs
 
 
-def _gathered(chunks: Iterable[Batch], rows: int) -> Iterator[list[Batch]]:
-    """Up to `rows` rows at a time. A loader's batches go together, so as to share their draws."""
+def _joined(outputs: list[Any], axis: int, seed: int = 0) -> Any:
+    if isinstance(outputs[0], Stacked):  # It has one block of rows, so only draws are joined.
+        return Stacked.joined(outputs, seed)
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, axis)
+
+
+def _gathered(
+    chunks: Iterable[Batch], model: Model, block_rows: Callable[[Batch], int]
+) -> Iterator[list[Batch]]:
+    """Batches go together, so as to share their draws, if their outputs can be joined."""
     batches: list[Batch] = []
     held = numbers = 0
-    for x in (part for chunk in chunks for part in blocks(chunk, rows)):
-        if batches and (held + count_examples(x) > rows or numbers > INPUT_BUDGET):
-            yield batches
-            batches, held, numbers = [], 0, 0
-        batches.append(x)
-        held, numbers = held + count_examples(x), numbers + sum(t.numel() for t in parts(x))
+    alone = model.is_dense or model.is_hand_written
+    for chunk in chunks:
+        rows = block_rows(chunk)
+        for x in blocks(chunk, rows):
+            if batches and (alone or held + count_examples(x) > rows or numbers > INPUT_BUDGET):
+                yield batches
+                batches, held, numbers = [], 0, 0
+            batches.append(x)
+            held, numbers = held + count_examples(x), numbers + sum(t.numel() for t in parts(x))
     if batches:
         yield batches

@@ -2,23 +2,20 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Bernoulli, Categorical
 
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.models.batch import Batch, count_examples, parts
-from pyro_mcd.models.hand_written.checks import elementwise
-from pyro_mcd.models.hand_written.model import HandWritten
+from pyro_mcd.models.batch import Batch, parts
 from pyro_mcd.models.layers import differentiable
-from pyro_mcd.predictive.draws import Member, SiteDraws, shares
+from pyro_mcd.predictive.member import Member, shared_out
 
 
 class Functions(nn.Module):
@@ -29,8 +26,7 @@ class Functions(nn.Module):
 
     def __init__(self, each: Sequence[nn.Module], targets: Targets, width: int | None) -> None:
         super().__init__()
-        self.each, self.width = nn.ModuleList(each), width
-        self.is_flat = targets.flat and targets.kind != "class"
+        self.each, self.targets, self.width = nn.ModuleList(each), targets, width
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> "Functions":
@@ -48,27 +44,22 @@ class Functions(nn.Module):
                 )
         values, like = torch.cat([part(x) for part in self.each]), parts(x)[0]
         values = values.to(like.dtype if like.is_floating_point() else torch.get_default_dtype())
-        return values.squeeze(-1) if self.is_flat else values
+        return self.targets.like_means(values)
 
 
-def functions_of(
-    members: Sequence[Member], curvatures: Sequence[Curvature], count: int, seed: int
-) -> list[nn.Module]:
+def functions_of(members: Sequence[Member], count: int, seed: int) -> list[nn.Module]:
     """The draws that a prediction with this seed takes, if the members share them evenly."""
     check_numbers("the functions' weights", count, members[0].model.weight_count)
     # Otherwise they take turns by the seed, so that a lone draw is not always the first one's.
     first = spawn_seed(seed) % len(members) if count % len(members) else 0
-    members, curvatures = ([*each[first:], *each[:first]] for each in (members, curvatures))
-    found: list[nn.Module] = []
-    for index, (member, own, own_seed, _) in enumerate(shares(members, count, seed)):
-        groups = SiteDraws(member, own, own_seed, keep=False, prior=False).groups()
-        weights = [torch.cat(site) for site in zip(*groups, strict=True)]
-        if isinstance(member.model, HandWritten):
-            found.append(_ModelFunctions(member.model, weights))
-            continue
-        curvature = curvatures[index] if curvatures else None
-        found.append(_NetworkFunctions(member, weights, curvature, own_seed))
-    return found
+    return [
+        _MemberFunctions(
+            draws.member,
+            [torch.cat(site) for site in zip(*draws.groups(), strict=True)],
+            draws.seed,
+        )
+        for draws in shared_out([*members[first:], *members[:first]], count, seed, stacked=True)
+    ]
 
 
 def _directions(curvature: Curvature, count: int, seed: int) -> Tensor:
@@ -81,24 +72,25 @@ def _held(tensors: Sequence[Tensor]) -> nn.ParameterList:
     return nn.ParameterList(nn.Parameter(tensor.detach().clone(), False) for tensor in tensors)
 
 
-class _NetworkFunctions(nn.Module):
-    """net(x; w) + J(x) δ, for each w and δ."""
+class _MemberFunctions(nn.Module):
+    """model(x; w) + J(x) δ, for each w and δ.
+
+    A hand-written model runs Pyro. What `torch.export` makes of it does not.
+    """
 
     informed: Tensor
 
-    def __init__(
-        self, member: Member, weights: Sequence[Tensor], curvature: Curvature | None, seed: int
-    ) -> None:
+    def __init__(self, member: Member, weights: Sequence[Tensor], seed: int) -> None:
         super().__init__()
-        if member.network.replaced_dropout is not None:
+        if getattr(member.model, "replaced_dropout", None) is not None:
             raise ValueError(
                 "the network keeps dropout of its own, which no draw of the weights can hold "
                 "fixed; adopt it with keep_dropout=False"
             )
-        self.model = copy.deepcopy(member.network)
-        self.model.reports_dropout = False
+        model: Any = copy.deepcopy(member.model)
+        self.model, model.reports_dropout = model, False
         self.weights, self.means, self.tangents = _held(weights), _held([]), _held([])
-        if curvature is not None:
+        if (curvature := member.curvature) is not None:
             self.register_buffer("informed", curvature.outputs.to(weights[0].device, copy=True))
             directions = _directions(curvature, len(weights[0]), seed)
             means = member.guide.mean_weights(list(self.model.sites))
@@ -106,58 +98,26 @@ class _NetworkFunctions(nn.Module):
             pairs = zip(pieces, means, strict=True)
             self.means = _held(means)
             self.tangents = _held([piece.reshape(-1, *mean.shape) for piece, mean in pairs])
-        self._is_mlp = self.model.is_built_in and len(weights) == len(
-            [*self.model.net.parameters()]
-        )
+        self._is_mlp = model.is_built_in and len(weights) == len([*model.net.parameters()])
         if self._is_mlp:
             self.double()  # Optimisers of the inputs need the digits.
 
     def forward(self, x: Batch) -> Tensor:
-        model, weights = self.model, list(self.weights)
-        x = model.network_input(x)
+        model, weights, tangents = self.model, list(self.weights), list(self.tangents)
         if self._is_mlp:
-            mlp: Any = model.net
-            return self._function_of(*mlp.draws(weights, x, [*self.means], [*self.tangents]))
+            x = model.network_input(x)
+            outputs, shifts = model.net.draws(weights, x, list(self.means), tangents)
+        else:
+            with differentiable(model):
+                outputs, shifts = model.outputs(weights, x), self._shifts(x) if tangents else None
+        return model.function_of(outputs if shifts is None else outputs + shifts * self.informed)
 
+    def _shifts(self, x: Batch) -> Tensor:
         def shift(tangents: list[Tensor]) -> Tensor:
-            return torch.func.jvp(lambda w: model.run(w, x), (list(self.means),), (tangents,))[1]
+            means = list(self.means)
+            return torch.func.jvp(lambda w: self.model.outputs(w, x), (means,), (tangents,))[1]
 
-        with differentiable(model):
-            output = self._each(lambda own: model.run(own, x), weights)
-            shifts = self._each(shift, list(self.tangents)) if self.tangents else None
-        if model.layout is not None and model.likelihood.kind == "class":
-            return output
-        if model.layout is not None:
-            return model.likelihood.function_of(model.layout.by_element(output))[..., 0]
-        return self._function_of(output, shifts)
-
-    def _function_of(self, output: Tensor, shifts: Tensor | None) -> Tensor:
-        shifted = output if shifts is None else output + shifts * self.informed
-        return self.model.likelihood.function_of(shifted)
-
-    def _each(self, function: Callable[[list[Tensor]], Tensor], stacked: list[Tensor]) -> Tensor:
         if self.model.vectorises and not torch.compiler.is_exporting():
             with suppress(RuntimeError):  # A real fault raises again in the loop.
-                return torch.vmap(function)(stacked)
-        return torch.stack([function(list(own)) for own in zip(*stacked, strict=True)])
-
-
-class _ModelFunctions(nn.Module):
-    """It runs the user's model, and so Pyro. What `torch.export` makes of it does not."""
-
-    def __init__(self, model: HandWritten, values: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.model, self.draws = copy.deepcopy(model), _held(values)
-
-    def forward(self, x: Batch) -> Tensor:
-        model, rows, found = self.model, count_examples(x), []
-        y = model.example[1].new_ones(rows, *model.example[1].shape[1:])
-        for own in zip(*self.draws, strict=True):
-            values = dict(zip(model.sites, own, strict=True))
-            observation = elementwise(model.run(values, x, y)[model.signature.observed]["fn"])
-            labelled = isinstance(observation, Categorical | Bernoulli)
-            value = observation.logits if labelled else observation.mean
-            if not isinstance(observation, Categorical):
-                value = value.expand(rows if model.signature.flat_y else y.shape)
-            found.append(value.reshape(rows, -1))
-        return torch.stack(found)
+                return torch.vmap(shift)(list(self.tangents))
+        return torch.stack([shift(list(own)) for own in zip(*self.tangents, strict=True)])

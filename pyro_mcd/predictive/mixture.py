@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,97 +11,179 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, NegativeBinomial, Normal, Poisson, StudentT
 
+from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd.likelihoods.densities import LeanLogNormal, NormalMixture
-from pyro_mcd.models.layout import is_observed
+from pyro_mcd.models.hand_written.families import Stacked
+from pyro_mcd.models.log_likelihood import LogLikelihood
 
 MAX_ITERATIONS = 200
+# For the quantiles and the CDF of a distribution that has no formula for them, over all draws.
+SAMPLES = 10_000
 # The share of a Gaussian's variance that Student-t noise can absorb and keep nearly its shape.
 ABSORBED_SHARE, NEARLY_GAUSSIAN_DF = 0.25, 100
 
 
-class NoCdfError(ValueError):
-    """A custom likelihood lacks what quantiles need."""
+class Repeatable:
+    """An iterable whose items are made again on each pass, so that none is kept."""
+
+    def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
+        self._make = make
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._make()
 
 
 class Mixture:
-    """`parts` are likelihoods of batch shape (draws, rows, ...), one for each ensemble member."""
+    """`parts` are distributions of batch shape (draws, rows, ...), which share out the draws.
 
-    def __init__(self, parts: Sequence[Any]) -> None:
-        self._parts = parts
-        self.is_categorical = isinstance(parts[0], Categorical)
+    Summaries accumulate over the parts, so only one need be in memory at a time. `seed` is for
+    quantiles that have no formula.
+    """
 
-    def _each(self, function: Callable[[Any], Tensor]) -> Tensor:
+    def __init__(self, parts: Iterable[Any], seed: int = 0) -> None:
+        self._parts, self._seed = parts, seed
+
+    def each(self, function: Callable[[Any], Tensor]) -> Tensor:
+        """A result for each draw."""
         values = [function(part) for part in self._parts]
         return values[0] if len(values) == 1 else torch.cat(values)
+
+    def _average(self, function: Callable[[Any], Tensor]) -> Tensor:
+        total: Any = 0.0
+        count = 0
+        for values in map(function, self._parts):
+            total, count = total + _sum(values), count + len(values)
+        return total / count
 
     def with_noise_scale(self, factor: float) -> "Mixture":
         """This mixture with the scale of each location-scale likelihood multiplied by `factor`."""
         if factor == 1:
             return self
-        return Mixture([rescaled(part, factor) for part in self._parts])
+        return Mixture(Repeatable(lambda: (_rescaled(p, factor) for p in self._parts)), self._seed)
 
     def means(self) -> Tensor:
         """Each draw's expected observation; for classes, their probabilities."""
-        return self._each(lambda part: part.probs if self.is_categorical else part.mean)
+        return self.each(_expected)
+
+    def mean(self) -> Tensor:
+        return self._average(_expected)
 
     def moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, the variance between draws, and the mean variance within a draw."""
-        means = self.means()
-        mean = means.mean(0)
-        noise = means * (1 - means) if self.is_categorical else self._each(lambda p: p.variance)
-        return mean, (means - mean).square_().mean(0), noise.mean(0)
+        mean: Any = 0.0
+        squares, noise, count = mean, mean, 0
+        for part in self._parts:
+            means = _expected(part)
+            variances = means * (1 - means) if isinstance(part, Categorical) else part.variance
+            # Chan's update, which loses no digits to an offset.
+            own, share = means.mean(0), len(means) / (count + len(means))
+            squares = (
+                squares + _sum((means - own).square_()) + (own - mean).square() * count * share
+            )
+            mean, noise, count = (
+                mean + (own - mean) * share,
+                noise + _sum(variances),
+                count + len(means),
+            )
+        if error := getattr(part, "sampling_error", 0):
+            squares = (squares - error * noise).clamp_min(0)
+        return mean, squares / count, noise / count
 
-    def entropies(self) -> tuple[Tensor, Tensor]:
-        """For labels: the entropy of the mean prediction, and the mean entropy of a draw."""
-        probs = self.means()
-        if not self.is_categorical:
-            probs = torch.stack([1 - probs, probs], -1)
-        entr = torch.special.entr
-        return entr(probs.mean(0)).sum(-1), entr(probs).sum(-1).mean(0)
+    def classes(self) -> tuple[Tensor, Tensor]:
+        """For labels: their probabilities, along a last axis, and the mean entropy of a draw."""
+        total: Any = 0.0
+        entropy, count = total, 0
+        for part in self._parts:
+            is_categorical = isinstance(part, Categorical)
+            logs = (
+                part.logits if is_categorical else torch.stack([1 - part.mean, part.mean], -1).log()
+            )
+            probs = logs.exp()
+            total += _sum(probs)
+            # A class that is ruled out gives 0 × −∞.
+            entropy, count = entropy - _sum(probs.mul_(logs).nansum(-1).double()), count + len(logs)
+            del part, logs, probs  # A dense output's next draw needs their memory.
+        return total.div_(count), entropy / count
 
-    def log_likelihoods(self, y: Tensor) -> Tensor:
-        """log p(y | draw), of shape (draws, rows): joint over the target's columns."""
-        observed = is_observed(y)
-        terms = self._each(lambda part: part.log_prob(y.where(observed, 0))).where(observed, 0)
-        return terms if self.is_categorical else terms.sum(-1)
+    def log_likelihoods(self, targets: LogLikelihood) -> Tensor:
+        """log p(y | draw), of shape (draws, rows): joint over a row's target."""
+        terms, done = [], 0
+        for part in self._parts:
+            terms.append(targets.by_row(part, slice(done, done := done + part.batch_shape[0])))
+        return torch.cat(terms)
 
-    def log_prob(self, y: Tensor) -> Tensor:
-        terms = self.log_likelihoods(y)
+    def log_prob(self, targets: LogLikelihood) -> Tensor:
+        terms = self.log_likelihoods(targets)
         return terms.logsumexp(0) - math.log(len(terms))
+
+    def element_log_probs(self, targets: LogLikelihood) -> Tensor:
+        total, count = torch.tensor(-math.inf), 0
+        for terms in map(targets.by_element, self._parts):
+            total, count = total.logaddexp(terms.logsumexp(0)), count + len(terms)
+        return total - math.log(count)
 
     def sample(self) -> Tensor:
         """One new observation for each draw and row."""
-        return self._each(lambda part: part.sample())
+        return self.each(lambda part: part.sample())
 
     def sample_each_row(self) -> Tensor:
         """The same, where the rows need not come from one function."""
         return self.sample()
 
-    def cdf(self, y: Tensor) -> Tensor:
-        cdf = self._each(lambda part: _cdf(part, y)).mean(0)
-        if cdf.isnan().any():
-            raise NoCdfError(
-                "the likelihood's CDF or variance is not finite, so it has no interval"
+    def support(self) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest value of each element."""
+
+        def bounds(name: str, default: float) -> Tensor:
+            return self.each(
+                lambda part: (
+                    torch.as_tensor(getattr(part.support, name, default))
+                    .double()
+                    .expand(part.batch_shape)
+                )
             )
-        return cdf
+
+        return bounds("lower_bound", -math.inf).amin(0), bounds("upper_bound", math.inf).amax(0)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        try:
+            return self._exact_cdf(y)
+        except NotImplementedError:
+            samples = self._samples()
+            return (samples <= y).sum(0).double() / len(samples)
 
     def quantile(self, level: float) -> Tensor:
         """The smallest y with cdf(y) ≥ level, for each row and column."""
-        if isinstance(self._parts[0], LeanLogNormal):  # Its moments would bracket too loosely.
-            in_logs = Mixture([part.in_logs() for part in self._parts])
-            return in_logs.quantile(level).exp()
+        try:
+            return self._exact_quantile(level)
+        except NotImplementedError:
+            samples = self._samples()
+            return samples.kthvalue(math.ceil(level * len(samples)), 0).values.double()
+
+    def _samples(self) -> Tensor:
+        count = math.ceil(SAMPLES / sum(part.batch_shape[0] for part in self._parts))
+        with seeded(spawn_seed(self._seed, 2)):
+            samples = [part.sample((count,)).flatten(0, 1) for part in self._parts]
+        return samples[0] if len(samples) == 1 else torch.cat(samples)
+
+    def _exact_cdf(self, y: Tensor) -> Tensor:
+        if (cdf := self._average(lambda part: _cdf(part, y))).isnan().any():
+            raise NotImplementedError
+        return cdf
+
+    def _exact_quantile(self, level: float) -> Tensor:
+        first = next(iter(self._parts))
+        if isinstance(first, LeanLogNormal):  # Its moments would bracket too loosely.
+            return Mixture([part.in_logs() for part in self._parts]).quantile(level).exp()
         mean, epistemic, aleatoric = self.moments()
-        std = (epistemic + aleatoric).sqrt()
+        if not (std := (epistemic + aleatoric).sqrt()).isfinite().all():
+            raise NotImplementedError
         # Cantelli's inequality brackets a quantile of any distribution.
         low = mean - std * math.sqrt((1 - level) / level)
         high = mean + std * math.sqrt(level / (1 - level))
-        if self._parts[0].support.is_discrete:
+        if first.support.is_discrete:
             return self._bisect_counts(level, low.floor().clamp_min(0) - 1, high.ceil())
-        support = self._parts[0].support
-        if isinstance(bound := getattr(support, "lower_bound", None), float | int):
-            low = low.clamp_min(bound)
-        if isinstance(bound := getattr(support, "upper_bound", None), float | int):
-            high = high.clamp_max(bound)
+        lowest, highest = self.support()
+        low, high = low.maximum(lowest), high.minimum(highest)
         guess = mean + std * torch.special.ndtri(mean.new_tensor(level))
         guess = torch.where((low < guess) & (guess < high), guess, (low + high) / 2)
         return self._newton(level, guess, low, high, tolerance=1e-9 * std)
@@ -118,7 +200,7 @@ class Mixture:
             if (high - low <= 1).all():
                 break
             middle = ((low + high) / 2).ceil()
-            reached = self.cdf(middle) >= level
+            reached = self._exact_cdf(middle) >= level
             low, high = torch.where(reached, low, middle), torch.where(reached, middle, high)
         return high + 0.0  # Not −0.
 
@@ -128,9 +210,9 @@ class Mixture:
         """Newton's method, which bisects instead when a step leaves the bracket or stalls."""
         move = high - low
         for _ in range(MAX_ITERATIONS):
-            excess = self.cdf(y) - level
+            excess = self._exact_cdf(y) - level
             low, high = torch.where(excess < 0, y, low), torch.where(excess < 0, high, y)
-            step = excess / self._each(lambda part, at=y: part.log_prob(at)).exp().mean(0)  # type: ignore[misc]
+            step = excess / self._average(lambda part, at=y: part.log_prob(at).exp())  # type: ignore[misc]
             trusted = (y - step >= low) & (y - step <= high) & (step.abs() <= move / 2)
             new = torch.where(trusted | (step.abs() <= tolerance), y - step, (low + high) / 2)
             move, y = (new - y).abs(), new
@@ -146,14 +228,14 @@ class Shifted(Mixture):
     The shifts are Gaussian, so densities and quantiles integrate over them, column by column.
     """
 
-    def __init__(self, parts: Sequence[Any], plain: Sequence[Any]) -> None:
-        super().__init__(parts)
+    def __init__(self, parts: Iterable[Any], plain: Sequence[Any], seed: int) -> None:
+        super().__init__(parts, seed)
         self._plain = plain
 
     @classmethod
-    def of(cls, parts: Sequence[Any], plain: Sequence[Any]) -> Mixture:
+    def of(cls, parts: Sequence[Any], plain: Sequence[Any], seed: int) -> Mixture:
         located = isinstance(parts[0], Normal | StudentT | LeanLogNormal | NormalMixture)
-        return cls(parts, plain) if located else Mixture(parts)
+        return cls(parts, plain, seed) if located else Mixture(parts, seed)
 
     @cached_property
     def _integrated(self) -> Mixture:
@@ -166,13 +248,16 @@ class Shifted(Mixture):
             absorbed = absorbed.unsqueeze(-1) if isinstance(part, NormalMixture) else absorbed
             location = plain.loc.add(shifts, alpha=math.sqrt(1 - share))
             parts.append(_moved(part, location, (part.scale.square() + absorbed).sqrt()))
-        return Mixture(parts)
+        return Mixture(parts, self._seed)
 
     def with_noise_scale(self, factor: float) -> "Shifted":
-        return Shifted(super().with_noise_scale(factor)._parts, self._plain)
+        return Shifted(super().with_noise_scale(factor)._parts, self._plain, self._seed)
 
-    def log_prob(self, y: Tensor) -> Tensor:
-        return self._integrated.log_prob(y)
+    def log_prob(self, targets: LogLikelihood) -> Tensor:
+        return self._integrated.log_prob(targets)
+
+    def element_log_probs(self, targets: LogLikelihood) -> Tensor:
+        return self._integrated.element_log_probs(targets)
 
     def cdf(self, y: Tensor) -> Tensor:
         return self._integrated.cdf(y)
@@ -181,9 +266,17 @@ class Shifted(Mixture):
         return self._integrated.quantile(level)
 
 
-def rescaled(part: Any, factor: float) -> Any:
-    """A likelihood with its scale multiplied. With a factor of 1, it need have none."""
-    return part if factor == 1 else _moved(part, part.loc, part.scale * factor)
+def _expected(part: Any) -> Tensor:
+    return part.probs if isinstance(part, Categorical) else part.mean
+
+
+def _sum(by_draw: Tensor) -> Tensor:
+    """A lone draw is not copied."""
+    return by_draw[0] if len(by_draw) == 1 else by_draw.sum(0)
+
+
+def _rescaled(part: Any, factor: float) -> Any:
+    return _moved(part, part.loc, part.scale * factor)
 
 
 def _moved(part: Any, location: Tensor, scale: Tensor) -> Any:
@@ -208,10 +301,9 @@ def _cdf(part: Any, y: Tensor) -> Tensor:
         return torch.from_numpy(betainc(shape, y.floor().clamp_min(0).numpy() + 1, failure)) * (
             y >= 0
         )
+    if isinstance(part, Stacked):
+        raise NotImplementedError
     if part.support.is_discrete:
         counts = (y.new_tensor(count) for count in range(int(y.max()) + 1))
         return sum((part.log_prob(k).exp() * (k <= y) for k in counts), torch.zeros_like(part.mean))
-    try:
-        return part.cdf(y)
-    except NotImplementedError:
-        raise NoCdfError(f"intervals need a cdf, which {type(part).__name__} lacks") from None
+    return part.cdf(y)

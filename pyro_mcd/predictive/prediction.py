@@ -1,9 +1,9 @@
 """What `Posterior.predict` returns."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,25 +14,17 @@ from pyro_mcd._utils.checks import check_choice, check_count, check_fraction
 from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd._utils.turns import takes_turns
-from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.arrays import Array, check_same_rows
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.models.batch import Batch
-from pyro_mcd.models.layout import is_observed
+from pyro_mcd.models.layout import cut_to
 from pyro_mcd.predictive.abstention import abstention_curve
 from pyro_mcd.predictive.crps import sampled_crps
+from pyro_mcd.predictive.draws import Block
 from pyro_mcd.predictive.mixture import Mixture
+from pyro_mcd.predictive.passes import Passes
 
-# Up to this many outputs are kept, so that a second result does not run the network again.
-KEPT_OUTPUTS = 2**24
-
-
-class DrawSource(Protocol):
-    """What it needs of a posterior; see `Draws`."""
-
-    @property
-    def count(self) -> int: ...
-    def mixtures(self, chunks: Iterable[Batch], width: int) -> Iterator[tuple[slice, Mixture]]: ...
-    def running(self, rows: int) -> AbstractContextManager[None]: ...
+# Class probabilities up to this many are kept from the first pass, so that they need no second.
+KEPT_PROBABILITIES = 2**25
 
 
 @takes_turns
@@ -40,9 +32,10 @@ class Prediction:
     r"""The predictive distribution of some rows, in your own units.
 
     You get one from `Posterior.predict`, and do not construct it yourself. Its results are NumPy
-    arrays. Unless they say otherwise, they are shaped like the targets, as (rows,) or (rows,
-    columns). For a categorical likelihood, the mean and the standard deviations are those of the
-    one-hot label, and have the shape (rows, classes).
+    arrays. Unless they say otherwise, they are shaped like the targets, as (rows,), (rows,
+    columns) or, for an image, (rows, height, width). For a categorical likelihood, the mean and the
+    standard deviations are those of the one-hot label, and are shaped like `probs`. Where a
+    loader's batches of sequences differ in length, results are padded at their ends with NaN.
 
     Each of the T draws gives a row's observation a mean and a variance, written
     :math:`\mu_t` and :math:`s_t^2`. The variance of the mixture then splits into two parts:
@@ -56,7 +49,8 @@ class Prediction:
         \sigma_\mathrm{aleatoric}^2 = \frac{1}{T} \sum_t s_t^2
 
     Every result is computed when you first ask for it, from the same draws, and a block of rows at
-    a time. The outputs of the draws are kept in memory only if they are few.
+    a time. The outputs of the draws are kept in memory only if they are few, and those of an image
+    or a sequence never are. A prediction has its own copy of the rows, and can be pickled.
 
     Examples:
         >>> import pyro_mcd as mcd
@@ -70,31 +64,20 @@ class Prediction:
         (array([-3.,  3.]), array([0.5, 0.5]))
     """
 
-    def __init__(
-        self,
-        draws: DrawSource,
-        chunks: Callable[[], Iterable[Batch]],
-        rows: int,
-        targets: Targets,
-        seed: int,
-        index: pd.Index | None,
-        check_rows: Callable[[Any], None],
-    ) -> None:
-        self._index, self._check_rows = index, check_rows
-        self._draws, self._targets, self._seed = draws, targets, seed
-        self._chunks, self._rows = chunks, rows
-        self._blocks: list[tuple[slice, Mixture]] = []
+    def __init__(self, passes: Passes, targets: Targets, seed: int, index: pd.Index | None) -> None:
+        self._passes, self._targets, self._seed, self._index = passes, targets, seed, index
+        self._classes: list[Tensor] = []
 
     def __len__(self) -> int:
-        return self._rows
+        return self._passes.rows
 
     def __repr__(self) -> str:
-        return f"Prediction(rows={len(self)}, draws={self._draws.count})"
+        return f"Prediction(rows={len(self)}, draws={self._passes.draws.count})"
 
     @property
     def mean(self) -> Array:
         """The expected observation, shaped like the targets. For a categorical it is `probs`."""
-        return self._shaped(self._moments[0]).copy()
+        return self.probs if self._targets.kind == "class" else self._like_mean(self._moments[0])
 
     @property
     def std(self) -> Array:
@@ -102,17 +85,17 @@ class Prediction:
 
         Its square is the sum of the squares of `epistemic_std` and `aleatoric_std`.
         """
-        return self._shaped((self._moments[1] + self._moments[2]).sqrt())
+        return self._like_mean((self._moments[1] + self._moments[2]).sqrt())
 
     @property
     def epistemic_std(self) -> Array:
         """The spread between the draws' means, shaped like `mean`. More data would reduce it."""
-        return self._shaped(self._moments[1].sqrt())
+        return self._like_mean(self._moments[1].sqrt())
 
     @property
     def aleatoric_std(self) -> Array:
         """The spread of the noise, shaped like `mean`. More data would not reduce it."""
-        return self._shaped(self._moments[2].sqrt())
+        return self._like_mean(self._moments[2].sqrt())
 
     def interval(self, level: float = 0.9, *, noise: bool = True) -> tuple[Array, Array]:
         """Give the central interval of each row, from the quantiles of the mixture.
@@ -139,10 +122,10 @@ class Prediction:
         if noise:
             self._require_numbers("interval")
         tail = (1 - check_fraction("level", level)) / 2
-        ends = self._gather(lambda mixture, _: torch.stack(mixture.interval(tail, noise), 1))
-        return self._shaped(ends[:, 0]), self._shaped(ends[:, 1])
+        lower, upper = self._passes.by_element(lambda mixture: mixture.interval(tail, noise))
+        return self._like_mean(lower), self._like_mean(upper)
 
-    def log_prob(self, y: Any) -> Array:
+    def log_prob(self, y: Any, joint: bool = True) -> Array:
         r"""Give the log predictive density, or log probability, of each row's target.
 
         .. math::
@@ -154,10 +137,13 @@ class Prediction:
         `log_likelihoods` implies.
 
         Args:
-            y: the targets of these rows.
+            y: the targets of these rows. NaN, or the ignored label, masks an element.
+            joint: whether to score each row's target as a whole, or else each element alone.
 
         Returns:
-            An array of shape (rows,), in nats. Several target columns are scored jointly.
+            If `joint`, an array of shape (rows,), in nats, which is 0 for a row that is wholly
+            masked. It has every term that a hand-written model has for the row. Otherwise the
+            array is shaped like the targets, and is NaN at the elements that are masked.
 
         Examples:
             >>> import pyro_mcd as mcd
@@ -171,7 +157,16 @@ class Prediction:
             True True
         """
         observed = self._encode(y)
-        return self._gather(lambda mixture, rows: mixture.log_prob(observed[rows])).numpy()
+
+        def compute(block: Block) -> list[Tensor]:
+            if joint:
+                return [block.mixture.log_prob(block.log_likelihood(observed[block.rows]))]
+            targets = block.masks(observed[block.rows])
+            terms = block.mixture.element_log_probs(targets)
+            return [terms.where(targets.observed_among(terms.shape), math.nan)]
+
+        (terms,) = self._passes.over(compute)
+        return terms.numpy() if joint else self._like_y(terms)
 
     def pit(self, y: Any) -> Array:
         r"""Give the probability integral transform (PIT) of each numeric target.
@@ -187,7 +182,7 @@ class Prediction:
             y: the targets of these rows.
 
         Returns:
-            An array shaped like the targets.
+            An array shaped like the targets, which is NaN where they are masked.
 
         Examples:
             >>> import pyro_mcd as mcd
@@ -200,13 +195,12 @@ class Prediction:
             array([0., 1.])
         """
         self._require_numbers("pit")
-        observed = self._encode(y)
-        upper = self._gather(lambda mixture, rows: mixture.cdf(observed[rows]))
+        observed = self._unmasked(y)
         if self._targets.kind != "count":
-            return self._shaped(upper)
-        lower = self._gather(lambda mixture, rows: mixture.cdf(observed[rows] - 1))
+            return self._like_y(*self._passes.by_element(lambda m, y: [m.cdf(y)], observed))
+        lower, upper = self._passes.by_element(lambda m, y: [m.cdf(y - 1), m.cdf(y)], observed)
         share = np.random.default_rng(spawn_seed(self._seed, 1, 2)).random(tuple(upper.shape))
-        return self._shaped(lower + (upper - lower) * torch.from_numpy(share))
+        return self._like_y(lower + (upper - lower) * torch.from_numpy(share))
 
     def crps(self, y: Any) -> Array:
         r"""Give the continuous ranked probability score (CRPS) of each numeric target.
@@ -222,7 +216,7 @@ class Prediction:
             y: the targets of these rows.
 
         Returns:
-            An array shaped like the targets.
+            An array shaped like the targets, which is NaN where they are masked.
 
         Examples:
             >>> import pyro_mcd as mcd
@@ -235,18 +229,17 @@ class Prediction:
             0.3
         """
         self._require_numbers("crps")
-        observed = self._encode(y)
+        observed, count = self._unmasked(y), self._passes.draws.count
         with seeded(spawn_seed(self._seed, 1, 1)):
-            count = self._draws.count
-            return self._shaped(
-                self._gather(lambda m, rows: sampled_crps(m, observed[rows], count))
-            )
+            (scores,) = self._passes.by_element(lambda m, y: [sampled_crps(m, y, count)], observed)
+        return self._like_y(scores)
 
     @property
     def probs(self) -> Array:
         """The class probabilities, of shape (rows, classes), in the order of `Posterior.classes`.
 
-        With several yes-or-no columns, they are those of yes, of shape (rows, columns).
+        For an image or a sequence, they are shaped like the network's logits. With several
+        yes-or-no targets in a row, they are those of yes, and are shaped like the targets.
 
         Examples:
             >>> import pyro_mcd as mcd
@@ -262,19 +255,29 @@ class Prediction:
                    [0., 1.]])
         """
         self._require_classes("probs")
-        mean = self._moments[0]
-        if self._targets.kind == "binary" and self._targets.columns == 1:
-            return torch.cat([1 - mean, mean], 1).numpy()
-        return mean.numpy().copy()
+        if not self._classes[4:]:
+            self._summarise_classes(with_probs=True)
+        probs, targets = self._classes[4], self._targets
+        if targets.kind == "class":
+            return self._like_mean(probs)
+        return (
+            probs[:, 0].numpy().copy() if probs.shape[1:] == (1, 2) else self._like_y(probs[..., 1])
+        )
 
     @property
     def labels(self) -> Array:
-        """The most probable class of each row, as your own labels, shaped like the targets."""
+        """The most probable class of each element, as your own labels, shaped like the targets.
+
+        Padding has the ignored label.
+        """
         self._require_classes("labels")
-        assert self._targets.classes is not None
-        mean = self._moments[0]
-        codes = (mean > 0.5).long() if self._targets.kind == "binary" else mean.argmax(1, True)
-        return self._targets.classes[self._shaped(codes)]
+        return self._targets.labels_of(self._class_summary[0])
+
+    @property
+    def confidence(self) -> Array:
+        """The probability of each element's most probable class, shaped like the targets."""
+        self._require_classes("confidence")
+        return self._like_y(self._class_summary[1])
 
     @property
     def entropy(self) -> Array:
@@ -286,7 +289,7 @@ class Prediction:
 
             H(\pi) = -\sum_k \pi_k \log \pi_k
         """
-        return self._shaped(self._entropies[0]).copy()
+        return self._like_y(self._class_summary[2])
 
     @property
     def expected_entropy(self) -> Array:
@@ -294,7 +297,7 @@ class Prediction:
 
         It is the mean, over the draws, of the entropy of each draw's class probabilities.
         """
-        return self._shaped(self._entropies[1]).copy()
+        return self._like_y(self._class_summary[3])
 
     @property
     def mutual_information(self) -> Array:
@@ -307,13 +310,13 @@ class Prediction:
 
             I = H \left( \frac{1}{T} \sum_t \pi_t \right) - \frac{1}{T} \sum_t H(\pi_t)
         """
-        return self._shaped((self._entropies[0] - self._entropies[1]).clamp_min(0))
+        return np.maximum(self.entropy - self.expected_entropy, 0)
 
     def most_informative(self, count: int | None = None) -> Array:
         """Rank the rows by how much their labels would teach a classifier.
 
-        The ranking is by `mutual_information`, which is known as BALD. Each row is judged alone,
-        so rows that are nearly the same rank together.
+        The ranking is by `mutual_information`, summed over a row's targets, which is known as
+        BALD. Each row is judged alone, so rows that are nearly the same rank together.
 
         Args:
             count: how many rows to return. By default it returns them all.
@@ -331,7 +334,7 @@ class Prediction:
             >>> posterior.predict([[-1.5], [0.0], [1.5]]).most_informative(1)
             array([1])
         """
-        information = self.mutual_information.reshape(len(self), -1).sum(1)
+        information = np.nansum(self.mutual_information.reshape(len(self), -1), 1)
         order = np.argsort(-information, kind="stable")
         return order if count is None else order[: check_count("count", count)]
 
@@ -362,11 +365,10 @@ class Prediction:
             2       0.67      1.00
         """
         check_choice("by", by, ("entropy", "mutual_information"))
-        doubt, observed = getattr(self, by), self._encode(y).flatten()
-        assert self._targets.classes is not None
-        known = is_observed(observed).numpy()
-        correct = self.labels.ravel()[known] == self._targets.classes[observed[known].long()]
-        return abstention_curve(doubt.ravel()[known], correct)
+        doubt, codes = getattr(self, by), self._class_summary[0]
+        observed = cut_to(self._unmasked(y), codes.shape)
+        known = ~observed.isnan().flatten().numpy()
+        return abstention_curve(doubt.ravel()[known], (codes == observed).flatten().numpy()[known])
 
     def to_frame(self, level: float = 0.9) -> pd.DataFrame:
         """Gather the main results in a table.
@@ -390,6 +392,10 @@ class Prediction:
             ['mean', 'std', 'epistemic_std', 'aleatoric_std', 'lower', 'upper']
         """
         targets = self._targets
+        if targets.layout is not None:
+            raise ValueError(
+                "a table cannot hold images or sequences; take mean, labels and the like"
+            )
         if targets.classes is None:
             names = "mean", "std", "epistemic_std", "aleatoric_std"
             results = {name: getattr(self, name) for name in names}
@@ -428,7 +434,7 @@ class Prediction:
             >>> posterior.predict(x, draws=50).mean_draws().shape
             (50, 200)
         """
-        return self._by_draw(lambda mixture, _: mixture.means())
+        return self._like_mean(self._by_draw(lambda mixture: mixture.means()))
 
     def sample(self) -> Array:
         """Draw a new observation, with its noise, from each draw. Every call gives the same.
@@ -449,7 +455,7 @@ class Prediction:
             (2000, 1) 0.5
         """
         with seeded(spawn_seed(self._seed, 1, 0)):
-            return self._by_draw(lambda mixture, _: mixture.sample())
+            return self._like_y(self._by_draw(lambda mixture: mixture.sample()))
 
     def log_likelihoods(self, y: Any) -> Array:
         """Give the log-likelihood of each row's target under each draw.
@@ -458,7 +464,7 @@ class Prediction:
             y: the targets of these rows.
 
         Returns:
-            An array of shape (draws, rows).
+            An array of shape (draws, rows), which is 0 for a row that is wholly masked.
 
         Examples:
             >>> import pyro_mcd as mcd
@@ -471,51 +477,77 @@ class Prediction:
             (50, 200)
         """
         observed = self._encode(y)
-        return self._by_draw(lambda mixture, rows: mixture.log_likelihoods(observed[rows]))
+        check_numbers("a result for each draw", self._passes.draws.count, len(self))
+        (terms,) = self._passes.over(
+            lambda b: [b.mixture.log_likelihoods(b.log_likelihood(observed[b.rows])).T]
+        )
+        return terms.T.numpy().copy()
+
+    def masks(self, y: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The encoded targets, which of their elements are observed, and which rows are scored.
+
+        :meta private:
+        """
+        encoded = self._encode(y)
+
+        def compute(block: Block) -> list[Tensor]:
+            targets = block.masks(encoded[block.rows])
+            return [targets.is_observed, targets.is_scored]
+
+        observed, scored = self._passes.over(compute)
+        return encoded, observed, scored
+
+    @property
+    def passes(self) -> Passes:
+        """:meta private:"""
+        return self._passes
 
     @cached_property
-    def _moments(self) -> tuple[Tensor, ...]:
-        return self._gather(lambda mixture, _: torch.stack(mixture.moments(), 1)).unbind(1)
+    def _moments(self) -> list[Tensor]:
+        return self._passes.over(lambda block: block.mixture.moments())
 
-    @cached_property
-    def _entropies(self) -> tuple[Tensor, ...]:
+    @property
+    def _class_summary(self) -> list[Tensor]:
         if self._targets.classes is None:
             raise ValueError("entropies are for classifiers; a regression has epistemic_std")
-        return self._gather(lambda mixture, _: torch.stack(mixture.entropies(), 1)).unbind(1)
+        if not self._classes:
+            self._summarise_classes(with_probs=False)
+        return self._classes
 
-    def _gather(self, compute: Callable[[Mixture, slice], Tensor]) -> Tensor:
-        result, columns, done = None, self._targets.columns, 0
-        keeps = self._draws.count * len(self) * columns <= KEPT_OUTPUTS
-        kept = []
-        with self._draws.running(len(self)):
-            for rows, mixture in self._blocks or self._draws.mixtures(self._chunks(), columns):
-                if (done := rows.stop) > len(self):
-                    break
-                part = compute(mixture, rows)
-                if result is None:
-                    result = part.new_empty(len(self), *part.shape[1:])
-                result[rows] = part
-                kept += [(rows, mixture)] * keeps
-        if result is None or done != len(self):
-            raise ValueError(f"the loader gave {len(self)} rows at first, and another number later")
-        self._blocks = kept
-        return result
+    def _summarise_classes(self, with_probs: bool) -> None:
+        """The code, confidence, entropy, expected entropy and perhaps the probabilities."""
 
-    def _by_draw(self, compute: Callable[[Mixture, slice], Tensor]) -> Array:
-        check_numbers(
-            "a result for each draw", self._draws.count, len(self) * self._targets.columns
-        )
-        values = self._gather(lambda mixture, rows: compute(mixture, rows).transpose(0, 1))
-        return self._shaped(values.transpose(0, 1), columns_axis=2).copy()
+        def compute(block: Block) -> list[Tensor]:
+            probs, expected_entropy = block.mixture.classes()
+            confidence, codes = probs.max(-1)
+            entropy, numbers = torch.special.entr(probs).sum(-1), len(self) * probs[0].numel()
+            found = [each.double() for each in (codes, confidence, entropy, expected_entropy)]
+            if with_probs:
+                check_numbers("the probabilities", 1, numbers)
+            return [*found, probs] if with_probs or numbers <= KEPT_PROBABILITIES else found
 
-    def _shaped(self, values: Tensor, columns_axis: int = 1) -> Array:
-        if self._targets.flat and values.shape[columns_axis:] == (1,):
-            values = values.squeeze(columns_axis)
-        return values.numpy()
+        self._classes = self._passes.over(compute)
+
+    def _by_draw(self, function: Callable[[Mixture], Tensor]) -> Tensor:
+        size = len(self) * self._passes.row_size()
+        check_numbers("a result for each draw", self._passes.draws.count, size)
+        (values,) = self._passes.over(lambda block: [function(block.mixture).transpose(0, 1)])
+        return values.transpose(0, 1)
+
+    def _like_y(self, values: Tensor) -> Array:
+        return self._targets.like_targets(values).numpy().copy()
+
+    def _like_mean(self, values: Tensor) -> Array:
+        return self._targets.like_means(values).numpy().copy()
 
     def _encode(self, y: Any) -> Tensor:
-        self._check_rows(y)
+        check_same_rows(y, len(self), self._index)
         return self._targets.encode(y)
+
+    def _unmasked(self, y: Any) -> Tensor:
+        """The targets as real numbers, with NaN wherever they are masked."""
+        encoded, observed, _ = self.masks(y)
+        return encoded.double().where(observed, math.nan)
 
     def _require_numbers(self, name: str) -> None:
         if self._targets.classes is not None:

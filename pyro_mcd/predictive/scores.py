@@ -3,13 +3,12 @@
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.models.layout import is_observed
-from pyro_mcd.predictive.dense_prediction import DensePrediction
-from pyro_mcd.predictive.mixture import NoCdfError
+from pyro_mcd.predictive.draws import Block
 from pyro_mcd.predictive.prediction import Prediction
 
 CALIBRATION_BINS = 10
@@ -18,66 +17,48 @@ CALIBRATION_BINS = 10
 def score_rows(
     prediction: Prediction, y: Any, targets: Targets, level: float = 0.9
 ) -> dict[str, Array]:
-    """Each row's scores. They pool over splits, and `summarise` reduces them."""
-    rows = len(prediction)
-    scores = {"log_density": prediction.log_prob(y)}
-    encoded = targets.encode(y)
-    observed, known = encoded.numpy(), is_observed(encoded).numpy()
-    if isinstance(prediction, DensePrediction):
-        return scores | _dense_scores(prediction, y, observed, known, targets, level)
+    """Each row's scores, with NaN for what is masked. They pool over splits."""
+    encoded, observed, scored = prediction.masks(y)
     if targets.classes is None:
-        scores["squared_error"] = (prediction.mean.reshape(rows, -1) - observed) ** 2
-        scores["crps"] = prediction.crps(y)
-        try:
-            lower, upper = (end.reshape(rows, -1) for end in prediction.interval(level))
-        except NoCdfError as error:
-            notify(f"Coverage and width are left out: {error}.")
-            return scores | {name: np.full(rows, np.nan) for name in ("coverage", "width", "pit")}
-        covered = (lower <= observed) & (observed <= upper)
-        return scores | {"coverage": covered, "width": upper - lower, "pit": prediction.pit(y)}
-    probs = prediction.mean.reshape(rows, -1)
-    if targets.kind == "binary":  # Each yes-or-no column is scored as a two-class problem.
-        probs, observed = np.stack([1 - probs, probs], -1), np.nan_to_num(observed).astype(int)
-    one_hot = observed[..., None] == np.arange(probs.shape[-1])
-    more = {
-        "accuracy": probs.argmax(-1) == observed,
-        "brier": ((probs - one_hot) ** 2).sum(-1),
-        "confidence": probs.max(-1),
-        "entropy": prediction.entropy,
-    }
-    return scores | (more if known.all() else _left_out(more, known))
-
-
-def _dense_scores(
-    prediction: DensePrediction,
-    y: Any,
-    observed: Array,
-    known: Array,
-    targets: Targets,
-    level: float,
-) -> dict[str, Array]:
-    if targets.classes is not None:
-        right = np.exp(prediction.log_prob(y, joint=False))
-        scores = {
-            "accuracy": prediction.labels == observed,
-            "brier": 1 - 2 * right + prediction.squared_probs(),
-            "confidence": prediction.confidence,
-            "entropy": prediction.entropy,
-        }
+        scores = _of_numbers(prediction, y, encoded.numpy(), level)
     else:
-        lower, upper = prediction.interval(level)
-        scores = {
-            "squared_error": (prediction.mean - observed) ** 2,
-            "crps": prediction.crps(y),
-            "coverage": (lower <= observed) & (observed <= upper),
-            "width": upper - lower,
-            "pit": prediction.pit(y),
-        }
-    return _left_out(scores, known)
+        scores = _of_classes(prediction, encoded.where(observed, 0).long())
+        scores["entropy"] = prediction.entropy
+    if targets.layout is not None:
+        shape = targets.like_targets(encoded).shape
+        scores = {name: values.reshape(shape) for name, values in scores.items()}
+    if not observed.all():
+        known = observed.numpy()
+        scores = {name: np.where(known.reshape(v.shape), v, np.nan) for name, v in scores.items()}
+    return {"log_density": np.where(scored.numpy(), prediction.log_prob(y), np.nan)} | scores
 
 
-def _left_out(scores: dict[str, Array], known: Array) -> dict[str, Array]:
-    return {name: np.where(known, v.reshape(known.shape), np.nan) for name, v in scores.items()}
+def _of_numbers(prediction: Prediction, y: Any, observed: Array, level: float) -> dict[str, Array]:
+    mean, lower, upper = (
+        each.reshape(observed.shape) for each in (prediction.mean, *prediction.interval(level))
+    )
+    return {
+        "squared_error": (mean - observed) ** 2,
+        "crps": prediction.crps(y),
+        "coverage": (lower <= observed) & (observed <= upper),
+        "width": upper - lower,
+        "pit": prediction.pit(y),
+    }
+
+
+def _of_classes(prediction: Prediction, codes: Tensor) -> dict[str, Array]:
+    """Each yes-or-no column is scored as a problem with two classes."""
+
+    def compute(block: Block) -> list[Tensor]:
+        probs = block.mixture.classes()[0].cpu()
+        own = codes[block.rows][tuple(map(slice, probs.shape[:-1]))]
+        confidence, predicted = probs.max(-1)
+        right = probs.gather(-1, own.unsqueeze(-1))[..., 0].double()
+        brier = 1 - 2 * right + torch.linalg.vector_norm(probs, dim=-1).square()
+        return [predicted == own, brier.clamp_min(0), confidence.double()]
+
+    found = (values.numpy() for values in prediction.passes.over(compute))
+    return dict(zip(("accuracy", "brier", "confidence"), found, strict=True))
 
 
 def mean_of(scores: dict[str, Array], name: str) -> float:

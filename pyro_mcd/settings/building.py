@@ -12,6 +12,7 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.limits import MAX_COLUMNS, check_limit
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.targets import Targets
 from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.external import ExternalGuide
 from pyro_mcd.guides.fitted import FittedGuide
@@ -21,7 +22,7 @@ from pyro_mcd.models.base import Model
 from pyro_mcd.models.bnn import BNN, Lengthscale
 from pyro_mcd.models.introspection.checks import check_likelihood, check_network
 from pyro_mcd.models.layers import reinitialised
-from pyro_mcd.models.layout import IGNORED, is_observed
+from pyro_mcd.models.layout import is_observed
 from pyro_mcd.models.mlp import MLP
 from pyro_mcd.models.roles import last_layer
 from pyro_mcd.settings.settings import Settings
@@ -44,7 +45,7 @@ def build_replica(
             model = _bnn(settings, problem, reset)
         else:
             model = copy.deepcopy(problem.hand_written)
-        model.data_size = problem.like.new_tensor(size)
+        model.data_size, model.masks_missing = problem.like.new_tensor(size), problem.data.has_gaps
         return replica_of(model, _guide(settings, model, problem), problem, seed, indices)
 
 
@@ -61,18 +62,14 @@ def _bnn(settings: Settings, problem: Problem, reset: bool) -> BNN:
     assert settings.likelihood is not None
     x, y, device = problem.x, problem.y, problem.like.device
     likelihood = copy.deepcopy(as_likelihood(settings.likelihood))
-    if problem.layout is not None:
-        y = y[is_observed(y)] if problem.kind == "class" else y[is_observed(y)][:, None]
-    likelihood.adapt(y, problem.y_scaling.unit)
+    likelihood.adapt(_observed_table(y, problem.data.targets), problem.y_scaling.unit)
     width = likelihood.width(problem.columns)
     net = _network(settings, x, width, reset)
     layers = settings.layers or "all"
     if layers == "last" and problem.profile is not None:
         layers = last_layer(net, problem.profile.widths)
-    model = BNN(
-        net, 1.0, likelihood, layers=layers, ignore_index=IGNORED if needs_masks(problem) else None
-    )
-    model.to(device).layout = problem.layout
+    model = BNN(net, 1.0, likelihood, layers=layers, ignore_index=None).to(device)
+    model.layout = problem.data.targets.layout
     model.set_prior(_lengthscales(settings, model))
     if settings.net is not None:
         check_network(model, x, width)
@@ -80,9 +77,16 @@ def _bnn(settings: Settings, problem: Problem, reset: bool) -> BNN:
     return model
 
 
-def needs_masks(problem: Problem) -> bool:
-    """Masking costs a small step much, so it is only for rows that may need it."""
-    return bool(problem.layout or problem.epochs or not is_observed(problem.given_y).all())
+def _observed_table(y: Tensor, targets: Targets) -> Tensor:
+    """Each column's observed elements, of which the shorter columns repeat theirs."""
+    if targets.kind == "class":
+        return y[is_observed(y)]
+    table = y.reshape(-1, targets.columns)
+    columns = [column[is_observed(column)] for column in table.T]
+    if not min(map(len, columns)):
+        raise ValueError("a column of y is missing in all these training rows")
+    places = torch.arange(max(map(len, columns)), device=y.device)
+    return torch.stack([column[places % len(column)] for column in columns], 1)
 
 
 def prior_units(settings: Settings, model: BNN) -> tuple[Tensor, float | None]:

@@ -114,7 +114,7 @@ class Settings:
         methods=_NETWORKS,
     )
     model: Callable[..., Any] | None = keyword(
-        "your own Pyro model, `model(x, y=None)`, which has one observed site. It replaces the "
+        "your own Pyro model, `model(x, y=None)`, of which one site observes y. It replaces the "
         "network, the prior and the likelihood, and it gets the rows as they are.",
         _check_model,
         methods=_NETWORKS,

@@ -108,9 +108,10 @@ def noise_models(problem: Problem) -> tuple[list[Changes], list[Changes]]:
     It starts from one for each way of scaling the targets, since all else depends on that.
     """
     first, every, data = [NOISE_MODELS[0]], list(NOISE_MODELS), problem.data
-    if data is not None and problem.follows_likelihood:
+    if problem.follows_likelihood:
         first += ["heteroscedastic-t"] * bool(data.target_outliers)
-        if data.is_positive and (data.y.amax(0) > LOG_RATIO * data.y.amin(0)).all():
+        moments = data.target_moments
+        if data.is_positive and (moments.high > LOG_RATIO * moments.low).all():
             first, every = [*first, LOG_NOISE_MODELS[0]], [*every, *LOG_NOISE_MODELS]
     return [{"likelihood": model} for model in first], [{"likelihood": model} for model in every]
 

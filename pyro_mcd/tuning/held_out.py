@@ -24,7 +24,7 @@ def validation_folds(problem: Problem, count: int, seed: int) -> list[Fold]:
         order = torch.randperm(problem.size, generator=generator)[:MAX_SEARCH_ROWS]
         return [(None if problem.epochs else order, None)]
     folds: list[Fold] = []
-    times = _if_varied(problem.dependence.times, "time")
+    times = _if_varied(problem.data.dependence.times, "time")
     for part in _held_out(problem, times, count, seed):
         held_out = torch.from_numpy(part)
         order = torch.randperm(problem.size, generator=generator)
@@ -40,9 +40,7 @@ def validation_folds(problem: Problem, count: int, seed: int) -> list[Fold]:
 
 def _lone_rows(problem: Problem) -> Tensor:
     """Those whose outlier has too few like it to be learned. Their score would drown the rest."""
-    found = (
-        [] if problem.data is None else problem.data.input_outliers + problem.data.target_outliers
-    )
+    found = problem.data.input_outliers + problem.data.target_outliers
     rows = [row for each in found if len(each.rows) <= LONE_CELLS for row in each.rows.tolist()]
     return torch.tensor(rows, dtype=torch.long)
 
@@ -54,11 +52,11 @@ def _held_out(problem: Problem, times: Array | None, count: int, seed: int) -> l
         moments = np.unique(times)
         blocks = np.array_split(moments, min(len(moments), parts + count - 1))
         return [np.flatnonzero(np.isin(times, block)) for block in blocks[:0:-1][:count]]
-    if (groups := _if_varied(problem.dependence.groups, "group")) is not None:
+    if (groups := _if_varied(problem.data.dependence.groups, "group")) is not None:
         return grouped_folds(groups, min(len(np.unique(groups)), parts))[:count]
-    distinct = problem.distinct_rows
+    distinct = problem.data.distinct_rows
     folds = stratified_folds(problem.y[distinct], problem.kind, min(len(distinct), parts), seed)
-    return [np.flatnonzero(np.isin(problem.first_copies, distinct[f])) for f in folds[:count]]
+    return [np.flatnonzero(np.isin(problem.data.first_copies, distinct[f])) for f in folds[:count]]
 
 
 def _if_varied(labels: Array | None, name: str) -> Array | None:

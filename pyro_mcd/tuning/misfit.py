@@ -9,8 +9,9 @@ from torch import Tensor
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.models.batch import take
-from pyro_mcd.predictive.draws import Draws, Member, NonFiniteOutputError
-from pyro_mcd.predictive.mixture import NoCdfError
+from pyro_mcd.predictive.draws import Draws, NonFiniteOutputError
+from pyro_mcd.predictive.member import Member
+from pyro_mcd.predictive.mixture import Mixture
 from pyro_mcd.settings.settings import Settings
 
 ROWS, DRAWS = 1000, 32
@@ -30,22 +31,28 @@ def report_misfit(
     held_out: bool,
 ) -> None:
     """Judge each group's mixture on its rows. Training rows can show only that it is too narrow."""
-    if problem.kind not in _ADVICE or problem.layout is not None:
+    if problem.kind not in _ADVICE or problem.y.dim() > 2 or problem.hand_written is not None:
         return
     groups = [(rows[:: math.ceil(len(rows) / ROWS)], members) for rows, members in groups]
     try:
         levels = torch.cat([_pit(settings, problem, *group) for group in groups])
-    except (NoCdfError, NonFiniteOutputError):
+    except NonFiniteOutputError:
         return
     scored = torch.cat([rows for rows, _ in groups])
     weights = levels.new_ones(len(scored)) if problem.weights is None else problem.weights[scored]
-    shares = weights / weights.sum()
-    chance = float(shares.norm())  # One over the root of the effective number of rows.
-    outside = float((shares @ ((levels - 0.5).abs() > 0.45).double()).max())
-    kind = "held-out" if held_out else "training"
+    kind, columns = "held-out" if held_out else "training", []
+    for column in levels.T:
+        known = ~column.isnan()
+        columns += [(column[known], weights[known] / weights[known].sum())] * int(known.sum() > 1)
+    if not columns:
+        return
+    # One over the root of the effective number of rows.
+    chance = max(float(shares.norm()) for _, shares in columns)
+    outside = max(float(shares @ ((own - 0.5).abs() > 0.45).double()) for own, shares in columns)
+    gap = max(_gap(*column) for column in columns)
     if outside > MOST_OUTSIDE + 3 * chance * math.sqrt(MOST_OUTSIDE * (1 - MOST_OUTSIDE)):
         finding = f"its 90% intervals cover only {1 - outside:.0%} of {kind} rows"
-    elif held_out and (gap := _gap(levels, shares)) > LARGEST_GAP + KOLMOGOROV * chance:
+    elif held_out and gap > LARGEST_GAP + KOLMOGOROV * chance:
         finding = f"its quantiles miss their levels by up to {gap:.0%} of {kind} rows"
     else:
         return
@@ -63,16 +70,21 @@ def _gap(levels: Tensor, shares: Tensor) -> float:
 
 def _pit(settings: Settings, problem: Problem, rows: Tensor, members: Sequence[Member]) -> Tensor:
     draws, y = Draws(members, DRAWS, 0), problem.y[rows].cpu().double()
-    with draws.running(len(y)):
-        mixture = draws.mixture_by_scale(take(problem.x, rows))(1.0)
+    shares = torch.rand(y.shape, dtype=y.dtype, generator=torch.Generator().manual_seed(0))
+
+    def pit(mixture: Mixture, y: Tensor, shares: Tensor) -> list[Tensor]:
         mixture = mixture.with_noise_scale(settings.noise_scale or 1)
-        if problem.kind != "count":
-            return mixture.cdf(y)
-        shares = torch.rand(y.shape, dtype=y.dtype, generator=torch.Generator().manual_seed(0))
-        return mixture.cdf(y - 1).lerp(mixture.cdf(y), shares)
+        upper = mixture.cdf(y)
+        return [mixture.cdf(y - 1).lerp(upper, shares) if problem.kind == "count" else upper]
+
+    with draws.running(len(y)):
+        blocks = draws.blocks([take(problem.x, rows)], problem.columns)
+        return torch.cat(
+            [block.by_element(pit, y[block.rows], shares[block.rows])[0] for block in blocks]
+        )
 
 
 def has_random_folds(problem: Problem) -> bool:
     """On other held-out rows, a miss may be the fault of the shift and not of the likelihood."""
-    dependence = problem.dependence
+    dependence = problem.data.dependence
     return not problem.has_validation and dependence.groups is None and dependence.times is None

@@ -11,10 +11,11 @@ import pandas as pd
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.engine.trainer import Engine
-from pyro_mcd.inference.replica import Trained
 from pyro_mcd.likelihoods.base import as_likelihood
+from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import candidates
+from pyro_mcd.tuning.calibration import calibrate_on_folds
 from pyro_mcd.tuning.misfit import has_random_folds, report_misfit
 from pyro_mcd.tuning.plan import (
     ENSEMBLE,
@@ -25,7 +26,6 @@ from pyro_mcd.tuning.plan import (
     step_multiplications,
     with_defaults,
 )
-from pyro_mcd.tuning.spread import tune_spread
 from pyro_mcd.tuning.validation import Result, Validator
 
 # A candidate may not buy its density with an RMSE this much above the best one's. Where the
@@ -64,7 +64,7 @@ class Choice:
     settings: Settings
     engine: Engine
     tuning: Tuning | None = None
-    best_so_far: list[Trained] = field(default_factory=list)
+    best_so_far: list[Member] = field(default_factory=list)
 
 
 def choose(
@@ -111,12 +111,12 @@ def choose(
     except KeyboardInterrupt:
         if validator.results:
             best = _ranked(validator.results)[0]
-            fits, settings = best.fits, best.settings
+            fits, settings = best.members, best.settings
         elif validator.latest:
             settings, fits = validator.latest[0], [validator.latest[1]]
         else:
             raise
-        return Choice(settings, engine, None, [(r, replace(o, interrupted=True)) for r, o in fits])
+        return Choice(settings, engine, None, [member.as_interrupted() for member in fits])
 
     seconds = time.perf_counter() - clock - validator.compile_seconds
     table = _table(validator.results, best, free)
@@ -135,19 +135,19 @@ def _final_settings(best: Result, validator: Validator, steps: int | None) -> Se
     settings = candidates.changed(settings, {"noise_scale": score.noise_scale}, free)
     if score.log_density == -math.inf:
         return settings
-    problem, folds = validator.problem, validator.plan.folds
-    if "likelihood" not in free and settings.model is None and has_random_folds(problem):
-        fitted = zip(folds, best.by_fold(len(folds), score is best.mixed), strict=True)
+    problem, folds = validator.problem_for(settings), validator.plan.folds
+    fitted = list(zip(folds, best.by_fold(len(folds), score is best.mixed), strict=True))
+    if "likelihood" not in free and has_random_folds(problem):
         groups = [(rows, members) for (_, rows), members in fitted if rows is not None]
         report_misfit(settings, problem, groups, held_out=True)
     if not settings.curvature:
         return settings
-    spread = tune_spread(settings, best, validator, mixed=score is best.mixed)
+    spread = calibrate_on_folds(settings, problem, fitted, "noise_scale" in free, validator.seed)
     return candidates.changed(settings, spread, free | {"curvature_scale"})
 
 
 def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:
-    if (rows := len(problem.distinct_rows)) < MIN_ROWS_TO_TUNE:
+    if (rows := len(problem.data.distinct_rows)) < MIN_ROWS_TO_TUNE:
         return f"{rows} {'distinct ' * (rows < problem.size)}rows are too few to tune on"
     if problem.epochs is not None and not problem.has_validation:
         return "A DataLoader's rows cannot be held out for tuning, and there is no validation="

@@ -174,7 +174,7 @@ def test_the_shifts_of_any_network_are_its_derivatives(quick_fit, make):
     net, x = make()
     x, y = x if len(x) > 1 else x[0], np.arange(12) % 3
     posterior = quick_fit(x, y, net=net.double(), guide="laplace", steps=2, standardise=False)
-    curvature, (member,) = posterior.curvature, posterior.members
+    curvature, (member,) = posterior.curvature, posterior._fit.members
     at, step = member.jacobian(), 1e-6 * curvature.draw(range(1), 0, alone=True)[0]
     pieces = step.split([weight.numel() for weight in at.weights])
     with at.differentiating():

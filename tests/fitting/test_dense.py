@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import pyro_mcd as mcd
 from pyro_mcd.io.arviz_versions import datasets
-from pyro_mcd.predictive import dense_draws
+from pyro_mcd.models import bnn
 
 GENERATOR = torch.Generator().manual_seed(0)
 IMAGES = torch.randn(24, 2, 5, 6, generator=GENERATOR)
@@ -96,7 +96,7 @@ def test_pixels_are_learned_and_summarised_from_their_draws(guide, tmp_path, mon
     np.testing.assert_allclose(prediction.log_prob(y, joint=False), marginal, atol=1e-4)
 
     posterior.save(tmp_path / "model")
-    monkeypatch.setitem(dense_draws.BLOCK_NUMBERS, "cpu", 1000)
+    monkeypatch.setitem(bnn.DENSE_BUDGET, "cpu", 1000)
     loaded = mcd.load(tmp_path / "model", net=convolutions(3))
     np.testing.assert_allclose(loaded.predict(IMAGES, 10).probs, prediction.probs, atol=1e-5)
     assert loaded.predict(torch.zeros(1, 2, 9, 4), 2).entropy.shape == (1, 9, 4)
@@ -225,13 +225,13 @@ def test_an_adopted_network_matches_its_own_dropout_run_by_hand(net, x, y, axis,
 
 def test_memory_does_not_grow_with_the_draws(monkeypatch):
     posterior, alive = mcd.fit(IMAGES, PIXELS, net=convolutions(3), **QUICK), weakref.WeakSet()
-    output, most = dense_draws._Source.output, []
+    output, most = mcd.BNN.outputs, []
 
     def watched(*args):
         most.append(len(alive))
         alive.add(result := output(*args))
         return result
 
-    monkeypatch.setattr(dense_draws._Source, "output", watched)
+    monkeypatch.setattr(mcd.BNN, "outputs", watched)
     assert posterior.predict(IMAGES, 30).mutual_information.shape == PIXELS.shape
-    assert (len(most), max(most)) == (30, 1)
+    assert (len(most), max(most)) == (30, 0)

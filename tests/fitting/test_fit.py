@@ -143,7 +143,7 @@ X, Y = np.random.default_rng(0).normal(size=(20, 3)), np.linspace(0, 1, 20)
         (X, with_value(Y, np.inf), {}, "y has a missing or non-finite.*row 7"),
         (with_value(X, "n/a"), Y, {}, "non-numeric value at row 7"),
         (X, with_value(Y, "n/a"), {}, "non-numeric value at row 7"),
-        (X, with_value(Y > 0.5, None), {}, "missing.*row 7"),
+        (X, np.c_[Y, Y * np.nan], {}, "missing in every row of the column 1"),
         (X, Y[:-1], {}, "x has 20 rows and y has 19"),
         (pd.DataFrame(X), pd.Series(Y)[::-1], {}, "different orders"),
         (X[:0], Y[:0], {}, "x is empty"),
@@ -299,3 +299,15 @@ def test_a_fitted_network_returns_the_users_units(quick_fit, line, likelihood):
     output, mean = nodes["_RETURN"]["value"][:, :1], nodes["y"]["fn"].mean
     torch.testing.assert_close(output.exp() if likelihood == "poisson" else output, mean)
     assert mean.mean().item() == pytest.approx(100, abs=10)
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "mixture-density", "poisson", "categorical"])
+@pytest.mark.filterwarnings("ignore:The likelihood")
+def test_torchs_default_precision_changes_no_fit(quick_fit, request, tmp_path, likelihood):
+    y = Y if likelihood in ("gaussian", "mixture-density") else (Y > 0.5) * 1
+    expected = quick_fit(X, y, likelihood=likelihood, gate=1.0, bins=2).predict(X, 8)
+    request.getfixturevalue("float64")
+    posterior = quick_fit(X, y, likelihood=likelihood, gate=1.0, bins=2)
+    posterior.save(tmp_path / "model")
+    found = mcd.load(tmp_path / "model").predict(X, 8)
+    np.testing.assert_allclose(found.mean, expected.mean, atol=1e-3)

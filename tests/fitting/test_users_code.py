@@ -42,9 +42,8 @@ def test_a_custom_likelihoods_interval_matches_its_samples(quick_fit, line, like
 def test_a_likelihood_without_a_cdf_is_still_compared(line, fixed):
     options = fixed | {"likelihood": Custom(lambda f, s: dist.Beta(s * f.exp(), s))}
     x, y = line()
-    with pytest.warns(mcd.Notice, match="Beta lacks"):
-        table = mcd.compare(x, 1 / (1 + np.exp(y)), ["dropout"], splits=2, **options).table
-    assert table[["log_density", "coverage"]].isna().to_numpy().tolist() == [[False, True]]
+    table = mcd.compare(x, 1 / (1 + np.exp(y)), ["dropout"], splits=2, **options).table
+    assert 0.7 < table.coverage["dropout"] <= 1
 
 
 def test_a_likelihoods_parameters_train_under_stock_svi_and_pyro_param_is_refused(quick_fit, line):

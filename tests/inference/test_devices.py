@@ -27,7 +27,7 @@ from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.likelihoods.named import LIKELIHOODS
 from pyro_mcd.methods.nuts.potentials import NetworkPotential
 from pyro_mcd.models.mlp import MLP
-from pyro_mcd.predictive import draws
+from pyro_mcd.predictive import member
 
 
 class HostCopies(TorchFunctionMode):
@@ -147,7 +147,7 @@ def test_a_loaders_batches_share_one_drawing_of_the_weights(quick_fit, line, mon
     def counting(*args):
         return lambda group: calls.append(group) or sampler(*args)(group)
 
-    monkeypatch.setattr(draws, "WEIGHT_BUDGET", 5 * posterior.model.weight_count)
+    monkeypatch.setattr(member, "WEIGHT_BUDGET", 5 * posterior.model.weight_count)
     expected = posterior.predict(x, 10).std
     monkeypatch.setattr(RowGuide, "sampler", counting)
     found = posterior.predict(DataLoader(TensorDataset(torch.tensor(x)), 7), 10).std

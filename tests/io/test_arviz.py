@@ -74,8 +74,8 @@ def test_loo_counts_a_non_finite_k_as_a_failure(posterior, table, monkeypatch):
     with pytest.warns(mcd.Notice, match="unreliable"):
         result = mcd.loo(data)
     assert result.log_density < posterior.predict(table[0]).log_prob(table[1]).mean()
-    k = np.array([0.1, np.nan, 0.9, 0.2])
-    monkeypatch.setattr(arviz_versions, "pointwise_loo", lambda _: (np.zeros(4), k))
+    k = np.tile([0.1, np.nan, 0.9, 0.2], 10)
+    monkeypatch.setattr(arviz_versions, "pointwise_loo", lambda _: (np.zeros(40), k))
     with pytest.warns(mcd.Notice, match="50.0% of the rows"):
         mcd.loo(data)
 
@@ -97,3 +97,16 @@ def test_plots_draw_and_keep_users_names_as_text(posterior, table, fixed):
     assert "<b>" not in comparison._repr_html_()
     pooled = comparison.to_arviz("_other", draws=5)
     np.testing.assert_array_equal(pooled["observed_data"]["y"], table[1])
+
+
+def test_an_ensembles_draws_are_exchangeable(quick_fit, line):
+    x, y = line(20)
+    posterior = quick_fit(x, y, guide="dropout", ensemble=4, steps=2, drop_rate=0.0)
+    data = posterior.to_arviz(x, y, draws=500, weights=True)
+    assert arviz.ess(data, var_names=["mean"])["mean"].median() > 350
+    groups = arviz_versions.datasets(data)
+    means, terms = groups["posterior"]["mean"].values[0], groups["log_likelihood"]["y"].values[0]
+    # Every variable is shuffled alike, so a draw's log-likelihood is still that of its own mean.
+    own = posterior.predict(x, 500)
+    places = [np.abs(own.mean_draws() - mean).sum(1).argmin() for mean in means[:20]]
+    np.testing.assert_allclose(terms[:20], own.log_likelihoods(y)[places])

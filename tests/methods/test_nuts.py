@@ -6,6 +6,7 @@ from torch import nn
 
 import pyro_mcd as mcd
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.reading import read_rows
 from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.io import arviz_versions
 from pyro_mcd.methods.nuts.chains import judge
@@ -58,7 +59,7 @@ def test_convergence_is_judged_on_predictions_and_not_on_weights(line):
     x = torch.tensor(line(20)[0], dtype=torch.float32)
     model = mcd.BNN(nn.Sequential(nn.Linear(3, 1, False), nn.Tanh(), nn.Linear(1, 1, False)))
     model.likelihood = mcd.Gaussian(1.0)
-    problem = Problem(x, x[:, :1], "real", 1, None, Scaling.unchanged(), x)
+    problem = Problem(read_rows(x, x[:, :1]), None, Scaling.unchanged(), x)
     values, potential = 1 + 0.1 * torch.randn(2, 300, 4), NetworkPotential(model, problem)
     values[1] *= -1
     assert judge(potential.result(values)[1], 0).converged

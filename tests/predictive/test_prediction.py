@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pyro.distributions as dist
 import pytest
@@ -6,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
 from sklearn.metrics import accuracy_score, brier_score_loss
+from torch.utils.data import DataLoader, TensorDataset
 
-from pyro_mcd.predictive import draws as draws_module
+from pyro_mcd.models import base, bnn
+from pyro_mcd.predictive import member
 from pyro_mcd.predictive.mixture import Mixture
 from pyro_mcd.predictive.scores import reliability, score_rows, summarise
 
@@ -71,14 +75,14 @@ def test_results_are_those_of_the_mixture_of_draws(posterior, line):
     np.testing.assert_allclose(prediction.crps(y), crps, rtol=0.06)
 
 
-@pytest.mark.parametrize("weight_budget", [draws_module.WEIGHT_BUDGET, 200])
+@pytest.mark.parametrize("weight_budget", [member.WEIGHT_BUDGET, 200])
 def test_a_draw_is_one_function_whatever_the_block_size(
     posterior, line, monkeypatch, weight_budget
 ):
-    monkeypatch.setattr(draws_module, "WEIGHT_BUDGET", weight_budget)
+    monkeypatch.setattr(member, "WEIGHT_BUDGET", weight_budget)
     x = line(9)[0]
     whole = posterior.predict(x, draws=10).mean_draws()
-    monkeypatch.setattr(draws_module, "OUTPUT_BUDGET", 40)
+    monkeypatch.setattr(base, "OUTPUT_BUDGET", 40)
     in_blocks = posterior.predict(np.vstack([x, x]), draws=10).mean_draws()
     np.testing.assert_allclose(in_blocks, np.hstack([whole, whole]), atol=1e-5)
     assert not np.allclose(posterior.predict(x, draws=10, seed=1).mean_draws(), whole)
@@ -94,9 +98,9 @@ def test_more_draws_do_not_grow_any_tensor(posterior, line, monkeypatch):
                 self.size = max(self.size, result.numel())
             return result
 
-    monkeypatch.setattr(draws_module, "WEIGHT_BUDGET", 4000)
-    monkeypatch.setattr(draws_module, "OUTPUT_BUDGET", 4000)
-    monkeypatch.setitem(draws_module.ACTIVATION_BUDGET, "cpu", 4000)
+    monkeypatch.setattr(member, "WEIGHT_BUDGET", 4000)
+    monkeypatch.setattr(base, "OUTPUT_BUDGET", 4000)
+    monkeypatch.setitem(bnn.ACTIVATION_BUDGET, "cpu", 4000)
     monkeypatch.setattr("pyro_mcd.models.mlp.CACHED_NUMBERS", 4000)
     for draws in (20, 400):
         with Largest() as largest:
@@ -113,6 +117,17 @@ def test_a_prediction_is_unchanged_by_later_training_or_edits(quick_fit, line):
         parameter.data += 1
     prediction.std[:] = 0
     np.testing.assert_array_equal(prediction.std, expected)
+
+
+@pytest.mark.parametrize("in_memory", [2**28, 1])
+def test_a_prediction_has_its_own_copy_of_a_loaders_rows(posterior, line, monkeypatch, in_memory):
+    monkeypatch.setattr("pyro_mcd.data.spool.BYTES_IN_MEMORY", in_memory)
+    x = torch.tensor(line(20)[0])
+    expected = posterior.predict(x, 8).mean
+    prediction = posterior.predict(DataLoader(TensorDataset(x), 7), 8)
+    x += 1
+    for each in (pickle.loads(pickle.dumps(prediction)), prediction):
+        np.testing.assert_allclose(each.mean, expected, atol=1e-5)
 
 
 def test_class_scores_match_scikit_learn(quick_fit, line):

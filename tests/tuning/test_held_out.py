@@ -21,7 +21,7 @@ def folds(monkeypatch):
 
     def spy(problem, count, seed):
         made = make(problem, count, seed)
-        seen.extend([problem.given_x[side, 0].numpy() for side in fold] for fold in made)
+        seen.extend([problem.data.x[side, 0].numpy() for side in fold] for fold in made)
         return made
 
     monkeypatch.setattr(plan, "validation_folds", spy)

@@ -6,14 +6,16 @@ from torch import nn
 
 import pyro_mcd as mcd
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.reading import read_rows
 from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.inference.engine.trainer import Trainer
 from pyro_mcd.likelihoods.any_noise import AnyNoise
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import candidates, search
+from pyro_mcd.tuning.calibration import Score
 from pyro_mcd.tuning.plan import Plan
-from pyro_mcd.tuning.validation import Result, Score
+from pyro_mcd.tuning.validation import Result
 
 FEW = {"steps": 8, "compile": False}
 
@@ -97,7 +99,7 @@ def test_the_searchs_stand_in_has_each_noise_models_density(model):
 @pytest.mark.parametrize(("rows", "folds"), [(50, 4), (1000, 2), (200_000, 1)])
 def test_validation_rows_are_never_trained_on(rows, folds):
     x = torch.randn(rows, 1)
-    problem = Problem(x, x, "real", 1, None, Scaling.unchanged(), like=x)
+    problem = Problem(read_rows(x, x), None, Scaling.unchanged(), like=x)
     plan = Plan.of(Settings(), problem, seed=0)
     assert len(plan.folds) == folds
     for train, held_out in plan.folds:

@@ -78,6 +78,7 @@ class ReplicaStep:
             repr(self.guide.saved_form()[0]),
             tuple(self.per_example.items()),
             self.bf16,
+            self.model.masks_missing,
         )
 
     def measure(self, x: Batch, y: Tensor) -> None:

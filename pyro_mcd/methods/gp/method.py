@@ -8,7 +8,6 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor, nn
 
 from pyro_mcd._utils.checks import check_choice
@@ -19,10 +18,16 @@ from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.likelihoods.named import likelihood_name
-from pyro_mcd.methods.base import Fit, Run, Task, check_exact
+from pyro_mcd.methods.base import Fit, Run, check_exact
 from pyro_mcd.methods.gp.functions import UNITS, ProcessFunctions
 from pyro_mcd.methods.gp.kernel import FEATURES
-from pyro_mcd.methods.gp.process import GaussianProcess, Hyperparameters, Process, ProcessDraws
+from pyro_mcd.methods.gp.process import (
+    GaussianProcess,
+    Hyperparameters,
+    Process,
+    ProcessDraws,
+    known_rows,
+)
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 
@@ -39,7 +44,7 @@ def check(settings: Settings, problem: Problem, options: Options) -> None:
     gaussian = likelihood_name(as_likelihood(settings.likelihood or "gaussian")) == "gaussian"
     if problem.kind != "real" or not gaussian:
         raise ValueError("the GP is exact only for real targets with a Gaussian likelihood")
-    x = problem.given_x
+    x = problem.data.x
     if problem.epochs or not (isinstance(x, Tensor) and x.dim() == 2 and x.is_floating_point()):
         raise ValueError("the GP needs x as one table of numbers")
     if (
@@ -59,6 +64,11 @@ class GPFit(Fit):
     """It has no weights, and so no members."""
 
     gp: GaussianProcess
+    record: Record
+
+    @property
+    def records(self) -> list[Record]:
+        return [self.record]
 
     def member(self, index: int = 0) -> NoReturn:
         raise AttributeError("the GP has no network, so it has no model, guide or weights")
@@ -95,8 +105,7 @@ class GPFit(Fit):
         return {"log_marginal_likelihood": fmean(fit.log_marginal_likelihood() for fit in fits)}
 
     def saved_form(self) -> tuple[Plain, Tensors]:
-        processes = self.gp.processes
-        tensors = {"gp/x": processes[0].x, "gp/y": torch.stack([p.y for p in processes])}
+        processes, tensors = self.gp.processes, {"gp/x": self.gp.x, "gp/y": self.gp.y.T}
         for name, scaling in (("x", self.gp.x_scaling), ("y", self.gp.y_scaling)):
             tensors |= {f"gp/{name}_centre": scaling.centre, f"gp/{name}_unit": scaling.unit}
             tensors |= (
@@ -105,32 +114,33 @@ class GPFit(Fit):
         return {"gp": [_SAVED.write(process.hyperparameters) for process in processes]}, tensors
 
 
-def fit_each(settings: Settings, tasks: Sequence[Task], run: Run) -> list[GPFit]:
+def fit_each(settings: Settings, problems: Sequence[Problem], run: Run) -> list[GPFit]:
     settings = settings.filled({"activation": "relu"})
-    return [_fit(settings, task) for task in tasks]
+    return [_fit(settings, problem) for problem in problems]
 
 
-def _fit(settings: Settings, task: Task) -> GPFit:
-    clock, data = time.perf_counter(), task.data
-    gp = GaussianProcess.fitted(settings, task.problem)
-    records = [Record(np.empty((0, 2)), "exact", time.perf_counter() - clock, 0.0)]
+def _fit(settings: Settings, problem: Problem) -> GPFit:
+    clock, data = time.perf_counter(), problem.data
+    gp = GaussianProcess.fitted(settings, problem)
+    record = Record(np.empty((0, 2)), "exact", time.perf_counter() - clock, 0.0)
     return GPFit(
         settings=settings,
         inputs=data.inputs,
         targets=data.targets,
-        records=records,
+        record=record,
         members=[],
         gp=gp,
     )
 
 
-def restore(common: Fit, content: Plain, tensors: Tensors) -> GPFit:
+def restore(common: Fit, records: list[Record], content: Plain, tensors: Tensors) -> GPFit:
+    x, y = tensors["gp/x"], tensors["gp/y"]
     processes = [
-        Process(tensors["gp/x"], y, str(common.settings.activation), _SAVED.read(values))
-        for y, values in zip(tensors["gp/y"], content["gp"], strict=True)
+        Process(*known_rows(x, column), str(common.settings.activation), _SAVED.read(values))
+        for column, values in zip(y, content["gp"], strict=True)
     ]
     units = (
         Scaling(tensors[f"gp/{n}_centre"], tensors[f"gp/{n}_unit"], tensors.get(f"gp/{n}_pull"))
         for n in "xy"
     )
-    return GPFit(**vars(common), gp=GaussianProcess(processes, *units))
+    return GPFit(**vars(common), gp=GaussianProcess(processes, x, y.T, *units), record=records[0])

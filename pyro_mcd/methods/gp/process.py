@@ -1,7 +1,7 @@
 """The Gaussian process's hyperparameters, moments and draws."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +16,8 @@ from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.likelihoods.location_scale import NOISE_FLOOR
 from pyro_mcd.methods.gp.kernel import augmented, covariance, variance
+from pyro_mcd.models.log_likelihood import LogLikelihood
+from pyro_mcd.predictive.draws import Compute, where_known
 from pyro_mcd.predictive.mixture import Mixture
 from pyro_mcd.settings.settings import Settings
 
@@ -38,7 +40,7 @@ _BOUNDS = Hyperparameters((1e-2, 1e3), (1e-2, 1e2), (1e-2, 1e2), (10 * NOISE_FLO
 
 @dataclass(frozen=True, eq=False)
 class Process:
-    """One target column's GP, given standardised rows in float64."""
+    """One target column's GP, given the standardised rows that have it, in float64."""
 
     x: Tensor
     y: Tensor
@@ -125,32 +127,40 @@ class Process:
         return self._alpha @ cross, spread - explained
 
 
+def known_rows(x: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
+    known = ~column.isnan()
+    return (x, column) if known.all() else (x[known], column[known])
+
+
 @dataclass(frozen=True, eq=False)
 class GaussianProcess:
-    """An independent `Process` for each target column, and the data's units."""
+    """An independent `Process` for each target column, the standardised rows, and their units."""
 
     processes: list[Process]
+    x: Tensor
+    y: Tensor
     x_scaling: Scaling
     y_scaling: Scaling
 
     @classmethod
     def fitted(cls, settings: Settings, problem: Problem) -> Self:
         x_scaling, y_scaling = problem.x_scaling or Scaling.unchanged(), problem.y_scaling
-        assert isinstance(problem.given_x, Tensor)
-        x, y = x_scaling.apply(problem.given_x), y_scaling.apply(problem.given_y)
+        assert isinstance(problem.data.x, Tensor)
+        x, y = x_scaling.apply(problem.data.x), y_scaling.apply(problem.data.y)
         tau = getattr(settings.likelihood, "fixed_tau", None)
         processes = []
         for column, unit in zip(y.T, y_scaling.unit.expand(y.shape[1]).tolist(), strict=True):
             fixed = {} if tau is None else {"noise_std": tau**-0.5 / unit}
             if isinstance(settings.lengthscale, float | int):
                 fixed["lengthscale"] = settings.lengthscale
-            processes.append(Process.fitted(x, column, settings.activation or "relu", **fixed))
-        return cls(processes, x_scaling, y_scaling)
+            rows = known_rows(x, column)
+            processes.append(Process.fitted(*rows, settings.activation or "relu", **fixed))
+        return cls(processes, x, y, x_scaling, y_scaling)
 
     @property
     def log_marginal_likelihood(self) -> float:
         """In the user's units."""
-        jacobian = len(self.processes[0].y) * float(self.y_scaling.unit.log().sum())
+        jacobian = float((~self.y.isnan() * self.y_scaling.unit.log()).sum())
         return sum(process.log_marginal_likelihood for process in self.processes) - jacobian
 
     @property
@@ -168,10 +178,10 @@ class ProcessDraws:
     seed: int
     prior: bool
 
-    def mixtures(self, chunks: Iterable[Any], width: int) -> Iterator[tuple[slice, Mixture]]:
+    def blocks(self, chunks: Iterable[Any], columns: int, together: bool) -> Iterator["_Block"]:
         """One block of all the rows, so that each draw is one function of them."""
         x = self.gp.x_scaling.apply(torch.cat(list(chunks)))
-        yield slice(0, len(x)), _Exact(self, x)
+        yield _Block(self, x)
 
     def running(self, rows: int) -> AbstractContextManager[None]:
         return nullcontext()
@@ -205,6 +215,25 @@ class ProcessDraws:
         return scaling.centre + scaling.unit * torch.stack(columns, -1)[:, places]
 
 
+class _Block:
+    """A GP's counterpart of `Block`."""
+
+    log_likelihood = masks = staticmethod(LogLikelihood)
+
+    def __init__(self, draws: ProcessDraws, x: Tensor) -> None:
+        self.rows, self._draws, self._x = slice(0, len(x)), draws, x
+
+    @cached_property
+    def mixture(self) -> Mixture:
+        return _Exact(self._draws, self._x)
+
+    def by_element(self, compute: Compute, *targets: Tensor) -> Sequence[Tensor]:
+        return where_known(compute, self.mixture, *targets)
+
+    def row_size(self) -> int:
+        return len(self._draws.gp.processes)
+
+
 class _Exact(Mixture):
     """Moments, densities and quantiles are those of one Gaussian. Only draws are sampled."""
 
@@ -221,14 +250,14 @@ class _Exact(Mixture):
     def moments(self) -> tuple[Tensor, Tensor, Tensor]:
         return self._mean, self._variance, (self._noise**2).expand_as(self._mean)
 
-    def log_prob(self, y: Tensor) -> Tensor:
-        return self._whole.log_prob(y)[0].sum(-1)
+    def log_prob(self, targets: LogLikelihood) -> Tensor:
+        return targets.by_element(self._whole)[0].sum(-1)
 
     def means(self) -> Tensor:
         return self._drawn.means()
 
-    def log_likelihoods(self, y: Tensor) -> Tensor:
-        return self._drawn.log_likelihoods(y)
+    def log_likelihoods(self, targets: LogLikelihood) -> Tensor:
+        return self._drawn.log_likelihoods(targets)
 
     def sample(self) -> Tensor:
         return self._drawn.sample()

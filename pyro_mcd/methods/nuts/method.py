@@ -8,8 +8,9 @@ from torch import Tensor
 
 from pyro_mcd._utils.plain import Plain, Schema, Tensors
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND, likelihood_name
-from pyro_mcd.methods.base import Convergence, Fit, Run, Task, check_exact
+from pyro_mcd.methods.base import Convergence, Fit, Run, check_exact
 from pyro_mcd.methods.nuts.potentials import point_estimates
 from pyro_mcd.methods.nuts.sampling import sample, start_settings
 from pyro_mcd.settings.building import build_replica
@@ -85,23 +86,20 @@ def _with_defaults(given: Settings, problem: Problem) -> Settings:
     return given.filled(defaults)
 
 
-def fit_each(settings: Settings, tasks: Sequence[Task], run: Run) -> list[NutsFit]:
-    return [_fit(_with_defaults(settings, task.problem), task, run) for task in tasks]
+def fit_each(settings: Settings, problems: Sequence[Problem], run: Run) -> list[NutsFit]:
+    return [_fit(_with_defaults(settings, problem), problem, run) for problem in problems]
 
 
-def _fit(settings: Settings, task: Task, run: Run) -> NutsFit:
-    member, record, convergence = sample(
-        settings, task.problem, task.seed, run.engine, run.progress
-    )
+def _fit(settings: Settings, problem: Problem, run: Run) -> NutsFit:
+    member, record, convergence = sample(settings, problem, problem.seed, run.engine, run.progress)
     return NutsFit(
         settings=settings,
-        inputs=task.data.inputs,
-        targets=task.data.targets,
-        records=[record],
-        members=[member],
+        inputs=problem.data.inputs,
+        targets=problem.data.targets,
+        members=[replace(member, record=record)],
         convergence=convergence,
     )
 
 
-def restore(common: Fit, content: Plain, tensors: Tensors) -> NutsFit:
+def restore(common: Fit, records: list[Record], content: Plain, tensors: Tensors) -> NutsFit:
     return replace(NutsFit(**vars(common)), convergence=_SAVED.read(content["convergence"]))

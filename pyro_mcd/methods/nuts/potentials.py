@@ -17,7 +17,6 @@ from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import floats_as, take
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.bnn import as_network
-from pyro_mcd.models.hand_written.checks import row_log_densities
 from pyro_mcd.models.hand_written.model import constrained
 from pyro_mcd.models.layers import differentiable
 
@@ -144,8 +143,11 @@ class ModelPotential(Potential):
         free = self._unconstrained(chains)
         guide = SampleGuide.of({n: constrained(model.sites[n], v) for n, v in free.items()})
         places = torch.arange(chains.shape[:2].numel())
-        sites = (model.run(guide.at(place), x, y)[model.signature.observed] for place in places)
-        densities = torch.stack([row_log_densities(s["fn"], s["value"], len(y)) for s in sites])
+        terms = [model.row_terms(model.run(guide.at(place), x, y)) for place in places]
+        densities = torch.stack(
+            [t.log_probs().reshape(len(y), -1).sum(1) + rest for t, rest in terms]
+        )
+        densities = densities[:, densities.any(0)]  # A masked row's never varies.
         latents = (v for name, v in free.items() if model.sites[name].role == "latent")
         judged = [v.reshape(*chains.shape[:2], -1) for v in (densities, *latents)]
         return guide, torch.cat(judged, -1)

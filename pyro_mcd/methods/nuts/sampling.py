@@ -29,7 +29,7 @@ from pyro_mcd.methods.base import Convergence
 from pyro_mcd.methods.nuts.chains import judge, run_chain, sampling_conditions
 from pyro_mcd.methods.nuts.potentials import ModelPotential, NetworkPotential, Potential
 from pyro_mcd.models.batch import parts, rebuilt
-from pyro_mcd.predictive.draws import Member
+from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
 

@@ -9,14 +9,13 @@ import torch
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.inference.replica import Trained
-from pyro_mcd.models.bnn import BNN
-from pyro_mcd.predictive.draws import Member
+from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.calibration import NOISE_SCALES, Score, held_out_score
 from pyro_mcd.tuning.held_out import validation_folds
 from pyro_mcd.tuning.misfit import has_random_folds, report_misfit
 from pyro_mcd.tuning.search import Choice
-from pyro_mcd.tuning.validation import FEWER_DRAWS, NOISE_SCALES, Score, held_out_score
+from pyro_mcd.tuning.validation import FEWER_DRAWS
 
 # A member has gone badly if, on the search's validation rows, it loses this many nats for each
 # target against the search's own fits, or has this many times their RMSE. For labels, it is
@@ -25,16 +24,15 @@ LOST_NATS, RATIO, LABEL_NATS = 1.0, 2.5, 0.2
 
 
 def without_poor_members(
-    trained: list[Trained],
+    trained: list[Member],
     choice: Choice,
     problem: Problem,
-    seed: int,
-    retrain: Callable[[Settings, Sequence[int]], list[Trained]] | None,
-) -> list[Trained]:
+    retrain: Callable[[Settings, Sequence[int]], list[Member]] | None,
+) -> list[Member]:
     """With each member that went badly trained again more gently, or else left out or reported."""
-    steps = choice.settings.schedule.steps
-    stopped = any(len(record.terms) < steps and not record.failure for _, record in trained)
-    if choice.tuning is None or stopped or any(record.interrupted for _, record in trained):
+    steps, seed = choice.settings.schedule.steps, problem.seed
+    stopped = any(m.record and len(m.record.terms) < steps and not m.failure for m in trained)
+    if choice.tuning is None or stopped or any(member.interrupted for member in trained):
         return trained
     table = choice.tuning.table
     chosen = table[table["chosen"]].iloc[0]
@@ -42,17 +40,13 @@ def without_poor_members(
     held_out = [
         rows for _, rows in validation_folds(problem, choice.tuning.folds, spawn_seed(seed))
     ]
-    model = trained[0][0].model
-    scales = NOISE_SCALES if isinstance(model, BNN) and model.likelihood.learns_noise else [1.0]
+    scales = NOISE_SCALES if trained[0].model.noise else [1.0]
 
-    def score(fit: Trained) -> Score:
-        replica, record = fit
-        groups = [(rows, [Member(replica.model, replica.guide)]) for rows in held_out]
-        return (
-            Score()
-            if record.failure
-            else held_out_score(problem, groups, scales, FEWER_DRAWS, seed)
-        )
+    def score(member: Member) -> Score:
+        if member.failure:
+            return Score()
+        groups = [(rows, [member]) for rows in held_out]
+        return held_out_score(problem, groups, scales, FEWER_DRAWS, seed)
 
     def is_sound(found: Score) -> bool:
         lost = (expected.log_density - found.log_density) / problem.y[0].numel()
@@ -74,8 +68,8 @@ def without_poor_members(
         for place, fit in zip(
             bad, retrain(replace(choice.settings, learning_rate=rate), bad), strict=False
         ):
-            if fit[1].interrupted:
-                return [(replica, replace(record, interrupted=True)) for replica, record in trained]
+            if fit.interrupted:
+                return [member.as_interrupted() for member in trained]
             if (found := score(fit)).log_density > scores[place].log_density:
                 trained[place], scores[place] = fit, found
         message += " They were trained again at half the learning rate."
@@ -88,17 +82,14 @@ def without_poor_members(
     return sound or trained
 
 
-def check_set_noise(trained: list[Trained], choice: Choice, problem: Problem) -> None:
+def check_set_noise(trained: list[Member], choice: Choice, problem: Problem) -> None:
     """Hold a likelihood to the training rows, unless the search has held it to better ones.
 
     Noise that is learned would cover them whatever its shape, so they cannot test that.
     """
-    members = [Member(replica.model, replica.guide) for replica, _ in trained]
-    model, judged = members[0].model, choice.tuning is not None and has_random_folds(problem)
-    if judged or problem.epochs or trained[0][1].interrupted:
-        return
-    if isinstance(model, BNN) and not model.likelihood.learns_noise:
-        groups = [(torch.arange(problem.size), members)]
+    judged = choice.tuning is not None and has_random_folds(problem)
+    if not (judged or problem.epochs or trained[0].interrupted or trained[0].model.noise):
+        groups = [(torch.arange(problem.size), trained)]
         report_misfit(choice.settings, problem, groups, held_out=False)
 
 

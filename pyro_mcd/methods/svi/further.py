@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -10,18 +11,15 @@ import torch
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.data.for_model import problem_with
-from pyro_mcd.data.problem import Problem, as_problem
+from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.scaling import take_units
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Record
-from pyro_mcd.models.base import Model
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.model import HandWritten
-from pyro_mcd.models.layout import IGNORED
-from pyro_mcd.predictive.draws import Member
-from pyro_mcd.settings.building import needs_masks, replica_of
+from pyro_mcd.predictive.member import Member
+from pyro_mcd.settings.building import replica_of
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.plan import with_defaults
 from pyro_mcd.tuning.search import FINAL_REUSE
@@ -39,9 +37,9 @@ def train_further(
     given: Settings,
     seed: int,
     progress: bool | None,
-) -> tuple[list[Member], list[Record]]:
+) -> list[Member]:
     """Copies of the members after one more schedule, with no warm-up and a fresh Adam."""
-    members = copy.deepcopy(members)
+    members = copy.deepcopy([replace(member, curvature=None) for member in members])
     if not members[0].guide.trained_tensors():
         raise ValueError(
             "this posterior holds only a guide's draws; train the guide itself further"
@@ -53,15 +51,15 @@ def train_further(
             f"{data.total_weight:.0f} alone forgets them. Pass the old rows with the new."
         )
     if isinstance(first, HandWritten):
-        problem, cost = problem_with(first, data), None
+        problem, cost = Problem.for_model(data, first), None
         if not first.signature.takes_batches:
             given, fitted = (replace(each, batch_size=len(data)) for each in (given, fitted))
     else:
         members[0].network.likelihood.check_targets(data.y)
         units, *_ = [take_units(member.network) for member in members]
-        problem = as_problem(data, members[0].network.net, units, first.device)
+        problem = Problem.for_network(data, members[0].network.net, units, first.device)
         for member in members:
-            member.network.ignore_index = IGNORED if needs_masks(problem) else None
+            member.network.ignore_index = None  # The rows' own has been encoded.
         assert problem.profile is not None
         cost = None if first.is_built_in else problem.profile.multiplications
     usual = with_defaults(fitted, problem).schedule
@@ -74,13 +72,15 @@ def train_further(
         warm=True,
     )
     replicas = []
-    for index, (model, guide) in enumerate(members):
+    for index, member in enumerate(members):
+        model = member.model
         model.data_size = problem.like.new_tensor(problem.total_weight())
+        model.masks_missing = data.has_gaps
         model.stop_warming_up(None)
         if fitted.noise_scale:
-            members[index].network.likelihood.scale_noise(1 / fitted.noise_scale)
+            member.network.likelihood.scale_noise(1 / fitted.noise_scale)
         own_seed = spawn_seed(seed, index, 2)
-        replicas.append(replica_of(model, guide, problem, own_seed))
+        replicas.append(replica_of(model, member.guide, problem, own_seed))
     records = train(
         replicas, schedule, Engine(reuse=FINAL_REUSE, multiplications=cost), progress=progress
     )
@@ -88,18 +88,18 @@ def train_further(
         raise DivergenceError(f"Training diverged: {failures[0]}.")
     if records[-1].interrupted:
         notify(f"Interrupted after {len(records[-1].terms)} steps: the fit is unfinished.")
-    for model, _ in members:
-        finish(model, problem, fitted)
-    return list(members), [in_users_units(record, problem) for record in records]
+    return [finished(*each, problem, fitted) for each in zip_longest(members, records)]
 
 
-def finish(model: Model, problem: Problem, settings: Settings) -> None:
-    """Make a trained model ready to predict."""
-    if isinstance(model, BNN):
+def finished(member: Member, record: Record | None, problem: Problem, settings: Settings) -> Member:
+    """Ready to predict, in the user's units. The terms of `record` follow any that it had."""
+    if isinstance(model := member.model, BNN):
         problem.restore_units(model)
         model.likelihood.scale_noise(settings.noise_scale or 1)
-
-
-def in_users_units(record: Record, problem: Problem) -> Record:
-    shift = np.array([problem.total_log_jacobian, 0.0])
-    return replace(record, terms=record.terms + shift)
+    if record is None:
+        return member
+    terms = record.terms + np.array([problem.total_log_jacobian, 0.0])
+    if (earlier := member.record) is not None:
+        terms = np.concatenate([earlier.terms, terms])
+        record = replace(record, validation=earlier.validation)
+    return replace(member, record=replace(record, terms=terms))

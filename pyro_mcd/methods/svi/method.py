@@ -14,25 +14,26 @@ from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd._utils.plain import Plain, Tensors
 from pyro_mcd.curvature.structure import choose_structure
-from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.dataset import Dataset, Examples
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
-from pyro_mcd.inference.replica import Trained
+from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.base import as_likelihood
-from pyro_mcd.methods.base import Fit, Run, Task
-from pyro_mcd.methods.svi.curving import curve, widen_for_few_rows
+from pyro_mcd.methods.base import Fit, Run
+from pyro_mcd.methods.svi.curving import curve
 from pyro_mcd.methods.svi.final_checks import check_set_noise, without_poor_members
-from pyro_mcd.methods.svi.further import finish, in_users_units, train_further
+from pyro_mcd.methods.svi.further import finished, train_further
 from pyro_mcd.methods.svi.monitor import FitMonitor
 from pyro_mcd.methods.svi.settled import report_unsettled
 from pyro_mcd.models.batch import parts
 from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.models.layout import Layout
-from pyro_mcd.predictive.draws import Member
+from pyro_mcd.predictive.member import Member, trained_members
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.calibration import widen_for_few_rows
 from pyro_mcd.tuning.plan import MIN_ROWS_TO_TUNE, with_defaults, with_steps
 from pyro_mcd.tuning.search import Choice, choose
 
@@ -44,11 +45,9 @@ class SVIFit(Fit):
     def trained_further(
         self, data: Dataset, given: Settings, seed: int, progress: bool | None
     ) -> Self:
-        members, records = train_further(self.members, data, self.settings, given, seed, progress)
-        for index, earlier in enumerate(self.records[: len(records)]):
-            terms = np.concatenate([earlier.terms, records[index].terms])
-            records[index] = replace(records[index], terms=terms, validation=earlier.validation)
-        fit = replace(self, members=members, records=records + self.records[len(records) :])
+        fit = replace(
+            self, members=train_further(self.members, data, self.settings, given, seed, progress)
+        )
         if not self.settings.curvature:
             return fit
         structure = self.settings.curvature if "curvature" in self.given else True
@@ -72,22 +71,21 @@ class SVIFit(Fit):
             curvature_prior=asked.curvature_prior or ("lengthscale" if own else "evidence"),
             curvature_scale=asked.curvature_scale,
         )
-        members = copy.deepcopy(self.members)
-        curvatures, settings = curve(members, data, settings, seed)
+        members = copy.deepcopy([replace(member, curvature=None) for member in self.members])
+        members, settings = curve(members, data, settings, seed)
         given = self.given - {"curvature"} | asked.names_set - {"guide"}
-        return replace(self, members=members, settings=settings, curvatures=curvatures, given=given)
+        return replace(self, members=members, settings=settings, given=given)
 
     def _finished(self, data: Dataset, seed: int) -> Self:
         """With the curvature that its settings ask for, unless an interrupt comes first."""
-        records = self.records
-        if not any(record.interrupted for record in records[: len(self.members)]):
+        members = self.members
+        if not any(member.interrupted for member in members):
             try:
-                curvatures, settings = curve(self.members, data, self.settings, seed)
-                return replace(self, settings=settings, curvatures=curvatures)
+                members, settings = curve(members, data, self.settings, seed)
+                return replace(self, members=members, settings=settings)
             except KeyboardInterrupt:
-                records = [replace(record, interrupted=True) for record in records]
-        settings = self.settings.without_curvature()
-        return replace(self, settings=settings, curvatures=(), records=records)
+                members = [member.as_interrupted() for member in members]
+        return replace(self, members=members, settings=self.settings.without_curvature())
 
     @classmethod
     def objective(cls, fits: Sequence[Self]) -> dict[str, float]:
@@ -103,7 +101,7 @@ def check(settings: Settings, problem: Problem, options: Options) -> None:
     if settings.noise_scale is not None and not noisy:
         raise ValueError("noise_scale needs a likelihood whose noise is learned")
     if settings.curvature:
-        _check_not_dense(problem.layout)
+        _check_not_dense(problem.data.targets.layout)
     if isinstance(settings.curvature, str):  # Its limits should not be met only after training.
         weights = build_replica(with_defaults(settings, problem), problem, 0).model.weight_count
         choose_structure(settings.curvature, problem.size * problem.columns, weights)
@@ -128,37 +126,38 @@ def _check_model(settings: Settings, model: HandWritten, rows: int) -> None:
         raise ValueError(f"the model scales its latent sites {scaled}; fit sets the scales itself")
 
 
-def fit_each(settings: Settings, tasks: Sequence[Task], run: Run) -> list[SVIFit | DivergenceError]:
-    choices, tasks = [], list(tasks)
-    for index, task in enumerate(tasks):
-        choice = _choose(settings, task, run)
-        tasks[index] = task._replace(
-            problem=task.problem.for_likelihood(choice.settings.likelihood)
-        )
+def fit_each(
+    settings: Settings, problems: Sequence[Problem], run: Run
+) -> list[SVIFit | DivergenceError]:
+    choices, problems = [], list(problems)
+    for index, problem in enumerate(problems):
+        choice = _choose(settings, problem, run)
+        problems[index] = problem.for_likelihood(choice.settings.likelihood)
         if choice.best_so_far:
-            return [_assemble(choice.best_so_far, choice, tasks[index], settings)]
+            return [_assemble(choice.best_so_far, choice, problems[index], settings)]
         choices.append(choice)
     fits = []
-    for index, trained in sorted(_train(choices, tasks, run).items()):
-        choice, task = choices[index], tasks[index]
+    for index, members in sorted(_train(choices, problems, run).items()):
+        choice, problem = choices[index], problems[index]
         # A callback has seen its last step, and other processes are not training with this one.
-        retrain = None if run.callback or run.shard else partial(_retrain, task, choice.engine, run)
-        trained = without_poor_members(trained, choice, task.problem, task.seed, retrain)
-        fits.append(_assemble(trained, choice, task, settings))
+        may_retrain = not (run.callback or run.shard)
+        retrain = partial(_retrain, problem, choice.engine, run) if may_retrain else None
+        members = without_poor_members(members, choice, problem, retrain)
+        fits.append(_assemble(members, choice, problem, settings))
     return fits
 
 
-def restore(common: Fit, content: Plain, tensors: Tensors) -> SVIFit:
+def restore(common: Fit, records: list[Record], content: Plain, tensors: Tensors) -> SVIFit:
     return SVIFit(**vars(common))
 
 
-def _choose(given: Settings, task: Task, run: Run) -> Choice:
+def _choose(given: Settings, problem: Problem, run: Run) -> Choice:
     """Search, unless a checkpoint has the result. Of several processes, the first decides."""
-    given = with_steps(given, task.problem)
+    given = with_steps(given, problem)
     if run.checkpoint and (choice := run.checkpoint.restore_choice(given, run.engine)):
         return choice
     choice = choose(
-        given, task.problem, spawn_seed(task.seed), run.engine, run.progress, run.equal_budget
+        given, problem, spawn_seed(problem.seed), run.engine, run.progress, run.equal_budget
     )
     if choice.best_so_far:
         return choice
@@ -171,23 +170,25 @@ def _choose(given: Settings, task: Task, run: Run) -> Choice:
     return choice
 
 
-def _train(choices: Sequence[Choice], tasks: Sequence[Task], run: Run) -> dict[int, list[Trained]]:
-    """The members of each task, by its place. Those of one shape train together."""
+def _train(
+    choices: Sequence[Choice], problems: Sequence[Problem], run: Run
+) -> dict[int, list[Member]]:
+    """The members of each problem, by its place. Those of one shape train together."""
     groups = defaultdict(list)
-    for index, (choice, task) in enumerate(zip(choices, tasks, strict=True)):
+    for index, (choice, problem) in enumerate(zip(choices, problems, strict=True)):
         # A table's splits may differ in their categories, and so in their inputs.
-        inputs = tuple(part.shape[1:] for part in parts(task.problem.x))
+        inputs = tuple(part.shape[1:] for part in parts(problem.x))
         for member in range(choice.settings.ensemble or 1):
-            seed = spawn_seed(task.seed, member)
-            replica = build_replica(choice.settings, task.problem, seed, reset=member > 0)
+            seed = spawn_seed(problem.seed, member)
+            replica = build_replica(choice.settings, problem, seed, reset=member > 0)
             groups[choice.settings.shape, inputs].append((index, replica))
     trained, engine = defaultdict(list), replace(choices[0].engine, shard=run.shard)
     for group in groups.values():
         indices, replicas = zip(*group, strict=True)
         schedules = [choices[index].settings.schedule for index in indices]
-        # Only `fit` has validation rows or a callback, and it has one task.
-        monitor = FitMonitor(tasks[0].problem, choices[0].settings, run)
-        watched = monitor if run.callback or tasks[0].problem.has_validation else None
+        # Only `fit` has validation rows or a callback, and it has one problem.
+        monitor = FitMonitor(problems[0], choices[0].settings, run)
+        watched = monitor if run.callback or problems[0].has_validation else None
         records = train(
             replicas,
             schedules,
@@ -197,56 +198,51 @@ def _train(choices: Sequence[Choice], tasks: Sequence[Task], run: Run) -> dict[i
             monitor=watched,
         )
         for index, replica, record in zip(indices, replicas, records, strict=False):
-            trained[index].append(
-                (replica, replace(record, validation=monitor.validation[replica]))
-            )
+            record = replace(record, validation=monitor.validation[replica])
+            trained[index].append(Member(replica.model, replica.guide, record))
         if records[-1].interrupted:
             break
     return trained
 
 
 def _retrain(
-    task: Task, engine: Engine, run: Run, settings: Settings, members: Sequence[int]
-) -> list[Trained]:
+    problem: Problem, engine: Engine, run: Run, settings: Settings, members: Sequence[int]
+) -> list[Member]:
     replicas = [
-        build_replica(settings, task.problem, spawn_seed(task.seed, member, 4), reset=member > 0)
+        build_replica(settings, problem, spawn_seed(problem.seed, member, 4), reset=member > 0)
         for member in members
     ]
     records = train(replicas, settings.schedule, engine, progress=run.progress, label="retraining")
-    return list(zip(replicas, records, strict=False))
+    return trained_members(replicas, records)
 
 
 def _assemble(
-    trained: list[Trained], choice: Choice, task: Task, given: Settings
+    trained: list[Member], choice: Choice, problem: Problem, given: Settings
 ) -> SVIFit | DivergenceError:
-    failures = [record.failure for _, record in trained if record.failure]
+    failures = [member.failure for member in trained if member.failure]
     if len(failures) == len(trained):
         return DivergenceError(f"Training diverged: {failures[0]}.")
     if failures:
         notify(f"{len(failures)} of {len(trained)} fits diverged and are left out: {failures[0]}.")
-    check_set_noise([fit for fit in trained if not fit[1].failure], choice, task.problem)
-    members, records = [], []
-    for replica, record in trained:
-        if record.failure is None:
-            finish(replica.model, task.problem, choice.settings)
-            members.append(Member(replica.model, replica.guide))
-            records.append(in_users_units(record, task.problem))
-    members[0].guide.report_on_training()
-    if len(records[0].terms) == choice.settings.steps and task.problem.weights is None:
-        report_unsettled(members[0], task.problem, task.seed)
+    data, sound = problem.data, [member for member in trained if not member.failure]
+    check_set_noise(sound, choice, problem)
+    members = [finished(replace(m, record=None), m.record, problem, choice.settings) for m in sound]
     fit = SVIFit(
         settings=choice.settings,
-        inputs=task.data.inputs,
-        targets=task.data.targets,
-        records=records,
+        inputs=data.inputs,
+        targets=data.targets,
         members=members,
         tuning=choice.tuning,
         given=given.names_set,
     )
+    members[0].guide.report_on_training()
+    if len(fit.records[0].terms) == choice.settings.steps and problem.weights is None:
+        report_unsettled(members[0], problem, problem.seed)
     if not given.curvature:
         return fit
-    rows = torch.from_numpy(task.problem.distinct_rows)
-    is_free = given.noise_scale is None and members[0].network.likelihood.learns_noise
-    if is_free and len(rows) < MIN_ROWS_TO_TUNE and task.data.stream is None:
-        fit = replace(fit, settings=widen_for_few_rows(members, task.data, rows, fit.settings))
-    return fit._finished(task.data, task.seed)
+    rows = torch.from_numpy(data.distinct_rows)
+    is_free = given.noise_scale is None and members[0].model.noise is not None
+    if is_free and len(rows) < MIN_ROWS_TO_TUNE and data.epochs is None:
+        few = Examples(data.x, data.y).take(rows)
+        fit = replace(fit, settings=widen_for_few_rows(members, few, fit.settings))
+    return fit._finished(data, problem.seed)

@@ -7,7 +7,7 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.models.batch import take
 from pyro_mcd.models.hand_written.model import HandWritten
-from pyro_mcd.predictive.draws import Member
+from pyro_mcd.predictive.member import Member
 
 DRAWS, PARTS, MOST_ROWS = 32, 16, 2000
 # Of a mean gradient over its standard error: about six posterior standard deviations.

@@ -1,22 +1,20 @@
 """Trying a hand-written model out, to learn how to call it and whether it can predict new rows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import pyro.distributions as dist
 import torch
-from pyro.distributions.torch_distribution import MaskedDistribution
 from torch import Tensor
-from torch.distributions import Categorical, constraints
 
 from pyro_mcd._utils.global_state import seeded
-from pyro_mcd.family.kl import unwrap
-from pyro_mcd.guides.sites import Message
-from pyro_mcd.likelihoods.base import Kind
+from pyro_mcd._utils.notices import notify
+from pyro_mcd.guides.sites import Message, is_computed
 from pyro_mcd.models.batch import Batch, count_examples, describe, take
-from pyro_mcd.models.hand_written.model import CallSignature, HandWritten, log_density
+from pyro_mcd.models.hand_written.model import CallSignature, HandWritten, Sites
+from pyro_mcd.models.hand_written.terms import Term, check_support, is_data, is_evidence
+from pyro_mcd.models.layout import is_observed
 
 COMPARED_ROWS = 200
 # What Python and torch raise when code meets arguments that it was not written for.
@@ -27,7 +25,7 @@ class MisfitError(ValueError):
     """The model raised an error on these arguments."""
 
 
-def first_run(
+def tried_out(
     function: Callable[..., Any],
     x: Batch,
     y: Tensor,
@@ -40,114 +38,100 @@ def first_run(
     for float64 in dict.fromkeys([torch.get_default_dtype() == torch.float64, True]):
         try:
             with explained(f"the model fails on x as {describe(x)}, and y"):
-                model = HandWritten(
-                    function, replace(signature, float64=float64), (x, y), trained=trained
-                )
-                observed = _observed(model.run(model.typical_values(), x, y))
+                own = replace(signature, float64=float64)
+                model = HandWritten(function, own, (x, y), trained=trained)
+                sites = model.run(model.typical_values(), x, y)
         except MisfitError as error:
             errors.append(error)
             continue
         if not model.sites:
             raise ValueError("the model has no latent site, so there is no posterior to find")
-        model.signature = replace(model.signature, observed=observed)
+        name = _observing(sites, y.to(model.dtype))
+        model.signature = replace(model.signature, observed=name)
+        model.observe(sites[name])
         return model
     raise errors[0]
-
-
-def kind_of_target(model: HandWritten) -> tuple[Kind, int]:
-    """And the number of classes, if it has any."""
-    observation = elementwise(
-        model.run(model.typical_values(), *model.example)[model.signature.observed]["fn"]
-    )
-    if isinstance(observation, Categorical):
-        return "class", observation.param_shape[-1]
-    if observation.support is constraints.boolean:
-        return "binary", 2
-    return "count" if observation.support.is_discrete else "real", 0
-
-
-def elementwise(distribution: Any) -> Any:
-    """Without the wrappers that only say which axes make up an event."""
-    while isinstance(distribution := unwrap(distribution), MaskedDistribution):
-        distribution = distribution.base_dist
-    return distribution
 
 
 @torch.no_grad()
 def checked(model: HandWritten, x: Batch, y: Tensor) -> HandWritten:
     """`model`, whose example is all these rows, once it has shown that it can serve others."""
-    values, rows = model.typical_values(), count_examples(x)
+    values, rows, name = model.typical_values(), count_examples(x), model.signature.observed
     some = torch.linspace(0, rows - 1, min(rows, COMPARED_ROWS)).long()
     picks = torch.tensor([len(some) - 1, 0, len(some) // 2][: max(1, len(some) - 1)])
     few = some[picks]
     with seeded(0, model.device):
         whole = model.run(values, x, y)
-        _check_targets(model, whole[model.signature.observed], y)
+        _check_targets(whole[name], y)
         with explained(
             "the model fails on fewer rows, so it cannot predict others; take its sizes from "
             "x, and its data from its arguments"
         ):
             more, fewer = (model.run(values, take(x, each), y[each]) for each in (some, few))
+            if extra := sorted(more.keys() ^ fewer.keys() | more.keys() ^ whole.keys()):
+                raise ValueError(
+                    f"the model has the sites {extra[:3]} only for some rows, so it cannot "
+                    "predict others"
+                )
+            _check_targets(fewer[name], y[few])
+            model.example = take(x, few), y[few]
+            model.find_row_terms()
         with explained("the model fails without y, so it cannot predict"):
-            unseen = model.run(values, take(x, few))[model.signature.observed]
-    name = model.signature.observed
-    if extra := sorted(more.keys() ^ fewer.keys() | more.keys() ^ whole.keys()):
-        raise ValueError(
-            f"the model has the sites {extra[:3]} only for some rows, so it cannot predict others"
-        )
-    _check_targets(model, fewer[name], y[few])
-    by_row = row_log_densities(fewer[name]["fn"], fewer[name]["value"], len(few))
-    if not _agree(
-        by_row, row_log_densities(more[name]["fn"], more[name]["value"], len(some))[picks]
-    ):
+            unseen = model.unobserved(values, take(x, few))
+        swapped = model.run(values, take(x, some), y[some].roll(1, 0))
+    term, others = model.row_terms(fewer)
+    among_more, others_among_more = model.row_terms(more)
+    if not _agree(term.log_probs(), among_more.log_probs()[picks]):
         raise ValueError(
             f"a row's distribution at {name!r} changes with the rows beside it, or from call to "
             "call, so a prediction would too. Work out means and scales of x outside the model, "
             "put dropout and batch normalisation in eval(), and draw only by pyro.sample."
         )
-    if not _agree(by_row, row_log_densities(unseen["fn"], fewer[name]["value"], len(few))):
+    if not _agree(term.log_probs(), term._replace(distribution=unseen).log_probs()):
         raise ValueError(f"the distribution at {name!r} depends on y, so it cannot predict y")
-    same_rest = all(
-        _agree(log_density(s), log_density(fewer[n])) for n, s in more.items() if n != name
-    )
-    same_weight = _agree(
-        *(torch.as_tensor(run[name]["scale"]).double().mean() for run in (more, fewer))
-    )
-    has_factor = any(isinstance(unwrap(site["fn"]), dist.Unit) for site in more.values())
-    model.signature = replace(
-        model.signature, takes_batches=same_rest and same_weight and not has_factor
-    )
-    model.example = take(x, few), y[few]
+    if any(other.endswith("_observed") for other in whole):
+        _check_nothing_is_imputed(whole)
+
+    prior = [n for n, site in whole.items() if n not in model.row_axes and not is_computed(site)]
+    by_row = _agree(others, others_among_more[picks])
+    unscored = [n for n in prior if is_evidence(whole[n]) and not _same_term(n, more, swapped)]
+    if unscored := unscored + [n for n in model.row_axes if n != name and not by_row]:
+        notify(
+            f"The terms {unscored} depend on the rows, but not row by row, so scores such as "
+            "log_prob do not hold them as training does. Put each in the rows' plate, and hide "
+            "the rows that lack it by poutine.mask."
+        )
+    same_prior = all(_same_term(n, fewer, run) for n in prior for run in (more, whole, swapped))
+    takes_batches = same_prior and by_row and not model.corrects_for_batches
+    model.signature = replace(model.signature, takes_batches=takes_batches)
     return model
 
 
-def row_log_densities(distribution: Any, value: Tensor, rows: int) -> Tensor:
-    return elementwise(distribution).log_prob(value).reshape(rows, -1).sum(1)
+def _observing(sites: Sites, y: Tensor) -> str:
+    """The site that observes the most elements of y."""
+    names = [name for name, site in sites.items() if is_data(site)]
+    counts = {name: _elements_of(y, Term.of(sites[name])) for name in names}
+    if len(names) == 1 or any(counts.values()):
+        return max(names, key=lambda name: (counts[name], name == "y"))
+    raise ValueError(
+        f"the model must observe y at one site, as in pyro.sample(..., obs=y), but observes "
+        f"{names[:5] or 'nothing'}. Hide the rows that a site lacks by poutine.mask. For any "
+        "other model, train by Pyro's SVI and use from_svi."
+    )
 
 
-def _observed(sites: Mapping[str, Message]) -> str:
-    names = [
-        name
-        for name, site in sites.items()
-        if site["is_observed"] and not isinstance(unwrap(site["fn"]), dist.Unit)
-    ]
-    if len(names) != 1:
-        raise ValueError(
-            f"the model must observe y at one site, as in pyro.sample(..., obs=y), but observes "
-            f"{names[:5] or 'nothing'}. For any other model, train by Pyro's SVI and use from_svi."
-        )
-    return names[0]
+def _elements_of(y: Tensor, term: Term) -> int:
+    """How many elements of y the term observes, or 0 if it observes anything else."""
+    if term.value.shape[:1] != y.shape[:1] or term.is_observed.numel() != y.numel():
+        return 0
+    observed = term.is_observed.reshape(y.shape) & is_observed(y)
+    same = _agree(term.value.reshape(y.shape)[observed].double(), y[observed].double())
+    return int(observed.sum()) * same
 
 
-def _check_targets(model: HandWritten, site: Message, y: Tensor) -> None:
-    name, value, observation = site["name"], site["value"], elementwise(site["fn"])
-    same = value.shape[:1] == y.shape[:1] and value.numel() == y.numel()
-    if not (same and _agree(value.reshape(y.shape).double(), y.to(model.dtype).double())):
-        raise ValueError(
-            f"the site {name!r} must observe y itself, but observes something else. Transform y "
-            "before the call, or use a distribution such as LogNormal."
-        )
-    shape = site["fn"].shape()
+def _check_targets(site: Message, y: Tensor) -> None:
+    name, term = site["name"], Term.of(site)
+    value, shape = term.value, site["fn"].shape()
     if len(shape) > value.dim() or any(
         n not in (1, m) for n, m in zip(shape[::-1], value.shape[::-1], strict=False)
     ):
@@ -155,17 +139,30 @@ def _check_targets(model: HandWritten, site: Message, y: Tensor) -> None:
             f"the distribution at {name!r} has the shape {tuple(shape)}, and y has "
             f"{tuple(value.shape)}, so they would be broadcast against each other"
         )
-    if len(observation.event_shape) >= value.dim():
+    if not _elements_of(y, term) and (value.numel() != y.numel() or term.is_observed.any()):
+        raise ValueError(
+            f"the site {name!r} must observe y itself, but observes something else. Transform y "
+            "before the call, or use a distribution such as LogNormal. To leave rows out, hide "
+            "them by poutine.mask."
+        )
+    if len(term.distribution.event_shape) >= value.dim():
         raise ValueError(
             f"the distribution at {name!r} is joint over the rows; it needs one for each"
         )
-    support = observation.support
-    if not (constraints.is_dependent(support) or (inside := support.check(value)).all()):
-        row = int((~inside).reshape(len(y), -1).any(1).int().argmax())
-        raise ValueError(
-            f"y is {y[row].squeeze().tolist()} at row {row}, which the "
-            f"{type(observation).__name__} at {name!r} cannot give"
-        )
+    check_support(name, term, y)
+
+
+def _check_nothing_is_imputed(sites: Sites) -> None:
+    for name, site in sites.items():
+        if not is_computed(site) and Term.of(site).log_probs().isnan().any():
+            raise ValueError(
+                f"the site {name!r} depends on values that an obs_mask hides, which are then a "
+                "latent variable for each row. Train such a model by Pyro's SVI, and use from_svi."
+            )
+
+
+def _same_term(name: str, first: Sites, second: Sites) -> bool:
+    return name in second and _agree(*(Term.of(run[name]).log_probs() for run in (first, second)))
 
 
 def _agree(first: Tensor, second: Tensor) -> bool:

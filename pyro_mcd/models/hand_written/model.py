@@ -1,31 +1,35 @@
 """`model(x, y=None)` as a module that trains on batches and predicts new rows."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import pandas as pd
 import pyro
 import torch
 from pyro import poutine
-from pyro.distributions.util import scale_and_mask
-from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd._utils.notices import collected_notices
+from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
-from pyro_mcd.guides.sites import Initialiser, Message, Site, find_sites
-from pyro_mcd.models.base import Model
-from pyro_mcd.models.batch import Batch, count_examples, floats_as, to_device
+from pyro_mcd.guides.sites import Initialiser, Message, Site, find_sites, is_computed
+from pyro_mcd.likelihoods.base import Kind
+from pyro_mcd.models.base import Model, Values
+from pyro_mcd.models.batch import Batch, count_examples, each, floats_as, take, to_device
+from pyro_mcd.models.hand_written.families import Stacked, family_of, kind_of
+from pyro_mcd.models.hand_written.handlers import Conditioned, ObservedOnly, Weighting
 from pyro_mcd.models.hand_written.parameters import OwnParameters
 from pyro_mcd.models.hand_written.plates import axis_names, whole_plates
+from pyro_mcd.models.hand_written.terms import Term, check_support, is_evidence
+from pyro_mcd.models.log_likelihood import LogLikelihood
 
-Values = Mapping[str, Tensor]
+Sites = dict[str, Message]
 
 
 class NoPriorDrawsError(ValueError):
@@ -53,7 +57,13 @@ class CallSignature:
 class HandWritten(Model):
     """Runs `function` on the rows as they are. `example` is a few rows, to find its sites with.
 
-    With `trained`, its parameters start from those in Pyro's global store.
+    With `trained`, its parameters start from those in Pyro's global store. It is ready once
+    `observe` and `find_row_terms` have run.
+
+    Attributes:
+        row_axes: for each observed site or factor that has a term for each row, that axis.
+        corrects_for_batches: those among them whose scale follows the number of rows, as N / B
+            does. Such a scale is no part of a row's likelihood.
     """
 
     is_hand_written = True
@@ -71,10 +81,39 @@ class HandWritten(Model):
         owner = getattr(function, "__self__", function)
         self._function = (copy.deepcopy(function) if isinstance(owner, nn.Module) else function,)
         self.signature, self.example = signature, example
+        self.row_axes: dict[str, int] = {}
+        self.corrects_for_batches: set[str] = set()
+        self._computed: list[str] = []
         self.register_buffer("data_size", None)
         with seeded(0, self.device), pyro.validation_enabled(False):
             self.own = OwnParameters(lambda: self._call(*example), trained=trained).to(self.device)
             self.sites = {site.name: site for site in self.latent_sites()}
+
+    def observe(self, site: Message) -> None:
+        """Take note of what kind of distribution observes y."""
+        distribution = Term.of(site).distribution
+        self._family_type = type(distribution)
+        self._kind, self.class_count = kind_of(distribution)
+
+    def find_row_terms(self) -> None:
+        """Tell what belongs to the rows from the rest, by running on fewer and on more of them."""
+        (x, y), values = self.example, self.typical_values()
+        sizes = len(y), len(y) + 1
+        picks = (torch.arange(size) % len(y) for size in sizes)
+        first, second = (self.run(values, take(x, rows), y[rows]) for rows in picks)
+        for name in (name for name in first if name in second):
+            fewer, more = Term.of(first[name]), Term.of(second[name])
+            shapes = list(zip(fewer.shape, more.shape, strict=False))
+            if is_evidence(first[name]) and sizes in shapes:
+                self.row_axes[name] = shapes.index(sizes)
+                if not fewer.scale.flatten()[0].double().isclose(more.scale.flatten()[0].double()):
+                    self.corrects_for_batches.add(name)
+            elif is_computed(first[name]) and fewer.value.shape == more.value.shape:
+                self._computed.append(name)
+
+    @property
+    def kind(self) -> Kind:
+        return self._kind
 
     @property
     def device(self) -> torch.device:
@@ -99,9 +138,7 @@ class HandWritten(Model):
 
     def forward(self, x: Batch, y: Tensor | None = None) -> Any:
         size = self.data_size
-        weighting = _Weighting(
-            self.signature.observed, 1 if size is None else size / count_examples(x)
-        )
+        weighting = Weighting(self.row_axes, 1 if size is None else size / count_examples(x))
         # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
         predicting = poutine.get_mask() is False
         # The ELBO's word that it samples a KL would come again at every step.
@@ -112,48 +149,133 @@ class HandWritten(Model):
         if y is not None:
             y = y.to(self.dtype) if y.is_floating_point() else y
             y = y.reshape(len(y)) if self.signature.flat_y else y.reshape(len(y), -1)
-        with whole_plates(), nullcontext() if self.device.type == "cpu" else self.device:
-            return self._function[0](self.as_argument(x), y)
+        # A model may differentiate with respect to x, as a physics-informed one does.
+        x = each(lambda part: part.view_as(part), self.as_argument(x))
+        with (
+            torch.enable_grad(),
+            whole_plates(),
+            nullcontext() if self.device.type == "cpu" else self.device,
+            ObservedOnly(self.signature.observed, self.masks_missing),
+        ):
+            return self._function[0](x, y)
 
     def as_argument(self, x: Batch) -> Batch:
         x = floats_as(x, self.dtype)
         return x.reshape(len(x)) if self.signature.flat_x and isinstance(x, Tensor) else x
 
-    def run(self, values: Values, x: Batch, y: Tensor | None = None) -> dict[str, Message]:
-        """Its sample sites by name, with these values at the latent ones."""
-        with poutine.block(), pyro.validation_enabled(False), _Conditioned(values) as conditioned:
-            self(x, y)
+    def run(
+        self,
+        values: Mapping[str, Tensor],
+        x: Batch,
+        y: Tensor | None = None,
+        last: Collection[str] = (),
+    ) -> Sites:
+        """Its sample sites by name, with these values at the latent ones, and with no weighting."""
+        with (
+            poutine.block(),
+            pyro.validation_enabled(False),
+            collected_notices(),
+            self.own.in_use(),
+            Conditioned(values, last) as conditioned,
+        ):
+            self._call(x, y)
         return conditioned.sites
 
-    def observation(self, values: Values, x: Batch) -> Any:
-        """The distribution of the targets of `x`."""
-        return self.run(values, to_device(x, self.device))[self.signature.observed]["fn"]
+    def unobserved(self, values: Mapping[str, Tensor], x: Batch) -> Any:
+        """The distribution of the targets of `x`, which has no mask."""
+        # Without y, a model may leave out its `obs_mask`, and the site then has its own name.
+        names = self.signature.observed, self.signature.observed.removesuffix("_observed")
+        name, site = self.run(values, x, last=names).popitem()
+        if name not in names:
+            raise ValueError(f"without y, the model has no site {names[0]!r}, so it cannot predict")
+        return Term.of(site).distribution
 
-    def log_joint(self, values: Values, x: Batch, y: Tensor) -> Tensor:
-        terms = [log_density(site).sum() for site in self.run(values, x, y).values()]
+    def outputs(self, values: Values, x: Batch) -> Tensor | Stacked:
+        rows, columns = count_examples(x), self.example[1][0].numel()
+        drawn = [self.unobserved(draw, x) for draw in self._each_draw(values)]
+        if (family := family_of(self._family_type)) is None:
+            return Stacked.of(drawn, rows, columns, self.device)
+        return torch.stack([family.outputs(draw, rows, columns) for draw in drawn])
+
+    def observation(self, outputs: Any) -> Any:
+        if (family := family_of(self._family_type)) is None:
+            return outputs
+        width = outputs.shape[-1] if self.kind == "class" else self.example[1][0].numel()
+        return family.make(*outputs.split(width, -1))
+
+    def function_of(self, outputs: Any) -> Tensor:
+        observation = self.observation(outputs)
+        return getattr(observation, "logits" if self.class_count else "mean")
+
+    def log_likelihood(self, draws: Iterable[Values], x: Batch, y: Tensor) -> LogLikelihood:
+        x, given, others = to_device(x, self.device), y.to(self.device), []
+        # With no other terms, one draw shows all that is needed: the mask and the scale.
+        for draw in islice(draws, None if len(self.row_axes) > 1 else 1):
+            term, rest = self.row_terms(self.run(self._named(draw), x, given))
+            others.append(rest.detach())
+        check_support(self.signature.observed, term, given, discrete_only=True)
+        weight = term.weight.detach().expand(term.shape).reshape(len(y), *[-1] * (y.dim() - 1))
+        rest = torch.stack(others).cpu().double()
+        return LogLikelihood(y, weight.cpu(), rest if len(self.row_axes) > 1 else None)
+
+    def row_terms(self, sites: Sites) -> tuple[Term, Tensor]:
+        """The term that observes y, and the sum of each row's others."""
+        terms = {name: Term.of(sites[name]) for name in self.row_axes if name in sites}
+        for name in self.corrects_for_batches & terms.keys():
+            terms[name] = terms[name]._replace(scale=torch.ones((), device=self.device))
+        observed = terms.pop(self.signature.observed)
+        total = torch.zeros(observed.shape[0], dtype=self.dtype, device=self.device)
+        for name, term in terms.items():
+            by_row = term.log_probs().movedim(self.row_axes[name], 0)
+            total = total + by_row.reshape(len(total), -1).sum(1)
+        return observed, total
+
+    def log_joint(self, values: Mapping[str, Tensor], x: Batch, y: Tensor) -> Tensor:
+        """As a batch of training has it: the rows' terms count `data_size` / B times."""
+        weight = 1 if self.data_size is None else self.data_size / len(y)
+        terms = [
+            Term.of(site).log_probs().sum() * (weight if name in self.row_axes else 1)
+            for name, site in self.run(values, x, y).items()
+            if not is_computed(site)
+        ]
         return sum(terms[1:], terms[0])
 
-    def typical_values(self) -> dict[str, Tensor]:
+    def _named(self, values: Values) -> Tensors:
+        return dict(zip(self.sites, values, strict=True))
+
+    def _each_draw(self, values: Values) -> Iterator[Tensors]:
+        return map(self._named, zip(*values, strict=True))
+
+    def typical_values(self) -> Tensors:
         return {name: constrained(site, site.initial) for name, site in self.sites.items()}
 
     def prior_sampler(self, seed: int) -> Sampler:
         def draw(draws: range) -> list[Tensor]:
-            with (
-                torch.no_grad(),
-                seeded(spawn_seed(seed, draws.start), self.device),
-                _prior_draws(),
-            ):
-                runs = [self.run({}, *self.example) for _ in draws]
-            return [torch.stack([run[site]["value"] for run in runs]) for site in self.sites]
+            try:
+                with seeded(spawn_seed(seed, draws.start), self.device):
+                    runs = [self.run({}, *self.example) for _ in draws]
+            except NotImplementedError as error:
+                message = "a prior is improper, so nothing can be drawn from it"
+                raise NoPriorDrawsError(message) from error
+            return [torch.stack([run[s]["value"].detach() for run in runs]) for s in self.sites]
 
         return draw
 
     def site_axes(self, weights: bool) -> dict[str, list[str]]:
-        sites = self.run(self.typical_values(), *self.example)
+        latents = [name for name, site in self.sites.items() if weights or site.role == "latent"]
         return {
             name: axis_names(site, site["value"].shape, site["fn"].event_dim)
-            for name, site in sites.items()
-            if name in self.sites and (weights or self.sites[name].role == "latent")
+            for name, site in self.run(self.typical_values(), *self.example).items()
+            if name in latents or name in self._computed
+        }
+
+    def site_values(self, values: Values, names: Sequence[str]) -> Tensors:
+        computed = [name for name in names if name in self._computed]
+        runs = (
+            [self.run(draw, *self.example) for draw in self._each_draw(values)] if computed else []
+        )
+        return super().site_values(values, names) | {
+            name: torch.stack([run[name]["value"].detach() for run in runs]) for name in computed
         }
 
     def summary_under(self, guide: FittedGuide, per_example: Sequence[str] | None) -> pd.DataFrame:
@@ -168,48 +290,3 @@ class HandWritten(Model):
 
 def constrained(site: Site, value: Tensor) -> Tensor:
     return value if site.transform is None else site.transform(value)
-
-
-def log_density(site: Message) -> Tensor:
-    return scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"], site["mask"])
-
-
-@contextmanager
-def _prior_draws() -> Iterator[None]:
-    try:
-        yield
-    except NotImplementedError as error:
-        raise NoPriorDrawsError("a prior is improper, so nothing can be drawn from it") from error
-
-
-class _Weighting(Messenger):
-    def __init__(self, site: str, weight: Tensor | float) -> None:
-        super().__init__()
-        self.site, self.weight = site, weight
-
-    def _pyro_sample(self, message: Message) -> None:
-        if message["name"] == self.site:
-            message["scale"] = message["scale"] * self.weight
-
-
-class _Conditioned(Messenger):
-    def __init__(self, values: Values) -> None:
-        super().__init__()
-        self.values = values
-        self.sites: dict[str, Message] = {}
-
-    def _pyro_sample(self, message: Message) -> None:
-        name = message["name"]
-        if site_is_subsample(message) or message["infer"].get("_deterministic"):
-            return
-        self.sites[name] = message
-        if (value := self.values.get(name)) is None:
-            return
-        if (shape := message["fn"].shape()) != value.shape:
-            raise ValueError(
-                f"the latent site {name!r} has the shape {tuple(shape)} for some rows and "
-                f"{tuple(value.shape)} for others. A latent variable for each row says nothing of "
-                "new rows: integrate it out, or train by Pyro's SVI and use from_svi. If the size "
-                "is a number of groups, write it as a constant."
-            )
-        message["value"] = value

@@ -21,7 +21,7 @@ def check_network(model: BNN, x: Batch, width: int) -> None:
     """Refuse a network that does not fit the data, and report one whose outputs are bounded."""
     with torch.enable_grad(), evaluating(model), explaining_misfit(x):
         weights = [weight.detach().requires_grad_() for weight in model.initial_weights()]
-        output = model.outputs(weights, take(x, slice(2)))
+        output = model.network_outputs(weights, take(x, slice(2)))
     kind, name = model.likelihood.kind, type(model.likelihood).__name__
     if model.layout is None and output.dim() > 2:
         raise ValueError(f"the network gives the shape {tuple(output.shape)}, but y is not dense")

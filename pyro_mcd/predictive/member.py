@@ -1,0 +1,118 @@
+"""One trained Pyro model and guide, and the draws of its latent sites."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from pyro_mcd._utils.global_state import spawn_seed
+from pyro_mcd._utils.plain import Tensors
+from pyro_mcd.curvature.covariance import Curvature
+from pyro_mcd.curvature.jacobian import Jacobian
+from pyro_mcd.guides.fitted import FittedGuide, Sampler
+from pyro_mcd.inference.replica import Record, Replica
+from pyro_mcd.models.base import Model, Values
+from pyro_mcd.models.bnn import BNN, as_network
+
+# The most weights that are held at once, over all their draws.
+WEIGHT_BUDGET = 2**23
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """One fit of an ensemble. It has no `record` if the user trained it."""
+
+    model: Model
+    guide: FittedGuide
+    record: Record | None = None
+    curvature: Curvature | None = None
+
+    @property
+    def failure(self) -> str | None:
+        return self.record.failure if self.record else None
+
+    @property
+    def interrupted(self) -> bool:
+        return bool(self.record and self.record.interrupted)
+
+    def as_interrupted(self) -> "Member":
+        return replace(self, record=self.record and replace(self.record, interrupted=True))
+
+    @property
+    def network(self) -> BNN:
+        return as_network(self.model, "curvature")
+
+    def jacobian(self) -> Jacobian:
+        """At the mean weights."""
+        return Jacobian(self.network, self.guide.mean_weights(list(self.model.sites)))
+
+
+def trained_members(replicas: Sequence[Replica], records: Sequence[Record]) -> list[Member]:
+    """After an interrupt, only those that took a step have a record."""
+    return [Member(r.model, r.guide, record) for r, record in zip(replicas, records, strict=False)]
+
+
+@dataclass(eq=False)
+class SiteDraws:
+    """`count` draws of a member's latent sites, which are the same whenever they are asked for.
+
+    Unless it `keeps` them, they are drawn again from their seed.
+    """
+
+    member: Member
+    count: int
+    seed: int
+    keeps: bool
+    prior: bool
+    one_by_one: bool
+
+    def __post_init__(self) -> None:
+        self._kept: list[Values] = []
+        self._sampler  # noqa: B018  (it copies the guide as it is now)
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        model, guide = self.member.model, self.member.guide
+        if self.prior:
+            return model.prior_sampler(self.seed)
+        if not self.one_by_one:
+            return guide.sampler(list(model.sites), self.count, self.seed)
+        draw = guide.one_by_one(list(model.sites), self.count, self.seed)
+        return lambda draws: [value.unsqueeze(0) for value in draw(draws.start)]
+
+    def groups(self) -> Iterable[Values]:
+        """Consecutive draws, as many at a time as fit the budget."""
+        model, every = self.member.model, range(self.count)
+        size = 1 if self.one_by_one else max(1, WEIGHT_BUDGET // model.weight_count)
+        groups = (self._sampler(every[done : done + size]) for done in every[::size])
+        if self.keeps and not self._kept:
+            self._kept = list(groups)
+        return self._kept or groups
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.groups()
+        return {name: value for name, value in vars(self).items() if name != "_sampler"}
+
+
+def shared_out(
+    members: Sequence[Member], count: int, seed: int, prior: bool = False, stacked: bool = False
+) -> Iterator[SiteDraws]:
+    """Each member's share of `count` draws. A dense output's come one by one, unless `stacked`."""
+    model = members[0].model
+    one_by_one = model.is_dense and not stacked
+    keeps = count * model.weight_count <= WEIGHT_BUDGET and not one_by_one
+    for index, member in enumerate(members[:count]):
+        own = len(range(index, count, len(members)))
+        yield SiteDraws(member, own, spawn_seed(seed, index), keeps, prior, one_by_one)
+
+
+def site_values(members: Sequence[Member], count: int, seed: int, names: Sequence[str]) -> Tensors:
+    """Every draw of these sites, along a leading axis: the very ones that a prediction uses."""
+    found = [
+        draws.member.model.site_values(group, names)
+        for draws in (shared_out(members, count, seed) if names else ())
+        for group in draws.groups()
+    ]
+    return {name: torch.cat([values[name] for values in found]) for name in names}

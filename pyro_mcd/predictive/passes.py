@@ -1,0 +1,73 @@
+"""Going through a prediction's rows a block at a time, and joining the blocks' results."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from pyro_mcd.data.targets import Targets
+from pyro_mcd.models.batch import Batch
+from pyro_mcd.predictive.draws import Block, Compute
+
+# Up to this many outputs are kept, so that a second result does not run the model again.
+KEPT_OUTPUTS = 2**24
+
+
+class DrawSource(Protocol):
+    """`Draws`, or the Gaussian process's counterpart of it."""
+
+    @property
+    def count(self) -> int: ...
+    def blocks(self, chunks: Iterable[Batch], columns: int, together: bool) -> Iterator[Any]: ...
+    def running(self, rows: int) -> AbstractContextManager[None]: ...
+
+
+class Passes:
+    """Over the `rows` rows in `chunks`, under the same draws each time."""
+
+    def __init__(
+        self, draws: DrawSource, chunks: Iterable[Batch], rows: int, targets: Targets
+    ) -> None:
+        self.draws, self.rows, self._chunks, self._columns = draws, rows, chunks, targets.columns
+        self._keeps = targets.layout is None and draws.count * rows * self._columns <= KEPT_OUTPUTS
+        self._kept: list[Block] = []
+
+    def over(
+        self, compute: Callable[[Block], Sequence[Tensor]], together: bool = False
+    ) -> list[Tensor]:
+        """The results that every block gives, each joined along its first axis."""
+        with self.draws.running(self.rows):
+            found = [[each.cpu() for each in compute(b)] for b in self._blocks(together)]
+        return [_joined([own.pop(0) for own in found]) for _ in range(min(map(len, found)))]
+
+    def by_element(self, compute: Compute, *targets: Tensor) -> list[Tensor]:
+        """See `Block.by_element`."""
+        return self.over(lambda b: b.by_element(compute, *(y[b.rows] for y in targets)), True)
+
+    def row_size(self) -> int:
+        with self.draws.running(self.rows):
+            return next(iter(self._blocks(False))).row_size()
+
+    def _blocks(self, together: bool) -> Iterable[Block]:
+        blocks = self.draws.blocks(self._chunks, self._columns, together)
+        if self._keeps and not self._kept:
+            self._kept = list(blocks)
+        return self._kept or blocks
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": []}
+
+
+def _joined(blocks: Sequence[Tensor]) -> Tensor:
+    """Blocks of shorter sequences are padded at their ends with NaN."""
+    if len({block.shape[1:] for block in blocks}) == 1:
+        return blocks[0] if len(blocks) == 1 else torch.cat(list(blocks))
+    shape = [max(sizes) for sizes in zip(*(block.shape[1:] for block in blocks), strict=True)]
+    dtype = blocks[0].dtype if blocks[0].is_floating_point() else torch.float64
+    whole, done = torch.full((sum(map(len, blocks)), *shape), math.nan, dtype=dtype), 0
+    for block in blocks:
+        whole[(slice(done, done := done + len(block)), *map(slice, block.shape[1:]))] = block
+    return whole

@@ -1,0 +1,269 @@
+"""How wide the noise and the curvature are. Every factor on either is chosen here."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyro_mcd._utils.global_state import seeded
+from pyro_mcd.curvature.covariance import Curvature
+from pyro_mcd.curvature.gauss_newton import Spectrum, gauss_newton
+from pyro_mcd.curvature.precision import solve_precision
+from pyro_mcd.data.dataset import Dataset, Examples
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.likelihoods.densities import LeanLogNormal
+from pyro_mcd.models.log_likelihood import LogLikelihood
+from pyro_mcd.predictive.draws import Block, Draws, NonFiniteOutputError
+from pyro_mcd.predictive.member import Member
+from pyro_mcd.settings.building import prior_units
+from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning.candidates import LOG_NOISE_MODELS
+from pyro_mcd.tuning.held_out import Fold
+
+NOISE_SCALES = 1.0, 0.5, 0.6, 0.7, 0.85, 1.15, 1.3, 1.5, 1.75, 2.0, 2.5, 3.0, 5.0
+# In order of preference: the theory's own scale, and then those nearest to it.
+CURVATURE_SCALES = 1.0, 0.7, 1.5, 0.5, 2.5, 0.3, 4.0, 0.15, 8.0, 0.05, 0.01
+# Factors on the noise scale that was best without curvature, the widest first.
+NOISE_FACTORS = 1.3, 1.2, 1.1, 1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25
+# What each choice may cost on the scored rows, in nats per row, to be safer away from them.
+CURVATURE_TOLERANCE, NOISE_TOLERANCE = 0.03, 0.01
+# The noise is not widened to the point where more than this share is in the 90% intervals.
+MOST_COVERED = 0.91
+# Narrowing the noise narrows the curvature too, so later rounds may only make up for that.
+ROUNDS, NARROWING_ROUNDS = 8, 2
+SCORED_ROWS, DRAWS, RANK = 1200, 96, 512
+# Labels with no held-out rows are scored on up to this many rows, and this many activations.
+LABEL_ROWS, LABEL_ACTIVATIONS, LABEL_DRAWS = 1000, 2**26, 32
+NOISE_ITERATIONS = 5
+# With few rows, the curvature's prior spreads the function at most this many times the noise.
+WIDEST_PRIOR = 2.0
+
+# Members that are mixed, and the rows to score them on.
+Group = tuple[Sequence[Member], Iterable[Examples]]
+
+
+@dataclass(frozen=True)
+class Score:
+    """Mean held-out log density at the best noise scale, and RMSE, in the user's units."""
+
+    log_density: float = -math.inf
+    rmse: float = math.nan
+    noise_scale: float = 1.0
+
+
+class _Scored(NamedTuple):
+    """`densities` has the shape (curvature scales, noise scales, rows)."""
+
+    block: Block
+    targets: LogLikelihood
+    weights: Tensor
+    densities: Tensor
+
+
+def _scored(
+    groups: Iterable[Group],
+    columns: int,
+    scales: Sequence[float],
+    noises: Sequence[float],
+    count: int,
+    seed: int,
+) -> Iterator[_Scored]:
+    """Each block of rows, at each scale of the curvature and of the noise."""
+    for members, batches in groups:
+        draws = Draws(members, count, seed)
+        for x, y, given in batches:
+            weights = torch.ones(len(y)).double() if given is None else given
+            for block in draws.blocks([x], columns, together=draws.model.kind == "real"):
+                with block.running():
+                    targets = block.log_likelihood(y[block.rows].cpu())
+                    grid = [
+                        torch.stack([mixture.with_noise_scale(n).log_prob(targets) for n in noises])
+                        for mixture in map(block.with_curvature_scale, scales)
+                    ]
+                own = weights[block.rows] * targets.is_scored
+                yield _Scored(block, targets, own, torch.stack(grid))
+
+
+def held_out_score(
+    problem: Problem,
+    groups: Sequence[tuple[Tensor | None, Sequence[Member]]],
+    noises: Sequence[float],
+    count: int,
+    seed: int,
+) -> Score:
+    """Of each group's mixture on its own rows, at the best of these scales of the noise."""
+    densities, weights, squares, elements = [], [], 0.0, 0.0
+    scored = [(members, problem.held_out(rows)) for rows, members in groups]
+    try:
+        for block, targets, weight, grid in _scored(
+            scored, problem.columns, [1], noises, count, seed
+        ):
+            observed = targets.is_observed
+            densities.append(grid[0] + problem.log_jacobians(observed))
+            weights.append(weight)
+            if problem.kind == "real":
+                with block.running():
+                    errors = (block.mixture.mean() - targets.y) * problem.y_scaling.unit
+                observed = observed & ~errors.isnan()
+                squares += float(weight @ errors.where(observed, 0).flatten(1).square().sum(1))
+                elements += float(weight @ observed.flatten(1).sum(1).double())
+    except NonFiniteOutputError:
+        return Score()
+    shares = torch.cat(weights) / torch.cat(weights).sum()
+    density, best = (torch.cat(densities, 1) * shares).sum(1).nan_to_num(-math.inf).max(0)
+    rmse = math.sqrt(squares / elements) if elements else math.nan
+    return Score(float(density), rmse, noises[int(best)])
+
+
+def calibrate_on_folds(
+    settings: Settings,
+    problem: Problem,
+    fitted: Sequence[tuple[Fold, Sequence[Member]]],
+    noise_is_free: bool,
+    seed: int,
+) -> dict[str, float]:
+    """`noise_scale` and `curvature_scale`, chosen with both in place on the folds' own fits."""
+    units, prior = prior_units(settings, fitted[0][1][0].network)
+    # The folds' own structure follows their rows, so that it is never the more expensive one.
+    structure = "diagonal" if settings.curvature == "diagonal" else True
+
+    def spectrum(member: Member, rows: Tensor | None) -> Spectrum:
+        batches, count = problem.batches(rows, seed), problem.size if rows is None else len(rows)
+        return gauss_newton(member.jacobian(), batches, count, structure, units, seed, RANK)
+
+    def held_out(rows: Tensor | None) -> list[Examples]:
+        if rows is not None:
+            rows = rows[:: math.ceil(len(rows) * len(fitted) / SCORED_ROWS)]
+        return list(_first(problem.held_out(rows), SCORED_ROWS))
+
+    spectra = [[(m, spectrum(m, rows)) for m in members] for (rows, _), members in fitted]
+    batches = [held_out(rows) for (_, rows), _ in fitted]
+    scales: tuple[float, ...] = CURVATURE_SCALES if prior is None else (1.0,)
+    if problem.kind == "count" or settings.likelihood in LOG_NOISE_MODELS:
+        # Their mean is exponential in the output, and would explode under a wider curvature.
+        scales = tuple(scale for scale in scales if scale <= 1)
+    scales = (settings.curvature_scale,) if settings.curvature_scale else scales
+    factors: tuple[float, ...] = NOISE_FACTORS if noise_is_free else (1.0,)
+    noise = settings.noise_scale or 1.0
+    for round_ in range(ROUNDS):
+        if round_ == NARROWING_ROUNDS:
+            factors = tuple(factor for factor in factors if factor >= 1)
+        curved = [
+            [replace(member, curvature=Curvature.of(own, prior, noise)) for member, own in fold]
+            for fold in spectra
+        ]
+        noises, groups = [noise * factor for factor in factors], zip(curved, batches, strict=True)
+        scale, place = _choose(groups, problem.columns, scales, noises, DRAWS, seed)
+        noise = float(f"{noises[place]:.3g}")
+        # G was that of the earlier noise, which matters only if the new one is far from it.
+        if 0.8 <= factors[place] <= 1.2:
+            break
+    return {"curvature_scale": scale, "noise_scale": noise}
+
+
+def curvature_scale_for_labels(members: Sequence[Member], data: Dataset, seed: int) -> float:
+    """The widest that costs the training rows little. Rows that are fitted surely give little G."""
+    activations = sum(members[0].network.widths(data.x).values())
+    rows = min(LABEL_ROWS, math.ceil(LABEL_ACTIVATIONS / max(1, activations)))
+    with seeded(seed):
+        batches = [each._replace(weights=None) for each in _first(data.batches(seed), rows)]
+    scales = [scale for scale in CURVATURE_SCALES if scale <= 1]
+    return _choose([(members, batches)], data.targets.columns, scales, [1.0], LABEL_DRAWS, seed)[0]
+
+
+def _first(batches: Iterable[Examples], wanted: int) -> Iterator[Examples]:
+    for batch in batches:
+        yield batch.take(slice(wanted))
+        if (wanted := wanted - len(batch.y)) <= 0:
+            return
+
+
+def _choose(
+    groups: Iterable[Group],
+    columns: int,
+    scales: Sequence[float],
+    noises: Sequence[float],
+    draws: int,
+    seed: int,
+) -> tuple[float, int]:
+    """The first of `scales`, and then the place of the first of `noises`, that is nearly best.
+
+    Of those noises, it passes over any whose intervals cover too much, if a narrower one is left.
+    """
+    scored = list(_scored(groups, columns, scales, noises, draws, seed))
+    weights = torch.cat([each.weights for each in scored])
+    by_row = torch.cat([each.densities for each in scored], -1).nan_to_num(-1e30, neginf=-1e30)
+    by_row = by_row * (weights / weights.mean())
+    means = by_row.mean(-1)
+    at_best_noise = by_row[range(len(scales)), means.argmax(1)]
+    losses = at_best_noise[means.amax(1).argmax()] - at_best_noise
+    # Few rows cannot show that a scale is wrong, so a loss within its standard error is excused.
+    errors = losses.std(1, correction=0) / math.sqrt(losses.shape[1])
+    first = int((losses.mean(1) <= errors.clamp_min(CURVATURE_TOLERANCE)).int().argmax())
+    *wider, narrowest = (
+        (means[first] >= means[first].max() - NOISE_TOLERANCE).nonzero()[:, 0].tolist()
+    )
+
+    def coverage(noise: float) -> float:
+        inside = []
+        for block, targets, *_ in scored:
+            with block.running():
+                mixture = block.with_curvature_scale(scales[first]).with_noise_scale(noise)
+                levels = mixture.cdf(targets.y.nan_to_num(1))
+            covered = ((levels - 0.5).abs() <= 0.45).double().where(targets.is_observed, math.nan)
+            inside.append(covered.flatten(1).nanmean(1))
+        return float((torch.cat(inside) * weights).nansum() / weights.sum())
+
+    modest = (place for place in wider if coverage(noises[place]) <= MOST_COVERED)
+    return scales[first], next(modest, narrowest)
+
+
+def widen_for_few_rows(members: Sequence[Member], rows: Examples, settings: Settings) -> Settings:
+    """Set the noise and the curvature's scale of a fit to a few distinct `rows`.
+
+    A network can pass through them all, and none can be held out to show it up.
+    """
+    scales = [1.0]
+    for member in members:
+        _widen_noise(member, rows, settings)
+        spectrum, prior = spectrum_of(member, [rows], len(rows.y), settings, 0)
+        if prior is None:
+            # At the rows, the mean of J Jᵀ / λ over the noise's variance.
+            precision = solve_precision(spectrum, spectrum.values, None).prior
+            ratio = float(spectrum.values.sum()) / precision / spectrum.observations
+            scales.append(WIDEST_PRIOR / ratio**0.5)
+    return settings.filled({"curvature_scale": float(f"{min(scales):.2g}")})
+
+
+def _widen_noise(member: Member, rows: Examples, settings: Settings) -> None:
+    """To the squared residuals, and one more of the target's spread, over the degrees of freedom.
+
+    That spread comes from the same few rows, so the result is widened as Student's interval is.
+    """
+    from scipy.special import ndtri, stdtrit
+
+    likelihood, jacobian, y = member.network.likelihood, member.jacobian(), rows.y
+    counts = (~y.isnan()).sum(0).to(member.model.device)
+    for _ in range(NOISE_ITERATIONS):
+        fitted = Curvature.of(*spectrum_of(member, [rows], len(y), settings, 0))
+        freedom = 1 + (counts.double() - fitted.effective_parameters / y.shape[1]).clamp_min(0)
+        with jacobian.differentiating():
+            noise = likelihood(jacobian.outputs(jacobian.prepared(rows.x)).double())
+        in_logs = isinstance(noise, LeanLogNormal)
+        noise, observed = (noise.in_logs(), y.log()) if in_logs else (noise, y)
+        squares = (noise.mean - observed.to(noise.mean)).square().nansum(0)
+        squares = squares + likelihood.target_unit() ** 2
+        likelihood.scale_noise((squares / freedom / noise.variance.mean(0)).sqrt())
+    likelihood.scale_noise(float(stdtrit(max(1, len(y) - 1), 0.95) / ndtri(0.95)))
+
+
+def spectrum_of(
+    member: Member, batches: Iterable[Examples], rows: int, settings: Settings, seed: int
+) -> tuple[Spectrum, float | None]:
+    """The arguments of `Curvature.of`."""
+    units, prior = prior_units(settings, member.network)
+    structure = settings.curvature or True
+    return gauss_newton(member.jacobian(), batches, rows, structure, units, seed), prior
