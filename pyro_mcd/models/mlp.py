@@ -78,19 +78,21 @@ class Bins(nn.Module):
 
 
 class MLP(nn.Sequential):
-    """Linear layers of the given widths, inputs first and outputs last.
-
-    They start in float32, so that a seed gives the same weights whatever torch's default is.
-    """
+    """Linear layers of the given widths, inputs first and outputs last."""
 
     def __init__(
-        self, widths: Sequence[int], activation: str = "relu", gate: bool = False, bins: int = 0
+        self,
+        widths: Sequence[int],
+        activation: str = "relu",
+        gate: bool = False,
+        bins: int = 0,
+        dtype: torch.dtype | None = None,
     ) -> None:
         features = widths[0] * (1 + bins)
         layers: list[nn.Module] = [Bins(widths[0], bins)] if bins else []
         layers += [InputGate(features)] if gate else []
         for inputs, outputs in pairwise([features, *widths[1:]]):
-            layers += [nn.Linear(inputs, outputs, dtype=torch.float32), ACTIVATIONS[activation]()]
+            layers += [nn.Linear(inputs, outputs, dtype=dtype), ACTIVATIONS[activation]()]
         super().__init__(*layers[:-1])
         self.widths, self.activation, self.gate = tuple(widths), activation, gate
         self.bins = bins

@@ -120,7 +120,7 @@ def _network(settings: Settings, x: Any, width: int, reset: bool) -> nn.Module:
         gate, bins = settings.gate is not None, settings.bins or 0
         if bins:
             check_limit("binned inputs", widths[0] * bins, MAX_COLUMNS, "use fewer bins")
-        mlp: Any = MLP(widths, settings.activation or "relu", gate, bins).to(x.dtype)
+        mlp: Any = MLP(widths, settings.activation or "relu", gate, bins, x.dtype).to(x.dtype)
         if bins:
             mlp[0].place(x)
         return mlp
