@@ -4,7 +4,7 @@ import gc
 import inspect
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TypeVar
@@ -20,6 +20,8 @@ _running, _next_in_line = threading.RLock(), threading.Lock()
 _this_thread = threading.local()
 # How long `fork` waits for its turn. The thread that has the turn may be waiting for the fork.
 FORK_PATIENCE_SECONDS = 2.0
+# What puts back each change to a model that is under way, for a child that could not wait.
+UNDO: dict[object, Callable[[], None]] = {}
 
 
 def _wait_for_turn() -> None:
@@ -88,6 +90,8 @@ def _after_fork_in_child() -> None:
         _running.acquire()
     if not _this_thread.forks_in_turn:
         _PYRO_STACK.clear()
+        while UNDO:
+            UNDO.popitem()[1]()
         # Before Python 3.12, a cached property holds a lock while it is being computed.
         for cached in (each for each in gc.get_objects() if type(each) is cached_property):
             vars(cached)["lock"] = threading.RLock()

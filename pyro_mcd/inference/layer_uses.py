@@ -13,6 +13,7 @@ from pyro_mcd.inference.per_example import LayerUse
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, count_examples, take
 from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.inner_gradients import takes_gradients
 from pyro_mcd.models.layers import with_fixed_statistics
 
 _FUNCTIONS = {"linear", "embedding", *CONVOLUTIONS}
@@ -35,14 +36,16 @@ def per_example_uses(model: Model, guide: Any, x: Batch) -> dict[str, LayerUse]:
         reach = dict(zip(map(id, uses), _gradients(output[_FOLLOWED], uses), strict=True))
     for buffer, value in zip(model.buffers(), saved, strict=True):
         buffer.copy_(value)
-    found = {}
+    found, differentiated = {}, takes_gradients(model.net)
     for name, q in guide.distributions().items():
         if isinstance(q, RowMixture) and len(fewer[name]) == len(more[name]):
             pairs = zip(fewer[name], more[name], strict=True)
             axes = {_example_axis(few, many, reach.get(id(many))) for few, many in pairs}
             axis = axes.pop() if len(axes) == 1 else None
             if axis is not None and (layer_use := _layer_use(q, more[name], axis)):
-                found[name] = layer_use
+                # Noise that is drawn on a layer's outputs has the wrong gradient in its inputs.
+                once = layer_use.once and (layer_use.function == "embedding" or not differentiated)
+                found[name] = layer_use._replace(once=once)
     return found
 
 

@@ -33,12 +33,16 @@ class Snapshots(Protocol):
     """Where trainers keep their progress, each under its seed."""
 
     def restore(self, seed: int, trainer: Trainer) -> None: ...
-    def record(self, seed: int, trainer: Trainer, *, finished: bool) -> None: ...
+    def record(self, seed: int, trainer: Trainer) -> None: ...
+    def write(self) -> None: ...
 
 
 class Monitor(Protocol):
     def check(self, replicas: Sequence[Replica], step: int, terms: NDArray[np.float64]) -> bool:
-        """Look at the replicas, given their recent terms, and say whether they are to stop."""
+        """Look at the replicas, given their recent terms, and say whether they are to stop.
+
+        A resumed fit asks again about the step at which it stands.
+        """
 
 
 def train(
@@ -166,7 +170,7 @@ def _train_together(
     epoch = min(replicas[0].size // schedules[0].batch_size, total // 10, STEPS_PER_CHECK)
     watched = every * max(1, epoch // every)
     try:
-        for done in range(trainer.steps_taken, total, every):
+        while not _stops(monitor, trainer, watched) and (done := trainer.steps_taken) < total:
             steps = min(every, total - done)
             # A seed for each run of steps lets a resumed run draw what an unbroken one would.
             with conditions(spawn_seed(seed, done, 0), device):
@@ -179,11 +183,8 @@ def _train_together(
             bar.set_postfix_str(f"log-likelihood {log_likelihood:.4g}, KL {kl:.4g}", False)
             bar.update(steps)
             if checkpoint is not None:
-                checkpoint.record(seed, trainer, finished=done + steps == total)
+                checkpoint.record(seed, trainer)
             yield_to_threads()
-            is_due = (done + steps) % watched == 0 or done + steps == total
-            if monitor is not None and is_due and _stops(monitor, trainer, replicas, watched):
-                break
         with conditions(seed, device):
             if not trains_as_eagerly(trainer, trainer.runner):
                 fault = "by the end it no longer gave what your code gives"
@@ -193,12 +194,16 @@ def _train_together(
         interrupted = True
         if not trainer.steps_taken:
             raise
+    finally:
+        if checkpoint is not None:
+            checkpoint.write()
     if fault is not None:
         trainer.resume(torch.empty(0, len(replicas), 2), initial)
         for replica in replicas:
             replica.model.stop_warming_up(None)
         if checkpoint is not None:
-            checkpoint.record(seed, trainer, finished=True)
+            checkpoint.record(seed, trainer)
+            checkpoint.write()
         bar.update(shown - bar.n)
         raise _MismatchError(fault)
     if engine.shard is not None and not interrupted:
@@ -224,8 +229,10 @@ def _train_together(
     ]
 
 
-def _stops(monitor: Monitor, trainer: Trainer, replicas: Sequence[Replica], since: int) -> bool:
-    step = trainer.steps_taken
+def _stops(monitor: Monitor | None, trainer: Trainer, since: int) -> bool:
+    step, replicas = trainer.steps_taken, trainer.replicas
+    if monitor is None or not step or (step % since and step < trainer.steps):
+        return False
     trainer.step.write_back()
     share = trainer.noise_warmup()
     with ExitStack() as stack:

@@ -16,6 +16,7 @@ from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.inference.engine.trainer import Engine, Trainer
 from pyro_mcd.io import schemas
 from pyro_mcd.io.container import FORMAT_VERSION, digest, read_file, write_file
+from pyro_mcd.methods.base import Checks
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.search import Choice
@@ -25,11 +26,12 @@ from pyro_mcd.tuning.search import Choice
 class Identity:
     """Digests of all that decides a fit's result.
 
-    `fit` covers the rows, the settings and the seed. The others cover the user's own module, which
-    each of several processes may have built with other random weights.
+    `fit` covers the rows, the settings and the seed. Several processes need agree on no more, since
+    each may have built the user's module with other random weights, `frozen` or to `start` from.
     """
 
     fit: str
+    validation: str = field(compare=False)
     frozen: dict[str, str] = field(compare=False)
     start: str = field(compare=False)
 
@@ -45,6 +47,7 @@ def identity_of(settings: Settings, options: Options, data: Dataset) -> Identity
     frozen = [n for n, t in tensors.items() if isinstance(t, nn.Parameter) and not t.requires_grad]
     return Identity(
         digest(repr((asked, settings.net)), rows),
+        digest("", [] if data.validation is None else data.validation.identifying_tensors()),
         {name: digest("", [tensors[name]]) for name in frozen},
         digest("", [tensor for name, tensor in tensors.items() if name not in frozen]),
     )
@@ -55,7 +58,7 @@ def began_in_format_1(path: PathLike) -> bool:
 
 
 class Checkpoint:
-    """The state of each of one fit's trainers, by seed, and the settings that were chosen.
+    """The state of each of one fit's trainers, by seed, its checks and its chosen settings.
 
     A file with another `identity` is never touched. docs/development.md describes the format.
     """
@@ -64,17 +67,25 @@ class Checkpoint:
         self._path, self._identity = check_writable(path), identity
         self._seconds, self._writes, self._written = seconds, writes, time.monotonic()
         self._choice: Plain = {}
+        self.checks = Checks()
         self._began_in = FORMAT_VERSION
         self._tensors: dict[str, Tensor] = {}
         if self._path.exists():
             content, self._tensors = read_file(path, "checkpoint")
             self._check_identity(content)
             self._choice, self._began_in = content["notes"], content.get("began_in", 1)
+            if "checks" in content:
+                self.checks = schemas.to_checks(content["checks"])
+            else:  # Earlier releases kept none, and never repeated the check at which they stood.
+                terms = {name: t for name, t in self._tensors.items() if name.endswith("/terms")}
+                self.checks.latest = {int(name.split("/")[0]): len(t) for name, t in terms.items()}
 
     def _check_identity(self, content: Plain) -> None:
         identity = self._identity
         if content["identity"] != identity.fit:
             self._refuse("with other data, settings or seed")
+        if content.get("validation", identity.validation) != identity.validation:
+            self._refuse("with other validation rows")
         then, now = content.get("frozen", identity.frozen), identity.frozen
         for names, cause in [
             ([name for name in now if name not in then], "that trained {}, which you have frozen"),
@@ -116,7 +127,7 @@ class Checkpoint:
             "tuning": schemas.of_tuning(choice.tuning),
             "reuse": choice.engine.reuse,
         }
-        self._write()
+        self.write()
 
     def restore(self, seed: int, trainer: Trainer) -> None:
         if (terms := self._tensors.get(f"{seed}/terms")) is not None:
@@ -126,19 +137,22 @@ class Checkpoint:
                 self._refuse("whose model or guide had other parameters, or other ones frozen")
             trainer.resume(terms, state)
 
-    def record(self, seed: int, trainer: Trainer, *, finished: bool) -> None:
-        if finished or time.monotonic() - self._written >= self._seconds:
-            self._tensors[f"{seed}/terms"] = torch.from_numpy(trainer.terms())
-            self._tensors |= {f"{seed}/{i}": t for i, t in enumerate(trainer.step.state)}
-            self._write()
+    def record(self, seed: int, trainer: Trainer) -> None:
+        """Keep a copy, since an interrupt may leave the trainer's own state in mid-step."""
+        state = {f"{seed}/{i}": t.to("cpu", copy=True) for i, t in enumerate(trainer.step.state)}
+        self._tensors |= state | {f"{seed}/terms": torch.from_numpy(trainer.terms().copy())}
+        if time.monotonic() - self._written >= self._seconds:
+            self.write()
 
-    def _write(self) -> None:
+    def write(self) -> None:
         if self._writes:
             content = {
                 "identity": self._identity.fit,
+                "validation": self._identity.validation,
                 "frozen": self._identity.frozen,
                 "start": self._identity.start,
                 "notes": self._choice,
+                "checks": schemas.of_checks(self.checks),
                 "began_in": self._began_in,
             }
             write_file(self._path, "checkpoint", content, self._tensors)

@@ -18,6 +18,7 @@ from pyro_mcd.data.targets import Targets
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.likelihoods.named import likelihood_class, likelihood_name
+from pyro_mcd.methods.base import Checks
 from pyro_mcd.models.layout import Layout
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.search import Tuning
@@ -85,6 +86,20 @@ def to_tuning(values: Plain | None) -> Tuning | None:
     if values is None:
         return None
     return _TUNING.read(values, table=pd.DataFrame(values["table"]).map(as_tuple))
+
+
+def of_checks(checks: Checks) -> Plain:
+    """JSON's keys are text, so mappings from numbers stand as lists of pairs."""
+    return {
+        "validation": [(seed, [*scores.items()]) for seed, scores in checks.validation.items()],
+        "latest": [*checks.latest.items()],
+        "stopped_at": checks.stopped_at,
+    }
+
+
+def to_checks(values: Plain) -> Checks:
+    validation = {seed: dict(scores) for seed, scores in values["validation"]}
+    return Checks(validation, dict(values["latest"]), values["stopped_at"])
 
 
 def of_curvature(curvature: Curvature) -> tuple[Plain, Tensors]:

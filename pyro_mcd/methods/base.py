@@ -1,7 +1,7 @@
 """The protocol of a method: settings and data go in, and a `Fit` comes out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 import pandas as pd
@@ -29,7 +29,18 @@ from pyro_mcd.tuning.search import Choice, Tuning
 MAX_R_HAT = 1.05
 
 
+@dataclass
+class Checks:
+    """By seed, each member's validation scores and latest check; and where a callback stopped."""
+
+    validation: dict[int, dict[int, float]] = field(default_factory=dict)
+    latest: dict[int, int] = field(default_factory=dict)
+    stopped_at: int | None = None
+
+
 class Checkpointing(Snapshots, Protocol):
+    checks: Checks
+
     def restore_choice(self, given: Settings, engine: Engine) -> Choice | None: ...
     def record_choice(self, choice: Choice) -> None: ...
 

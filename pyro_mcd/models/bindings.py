@@ -3,9 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+
+from pyro_mcd._utils.turns import UNDO
 
 
 class Bindings:
@@ -28,12 +31,14 @@ class Bindings:
 
     @contextmanager
     def bound_to(self, values: Sequence[Any]) -> Iterator[None]:
-        originals = self.values()
+        undo = partial(self._put, self.values())
+        UNDO[undo] = undo
         try:
             self._put(values)
             yield
         finally:
-            self._put(originals)
+            undo()
+            UNDO.pop(undo, None)
 
     def _put(self, values: Sequence[Any]) -> None:
         for places, value in zip(self._places, values, strict=True):

@@ -37,9 +37,8 @@ def with_needed_gradients(net: nn.Module, call: Callable[[Batch], Tensor], x: Ba
             return output
         except _GradientTaken as taken:
             (_needs[net],) = taken.args
-    needs, x = _needs[net], each(torch.clone, x)
-    if not needs.autograd:
-        return call(x)
+    if not (needs := _needs[net]).autograd:
+        return call(each(torch.clone, x))
     is_differentiated = torch.is_grad_enabled()
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
@@ -48,9 +47,10 @@ def with_needed_gradients(net: nn.Module, call: Callable[[Batch], Tensor], x: Ba
             kwargs |= {"create_graph": True, "retain_graph": True}
         return torch.autograd.grad(*args, **kwargs)
 
-    if needs.marked_inputs:
-        x = each(lambda part: part.requires_grad_(part.is_floating_point()), x)
-    with torch.enable_grad(), _OnGradient(gradient):
+    with torch.inference_mode(False), torch.enable_grad(), _OnGradient(gradient):
+        x = each(torch.clone, x)
+        if needs.marked_inputs:
+            x = each(lambda part: part.requires_grad_(part.is_floating_point()), x)
         output = call(x)
     return output if is_differentiated else output.detach()
 

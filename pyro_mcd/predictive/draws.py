@@ -74,7 +74,8 @@ class Draws:
         """The settings under which to work through the blocks of this many rows."""
         small = rows * self.count * self.model.weight_count < MULTIPLICATIONS_FOR_THREADS
         count = 1 if small and self.model.is_built_in else None
-        with threads(count), pyro.validation_enabled(False), torch.no_grad():
+        differentiable = torch.inference_mode(False)  # A network may take gradients of its own.
+        with threads(count), pyro.validation_enabled(False), differentiable, torch.no_grad():
             yield
 
 

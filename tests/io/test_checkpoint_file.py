@@ -34,9 +34,9 @@ def cut_once(monkeypatch, fit):
     """Stop the fit just after it has first kept some steps."""
     record = Checkpoint.record
 
-    def record_and_stop(self, *args, finished):
-        assert not finished
-        record(self, *args, finished=True)
+    def record_and_stop(self, seed, trainer):
+        assert trainer.steps_taken < trainer.steps
+        record(self, seed, trainer)
         raise PowerCut
 
     with monkeypatch.context() as patch:
@@ -71,6 +71,64 @@ def test_a_shuffled_loader_resumes_in_the_middle_of_an_epoch(line, tmp_path, mon
 
     cut_once(monkeypatch, lambda: fit(checkpoint=tmp_path / "c"))
     check_same(fit(checkpoint=tmp_path / "c"), fit(), x)
+
+
+class Interruptible(nn.Linear):
+    """Ctrl-C comes in the middle of its training step of this number."""
+
+    steps_left = None
+
+    def forward(self, x):
+        if Interruptible.steps_left is not None:
+            Interruptible.steps_left -= self.training
+            if not Interruptible.steps_left:
+                Interruptible.steps_left = None
+                raise KeyboardInterrupt
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("mid_step", [False, True])
+def test_after_ctrl_c_the_same_call_goes_on_from_the_last_check(
+    quick_fit, line, tmp_path, mid_step
+):
+    x, y = line(30)
+    options, seen = {"net": Interruptible(3, 1), "steps": 210, "validation": line(9, 1)}, []
+
+    def callback(step, scores):
+        seen.append(step)
+        if seen == [100] and not mid_step:
+            raise KeyboardInterrupt
+        Interruptible.steps_left = 5 if seen == [100] else None
+
+    with pytest.warns(mcd.Notice, match=f"Interrupted after {104 if mid_step else 100}"):
+        quick_fit(x, y, checkpoint=tmp_path / "c", callback=callback, **options)
+    resumed = quick_fit(x, y, checkpoint=tmp_path / "c", callback=callback, **options)
+    assert seen == [100, 200, 210]
+    with pytest.raises(ValueError, match="other validation rows"):
+        quick_fit(x, y, checkpoint=tmp_path / "c", **options | {"validation": line(9, 2)})
+    check_same(resumed, quick_fit(x, y, **options), x)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_fit_that_a_callback_stopped_stays_stopped(line, tmp_path, fixed, streamed):
+    (x, y), seen = line(30), []
+    rows = [DataLoader(TensorDataset(*map(torch.tensor, (x, y))), 30, True)] if streamed else [x, y]
+    # It is stopped in the warm-up of its noise.
+    options = fixed | {"likelihood": "heteroscedastic", "ensemble": 2, "validation": line(9, 1)}
+    options |= {"steps": 110 if streamed else 1000}
+
+    def fit(**more):
+        return mcd.fit(*rows, **options, **more)
+
+    def callback(step, scores):
+        seen.append(step)
+        return True
+
+    first, again = (fit(checkpoint=tmp_path / "c", callback=callback) for _ in range(2))
+    assert (seen, first.history.validation_log_density.count()) == ([100], 2)
+    check_same(first, again, x)
+    if not streamed:
+        check_same(fit(checkpoint=tmp_path / "c"), fit(), x)
 
 
 def test_the_search_is_not_repeated(line, tmp_path, monkeypatch):

@@ -198,7 +198,7 @@ def _train(
             monitor=watched,
         )
         for index, replica, record in zip(indices, replicas, records, strict=False):
-            record = replace(record, validation=monitor.validation[replica])
+            record = replace(record, validation=monitor.validation(replica))
             trained[index].append(Member(replica.model, replica.guide, record))
         if records[-1].interrupted:
             break
