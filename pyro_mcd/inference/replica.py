@@ -49,6 +49,3 @@ class Record:
     failure: str | None = None
     per_example: tuple[str, ...] = ()
     validation: dict[int, float] = field(default_factory=dict)
-
-
-Trained = tuple[Replica, Record]

@@ -59,4 +59,4 @@ def adam_update(
     first, second = ADAM_BETAS
     mean.lerp_(gradient, 1 - first)
     square.mul_(second).addcmul_(gradient, gradient, value=1 - second)
-    parameters.addcdiv_(mean, square.sqrt().add_(ADAM_EPSILON).div_(step_size), value=-1)
+    parameters.addcmul_(mean / square.sqrt().add_(ADAM_EPSILON), step_size, value=-1)

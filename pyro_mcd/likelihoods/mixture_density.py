@@ -28,7 +28,7 @@ class MixtureDensity(LocationScale):
         super().__init__(outputs)
         self.register_buffer("narrowest", torch.zeros(1))
         self.register_buffer("widening", torch.ones(1))
-        self.register_buffer("anchors", torch.linspace(-1, 1, COMPONENTS))
+        self.register_buffer("anchors", torch.linspace(-1, 1, COMPONENTS, dtype=torch.float32))
 
     def width(self, columns: int) -> int:
         return (1 + 3 * COMPONENTS) * columns

@@ -307,7 +307,8 @@ def test_torchs_default_precision_changes_no_fit(quick_fit, request, tmp_path, l
     y = Y if likelihood in ("gaussian", "mixture-density") else (Y > 0.5) * 1
     expected = quick_fit(X, y, likelihood=likelihood, gate=1.0, bins=2).predict(X, 8)
     request.getfixturevalue("float64")
-    posterior = quick_fit(X, y, likelihood=likelihood, gate=1.0, bins=2)
+    posterior = quick_fit(X, y, likelihood=likelihood, gate=1.0, bins=2, compile=True)
+    assert posterior.records[0].mode == "compiled"
     posterior.save(tmp_path / "model")
     found = mcd.load(tmp_path / "model").predict(X, 8)
     np.testing.assert_allclose(found.mean, expected.mean, atol=1e-3)

@@ -116,6 +116,25 @@ def test_pyros_own_guides_are_replayed_with_the_eager_noise(quick_fit, line, gui
     assert_as_eager(functools.partial(quick_fit, *line(), guide=guide, steps=8), "compiled")
 
 
+@pytest.mark.filterwarnings("ignore:Training ended before")
+@pytest.mark.usefixtures("only_replayed")
+def test_masks_factors_and_several_observed_sites_are_replayed(line):
+    def model(x, y=None):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([3]).to_event(1))
+        noise = pyro.sample("noise", dist.Gamma(2.0, 2.0))
+        mean, robust, censored = x @ w, x[:, 0] > 1, x[:, 1] > 1
+        with pyro.plate("data", len(x)):
+            with pyro.poutine.mask(mask=~robust & ~censored):
+                pyro.sample("y", plain := dist.Normal(mean, noise), obs=y)
+            pyro.sample("z", dist.StudentT(4.0, mean, noise).mask(robust), obs=y)
+            if y is not None:
+                survival = (1 - plain.cdf(y)).clamp_min(1e-6).log()
+                pyro.factor("censored", torch.where(censored & ~robust, survival, 0.0))
+
+    fit = functools.partial(mcd.fit, *line(), model=model, guide="mean-field", steps=8)
+    assert_as_eager(fit, "compiled")
+
+
 def flags_model(both):
     def model(x, y=None):
         b = pyro.sample("b", dist.Normal(0.0, 5.0))

@@ -18,6 +18,7 @@ from pyro_mcd.inference.engine.native.library import kernels
 from pyro_mcd.inference.engine.native.program import OutOfRangeError, Program
 from pyro_mcd.inference.engine.native.recorder import KERNELS, Recorder
 from pyro_mcd.inference.engine.native.rewrites import REWRITES, UnsupportedError
+from pyro_mcd.inference.engine.noise_buffer import NoiseCounter, NoiseSource
 
 pytestmark = pytest.mark.skipif(kernels() is None, reason="needs a C++ compiler")
 TRIALS = int(os.environ.get("PYRO_MCD_TRIALS", "8"))
@@ -68,7 +69,19 @@ def solve(a, b, upper, left):
 
 UNARY = [
     *("neg", "abs", "floor", "relu", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p"),
-    *("sin", "cos", "erf", "tanh", "sigmoid", "sgn", "isnan", "isfinite", "nan_to_num"),
+    *(
+        "sin",
+        "cos",
+        "erf",
+        "erfc",
+        "sign",
+        "tanh",
+        "sigmoid",
+        "sgn",
+        "isnan",
+        "isfinite",
+        "nan_to_num",
+    ),
     *("logical_not", "bitwise_not", "float", "long", "int", "bool", "sum", "max", "min", "any"),
     *("all", "tril", "triu"),
 ]
@@ -100,12 +113,16 @@ ELEMENTWISE = {
     "fill": lambda a, b: changed(a, lambda a: a.fill_(row(b)[0])) + changed(b, torch.zero_),
     "part": lambda a, b: changed(a, lambda a: matrix(a)[:, 0].add_(matrix(a)[:, -1])),
     "constant": lambda a, b: (ones := torch.ones(a.shape)) * b + ones.add_(a),
+    "factors": lambda a, b: (-(2 * a) * b.clone()) / (3 * b) - 0.5 * (a * -1).add(b * 4),
+    "stale factor": lambda a, b: 2 * (c := a.clone()) * c.mul_(3) + b,
     "xlog1py": torch.special.xlog1py,
     "entr": lambda a, b: torch.special.entr(a),
     "silu": lambda a, b: f.silu(a),
     "softplus": lambda a, b: f.softplus(a, 2, 5),
     "logsigmoid": lambda a, b: f.logsigmoid(a),
     "leaky_relu": lambda a, b: f.leaky_relu(a, 0.2),
+    "prelu": lambda a, b: f.prelu(a, row(b)[:1]),
+    "hardtanh": lambda a, b: f.relu6(a),
     "elu": lambda a, b: f.selu(a) + f.elu(b.clone(), 0.5, inplace=True),
     "gelu": lambda a, b: f.gelu(a),
     "gelu tanh": lambda a, b: f.gelu(a, approximate="tanh"),
@@ -120,6 +137,7 @@ OTHERS = {
     "mean": lambda a, b: a.mean(AXES[0]) + b.mean(),
     "var": lambda a, b: a.var(AXES[0], correction=0) + b.detach().std(),
     "norm": lambda a, b: a / a.norm() + b.norm(1, AXES[0], True),
+    "cumsum": lambda a, b: a.cumsum(AXES[0][0]) + b.flip(AXES[0][0]),
     "logsumexp": lambda a, b: a.logsumexp(AXES[0]),
     "softmax": lambda a, b: a.softmax(AXES[0][0]),
     "log_softmax": lambda a, b: a.log_softmax(AXES[0][0]),
@@ -337,3 +355,14 @@ def test_matrix_products_of_any_shape_are_torchs(seed):
     inputs = [each.values for each in arguments]
     (found,) = replayed(product, [each.others for each in arguments], inputs)
     assert_close(found, *product(*inputs), f"seed {seed}")
+
+
+@pytest.mark.parametrize(("uniforms", "normals"), [(0, 1), (3, 0), (1001, 200_000)])
+def test_the_kernels_draw_the_noise_that_torch_does(uniforms, normals):
+    measure = NoiseCounter()
+    measure.uniforms, measure.normals = uniforms, normals
+    own, torchs = (NoiseSource(measure, [1, 2], torch.empty(0), native=n) for n in (True, False))
+    for steps in (3, 1):
+        found, expected = own.draw(steps), torchs.draw(steps)
+        assert torch.equal(found[0], expected[0])
+        torch.testing.assert_close(found[1], expected[1], rtol=1e-6, atol=0)

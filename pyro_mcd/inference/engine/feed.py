@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_mcd.inference.engine.batches import Batches, StreamedBatches
-from pyro_mcd.inference.engine.noise_buffer import NoiseCounter, NoiseSource
+from pyro_mcd.inference.engine.noise_buffer import NoiseSource
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.models.batch import parts
@@ -24,21 +24,20 @@ class Feed:
         replicas: Sequence[Replica],
         schedules: Sequence[Schedule],
         batch_size: int,
-        noise: NoiseCounter,
-        noise_seeds: Sequence[int],
+        noise: NoiseSource,
         like: Tensor,
     ) -> None:
         first, streams = replicas[0], replicas[0].epochs is not None
         self._batches = StreamedBatches(first) if streams else Batches(replicas, batch_size)
-        self._noise = NoiseSource(noise, noise_seeds, like)
+        self._noise = noise
         distinct = list(dict.fromkeys(schedules))
         self._rates = torch.stack([each.table() for each in distinct], 1).to(like)
         self._which = torch.tensor([distinct.index(each) for each in schedules]).to(like.device)
         row = sum(part[0].numel() for part in parts(first.x))
-        numbers = len(noise_seeds) * noise.width + len(replicas) * batch_size * row
+        numbers = noise.count * noise.width + len(replicas) * batch_size * row
         # Replicas take their steps in turn, so a few of them need not share the cache.
         budget = BLOCK_NUMBERS.get(like.device.type, 1) * (
-            min(len(noise_seeds), 4) if like.is_cpu else 1
+            min(noise.count, 4) if like.is_cpu else 1
         )
         self._block = 1 if streams else max(1, budget // numbers)
         self._inputs: list[Tensor] = []

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd.family.noise import TorchNoise
+from pyro_mcd.inference.engine.native.library import kernels
 
 # Maps a 32-bit integer strictly inside (−1, 1), where erfinv is finite.
 _TO_UNIT = (1 - 2.0**-24) / 2**31
@@ -67,10 +69,14 @@ class NoiseSource:
     NumPy's SFC64 gives bits three times faster than torch's generator.
     """
 
-    def __init__(self, measure: NoiseCounter, seeds: Sequence[int], like: Tensor) -> None:
+    def __init__(
+        self, measure: NoiseCounter, seeds: Sequence[int], like: Tensor, *, native: bool = False
+    ) -> None:
+        """With `native`, the C++ kernels draw the same variates, up to rounding."""
+        self._native = native
         self._uniforms, self._normals = measure.uniforms, measure.normals
-        self._words = measure.width // 2
-        self._count, self._like = len(seeds), like
+        self.width, self._words = measure.width, measure.width // 2
+        self.count, self._like = len(seeds), like
         self._memory: tuple[Tensor, Tensor] | None = None
         if like.is_cuda:
             self._generator = torch.Generator(like.device).manual_seed(spawn_seed(0, *seeds))
@@ -81,13 +87,16 @@ class NoiseSource:
         """Uniform and normal variates of shape (steps, streams, count), until the next call."""
         if self._memory is None or len(self._memory[0]) != steps:
             self._memory = (
-                self._like.new_empty(steps, self._count, self._uniforms),
-                self._like.new_empty(steps, self._count, self._normals),
+                self._like.new_empty(steps, self.count, self._uniforms),
+                self._like.new_empty(steps, self.count, self._normals),
             )
         uniform, normal = self._memory
         if self._like.is_cuda:
             generator = self._generator
             return uniform.uniform_(generator=generator), normal.normal_(generator=generator)
+        if self._native:
+            self._fill_natively(uniform, normal)
+            return uniform, normal
         if not self._like.is_meta:
             self._fill_with_bits(uniform.numpy(), normal.numpy())
         uniform.mul_(_TO_UNIT / 2).add_(0.5)
@@ -101,6 +110,19 @@ class NoiseSource:
             return
         for stream in self._streams:
             stream.random_raw(steps * self._words, output=False)
+
+    def _fill_natively(self, uniform: Tensor, normal: Tensor) -> None:
+        words = np.empty(self._words, np.uint64)
+        for index, stream in enumerate(self._streams):
+            state: Any = stream.state
+            kernels().draw(
+                state["state"]["state"].ctypes.data,
+                *uniform.shape[:2],
+                *(uniform[:, index].data_ptr(), self._uniforms),
+                *(normal[:, index].data_ptr(), self._normals),
+                words.ctypes.data,
+            )
+            stream.state = state
 
     def _fill_with_bits(self, uniform: np.ndarray, normal: np.ndarray) -> None:
         steps, split = len(uniform), self._uniforms

@@ -12,8 +12,8 @@ from pyro_mcd.inference.engine.native.program import Program
 
 class Runner(Protocol):
     mode: str
-    # Whether several threads may each run some of the replicas.
-    is_thread_safe: ClassVar[bool]
+    # Whether it is the C++ kernels, which several threads may run, each for some of the replicas.
+    is_native: ClassVar[bool]
 
     def run(
         self, results: Tensor, inputs: Sequence[Tensor], state: Sequence[Tensor]
@@ -31,7 +31,7 @@ class Stepwise:
 
     step: Step
     mode: str = "eager"
-    is_thread_safe: ClassVar[bool] = False
+    is_native: ClassVar[bool] = False
 
     def run(
         self, results: Tensor, inputs: Sequence[Tensor], state: Sequence[Tensor]
@@ -46,7 +46,7 @@ class Replayed:
     """Records one replica's step, which then serves any number of them in C++."""
 
     mode = "compiled"
-    is_thread_safe: ClassVar[bool] = True
+    is_native: ClassVar[bool] = True
 
     def __init__(
         self, step: Step, results: Tensor, inputs: Sequence[Tensor], state: Sequence[Tensor]

@@ -110,13 +110,13 @@ class Trainer:
     def _lanes(self) -> list[tuple[slice, Feed]]:
         """For each thread, its replicas and their inputs."""
         total, like = len(self.replicas), self.step.state[0]
-        count = min(self._threads, total) if self.runner.is_thread_safe else 1
+        count = min(self._threads, total) if self.runner.is_native else 1
         lanes = []
         for ends in pairwise(total * lane // count for lane in range(count + 1)):
             replicas, schedules = self.replicas[own := slice(*ends)], self._schedules[own]
             seeds = [each.seed for each in (self.replicas[:1] if self._share_noise else replicas)]
-            feed = Feed(replicas, schedules, self.batch_size, self.step.noise, seeds, like)
-            lanes.append((own, feed))
+            noise = NoiseSource(self.step.noise, seeds, like, native=self.runner.is_native)
+            lanes.append((own, Feed(replicas, schedules, self.batch_size, noise, like)))
         return lanes
 
     def _run(self, own: slice, feed: Feed, start: int, stop: int) -> Iterator[int]:

@@ -1,7 +1,7 @@
 """Torch's elementwise operations, as C++ expressions of their arguments a, b and c.
 
-Every value is held as a float, and k is an operation's `alpha` or `value`. NaN must pass through,
-since that is how divergence shows.
+Every value is held as a float, and k is a constant factor, such as torch's `alpha`. NaN must pass
+through, since that is how divergence shows.
 """
 
 # These give 0 or 1, whatever their arguments are.
@@ -21,7 +21,7 @@ EXACT = {
     "add": "a + k * b",
     "sub": "a - k * b",
     "rsub": "b - k * a",
-    "mul": "a * b",
+    "mul": "k * a * b",
     "neg": "-a",
     "abs": "__builtin_fabsf(a)",
     "floor": "__builtin_floorf(a)",
@@ -32,7 +32,7 @@ EXACT = {
     "relu": "a < 0 ? 0 : a",
 }
 REAL = {
-    "div": "a / b",
+    "div": "k * a / b",
     "addcmul": "a + k * b * c",
     "addcdiv": "a + k * b / c",
     "lerp": "__builtin_fabsf(c) < 0.5f ? a + c * (b - a) : b - (b - a) * (1 - c)",
@@ -47,6 +47,7 @@ REAL = {
     "lgamma": "log_gamma(a)",
     "digamma": "digamma(a)",
     "erf": "erff(a)",
+    "erfc": "erfcf(a)",
     "tanh": "tanhf(a)",
     "tanh_backward": "a * (1 - b * b)",
     "sigmoid": "sigmoid(a)",

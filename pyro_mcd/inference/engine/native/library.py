@@ -7,13 +7,13 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.inference.engine.native.formulas import FORMULAS
 
+_SOURCE = Path(__file__).with_name("kernels.cpp")
 _FLAGS = ["-std=c++17", "-O2", "-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]
 _FLAGS += ["-fpeel-loops", "-ffp-contract=fast", "-shared", "-fPIC"]
 _X86_FLAGS = ["-march=native", "-mprefer-vector-width=512"]
@@ -37,7 +37,6 @@ def kernels() -> Any:
 
 def build() -> ctypes.CDLL:
     """By the command in `CXX`, which may have flags of its own."""
-    source = resources.files(__package__).joinpath("kernels.cpp").read_text(encoding="utf-8")
     listed = " ".join(f"X({expression})" for expression in FORMULAS.values())
     flags = [*_FLAGS, f"-DFORMULAS(X)={listed}"]
     if platform.machine() == "x86_64":
@@ -47,10 +46,12 @@ def build() -> ctypes.CDLL:
     # A folder of this process's own, so that no one else's code can be loaded from it.
     with tempfile.TemporaryDirectory() as folder:
         path, compiler = Path(folder, "kernels.so"), shlex.split(os.environ.get("CXX", "c++"))
-        command = [*compiler, *flags, "-o", str(path), "-x", "c++", "-", "-lm"]
-        subprocess.run(command, input=source, text=True, capture_output=True, check=True)
+        command = [*compiler, *flags, "-o", str(path), str(_SOURCE), "-lm"]
+        subprocess.run(command, text=True, capture_output=True, check=True)
         library = ctypes.CDLL(str(path))
     address, number = ctypes.c_void_p, ctypes.c_long
     library.run.argtypes = [address, number, address, number, number, number, address]
     library.run.restype = ctypes.c_bool
+    library.draw.argtypes = [address, number, number, address, number, address, number, address]
+    library.draw.restype = None
     return library

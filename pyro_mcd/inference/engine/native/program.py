@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from pyro_mcd.inference.engine.native.recorder import (
     whole_of,
 )
 from pyro_mcd.inference.engine.native.rewrites import UnsupportedError, require
-from pyro_mcd.inference.engine.native.simplify import simplified
+from pyro_mcd.inference.engine.native.simplify import simplified, view_of
 
 # As in kernels.cpp. A panel is as wide as the widest tile. A storage starts on a cache line, and
 # has a spare one after it.
@@ -29,6 +30,7 @@ _PANEL_COLUMNS, _ALIGNMENT = 64, 16
 # The slots of a program's own memory. Those of its arguments follow.
 _SCRATCH, _CONSTANTS, _FIRST_ARGUMENT = range(3)
 MAX_INSTRUCTIONS = 20_000
+Layout = tuple[torch.Size, tuple[int, ...]]
 
 
 class OutOfRangeError(UnsupportedError):
@@ -53,7 +55,7 @@ class Program:
             raise UnsupportedError(error) from error
         self._draws = [draw.again for draw in recorder.draws]
         given += [draw.out for draw in recorder.draws]
-        self._shapes = [tensor.shape for tensor in given]
+        self._layouts = [(tensor.shape, tensor.stride()) for tensor in given]
         # The slot and offset of each storage.
         self._places = {storage_of(t): (slot, 0) for slot, t in enumerate(given, _FIRST_ARGUMENT)}
         operations = simplified(recorder.operations, set(self._places))
@@ -73,18 +75,13 @@ class Program:
         Several threads may call it at once.
         """
         tensors = [*tensors, *self._drawn(steps, replicas)]
-        scratch, panel = (
-            self._constants.new_empty(n) for n in (self._scratch_size, self._panel_size)
-        )
-        slots = [(scratch.data_ptr(), 0, 0), (self._constants.data_ptr(), 0, 0)]
         floats = [_as_floats(tensor) for tensor in tensors]
-        for tensor, shape in zip(floats, self._shapes, strict=True):
-            tensor = tensor.expand(steps, replicas, *shape)
-            assert tensor.is_cpu and tensor[0, 0].is_contiguous()  # noqa: PT018
-            slots.append((tensor.data_ptr(), tensor.stride(0), tensor.stride(1)))
+        memory = self._constants.new_empty(self._scratch_size + self._panel_size)
+        slots = [(memory.data_ptr(), 0, 0), (self._constants.data_ptr(), 0, 0)]
+        slots += [_slot(*pair, steps, replicas) for pair in zip(floats, self._layouts, strict=True)]
         table, program = np.array(slots, np.int64), self._program
         arrays = program.ctypes.data, len(program), table.ctypes.data, len(table)
-        if not kernels().run(*arrays, steps, replicas, panel.data_ptr()):
+        if not kernels().run(*arrays, steps, replicas, memory.data_ptr() + 4 * self._scratch_size):
             raise OutOfRangeError
         for tensor, result, changes in zip(tensors, floats, self._changes, strict=True):
             if changes and result is not tensor:
@@ -92,8 +89,8 @@ class Program:
 
     def _drawn(self, steps: int, replicas: int) -> list[Tensor]:
         """What the step takes from torch's generator, drawn in the order that it would be."""
-        shapes = self._shapes[len(self._shapes) - len(self._draws) :]
-        blocks = [self._constants.new_empty(steps * replicas, *shape) for shape in shapes]
+        layouts = self._layouts[len(self._layouts) - len(self._draws) :]
+        blocks = [self._constants.new_empty(steps * replicas, *shape) for shape, _ in layouts]
         for places in zip(*(block.unbind() for block in blocks), strict=True):
             for place, again in zip(places, self._draws, strict=True):
                 place.copy_(again())
@@ -112,15 +109,22 @@ class Program:
         """A place is used again after its last read, while it is still in the cache."""
         last_use = {storage_of(t): op for op in operations for t in (op.out, *op.inputs)}
         free: dict[int, list[int]] = defaultdict(list)
-        releases, end = defaultdict(list), 0
+        releases: dict[int, list[_Result]] = defaultdict(list)
+        end = 0
         for operation in operations:
-            if (storage := storage_of(operation.out)) not in self._places:
-                size = (len(whole_of(operation.out)) // _ALIGNMENT + 2) * _ALIGNMENT
+            out, ending = operation.out, releases.pop(id(operation), [])
+            if (storage := storage_of(out)) not in self._places:
+                size = (len(whole_of(out)) // _ALIGNMENT + 2) * _ALIGNMENT
+                if old := [
+                    old for old in ending if old.size == size and _may_replace(operation, old)
+                ]:
+                    ending.remove(old[0])
+                    free[size].append(old[0].offset)
                 offset = free[size].pop() if free[size] else (end := end + size) - size
                 self._places[storage] = _SCRATCH, offset
-                releases[id(last_use[storage])].append((size, offset))
-            for size, offset in releases.pop(id(operation), ()):
-                free[size].append(offset)
+                releases[id(last_use[storage])].append(_Result(storage, size, offset))
+            for old_result in ending:
+                free[old_result.size].append(old_result.offset)
         return end
 
     def _instructions(self, operation: Operation) -> Iterator[tuple[object, ...]]:
@@ -134,15 +138,39 @@ class Program:
             tensors = list(torch.broadcast_tensors(out, *inputs))
             sizes, strides = _merged_axes(tensors)
         for outer in np.ndindex(*sizes[:-2]):
-            operands = [(0, 0, 0, 0)] * 4
-            for place, (tensor, own) in enumerate(zip(tensors, strides, strict=True)):
+            operands = []
+            for tensor, own in zip(tensors, strides, strict=True):
                 slot, offset = self._places[storage_of(tensor)]
                 offset += int(tensor.storage_offset()) + sum(map(int.__mul__, outer, own))
-                operands[place] = slot, offset, own[-2], own[-1]
+                operands.append((slot, offset, own[-2], own[-1]))
+            operands += operands[:1] * (4 - len(operands))
             yield (_KINDS.index(name), *sizes[-2:], depth, leap, len(inputs)), k, operands
 
 
+class _Result(NamedTuple):
+    storage: int
+    size: int
+    offset: int
+
+
+def _may_replace(operation: Operation, old: _Result) -> bool:
+    """Whether it writes each number just where it reads that of the `old` result."""
+    reads = (view_of(t)[1:] for t in operation.inputs if storage_of(t) == old.storage)
+    return operation.name in FORMULAS and {*reads} == {view_of(operation.out)[1:]}
+
+
+def _slot(tensor: Tensor, layout: Layout, steps: int, replicas: int) -> tuple[int, int, int]:
+    """Its address, and its strides from step to step and from replica to replica."""
+    shape, strides = layout
+    tensor = tensor.expand(steps, replicas, *shape)
+    by_step, by_replica, *own = tensor.stride()
+    assert tensor.is_cpu and (tuple(own) == strides or tensor[0, 0].is_contiguous())  # noqa: PT018
+    return tensor.data_ptr(), by_step, by_replica
+
+
 def _as_floats(tensor: Tensor) -> Tensor:
+    if tensor.dtype == torch.float32:
+        return tensor
     floats = tensor.float()
     if not tensor.is_floating_point() and (floats.abs() >= EXACT_INTEGERS).any():
         raise OutOfRangeError

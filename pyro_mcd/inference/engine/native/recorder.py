@@ -4,14 +4,15 @@ Only what tests/inference/test_operations.py holds to torch is written down. The
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from pyro_mcd.inference.engine.native.formulas import EXACT, FORMULAS, PREDICATES
 from pyro_mcd.inference.engine.native.rewrites import REWRITES, require
@@ -71,7 +72,7 @@ class Recorder(TorchDispatchMode):
         if name != whole_name:
             return self._in_place(func, name, args, kwargs)
         reads_shape_only = name.endswith("_like") or name.startswith("new_")
-        varies = any(map(self._varies, _tensors(args[reads_shape_only:], kwargs)))
+        varies = any(map(self._varies, _tensors(args[reads_shape_only:], *kwargs.values())))
         if torch.Tag.nondeterministic_seeded in func.tags:
             require(not varies, name)
             return self._drawn(partial(func, *args, **kwargs))
@@ -84,14 +85,14 @@ class Recorder(TorchDispatchMode):
         casts = name in ("_to_copy", "copy") and out.dtype == torch.float32
         require(all(t.dtype in _TYPES for t in _tensors(out, () if casts else args)), name)
         if name in REWRITES:
-            with self:
+            with self, _single_precision():
                 if (rewritten := REWRITES[name](*args, **kwargs)) is not NotImplemented:
                     return tree_map(_laid_out_as, out, rewritten)
         self._record(KERNELS.get(name, partial(_formula, name))(out, *args, **kwargs))
         return out
 
     def _in_place(self, func: Any, name: str, args: Any, kwargs: Mapping[str, Any]) -> Tensor:
-        """As a new result, which is then copied. `Program` saves the copy where it can."""
+        """As a new result, which is then copied. `simplified` saves the copy where it can."""
         target, *others = args
         require(isinstance(target, Tensor) and torch.Tag.inplace_view not in func.tags, name)
         self._thaw(target)
@@ -101,7 +102,7 @@ class Recorder(TorchDispatchMode):
                 with self:
                     result = result.clone()
         elif torch.Tag.nondeterministic_seeded in func.tags:
-            require(not any(map(self._varies, _tensors(others, kwargs))), name)
+            require(not any(map(self._varies, _tensors(others, *kwargs.values()))), name)
             require(target.is_contiguous(), name)
             result = self._drawn(partial(func, target.clone(), *others, **kwargs))
         else:
@@ -149,11 +150,28 @@ def whole_of(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(tensor.untyped_storage())
 
 
-def _tensors(*trees: Any) -> list[Tensor]:
-    tensors = [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
-    plain = (t.is_cpu and t.layout == torch.strided and not t._is_zerotensor() for t in tensors)
-    require(all(plain), "a tensor that is not plain memory")
+def _tensors(*values: Any) -> list[Tensor]:
+    """Those among an operation's arguments or results."""
+    tensors = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            tensors += _tensors(*value)
+        elif isinstance(value, Tensor):
+            is_plain = value.is_cpu and value.layout == torch.strided and not value._is_zerotensor()
+            require(is_plain, "a tensor that is not plain memory")
+            tensors.append(value)
     return tensors
+
+
+@contextmanager
+def _single_precision() -> Iterator[None]:
+    """The numbers in a rewrite must not widen its result, whatever the user's default type is."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _laid_out_as(torchs: Tensor | None, rewritten: Tensor | None) -> Tensor | None:
@@ -209,6 +227,8 @@ def _reduction(
 
 def _product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> list[Operation]:
     require(out.is_floating_point() and out.is_contiguous() and a.numel() > 0, "this product")
+    if bias is None and out.shape[-1] == 1 and a.stride(-1) != 1:  # Vectors then run along a.
+        out, a, b = out.mT, b.mT, a.mT
     return [Operation("product", out, [a, b, _operand(0) if bias is None else bias])]
 
 

@@ -146,6 +146,12 @@ def _any(a: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
     return (a != 0).sum(axes, keepdim) > 0
 
 
+def _cumsum(a: Tensor, axis: int, **_: Any) -> Tensor:
+    require(a.is_floating_point() and (size := a.shape[axis]) <= 64, "a long running total")
+    earlier = torch.ones(size, size, dtype=torch.bool).tril()
+    return where(earlier, a.movedim(axis, -1)[..., None, :], 0.0).sum(-1).movedim(-1, axis)
+
+
 def _logsumexp(a: Tensor, axes: list[int], keepdim: bool = False) -> Tensor:
     top = a.amax(axes, keepdim=True)
     top = where(top.abs() == math.inf, 0.0, top)
@@ -262,6 +268,11 @@ def _embedding_backward(
     return rows.new_zeros(count, rows.shape[1]).index_add(0, tokens.flatten(), rows)
 
 
+def _flip(a: Tensor, axes: Sequence[int]) -> Tensor:
+    require(len(axes) == 1, "a flip of several axes")
+    return a.index_select(axes[0], torch.arange(a.shape[axes[0]]).flip(0))
+
+
 def _placed(view: Callable[..., Tensor], gradient: Tensor, shape: Any, *place: int) -> Tensor:
     """The backward pass of a view of part of a tensor."""
     whole = gradient.new_zeros(shape)
@@ -293,7 +304,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "clamp_max": lambda a, high: _clamp(a, None, high),
     "remainder": _remainder,
     "floor_divide": partial(_of_integers, lambda a, b: (a - a.remainder(b)) / b),
-    "sgn": lambda a: (a > 0).float() - (a < 0).float(),
+    **dict.fromkeys(["sgn", "sign"], lambda a: (a > 0).float() - (a < 0).float()),
     "isnan": lambda a: a != a,
     "nan_to_num": _nan_to_num,
     "masked_fill": lambda a, mask, value: where(mask, torch.as_tensor(value).to(a.dtype), a),
@@ -317,6 +328,10 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "elu_backward": _elu_backward,
     "leaky_relu": lambda a, slope=0.01: where(a > 0, a, slope * a),
     "leaky_relu_backward": lambda gradient, a, slope, _: where(a > 0, gradient, slope * gradient),
+    "_prelu_kernel": lambda a, slope: where(a > 0, a, slope * a),
+    "_prelu_kernel_backward": lambda g, a, w: (where(a > 0, g, w * g), where(a > 0, 0.0, a * g)),
+    "hardtanh": lambda a, low=-1, high=1: a.clamp(low, high),
+    "hardtanh_backward": lambda g, a, low, high: where((a <= low) | (a >= high), 0.0, g),
     "binary_cross_entropy_with_logits": _cross_entropy,
     "mean": _mean,
     "var": _variance,
@@ -327,6 +342,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "amin": lambda a, *args: -(-a.float()).amax(*args),
     "max": partial(_only_whole, torch.amax),
     "min": partial(_only_whole, torch.amin),
+    "cumsum": _cumsum,
     "logsumexp": _logsumexp,
     "_softmax": _softmax,
     "_softmax_backward_data": lambda g, out, axis, _: out * (g - (g * out).sum(axis, True)),
@@ -346,9 +362,10 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "slice_backward": partial(_placed, torch.ops.aten.slice),
     "diagonal_backward": partial(_placed, torch.diagonal),
     "stack": lambda pieces, axis=0: torch.cat([piece.unsqueeze(axis) for piece in pieces], axis),
+    "flip": _flip,
     "tril": partial(_triangle, "tril"),
     "triu": partial(_triangle, "triu"),
     "addmm": _addmm,
-    "mv": lambda a, b: a.mm(b[:, None])[:, 0],
+    "mv": lambda a, b: a.mm(b[None].t())[:, 0],
     "dot": lambda a, b: (a * b).sum(),
 }
