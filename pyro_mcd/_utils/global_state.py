@@ -13,12 +13,12 @@ def spawn_seed(seed: int, *path: int) -> int:
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+def seeded(seed: int, *devices: torch.device | None) -> Iterator[None]:
     """Seed torch's global generators for code that takes none, and restore them afterwards."""
-    devices = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=devices):
+    gpus = [device for device in devices if device is not None and device.type == "cuda"]
+    with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
-        for cuda in devices:
+        for cuda in gpus:
             with torch.cuda.device(cuda):
                 torch.cuda.manual_seed(seed)
         yield

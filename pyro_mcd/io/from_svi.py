@@ -76,10 +76,11 @@ def from_svi(
     """
     draws, seed = check_count("draws", draws), check_count("seed", seed, minimum=0)
     run = partial(model, *args, **kwargs)
-    tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-    device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    # The model may keep its tensors anywhere, so every GPU that is in use gets the seed.
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    devices = [torch.device("cuda", index) for index in gpus]
     groups: dict[str, dict[str, list[Variable]]] = defaultdict(lambda: defaultdict(list))
-    with seeded(seed, device), _unseen(model), trained_guide(guide, args, kwargs) as draw:
+    with seeded(seed, *devices), _unseen(model), trained_guide(guide, args, kwargs) as draw:
         first = draw()
         sites = _sites(run, first, [])
         observed = [name for name, site in sites.items() if is_data(site)]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 # On a CPU, draws go through the layers in groups whose activations stay in the cache.
-CACHED_NUMBERS, FEWEST_DRAWS = 2**17, 8
+CACHED_NUMBERS, FEWEST_DRAWS = 2**18, 8
 # A ramp runs between ∓RAMP. A bin narrower than this, in standardised units, holds only ties.
 RAMP, NARROWEST_BIN = 0.25, 1e-6
 QUANTILE_ROWS = 100_000
@@ -111,13 +111,15 @@ class MLP(nn.Sequential):
             torch.cat([weight, bias.unsqueeze(-1)], -1),
             pad(x, (0, 1), value=1).mT.contiguous(),
         )
-        fitting = max(FEWEST_DRAWS, CACHED_NUMBERS // (max(self.widths[1:]) * max(1, x.shape[1])))
-        at_once, outputs = fitting if x.is_cpu else len(weight), []
-        layers = [weight, *(part.unsqueeze(-1) if part.dim() == 2 else part for part in later)]
-        for first, *rest in zip(*(part.split(at_once) for part in layers), strict=True):
-            units = (first.flatten(0, 1) @ x).view(*first.shape[:2], -1)
+        fitting = max(1, CACHED_NUMBERS // (max(self.widths[1:]) * max(1, x.shape[1])))
+        at_once, activation = fitting if x.is_cpu else len(weight), _IN_PLACE[self.activation]
+        layers = [part.unsqueeze(-1) if part.dim() == 2 else part for part in later]
+        width, outputs = weight.shape[1], []
+        firsts = weight.flatten(0, 1).split(at_once * width)
+        for first, *rest in zip(firsts, *(part.split(at_once) for part in layers), strict=True):
+            units = first.mm(x).view(len(first) // width, width, -1)
             for weight, bias in zip(rest[::2], rest[1::2], strict=True):
-                units = torch.baddbmm(bias, weight, _IN_PLACE[self.activation](units))
+                units = torch.baddbmm(bias, weight, activation(units))
             outputs.append(units)
         return torch.cat(outputs).mT
 

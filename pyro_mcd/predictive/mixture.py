@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.distributions import Categorical, NegativeBinomial, Normal, Poisson, StudentT
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed
-from pyro_mcd.likelihoods.densities import LeanLogNormal, NormalMixture
+from pyro_mcd.likelihoods.densities import LeanLogNormal, LeanNormal, NormalMixture
 from pyro_mcd.models.hand_written.families import Stacked
 from pyro_mcd.models.log_likelihood import LogLikelihood
 
-MAX_ITERATIONS = 200
+MAX_ITERATIONS, NEWTON_TURNS = 200, 4
+# Draws are summarised this many numbers at a time, which stay in the cache.
+CACHED_NUMBERS = 2**16
 # For the quantiles and the CDF of a distribution that has no formula for them, over all draws.
 SAMPLES = 10_000
 # The share of a Gaussian's variance that Student-t noise can absorb and keep nearly its shape.
@@ -74,15 +76,14 @@ class Mixture:
         squares, noise, count = mean, mean, 0
         for part in self._parts:
             means = _expected(part)
-            variances = means * (1 - means) if isinstance(part, Categorical) else part.variance
             # Chan's update, which loses no digits to an offset.
             own, share = means.mean(0), len(means) / (count + len(means))
-            squares = (
-                squares + _sum((means - own).square_()) + (own - mean).square() * count * share
-            )
+            pieces = means.split(1 + CACHED_NUMBERS // own.numel())
+            squares = sum((_sum((piece - own).square_()) for piece in pieces), squares)
+            squares = squares + (own - mean).square() * count * share
             mean, noise, count = (
                 mean + (own - mean) * share,
-                noise + _sum(variances),
+                noise + _summed_variance(part, means),
                 count + len(means),
             )
         if error := getattr(part, "sampling_error", 0):
@@ -170,7 +171,8 @@ class Mixture:
             raise NotImplementedError
         return cdf
 
-    def _exact_quantile(self, level: float) -> Tensor:
+    def _exact_quantile(self, level: float, tolerance: float = 1e-9) -> Tensor:
+        """Newton's method stops at a step of `tolerance` standard deviations."""
         first = next(iter(self._parts))
         if isinstance(first, LeanLogNormal):  # Its moments would bracket too loosely.
             return Mixture([part.in_logs() for part in self._parts]).quantile(level).exp()
@@ -181,12 +183,12 @@ class Mixture:
         low = mean - std * math.sqrt((1 - level) / level)
         high = mean + std * math.sqrt(level / (1 - level))
         if first.support.is_discrete:
-            return self._bisect_counts(level, low.floor().clamp_min(0) - 1, high.ceil())
+            return self._count_quantile(level, low.floor().clamp_min(0) - 1, high.ceil())
         lowest, highest = self.support()
         low, high = low.maximum(lowest), high.minimum(highest)
         guess = mean + std * torch.special.ndtri(mean.new_tensor(level))
         guess = torch.where((low < guess) & (guess < high), guess, (low + high) / 2)
-        return self._newton(level, guess, low, high, tolerance=1e-9 * std)
+        return self._newton(level, guess, low, high, tolerance * std)
 
     def interval(self, tail: float, noise: bool) -> tuple[Tensor, Tensor]:
         """With `tail` left out at each end: of a new observation or, without `noise`, its mean."""
@@ -194,6 +196,41 @@ class Mixture:
             return self.quantile(tail), self.quantile(1 - tail)
         low, high = np.quantile(self.means().numpy(), [tail, 1 - tail], axis=0)
         return torch.from_numpy(low), torch.from_numpy(high)
+
+    def _count_quantile(self, level: float, low: Tensor, high: Tensor) -> Tensor:
+        """Above `low` and up to `high`. A CDF of large counts is slow, so few are worked out."""
+        if not all(isinstance(part, Poisson | NegativeBinomial) for part in self._parts):
+            return self._bisect_counts(level, low, high)
+        guess = self._count_guess(level)
+        for turn in range(MAX_ITERATIONS):
+            if not (unsure := high - low > 1).any():
+                break
+            # Newton's method may wander between distant draws, so later turns also bisect.
+            is_trusted = guess.isfinite() & (turn < NEWTON_TURNS or turn % 2 == 1)
+            y = guess.where(is_trusted, (low + high) / 2).ceil().clamp(low + 1, high - 1)[unsure]
+            own = Mixture([_counts_at(part, unsure) for part in self._parts])
+            excess, mass = own._exact_cdf(y) - level, own._density(y)
+            low[unsure] = y.where(excess < 0, (y - 1).where(excess < mass, low[unsure]))
+            high[unsure], guess[unsure] = y.where(excess >= 0, high[unsure]), y - excess / mass
+        return high + 0.0  # Not −0.
+
+    def _count_guess(self, level: float) -> Tensor:
+        """A power of a count is nearly Gaussian: ⅔ for Poisson's, and ⅓ if it varies far more."""
+        mean, variance = self.means(), self.each(lambda part: part.variance)
+        power = (1 + mean.sum(0) / variance.sum(0)) / 3
+        centre, spread = (mean.log() * power).exp(), (variance / mean.square()).clamp_max(1)
+        location, scale = (
+            centre * (1 - power * (1 - power) / 2 * spread),
+            centre * power * spread.sqrt(),
+        )
+        gaussians = Mixture([LeanNormal(location, scale, validate_args=False)])
+        try:
+            return gaussians._exact_quantile(level, 0.03).clamp_min(0) ** (1 / power) - 0.5
+        except NotImplementedError:  # A mean of zero has no such Gaussian.
+            return mean.mean(0)
+
+    def _density(self, y: Tensor) -> Tensor:
+        return self._average(lambda part: part.log_prob(y).exp())
 
     def _bisect_counts(self, level: float, low: Tensor, high: Tensor) -> Tensor:
         for _ in range(MAX_ITERATIONS):
@@ -212,7 +249,7 @@ class Mixture:
         for _ in range(MAX_ITERATIONS):
             excess = self._exact_cdf(y) - level
             low, high = torch.where(excess < 0, y, low), torch.where(excess < 0, high, y)
-            step = excess / self._average(lambda part, at=y: part.log_prob(at).exp())  # type: ignore[misc]
+            step = excess / self._density(y)
             trusted = (y - step >= low) & (y - step <= high) & (step.abs() <= move / 2)
             new = torch.where(trusted | (step.abs() <= tolerance), y - step, (low + high) / 2)
             move, y = (new - y).abs(), new
@@ -270,9 +307,22 @@ def _expected(part: Any) -> Tensor:
     return part.probs if isinstance(part, Categorical) else part.mean
 
 
+def _summed_variance(part: Any, means: Tensor) -> Tensor:
+    if isinstance(part, Normal) and not part.scale.stride(0):  # The draws share one noise.
+        return len(means) * part.scale[0].square()
+    return _sum(means * (1 - means) if isinstance(part, Categorical) else part.variance)
+
+
 def _sum(by_draw: Tensor) -> Tensor:
     """A lone draw is not copied."""
     return by_draw[0] if len(by_draw) == 1 else by_draw.sum(0)
+
+
+def _counts_at(part: Any, elements: Tensor) -> Any:
+    if isinstance(part, Poisson):
+        return Poisson(part.rate[:, elements], validate_args=False)
+    shape, logits = part.total_count[:, elements], part.logits[:, elements]
+    return NegativeBinomial(shape, logits=logits, validate_args=False)
 
 
 def _rescaled(part: Any, factor: float) -> Any:

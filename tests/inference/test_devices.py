@@ -126,6 +126,20 @@ def test_a_process_takes_its_own_gpu_or_says_that_there_is_none(monkeypatch):
         devices.resolve_device("cuda:5")
 
 
+def test_from_svi_seeds_a_gpu_that_no_argument_shows(monkeypatch):
+    def model():
+        pyro.sample("z", pyro.distributions.Normal(0.0, 1.0))
+
+    fakes = {"is_initialized": lambda: True, "device_count": lambda: 2, "device": nullcontext}
+    fakes["manual_seed"] = mock.Mock()
+    monkeypatch.setattr(torch.random, "fork_rng", forked := mock.MagicMock())
+    for name, fake in fakes.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    mcd.from_svi(model, model, draws=2, seed=5)
+    forked.assert_called_once_with(devices=[torch.device("cuda:0"), torch.device("cuda:1")])
+    assert fakes["manual_seed"].call_args_list == [mock.call(5)] * 2
+
+
 def test_encoded_rows_go_where_the_network_is(quick_fit, line):
     posterior = quick_fit(*line(), guide="dropout")
     for part in posterior.members[0]:

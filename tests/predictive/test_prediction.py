@@ -50,6 +50,23 @@ def test_quantiles_invert_scipys_cdf(seed, level, spread):
     assert cdf(count - 1).mean() < level <= cdf(count).mean() + 1e-9
 
 
+@given(seed=st.integers(0, 999), level=st.floats(0.001, 0.999), spread=st.floats(0.001, 2))
+def test_quantiles_of_counts_of_any_size_are_exact(seed, level, spread):
+    rng = np.random.default_rng(seed)
+    means = torch.tensor(np.logspace(-3, 7, 11) * rng.lognormal(0, spread, (6, 11)))
+    shape = float(rng.lognormal(2, 2))
+    for parts, cdf in [
+        ([*map(dist.Poisson, means.split(4))], stats.poisson(means).cdf),
+        (
+            [dist.NegativeBinomial(shape, logits=(means / shape).log())],
+            stats.nbinom(shape, shape / (shape + means)).cdf,
+        ),
+    ]:
+        counts = Mixture(parts).quantile(level)
+        assert (cdf(counts - 1).mean(0) < level + 1e-9).all()
+        assert (level <= cdf(counts).mean(0) + 1e-9).all()
+
+
 @pytest.fixture(scope="module")
 def posterior(quick_fit, line):
     return quick_fit(*line(), guide="dropout", drop_rate=0.3, ensemble=2)
