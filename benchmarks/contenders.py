@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import pyro_mcd as mcd
+from pyro_mcd.guides.base import RowGuide
+from pyro_mcd.guides.external import ExternalGuide
 from pyro_mcd.inference.engine.choice import runner_for
 from pyro_mcd.inference.engine.trainer import Engine, Trainer
 from pyro_mcd.inference.replica import Replica
@@ -49,15 +51,33 @@ class Case:
         return (functional.cross_entropy if self.classifies else functional.mse_loss)(output, y)
 
 
-def ours(case: Case, guide: Callable[..., nn.Module], engine: Engine) -> Steps:
+def own_network(case: Case) -> nn.Module:
+    """A network as a user might write it."""
+    inputs, units, outputs = case.widths
+    return nn.Sequential(
+        nn.Linear(inputs, units), nn.LayerNorm(units), nn.GELU(), nn.Linear(units, outputs)
+    )
+
+
+def built_in_network(case: Case) -> nn.Module:
+    return lenet() if case.images else MLP(case.widths)
+
+
+def ours(
+    case: Case,
+    guide: Callable[..., nn.Module],
+    engine: Engine,
+    network: Callable[[Case], nn.Module] = built_in_network,
+) -> Steps:
     """What `fit` runs, with its drawing of batches and noise. The peers get one fixed batch."""
     x, y = case.data()
     likelihood = "categorical" if case.classifies else "gaussian"
     replicas = []
     for seed in range(case.replicas):
-        net = lenet() if case.images else MLP(case.widths)
-        model = mcd.BNN(net, 1.0, likelihood, data_size=case.rows).to(case.device)
-        replicas.append(Replica(model, guide(model), x, y, seed))
+        model = mcd.BNN(network(case), 1.0, likelihood, data_size=case.rows).to(case.device)
+        made = guide(model)
+        made = made if isinstance(made, RowGuide) else ExternalGuide(made)
+        replicas.append(Replica(model, made, x, y, seed))
     with pyro.validation_enabled(False):
         schedules = [Schedule(MAX_STEPS, case.batch, LEARNING_RATE)] * case.replicas
         trainer = Trainer(replicas, schedules, engine)

@@ -47,7 +47,9 @@ def require(holds: bool, claim: str) -> None:
 
 
 def cuda_tests(device: str) -> None:
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "--tb=short"]
+    """Only their own files are collected, since others import packages that these do not need."""
+    files = [path for path in Path("tests").rglob("*.py") if b"mark.cuda" in path.read_bytes()]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "--tb=short", *map(str, files)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     print(f"```\n{done.stdout[-4000:]}{done.stderr[-1000:]}```")
     require(done.returncode == 0, "the tests pass")
@@ -130,7 +132,9 @@ def step_times(device: str) -> None:
         if case.replicas == 1:
             rows["dropout, eager"] = partial(contenders.ours, case, mcd.AutoDropout, EAGER)
             rows["Pyro `AutoNormal`"] = partial(contenders.stock_pyro, case)
-        seconds.append(race(title, case, rows, 30 if on_gpu else 2)["dropout, compiled"])
+        seconds.append(
+            race(title, case, rows, 30 if on_gpu else 2, weighs=on_gpu)["dropout, compiled"]
+        )
     print(
         f"\n{many.replicas} replicas take {seconds[2] / seconds[0]:.2f} times one replica's step."
     )

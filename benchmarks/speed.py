@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [--device cuda] [--only small replicas large lenet ...]
 
-It runs on one core. Contenders take turns, and each ratio is the median over the turns.
+All parts but `cores` run on one core. Contenders take turns, and a ratio is the median over them.
 If PYRO_MCD_RELEASE names a checkout of another release, its tuned fit is timed too.
 """
 
@@ -13,16 +13,17 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import contenders
 import numpy as np
-import psutil
 import torch
 from boosters import BOOSTERS
 from contenders import Case, Steps, timed
+from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoNormal
 from scipy.stats import norm
 from sklearn.datasets import make_friedman1
 
@@ -30,6 +31,7 @@ import pyro_mcd as mcd
 from pyro_mcd.inference.engine.trainer import Engine
 
 TURNS = 21
+CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 GUIDES = {"dropout": mcd.AutoDropout, "mean-field": mcd.AutoMeanField}
 _REPEATED_FIT = """
 import timeit, pyro_mcd, sklearn.datasets
@@ -49,6 +51,8 @@ def peak_memory(device: str) -> Iterator[list[float]]:
         yield result
         result.append((torch.cuda.max_memory_allocated() - start) / 1e6)
         return
+    import psutil
+
     process, stop = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 
@@ -65,14 +69,14 @@ def peak_memory(device: str) -> Iterator[list[float]]:
 
 
 def race(
-    title: str, case: Case, makers: dict[str, Callable[[], Steps]], steps: int
+    title: str, case: Case, makers: dict[str, Callable[[], Steps]], steps: int, weighs: bool = True
 ) -> dict[str, float]:
-    """Prints a table, and returns the seconds of each contender's step."""
+    """Prints a table, and returns the seconds of each contender's step. It `weighs` memory too."""
     makers = {"H": partial(contenders.hand_written, case), **makers}
     runs, setup = {}, {}
     for name, make in makers.items():
         try:
-            with peak_memory(case.device) as peak:
+            with peak_memory(case.device) if weighs else nullcontext([np.nan]) as peak:
                 seconds = timed(lambda: runs.setdefault(name, make())(steps))  # noqa: B023
             setup[name] = seconds, peak[0]
         except ImportError as error:
@@ -113,7 +117,7 @@ def small(case: Case) -> None:
         contenders.ours, tall, mcd.AutoDropout, COMPILED
     )
     seconds = race("13-50-1, batch 128", case, rows | peers(case), steps=60)
-    _ratio(seconds, "dropout, compiled", "NumPyro in `lax.scan`")
+    _ratio(seconds, "mean-field, compiled", "NumPyro in `lax.scan`")
     _ratio(seconds, "dropout, eager", "bayesian-torch")
 
 
@@ -128,7 +132,33 @@ def replicas(case: Case) -> None:
         rows = our_rows(many, {"independent noise": COMPILED, "shared noise": SHARED})
         rows["NumPyro, `vmap` in `lax.scan`"] = partial(contenders.numpyro_scan, many)
         seconds = race(f"the same, per replica of {count}", many, rows, steps=60)
-        _ratio(seconds, "dropout, independent noise", "NumPyro, `vmap` in `lax.scan`")
+        _ratio(seconds, "mean-field, independent noise", "NumPyro, `vmap` in `lax.scan`")
+
+
+def own(case: Case) -> None:
+    """Users' networks and guides, by default: a step alone, and a whole fit with its checks."""
+    guides = {"mean-field": mcd.AutoMeanField, "`AutoNormal`": AutoNormal}
+    guides["`AutoLowRankMultivariateNormal`"] = AutoLowRankMultivariateNormal
+    rows = {name: partial(contenders.ours, case, each, Engine()) for name, each in guides.items()}
+    network = "dropout, with LayerNorm and GELU"
+    rows[network] = partial(
+        contenders.ours, case, mcd.AutoDropout, Engine(), contenders.own_network
+    )
+    seconds = race("13-50-1, batch 128, by default", case, rows, steps=100)
+    options = {"lengthscale": 1.0, "likelihood": "gaussian", "noise_scale": 1.0, "ensemble": 1}
+    options |= {"steps": 3000, "batch_size": case.batch, "device": case.device}
+    asked = {name: {"guide": each, "hidden": (50,)} for name, each in guides.items()}
+    asked["mean-field"]["guide"] = "mean-field"
+    asked[network] = {"guide": "dropout", "drop_rate": 0.05, "net": contenders.own_network(case)}
+    fit_to = partial(mcd.fit, *case.data(1000), **options)
+    fits = np.median([[timed(partial(fit_to, **a)) for a in asked.values()] for _ in range(5)], 0)
+    print("\n| 3,000 steps | step, × mean-field | `fit`, s | × mean-field | × 3,000 H |")
+    print("|---|---|---|---|---|")
+    for name, whole in zip(asked, fits, strict=True):
+        print(
+            f"| {name} | {seconds[name] / seconds['mean-field']:.1f} | {whole:.2f} "
+            f"| {whole / fits[0]:.1f} | {whole / 3000 / seconds['H']:.2f} |"
+        )
 
 
 def large(case: Case) -> None:
@@ -146,9 +176,11 @@ def lenet(case: Case) -> None:
     race("LeNet-5, batch 128", case, our_rows(case, {"eager": EAGER}), steps=3)
 
 
-def _posterior(case: Case) -> mcd.Posterior:
+def _posterior(case: Case, **options: bool) -> mcd.Posterior:
     settings = {"drop_rate": 0.05, "lengthscale": 1.0, "likelihood": "gaussian", "steps": 100}
-    return mcd.fit(*case.data(1000), guide="dropout", hidden=(50,), device=case.device, **settings)
+    return mcd.fit(
+        *case.data(1000), guide="dropout", hidden=(50,), device=case.device, **settings, **options
+    )
 
 
 def predict(case: Case) -> None:
@@ -188,6 +220,41 @@ def scale(case: Case) -> None:
         )
 
 
+def counts(case: Case) -> None:
+    """Intervals of large counts, beside the mean and std of the same prediction."""
+    x, rng = case.data(1200)[0].cpu().numpy(), np.random.default_rng(0)
+    means = 1e4 * np.exp(x[:1000, 0] / 2)
+    targets = {"poisson": means, "negative-binomial": means * rng.gamma(20, 1 / 20, 1000)}
+    settings = {"drop_rate": 0.005, "lengthscale": 1.0, "steps": 1000, "ensemble": 1}
+    networks = {"50 units": {"guide": "dropout", "hidden": (50,)}}
+    networks["64-64, with curvature"] = {"hidden": (64, 64), "curvature_scale": 1.0}
+    for (likelihood, rates), (name, network) in product(targets.items(), networks.items()):
+        fitted = mcd.fit(x[:1000], rng.poisson(rates), likelihood=likelihood, **settings, **network)
+        predict = partial(fitted.predict, x[1000:])
+        works = lambda: predict().std, lambda: predict().interval()  # noqa: B023
+        times = np.array([[*map(timed, works)] for _ in range(5)])
+        ratio = np.median(times[:, 1] / times[:, 0])
+        print(f"{likelihood}, {name}: an interval takes {ratio:.1f} times the mean and std")
+
+
+def cores(case: Case) -> None:
+    """A tuned fit on two cores, over the same fit on one."""
+    x, y = make_friedman1(1000, 13, noise=1.0, random_state=0)
+    _posterior(case, compile=True)  # The compiler's wait belongs to neither.
+    seconds = []
+    for count in (2, 1, 2, 1):
+        _use_cores(count)
+        seconds.append(timed(partial(mcd.fit, x, y, device=case.device)))
+    two, one = np.reshape(seconds, (2, 2)).mean(0)
+    print(f"\na tuned fit: {one:.1f} s on one core, {two:.1f} s on two, {two / one:.2f}")
+
+
+def _use_cores(count: int) -> None:
+    torch.set_num_threads(count)
+    if CORES:
+        os.sched_setaffinity(0, CORES[:count])  # JAX has no thread setting.
+
+
 def fit(case: Case) -> None:
     """From `fit` to a held-out density, beside gradient boosting and a release's checkout."""
     x, y = make_friedman1(3000, 13, noise=1.0, random_state=0)
@@ -221,14 +288,15 @@ def fit(case: Case) -> None:
 
 def main() -> None:
     # `fit` is first, so that its first call pays for starting the compiler, as a user's does.
-    parts = {part.__name__: part for part in (fit, small, replicas, large, lenet, predict, scale)}
+    every = fit, small, replicas, own, large, lenet, predict, scale, counts, cores
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args()
     torch.set_num_threads(1)
-    if args.device == "cpu" and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # JAX has no thread setting.
+    if args.device == "cpu":
+        _use_cores(1)
     name = torch.cuda.get_device_name() if args.device == "cuda" else "one CPU core"
     print(f"torch {torch.__version__} on {name}")
     with tempfile.TemporaryDirectory() as cache:

@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 
 import matplotlib
 import numpy as np
@@ -6,14 +7,18 @@ import pandas as pd
 import pyro
 import pytest
 import torch
-from hypothesis import settings
 from matplotlib import pyplot
 
 import pyro_mcd as mcd
 
 matplotlib.use("agg")
-settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
-settings.load_profile("quick")
+with suppress(ImportError):  # scripts/gpu-check runs the CUDA tests without it.
+    from hypothesis import settings
+
+    settings.register_profile(
+        "quick", max_examples=30, deadline=None, derandomize=True, database=None
+    )
+    settings.load_profile("quick")
 torch.set_num_threads(1)
 
 # Everything that `fit` would otherwise spend time choosing.

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import torch
 from joblib import Parallel, delayed, effective_n_jobs
 from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.checks import check_count
-from pyro_mcd._utils.global_state import spawn_seed
+from pyro_mcd._utils.global_state import spawn_seed, threads
 from pyro_mcd._utils.names import name_of
 from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
 from pyro_mcd._utils.progress import progress_bar
@@ -133,12 +134,13 @@ class Experiment:
         jobs.sort(key=lambda job: job[0])
         run = Parallel(n_jobs=n_jobs, return_as="generator")
         inner = progress if effective_n_jobs(n_jobs) == 1 else False
+        share = max(1, torch.get_num_threads() // effective_n_jobs(n_jobs))
         fitters = {
             name: Fitter(fitter.settings, replace(fitter.options, progress=inner))
             for name, fitter in self.fitters.items()
         }
         calls = (
-            delayed(_run_job)(fitters[name], data, part, draws, level, dict(REGISTERED))
+            delayed(_run_job)(fitters[name], data, part, draws, level, dict(REGISTERED), share)
             for _, name, part in jobs
         )
         results: dict[str, list[Outcome]] = {name: [] for name in fitters}
@@ -161,10 +163,11 @@ def _run_job(
     draws: int,
     level: float,
     registered: Mapping[type, Any],
+    thread_count: int,
 ) -> tuple[list[Outcome], list[str]]:
     """Fit and score some splits. A worker has no registered layers, and no one sees its notices."""
     REGISTERED.update(registered)
-    with in_turn(), collected_notices() as messages:
+    with in_turn(), threads(thread_count), collected_notices() as messages:
         problems = [fitter.problem(data.training(split.train), seed) for split, seed in folds]
         outcomes: list[Outcome] = []
         for result, (split, seed) in zip(fitter.fit_each(problems), folds, strict=False):

@@ -6,7 +6,9 @@ import torch
 from pyro.infer.autoguide import AutoNormal
 
 import pyro_mcd as mcd
+from pyro_mcd._utils.global_state import threads
 from pyro_mcd.evaluation.verdict import across_splits
+from pyro_mcd.fitting.fitter import Fitter
 
 
 @pytest.mark.slow
@@ -118,3 +120,13 @@ def test_every_guide_gets_the_same_budget(line, options):
     ).table
     assert table.candidates.nunique() == table.tuning_steps.nunique() == 1
     assert table.candidates.min() >= 8
+
+
+def test_workers_share_out_the_threads(line, fixed, monkeypatch):
+    seen, fit_each = set(), Fitter.fit_each
+    monkeypatch.setattr(
+        Fitter, "fit_each", lambda *args: seen.add(torch.get_num_threads()) or fit_each(*args)
+    )
+    with threads(4), joblib.parallel_config("threading"):
+        mcd.compare(*line(), ["dropout"], splits=2, n_jobs=2, **fixed)
+    assert seen == {2}
