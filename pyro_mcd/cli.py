@@ -152,6 +152,7 @@ def compare(
         splits=splitter,
         away=further,
         groups=groups,
+        missing=missing,
         time_ordered=time_ordered,
         seed=seed,
         n_jobs=jobs,
@@ -218,6 +219,7 @@ def fit(
         *file.for_fitting(target, drop or (), categorical or (), numeric or ()),
         guide=guide,  # type: ignore[arg-type]
         groups=groups,
+        missing=missing,
         time_ordered=time_ordered,
         likelihood=likelihood,
         hidden=widths,

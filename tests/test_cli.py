@@ -98,6 +98,22 @@ def test_fit_and_predict_keep_the_rows_and_match_the_library(monkeypatch, tmp_pa
     assert "not a pyro_mcd model" in run(monkeypatch, "predict", "old.csv", "new.csv", "--out=x")
 
 
+@pytest.mark.filterwarnings("default::pyro_mcd.Notice")
+def test_a_notice_leads_to_the_flag_for_codes_which_the_model_remembers(
+    monkeypatch, tmp_path, capsys, orchard
+):
+    monkeypatch.chdir(tmp_path)
+    orchard().to_csv("clean.csv", index=False)
+    orchard().to_csv("coded.csv", index=False, na_rep="-200")
+    fit = ["--target=crop", "--likelihood=gaussian", *FIT]
+    assert run(monkeypatch, "fit", "coded.csv", "--out=model", *fit) == 0
+    assert "fit with --missing -200." in capsys.readouterr().err
+    for name, flags in {"clean": [], "coded": ["--missing", "-200"]}.items():
+        assert run(monkeypatch, "fit", f"{name}.csv", "--out=model", *fit, *flags) == 0
+        assert run(monkeypatch, "predict", "model", f"{name}.csv", f"--out={name}") == 0
+    assert (tmp_path / "coded").read_text() == (tmp_path / "clean").read_text()
+
+
 def test_compiling_can_be_turned_off(monkeypatch, tmp_path, line):
     monkeypatch.chdir(tmp_path)
     x, y = line()

@@ -23,6 +23,7 @@ def compare(
     groups: Any = None,
     time_ordered: Any = False,
     sample_weight: Any = None,
+    missing: Any = None,
     draws: int = 500,
     level: float = 0.9,
     seed: int = 0,
@@ -61,6 +62,7 @@ def compare(
         time_ordered: as for `fit`. Each fold then tests on a block of rows that is later than all
             its training rows, and `splits=1` holds out the latest fifth.
         sample_weight: as for `fit`. The held-out scores are weighted too.
+        missing: the numbers or words that stand for a missing value, as in `fit`.
         draws: how many posterior draws each prediction takes.
         level: the probability of the intervals whose coverage and width are reported.
         seed: the seed of the splits and of every fit.
@@ -101,6 +103,7 @@ def compare(
             y,
             sample_weight=sample_weight,
             groups=groups,
+            missing=missing,
             time_ordered=time_ordered,
         )
     for message in notices:

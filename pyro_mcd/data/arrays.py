@@ -1,6 +1,6 @@
 """Arrays, tensors and pandas objects to checked NumPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+
+from pyro_mcd._utils.rows import RowError
 
 Array = NDArray[Any]
 
@@ -17,7 +19,7 @@ def as_array(name: str, values: Any) -> Array:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
-    elif np.ma.is_masked(values):
+    elif np.ma.isMaskedArray(values) and np.ma.is_masked(values):
         raise ValueError(f"{name} has masked (missing) values")
     elif hasattr(values, "toarray"):
         raise TypeError(f"{name} is sparse; pass {name}.toarray()")
@@ -33,6 +35,12 @@ def as_array(name: str, values: Any) -> Array:
     if array.size == 0:
         raise ValueError(f"{name} is empty: its shape is {array.shape}")
     return array
+
+
+def is_several(x: Any) -> bool:
+    if isinstance(x, Mapping):
+        return True
+    return isinstance(x, tuple) and bool(x) and all(hasattr(part, "shape") for part in x)
 
 
 def column_names(values: Any) -> tuple[str, ...] | None:
@@ -73,15 +81,14 @@ def as_numbers(
     finite = np.isfinite(numbers) | pd.isna(array) if may_lack else np.isfinite(numbers)
     if not finite.all():
         place = tuple(map(int, np.unravel_index(finite.argmin(), finite.shape)))
-        where = f"row {place[0]}"
+        where = ""
         if array.ndim == 2 and (columns or array.shape[1] > 1):
-            where += f", column {columns[place[1]]!r}" if columns else f", column {place[1]}"
+            where = f", column {columns[place[1]]!r}" if columns else f", column {place[1]}"
         value = array[place].item() if isinstance(array[place], np.generic) else array[place]
         missing = isinstance(value, float) or pd.isna(value)
         fault = "missing or non-finite (NaN or inf)" if missing else "non-numeric"
-        raise ValueError(
-            f"{name} has a {fault} value at {where}: {value!r} ({(~finite).sum()} in all)"
-        )
+        details = f"{where}: {value!r} ({(~finite).sum()} in all)"
+        raise RowError(f"{name} has a {fault} value at", place[0], details)
     return numbers
 
 

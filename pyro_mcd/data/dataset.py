@@ -43,7 +43,8 @@ class Examples(NamedTuple):
 class Dataset:
     """Checked rows in the user's units. `rows` is a DataFrame, or tensors.
 
-    `kept` has the rows' positions among the `given_rows`, if some were set aside.
+    `kept` has the rows' positions among the `given_rows`, if some were set aside, and `index` is
+    the user's own for those, if they had one.
     """
 
     rows: Any
@@ -55,6 +56,7 @@ class Dataset:
     dependence: Dependence = field(default_factory=Dependence)
     weights: Tensor | None = None
     validation: "Dataset | None" = None
+    index: pd.Index | None = None
     # Like the set of classes, these describe the target, so every split has them from the whole.
     whole_is_positive: bool = True
     whole_has_gaps: bool = False
@@ -133,6 +135,11 @@ class Dataset:
         return np.arange(len(self)) if self.kept is None else self.kept
 
     @property
+    def row_labels(self) -> pd.Index:
+        """What the user calls each row."""
+        return pd.Index(self.positions) if self.index is None else self.index[self.positions]
+
+    @property
     def table(self) -> Any:
         """The rows as a DataFrame, if they are a table."""
         plain = self.inputs.is_table and not isinstance(self.rows, pd.DataFrame)
@@ -191,7 +198,7 @@ class Dataset:
         if not isinstance(self.inputs, TableInputs):
             return data
         with collected_notices():
-            inputs = TableInputs.of(data.rows)
+            inputs = replace(TableInputs.of(data.rows), missing=self.inputs.missing)
         if changed := sorted(set(inputs.names) ^ set(self.inputs.names)):
             notify(f"The columns {changed} are used in some training splits and not in others.")
         validation = data.validation and replace(data.validation, inputs=inputs)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from torch.utils.data import DataLoader
 
+from pyro_mcd._utils.rows import RowError
 from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of
 from pyro_mcd.data.pairing import split_off
 
@@ -34,7 +35,7 @@ class Dependence:
         check_same_rows(given, rows, index_of(x), name)
         values = pd.Series(as_array(name, given).ravel()[kept]).infer_objects()
         if values.isna().any():
-            raise ValueError(f"{name} has a missing value at row {kept[values.isna().argmax()]}")
+            raise RowError(f"{name} has a missing value at", kept[values.isna().argmax()], "")
         if groups is not None:
             return cls(groups=pd.factorize(values)[0])
         if values.dtype.kind not in "iufmM":

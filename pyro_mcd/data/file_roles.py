@@ -1,7 +1,7 @@
 """A file's columns as inputs and a target, in the ways that the command line's flags allow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.tables import cells
 from pyro_mcd.data.tables.columns import same_spelling
-from pyro_mcd.data.tables.missing import Codes, typed_without_codes, without_codes
+from pyro_mcd.data.tables.missing import READ_WITH, Codes, typed_without_codes
 from pyro_mcd.data.tables.sanity_checks import check_labels, has_na_as_code, rows_above_summaries
 from pyro_mcd.data.tables.table_files import read_cells
 from pyro_mcd.data.tables.table_inputs import TableInputs, match_columns
@@ -52,7 +52,10 @@ class TableFile:
 
     def whole(self, categorical: Sequence[str], numeric: Sequence[str]) -> pd.DataFrame:
         table, spelling = self._read()
-        return self._typed(table, spelling, (), _named(table, categorical), _named(table, numeric))
+        typed = self._typed(table, spelling, (), _named(table, categorical), _named(table, numeric))
+        if self.missing:
+            typed.attrs[READ_WITH] = list(self.missing)
+        return typed
 
     def _typed(
         self,
@@ -81,12 +84,12 @@ class TableFile:
         """The model's inputs, and the columns that are to be `copied`, as they stand."""
         table, spelling = self._read()
         kept = table.iloc[:, match_columns(table, copied)].reset_index(drop=True)
-        table = without_codes(table, self.missing)
+        codes = *self.missing, *inputs.missing
         if isinstance(inputs, TableInputs):
-            return inputs.read(table, spelling), kept
+            return replace(inputs, missing=codes).read(table, spelling), kept
         # A model that was fitted on an array has no names, and takes the other columns in order.
         table = table.drop(columns=["", *kept.columns], errors="ignore")
-        return cells.typed_table(table, spelling, dict.fromkeys(table, "number")), kept
+        return typed_without_codes(table, codes, spelling, dict.fromkeys(table, "number")), kept
 
     def _read(self) -> tuple[pd.DataFrame, cells.Spelling]:
         separator = "\t" if self.separator in ("tab", r"\t") else self.separator

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.notices import collected_notices
+from pyro_mcd._utils.rows import rows_among
 from pyro_mcd.data.arrays import as_array, check_same_rows, index_of
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.inputs import ArrayInputs
@@ -42,7 +43,8 @@ def dataset_for(
         known, kept = known_targets(y)
     kind: Kind = "class" if array[:1].size == 1 else "binary"
     labels = Targets.of(known, kind) if holds_labels(y) else None
-    numbers = (labels or Targets.of(known, "real")).encode(known).double().to(device)
+    with rows_among(kept):
+        numbers = (labels or Targets.of(known, "real")).encode(known).double().to(device)
     for inputs in ArrayInputs.candidates(x):
         rows = inputs.encode(x)
         check_same_rows(y, count_examples(rows), index_of(x))

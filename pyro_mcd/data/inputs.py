@@ -1,8 +1,9 @@
 """The form of inputs that are arrays of numbers, learned at fitting and enforced afterwards."""
 
+import inspect
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,13 +11,24 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pyro_mcd.data.arrays import Array, as_array, as_numbers, column_names, in_fitted_order
-from pyro_mcd.models.batch import Batch, floats_as, parts, take, to_device
+from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.rows import rows_among
+from pyro_mcd.data.arrays import (
+    Array,
+    as_array,
+    as_numbers,
+    column_names,
+    in_fitted_order,
+    index_of,
+    is_several,
+)
+from pyro_mcd.data.tables.missing import Codes, without_codes
+from pyro_mcd.models.batch import ROW_BY_ROW, Batch, floats_as, take, to_device
 from pyro_mcd.models.layers import copied
 from pyro_mcd.models.running import DropoutOff, run_network
 
 # What a network raises on inputs that it does not take.
-_REFUSALS = RuntimeError, ValueError, TypeError, AssertionError
+_REFUSALS = RuntimeError, ValueError, TypeError, AssertionError, AttributeError, LookupError
 
 
 class Part(NamedTuple):
@@ -30,7 +42,8 @@ class Part(NamedTuple):
 class ArrayInputs:
     """One array, or several in a tuple or, with `keys`, in a dict.
 
-    `names` are the columns' names, if the user gave any.
+    One array may have a key too, if it came alone in a dict. `names` are the columns' names, if the
+    user gave any. The `missing` codes are refused, as NaN is.
     """
 
     parts: tuple[Part, ...]
@@ -39,23 +52,49 @@ class ArrayInputs:
     several: bool = False
     # Whether the user gave one axis, of which `encode` makes a column.
     flat: bool = field(default=False, compare=False)
+    missing: Codes = ()
 
     @classmethod
     def of(cls, x: Any, net: nn.Module | None = None) -> Self:
         """Integers become floats unless `net` runs on them as they are, as an embedding does."""
+        refuse_graphs(x)
         if not is_several(x):
-            array = as_array("x", x)
-            forms = cls.candidates(x)
-            return forms[-1] if net is None else _first_that_runs(forms, array[:2], net)
+            array, forms = as_array("x", x), cls.candidates(x)
+            if net is None or len(forms) == 1:
+                return forms[-1]
+            return _first_that_runs(forms, array[:2], copied(net))[0]
         if net is None:
             raise ValueError(
                 f"x is a {type(x).__name__} of arrays, which only a network of your own can take: "
                 "pass net=, or make x one array or DataFrame"
             )
-        keys = tuple(x) if isinstance(x, Mapping) else None
-        first_rows = [as_array(label, part)[:2] for label, part in _labelled(x, keys).items()]
-        sample = tuple(first_rows) if keys is None else dict(zip(keys, first_rows, strict=True))
-        return _first_that_runs(cls.candidates(x), sample, net)
+        if isinstance(x, Mapping):
+            return cls._of_mapping(x, copied(net))
+        return _first_that_runs(cls.candidates(x), tuple(_first_rows(x).values()), copied(net))[0]
+
+    @classmethod
+    def _of_mapping(cls, x: Mapping[str, Any], spare: nn.Module) -> Self:
+        """The first of these that runs: all its entries, those that `forward` names, or one."""
+        sample = dict(zip(x, _first_rows(x).values(), strict=True))
+        whole, error = _first_that_runs(cls.candidates(x), sample, spare)
+        arguments = list(inspect.signature(spare.forward).parameters)
+        if error is None or sample.keys() <= set(arguments):
+            return whole
+        if named := {key: part for key, part in sample.items() if key in arguments}:
+            found, errors = [_first_that_runs(cls.candidates(named), named, spare)[0]], {}
+        else:
+            tried = {k: _first_that_runs(cls.candidates(v), v, spare) for k, v in sample.items()}
+            found = [replace(f, keys=(key,)) for key, (f, fault) in tried.items() if not fault]
+            errors = {key: fault for key, (_, fault) in tried.items() if fault}
+        if len(found) != 1:
+            faults = "".join(f" On {key!r} alone it fails with: {e}." for key, e in errors.items())
+            raise ValueError(
+                f"x has the keys {list(x)}, but the network's forward takes {arguments}. Name the "
+                f"keys after those arguments. On the whole dict it fails with: {error}.{faults}"
+            )
+        if unused := [key for key in x if key not in (found[0].keys or ())]:
+            notify(f"The network gets {list(found[0].keys or ())} of x, and not {unused}.")
+        return found[0]
 
     @classmethod
     def candidates(cls, x: Any) -> list[Self]:
@@ -86,18 +125,19 @@ class ArrayInputs:
         if len(labelled) != len(self.parts):
             raise ValueError(f"x has {len(labelled)} parts, but the model takes {len(self.parts)}")
         tensors = [
-            _encode(label, as_array(label, values), part, None)
+            _encode(label, as_array(label, without_codes(values, self.missing)), part, None)
             for (label, values), part in zip(labelled.items(), self.parts, strict=True)
         ]
-        if len(set(lengths := [len(tensor) for tensor in tensors])) > 1:
-            raise ValueError(f"the parts of x differ in their number of rows: {lengths}")
+        _check_lengths(dict(zip(labelled, tensors, strict=True)))
         return tuple(tensors) if self.keys is None else dict(zip(self.keys, tensors, strict=True))
 
     def _encode_one(self, x: Any) -> Tensor:
         (part,) = self.parts
+        if self.keys and isinstance(x, Mapping):
+            (x,) = _labelled(x, self.keys).values()
         if isinstance(x, pd.Series) and x.name is not None and part.shape == (1,):
             x = x.to_frame()
-        x = in_fitted_order("x", x, self.names)
+        x = without_codes(in_fitted_order("x", x, self.names), self.missing)
         numeric = isinstance(x, pd.DataFrame) and all(dtype.kind in "biuf" for dtype in x.dtypes)
         array = as_array("x", x.to_numpy(dtype=np.float64, na_value=np.nan) if numeric else x)
         shape = array.shape[1:] or (1,)
@@ -107,7 +147,9 @@ class ArrayInputs:
                 f"x has {_describe(shape)}, but the model was fitted on {_describe(part.shape)}"
                 + hint
             )
-        return _encode("x", array.reshape(-1, *shape) if self.is_table else array, part, self.names)
+        with rows_among(index_of(x)):
+            rows = array.reshape(-1, *shape) if self.is_table else array
+            return _encode("x", rows, part, self.names)
 
     def read(self, x: Any) -> pd.DataFrame:
         """The columns of inputs that are a table."""
@@ -124,12 +166,6 @@ class ArrayInputs:
         if self.keys is not None:
             return self.encode(dict(zip(self.keys, arrays, strict=True)))
         return self.encode(tuple(arrays) if self.several else arrays[0])
-
-
-def is_several(x: Any) -> bool:
-    if isinstance(x, Mapping):
-        return True
-    return isinstance(x, tuple) and bool(x) and all(hasattr(part, "shape") for part in x)
 
 
 def _labelled(x: Any, keys: tuple[str, ...] | None) -> dict[str, Any]:
@@ -151,33 +187,60 @@ def _candidate_types(array: Array) -> list[Part]:
 def output_shape(net: nn.Module, x: Batch) -> tuple[int, ...]:
     """For two rows; (0, 0) if the network refuses them, which fitting goes on to explain."""
     try:
-        return tuple(_try_out(copied(net), take(x, slice(2))).shape)
+        return tuple(try_out(copied(net), take(x, slice(2))).shape)
     except _REFUSALS:
         return 0, 0
 
 
-def _try_out(spare: nn.Module, x: Batch) -> Tensor:
+def try_out(spare: nn.Module, x: Batch) -> Tensor:
+    """The outputs of a copy of the user's network, with no effect on anything else."""
     like = next((p for p in spare.parameters() if p.is_floating_point()), torch.empty(0))
     with torch.no_grad(), torch.random.fork_rng(devices=[]), DropoutOff():
         return run_network(spare.eval(), to_device(floats_as(x, like.dtype), like.device))
 
 
-def _first_that_runs(forms: list[Any], sample: Any, net: nn.Module) -> Any:
-    if len(forms) == 1:
-        return forms[0]
-    spare = copied(net)
+def _first_that_runs(
+    forms: list[Any], sample: Any, spare: nn.Module
+) -> tuple[Any, Exception | None]:
+    """If none does, the likeliest, with the network's complaint about it."""
+    errors = []
     for form in forms:
-        x = form.encode(sample)
         try:
-            _try_out(spare, x)
+            try_out(spare, form.encode(sample))
         except _REFUSALS as error:
             if isinstance(error.__cause__, IndexError):
-                raise  # The network does take tokens, but not these.
+                return form, error  # The network does take tokens, but not these.
+            errors.append(error)
         else:
-            return form
-    # Fitting then reports the network's own complaint, about the likelier form.
-    looks_up = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in net.modules())
-    return forms[0 if looks_up or len(parts(x)) > 1 else -1]
+            return form, None
+    looks_up = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in spare.modules())
+    likeliest = 0 if looks_up or len(forms[0].parts) > 1 else -1
+    return forms[likeliest], errors[likeliest]
+
+
+def _first_rows(x: Any) -> dict[str, Array]:
+    keys = tuple(x) if isinstance(x, Mapping) else None
+    arrays = {label: as_array(label, part) for label, part in _labelled(x, keys).items()}
+    _check_lengths(arrays)
+    return {label: array[:2] for label, array in arrays.items()}
+
+
+def _check_lengths(parts: Mapping[str, Any]) -> None:
+    if len(set((lengths := {label: len(part) for label, part in parts.items()}).values())) > 1:
+        listed = ", ".join(f"{label} has {length}" for label, length in lengths.items())
+        raise ValueError(f"the parts of x differ in their number of rows: {listed}. {ROW_BY_ROW}")
+
+
+def refuse_graphs(x: Any) -> None:
+    """Those of PyTorch Geometric and DGL, alone or among other inputs."""
+    some = x[:8] if isinstance(x, list | tuple) else x.values() if isinstance(x, dict) else [x]
+    some = [each for each in some if not hasattr(each, "shape")]
+    if graphs := [
+        each for each in some if hasattr(each, "num_nodes") or hasattr(each, "edge_index")
+    ]:
+        raise ValueError(
+            f"x holds graphs as a {type(graphs[0]).__name__}, not as arrays. {ROW_BY_ROW}"
+        )
 
 
 def _encode(label: str, array: Array, part: Part, names: tuple[str, ...] | None) -> Tensor:

@@ -13,6 +13,8 @@ GAP, GAP_PER_SHARE = 5.0, 250.0
 MOST_SHARE = 0.2
 # So many more of the others must be off the median, or a column of zeros would set the scale.
 FEWEST_OTHERS = 10
+# A code for a missing value comes this often, and this many deviations beyond all other values.
+FEWEST_REPEATS, CODE_GAP = 3, 2.0
 
 
 class Outliers(NamedTuple):
@@ -28,6 +30,19 @@ def find_outliers(table: Tensor) -> list[Outliers]:
     """Of a table of shape (rows, columns)."""
     columns = (np.ascontiguousarray(column) for column in table.detach().cpu().numpy().T)
     return [found for place, values in enumerate(columns) if (found := _of_column(place, values))]
+
+
+def repeated_far_values(values: Array) -> list[float]:
+    """The lowest or the highest of a column without gaps, if it looks like a code."""
+    found = []
+    for end in (values.min(), values.max()) if len(values) else ():
+        others = values[values != end].astype(float)
+        if len(values) - len(others) < FEWEST_REPEATS or len(others) < FEWEST_OTHERS:
+            continue
+        is_far = np.abs(others - end).min() > CODE_GAP * others.std()
+        if is_far and len(np.unique(others)) >= FEWEST_OTHERS:
+            found.append(float(str(end)))  # With the digits that it has in its own precision.
+    return found
 
 
 def ordinary_span(values: Array) -> tuple[float, float]:

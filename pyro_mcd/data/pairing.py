@@ -1,12 +1,15 @@
 """A table and its target, however the two were given."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of
+from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of, is_several
+from pyro_mcd.data.tables.missing import Codes, without_codes
 from pyro_mcd.data.tables.table_inputs import match_columns
 
 
@@ -35,6 +38,17 @@ def without_target(x: Any, y: Any) -> Any:
     return x.drop(columns=same)
 
 
+def rows_of(values: Any, rows: Array) -> Any:
+    """Of anything that may be given as x or y, in its own type if that says more than an array."""
+    if isinstance(values, pd.DataFrame | pd.Series):
+        return values.iloc[rows]
+    if isinstance(values, Mapping):
+        return {key: rows_of(part, rows) for key, part in values.items()}
+    if is_several(values):
+        return tuple(rows_of(part, rows) for part in values)
+    return (values if isinstance(values, ExtensionArray) else as_array("x", values))[rows]
+
+
 def known_targets(y: Any) -> tuple[Any, Array | None]:
     """The rows that have some of their target and, unless that is all of them, their positions."""
     values = as_array("y", y)
@@ -44,7 +58,7 @@ def known_targets(y: Any) -> tuple[Any, Array | None]:
         raise ValueError("y is missing in every row")
     notify(f"{missing.sum()} of {len(values)} rows have no target, and are set aside.")
     kept = np.flatnonzero(~missing)
-    return y.iloc[kept] if hasattr(y, "iloc") else values[kept], kept
+    return rows_of(y, kept), kept
 
 
 def with_targets(table: pd.DataFrame, y: Any) -> tuple[pd.DataFrame, Any, Array | None]:
@@ -53,7 +67,8 @@ def with_targets(table: pd.DataFrame, y: Any) -> tuple[pd.DataFrame, Any, Array 
     return table if kept is None else table.iloc[kept], y, kept
 
 
-def labelled(x: Any, y: Any) -> tuple[Any, Any]:
+def labelled(x: Any, y: Any, missing: Codes = ()) -> tuple[Any, Any]:
     """Rows to score a fitted model on, taken as `fit` takes them."""
     x, y = split_off(x, y)
+    y = without_codes(y, missing)
     return with_targets(x, y)[:2] if isinstance(x, pd.DataFrame) and y is not None else (x, y)

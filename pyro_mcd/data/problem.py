@@ -1,6 +1,7 @@
 """A view of the training rows, on the scale that the model sees."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -10,15 +11,28 @@ from torch import Tensor, nn
 
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.data.dataset import Dataset, Examples
+from pyro_mcd.data.inputs import try_out
 from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.data.units import target_scaling
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
-from pyro_mcd.models.batch import Batch, Epochs, floats_as, shuffled_rows, take, to_device
+from pyro_mcd.models.batch import (
+    ROW_BY_ROW,
+    Batch,
+    Epochs,
+    count_examples,
+    floats_as,
+    parts,
+    shuffled_rows,
+    take,
+    to_device,
+)
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.models.layers import copied
-from pyro_mcd.models.profile import Profile
+from pyro_mcd.models.profile import Profile, check_modes
 from pyro_mcd.models.roles import check_usable
+
+MOST_TRIED_NUMBERS = 2 * 10**7
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +51,8 @@ class Problem:
     hand_written: HandWritten | None = None
     # Whether the targets' units follow a likelihood that is yet to be chosen.
     follows_likelihood: bool = False
+    # Whether the targets are left as they are because the network answers in their units.
+    in_own_units: bool = False
 
     @classmethod
     def for_network(
@@ -45,6 +61,8 @@ class Problem:
         net: nn.Module | None,
         units: tuple[Scaling | None, Scaling],
         device: torch.device,
+        *,
+        trains: bool = False,
     ) -> Self:
         """The built-in network trains in float32, whatever torch's default is."""
         types = [] if net is None else [p.dtype for p in net.parameters() if p.is_floating_point()]
@@ -56,7 +74,25 @@ class Problem:
             return problem
         check_usable(net)
         sample = problem.network_x(take(data.x, slice(2)))
-        return replace(problem, profile=Profile.of(copied(net).to(device), sample))
+        spare = copied(net).to(device)
+        if trains:
+            check_modes(spare, sample)
+        try:
+            return replace(problem, profile=Profile.of(spare, sample))
+        except ValueError as error:
+            if not problem._runs_only_whole(spare):
+                raise
+            raise ValueError(
+                f"the network runs on {count_examples(data.x)} rows together, but not on 2, "
+                f"so it ties its rows to each other or fixes their number. {ROW_BY_ROW}"
+            ) from error
+
+    def _runs_only_whole(self, spare: nn.Module) -> bool:
+        """It is tried only on what is sure to fit in memory: a loader's batch, or small tables."""
+        small = all(t.dim() <= 2 and t.numel() <= MOST_TRIED_NUMBERS for t in parts(self.data.x))
+        with suppress(Exception):
+            return bool(small or self.data.epochs) and try_out(spare, self.x) is not None
+        return False
 
     @classmethod
     def for_model(cls, data: Dataset, model: HandWritten) -> Self:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.rows import rows_among
 from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of
 from pyro_mcd.data.dataset import Dataset, Inputs, StreamedDataset
 from pyro_mcd.data.dense import TargetOptions, find_dense_targets
@@ -18,10 +19,11 @@ from pyro_mcd.data.inputs import ArrayInputs, output_shape
 from pyro_mcd.data.pairing import known_targets, split_off, with_targets, without_target
 from pyro_mcd.data.scaling import Moments
 from pyro_mcd.data.stream import DEFAULT_KEY, Stream
+from pyro_mcd.data.tables.missing import without_codes
 from pyro_mcd.data.tables.sanity_checks import check_totals, rows_above_summaries
 from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.models.batch import Batch, count_examples, take
+from pyro_mcd.models.batch import ROW_BY_ROW, Batch, count_examples, take
 
 # From one process's value to those of all the processes.
 Gather = Callable[[Any], list[Any]]
@@ -47,17 +49,30 @@ def read_rows(
     if y is None:
         raise ValueError("y is missing; it may be left out only if x is a DataLoader")
     x, y = split_off(x, y)
-    x = x if encoders else without_target(x, y)
+    if targets is None:
+        x = without_target(x, y)
+    else:
+        y = without_codes(y, targets.missing)
     if isinstance(inputs, TableInputs) or (inputs is None and _is_table(x, net)):
         return _of_table(x, y, options, net, inputs, targets)
     inputs = inputs or ArrayInputs.of(x, net)
     rows = inputs.encode(x)
-    check_same_rows(y, given := count_examples(rows), index_of(x))
+    given = _paired_rows(rows, y, index_of(x))
     targets = targets or find_dense_targets(y, options, net, rows)
     y, kept = known_targets(y)
-    targets = targets or _columns(y, options, net, rows)
     rows = rows if kept is None else take(rows, kept)
-    return Dataset(rows, targets.encode(y), inputs, targets, kept, given)
+    with rows_among(kept):
+        targets = targets or _columns(y, options, net, rows)
+        return Dataset(rows, targets.encode(y), inputs, targets, kept, given)
+
+
+def _paired_rows(rows: Batch, y: Any, index: pd.Index | None) -> int:
+    """How many there are, if y has as many."""
+    count = count_examples(rows)
+    if not isinstance(rows, Tensor) and count != (targets := len(as_array("y", y))):
+        raise ValueError(f"x and y differ in length: {count} rows and {targets}. {ROW_BY_ROW}")
+    check_same_rows(y, count, index)
+    return count
 
 
 def _of_table(
@@ -74,13 +89,14 @@ def _of_table(
         x, y = x.iloc[:rows], y.iloc[:rows] if hasattr(y, "iloc") else y[:rows]
     table, y, kept = with_targets(fitted.read(x) if fitted else checked_table(x), y)
     inputs = fitted or TableInputs.of(table)
-    targets = targets or find_dense_targets(y, options, net, inputs.example())
-    targets = targets or _columns(y, options, net, inputs.example())
+    with rows_among(kept):
+        targets = targets or find_dense_targets(y, options, net, inputs.example())
+        targets = targets or _columns(y, options, net, inputs.example())
+        encoded = targets.encode(y)
     for column in inputs.columns if fitted else ():
         column.check_range(table[column.name])
     for name in inputs.names:
         check_totals(table[name])
-    encoded = targets.encode(y)
     if targets.classes is None and encoded.dim() == 2:
         columns = pd.DataFrame(encoded.numpy(), table.index, targets.names)
         for _, values in columns.rename(columns={0: "y"}).items():
@@ -107,11 +123,10 @@ def _of_stream(
         for x, y in stream.every_row():
             inputs = inputs or ArrayInputs.of(x, net)
             rows = inputs.encode(x)
-            check_same_rows(y, count_examples(rows), None)
+            count += _paired_rows(rows, y, None)
             if first is None:
                 first = rows
                 targets = targets or find_dense_targets(y, options, net, rows, streamed=True)
-            count += count_examples(rows)
             dense = targets if targets is not None and targets.layout is not None else None
             if dense is None or not labels:
                 labels.append(as_array("y", y).copy())

@@ -15,7 +15,7 @@ from torch.utils.data import (
 )
 
 from pyro_mcd._utils.global_state import seeded
-from pyro_mcd.data.inputs import ArrayInputs
+from pyro_mcd.data.inputs import ArrayInputs, refuse_graphs
 from pyro_mcd.models.batch import Batch
 
 DEFAULT_KEY = "labels"
@@ -90,6 +90,7 @@ class Stream:
             yield inputs.encode(batch)
 
     def _split(self, batch: Any) -> tuple[Any, Any]:
+        refuse_graphs(batch)
         if isinstance(batch, Mapping):
             if self.key not in batch:
                 raise ValueError(

@@ -10,8 +10,17 @@ from torch import Tensor
 
 from pyro_mcd._utils.limits import MAX_CLASSES, check_limit
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.data.arrays import Array, as_array, as_numbers, column_names, in_fitted_order
+from pyro_mcd._utils.rows import RowError, rows_among
+from pyro_mcd.data.arrays import (
+    Array,
+    as_array,
+    as_numbers,
+    column_names,
+    in_fitted_order,
+    index_of,
+)
 from pyro_mcd.data.tables.cells import spelled_numbers, spells_numbers
+from pyro_mcd.data.tables.missing import Codes, without_codes
 from pyro_mcd.likelihoods.base import Kind
 from pyro_mcd.models.layout import IGNORED, Layout, is_observed
 
@@ -34,6 +43,7 @@ class Targets:
     ignore_index: int = IGNORED
     layout: Layout | None = None
     as_given: bool = False
+    missing: Codes = ()
 
     @classmethod
     def of(cls, y: Any, kind: Kind | None = None, ignore_index: int = IGNORED) -> Self:
@@ -97,8 +107,13 @@ class Targets:
 
         What is missing or ignored is `IGNORED` among indices, and else NaN.
         """
+        y = without_codes(y, self.missing)
         if self.layout is not None:
             return self._encode_dense(as_array("y", y), self.layout)
+        with rows_among(index_of(y)):
+            return self._encode_columns(y)
+
+    def _encode_columns(self, y: Any) -> Tensor:
         array = as_array("y", in_fitted_order("y", y, self.names))
         expected = 1 if self.kind == "class" else self.columns
         if array.ndim > 2 or array[:1].size != expected:
@@ -108,7 +123,9 @@ class Targets:
             codes = torch.from_numpy(self._codes(table))
             return codes[:, 0] if self.kind == "class" else codes.double().where(codes >= 0, np.nan)
         if expected == 1 and pd.api.types.infer_dtype(table.ravel()) == "string":
-            table = spelled_numbers(pd.Series(table.ravel(), name="y")).reshape(table.shape)
+            table = spelled_numbers(pd.Series(table.ravel(), index_of(y), name="y")).reshape(
+                table.shape
+            )
         numbers = as_numbers("y", table, self.names, may_lack=True).astype(np.float64, order="C")
         if self.kind == "class":
             if (wrong := numbers % 1 > 0).any():
@@ -120,9 +137,9 @@ class Targets:
             numbers[numbers == self.ignore_index] = np.nan
         wrong = (numbers < 0) | (numbers % 1 > 0)
         if self.kind == "count" and not self.as_given and wrong.any():
-            raise ValueError(
-                f"a likelihood for counts needs whole, non-negative counts, but y has "
-                f"{numbers[wrong][0]:g} at row {wrong.any(1).argmax()}"
+            needs = "a likelihood for counts needs whole, non-negative counts"
+            raise RowError(
+                f"{needs}, but y has {numbers[wrong][0]:g} at", wrong.any(1).argmax(), ""
             )
         return torch.from_numpy(numbers)
 

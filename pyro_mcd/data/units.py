@@ -1,12 +1,10 @@
 """The units in which a network gets its inputs and targets."""
 
-import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.data.outliers import Outliers
 from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.likelihoods.base import Likelihood
@@ -15,7 +13,6 @@ from pyro_mcd.likelihoods.base import Likelihood
 LARGE_SCALE, SMALL_SCALE = 10.0, 0.02
 # See `Scaling.robust_to`. An outlying target is compressed only so that its square stays finite.
 INPUT_KNEE, TARGET_KNEE = 2.0, 1e6
-NAMED_COLUMNS = 3
 
 
 def input_scaling(
@@ -50,43 +47,3 @@ def target_scaling(data: Dataset, likelihood: Likelihood, robust: bool = True) -
     return Scaling.of("y", data.target_moments).robust_to(
         outliers, data.y, data.weights, TARGET_KNEE
     )
-
-
-def report_outliers(data: Dataset) -> None:
-    advice = "The rows are kept. If that is a slip, or a code for a missing value, correct it."
-    if data.input_outliers:
-        assert isinstance(data.x, Tensor)
-        names = getattr(data.inputs, "names", None)
-        if isinstance(data.inputs, TableInputs):
-            names = tuple(column.name for column in data.inputs.columns for _ in column.bounded)
-        notify(f"{_described('x', data.input_outliers, names, data.x, data)} {advice}")
-    if data.target_outliers:
-        cells = _described("y", data.target_outliers, data.targets.names, data.y, data)
-        notify(f"{cells} {advice} Only Student-t noise leaves a fit unmoved by such targets.")
-
-
-def _described(
-    side: str, found: list[Outliers], names: tuple[str, ...] | None, table: Tensor, data: Dataset
-) -> str:
-    sentences = []
-    for column, rows, low, high in found[:NAMED_COLUMNS]:
-        name, row = names[column] if names else column, rows[0]
-        value, others = f"{table[row, column]:g}", f"the others, from {low:.4g} to {high:.4g}"
-        label = data.rows.index[row] if isinstance(data.rows, pd.DataFrame) else data.positions[row]
-        if (
-            side == "x"
-            and isinstance(data.rows, pd.DataFrame)
-            and data.rows[name].dtype.kind in "mM"
-        ):
-            value, others = str(data.rows[name].iloc[row]), "the others"
-        unit = (
-            "line"
-            if isinstance(data.rows, pd.DataFrame) and data.rows.index.name == "line"
-            else "row"
-        )
-        where = f" in column {name!r}" if names or table.shape[1] > 1 else ""
-        more = f", and {len(rows) - 1} more such" if len(rows) > 1 else ""
-        sentences.append(f"{side} has {value} at {unit} {label}{where}{more}, far from {others}.")
-    if (unnamed := len(found) - NAMED_COLUMNS) > 0:
-        sentences.append(f"So it is in {unnamed} more column(s).")
-    return " ".join(sentences)

@@ -10,7 +10,7 @@ from pyro_mcd.data.dataset import Dataset, StreamedDataset
 from pyro_mcd.data.training_rows import training_rows
 from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.inference.engine.shard import Shard
-from pyro_mcd.io.checkpoint_file import Checkpoint, began_in_format_1, identity_of
+from pyro_mcd.io.checkpoint_file import Checkpoint, how_it_began, identity_of
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.settings.keywords import signature_of
 from pyro_mcd.settings.options import Options
@@ -26,9 +26,10 @@ class _Arguments(Options, Settings):
     time_ordered: Any = False
     sample_weight: Any = None
     validation: Any = None
+    missing: Any = None
 
 
-_ABOUT_ROWS = "groups", "time_ordered", "sample_weight", "validation"
+_ABOUT_ROWS = "groups", "time_ordered", "sample_weight", "validation", "missing"
 
 
 @signature_of(_Arguments)
@@ -72,6 +73,8 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
             weight of 2 counts the row twice, and 0 leaves it out.
         validation: a pair (x, y) or a `DataLoader`, on which tuning scores its candidates in place
             of its own folds. `Posterior.history` and `callback` get the fit's score on it.
+        missing: the numbers or words that stand for a missing value in `x` and `y`, such as
+            `[-200]`. The posterior and its file remember them for new rows.
         {keywords}
 
     Returns:
@@ -123,11 +126,13 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         True
     """
     path = keywords.get("checkpoint")
-    is_first_release = path is not None and began_in_format_1(path)
+    is_first_release, in_own_units = how_it_began(path)
     if is_first_release and keywords.get("guide") is None:
         keywords["guide"] = "dropout"  # It was begun when that was the default, and ends so.
-    fitter, shard = replace(Fitter.of(keywords), is_first_release=is_first_release), None
-    settings, options = fitter.settings, fitter.options
+    fitter = replace(
+        Fitter.of(keywords), is_first_release=is_first_release, in_own_units=in_own_units
+    )
+    settings, options, shard = fitter.settings, fitter.options, None
     if options.distributed:
         shard = Shard.join(fitter.device)
     about_rows = {name: keywords[name] for name in _ABOUT_ROWS if name in keywords}
@@ -141,7 +146,13 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         if shard.rank:
             fitter = replace(fitter, options=replace(options, progress=False))
     problem = fitter.problem(data, int(options.seed))
-    (result,) = fitter.fit_each([problem], shard, _checkpoint(settings, options, data, shard))
+    if (
+        shard is not None
+        and (first := shard.gather(problem.in_own_units)[0]) != problem.in_own_units
+    ):
+        problem = replace(fitter, in_own_units=first).problem(data, int(options.seed))
+    checkpoint = _checkpoint(settings, options, data, shard, problem.in_own_units)
+    (result,) = fitter.fit_each([problem], shard, checkpoint)
     if isinstance(result, DivergenceError):
         raise result
     if result.interrupted:
@@ -150,7 +161,7 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
 
 
 def _checkpoint(
-    settings: Settings, options: Options, data: Dataset, shard: Shard | None
+    settings: Settings, options: Options, data: Dataset, shard: Shard | None, in_own_units: bool
 ) -> Checkpoint | None:
     """Also makes sure that several processes have been asked for the same fit."""
     if options.checkpoint is None and shard is None:
@@ -164,4 +175,10 @@ def _checkpoint(
     if options.checkpoint is None:
         return None
     writes = shard is None or shard.rank == 0
-    return Checkpoint(options.checkpoint, identity, options.checkpoint_seconds, writes=writes)
+    return Checkpoint(
+        options.checkpoint,
+        identity,
+        options.checkpoint_seconds,
+        writes=writes,
+        in_own_units=in_own_units,
+    )

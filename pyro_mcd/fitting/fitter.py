@@ -7,15 +7,18 @@ from typing import Any, Self
 import torch
 
 from pyro_mcd._utils.devices import model_device, resolve_device
-from pyro_mcd._utils.notices import DivergenceError
+from pyro_mcd._utils.notices import DivergenceError, notify
+from pyro_mcd._utils.rows import rows_among
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.dense import dense_targets
 from pyro_mcd.data.for_model import dataset_for, problem_for
 from pyro_mcd.data.inputs import output_shape
+from pyro_mcd.data.own_units import answers_in_own_units
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.reading import Gather, read_rows
+from pyro_mcd.data.reports import report_far_cells
 from pyro_mcd.data.scaling import Scaling
-from pyro_mcd.data.units import input_scaling, report_outliers, target_scaling
+from pyro_mcd.data.units import input_scaling, target_scaling
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.io.checkpoint_file import Checkpoint
@@ -37,6 +40,8 @@ class Fitter:
     options: Options
     # Whether it resumes a checkpoint from the first release, which scaled inputs by its own rule.
     is_first_release: bool = False
+    # What a checkpoint or another process has found of the network, whose weights may differ here.
+    in_own_units: bool | None = None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -65,14 +70,15 @@ class Fitter:
     def problem(self, data: Dataset, seed: int) -> Problem:
         """It refuses at once what could not be fitted."""
         settings, data = self.settings, data.repeated()
-        if settings.model is None:
-            problem = self._for_network(data)
-        elif self.options.standardise:
+        if settings.model is not None and self.options.standardise:
             raise ValueError("a model gets its rows as they are, so standardise them yourself")
-        else:
-            problem = problem_for(settings.model, data, self.device)
+        with rows_among(data.row_labels):
+            if settings.model is None:
+                problem = self._for_network(data)
+            else:
+                problem = problem_for(settings.model, data, self.device)
         self.method.check(settings, problem, self.options)
-        report_outliers(data)
+        report_far_cells(data)
         return replace(problem, seed=seed)
 
     def _for_network(self, data: Dataset) -> Problem:
@@ -94,9 +100,22 @@ class Fitter:
         robust, scales = not self.is_first_release, standardise is not False
         x_scaling = input_scaling(data, settings.net, standardise, robust)
         y_scaling = target_scaling(data, likelihood, robust) if scales else Scaling.unchanged()
-        problem = Problem.for_network(data, settings.net, (x_scaling, y_scaling), self.device)
+        units = x_scaling, y_scaling
+        problem = Problem.for_network(data, settings.net, units, self.device, trains=True)
+        is_open = standardise is None and problem.kind == "real" and likelihood.standardises_targets
+        if is_open and self._keeps_units(problem):
+            notify(
+                "Your network's outputs are already in the units of y, so y is not standardised. "
+                "Pass standardise=False to say so, or True to scale both x and y."
+            )
+            return replace(problem, y_scaling=Scaling.unchanged(), in_own_units=True)
         follows = robust and scales and settings.likelihood is None and problem.kind == "real"
         return replace(problem, follows_likelihood=follows)
+
+    def _keeps_units(self, problem: Problem) -> bool:
+        if self.in_own_units is not None:
+            return self.in_own_units
+        return self.settings.net is not None and answers_in_own_units(self.settings.net, problem)
 
     @torch.inference_mode(False)
     def fit_each(

@@ -53,8 +53,12 @@ def identity_of(settings: Settings, options: Options, data: Dataset) -> Identity
     )
 
 
-def began_in_format_1(path: PathLike) -> bool:
-    return Path(path).is_file() and read_file(path, "checkpoint")[0].get("began_in", 1) == 1
+def how_it_began(path: PathLike | None) -> tuple[bool, bool | None]:
+    """Whether in the first format and, if it has begun, whether with y in the network's units."""
+    if path is None or not Path(path).is_file():
+        return False, None
+    content = read_file(path, "checkpoint")[0]
+    return content.get("began_in", 1) == 1, content.get("in_own_units", False)
 
 
 class Checkpoint:
@@ -63,12 +67,20 @@ class Checkpoint:
     A file with another `identity` is never touched. docs/development.md describes the format.
     """
 
-    def __init__(self, path: PathLike, identity: Identity, seconds: float, *, writes: bool) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        identity: Identity,
+        seconds: float,
+        *,
+        writes: bool,
+        in_own_units: bool,
+    ) -> None:
         self._path, self._identity = check_writable(path), identity
         self._seconds, self._writes, self._written = seconds, writes, time.monotonic()
         self._choice: Plain = {}
         self.checks = Checks()
-        self._began_in = FORMAT_VERSION
+        self._began_in, self._in_own_units = FORMAT_VERSION, in_own_units
         self._tensors: dict[str, Tensor] = {}
         if self._path.exists():
             content, self._tensors = read_file(path, "checkpoint")
@@ -154,6 +166,7 @@ class Checkpoint:
                 "notes": self._choice,
                 "checks": schemas.of_checks(self.checks),
                 "began_in": self._began_in,
+                "in_own_units": self._in_own_units,
             }
             write_file(self._path, "checkpoint", content, self._tensors)
         self._written = time.monotonic()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pyro_mcd._utils.writing import PathLike, replacing
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def digest(text: str, tensors: Iterable[Tensor]) -> str:

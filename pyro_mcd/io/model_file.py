@@ -42,6 +42,7 @@ def write_model(fit: Fit, path: PathLike) -> None:
         "tuning": schemas.of_tuning(fit.tuning),
         "inputs": schemas.of_inputs(fit.inputs),
         **schemas.of_targets(fit.targets),
+        "missing": fit.inputs.missing,
         "given": sorted(fit.given),
         "members": members,
         "curvatures": curvatures,
@@ -81,10 +82,11 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
     for index, values in enumerate(content["curvatures"]):
         curvature = schemas.to_curvature(values, within(tensors, f"curvature/{index}/"), device)
         members[index] = replace(members[index], curvature=curvature)
+    missing = tuple(content.get("missing", ()))
     common = Fit(
         settings=settings,
-        inputs=inputs,
-        targets=schemas.to_targets(content),
+        inputs=replace(inputs, missing=missing),
+        targets=replace(schemas.to_targets(content), missing=missing),
         members=members,
         tuning=schemas.to_tuning(content["tuning"]),
         given=frozenset(content["given"]),

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_mcd._utils.rows import RowError
 from pyro_mcd.likelihoods.densities import LeanLogNormal
 from pyro_mcd.likelihoods.heteroscedastic import Heteroscedastic
 from pyro_mcd.likelihoods.location_scale import LocationScale
@@ -18,10 +19,11 @@ class LogNormal(LocationScale):
 
     def check_targets(self, y: Tensor) -> None:
         if (wrong := y <= 0).any():
-            raise ValueError(
-                f"a log-normal likelihood needs positive targets, but y has {y[wrong][0]:g} at "
-                f"row {int(wrong.nonzero()[0, 0])}. For targets that can be zero, use "
-                "'mixture-density' or, for counts, 'negative-binomial'."
+            raise RowError(
+                f"a log-normal likelihood needs positive targets, but y has {y[wrong][0]:g} at",
+                int(wrong.nonzero()[0, 0]),
+                ". For targets that can be zero, use 'mixture-density' or, for counts, "
+                "'negative-binomial'.",
             )
 
     def adapt(self, y: Tensor, unit: Tensor) -> None:

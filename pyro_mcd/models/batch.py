@@ -10,6 +10,12 @@ Batch = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 # Given its number, one pass over data that is not held in memory.
 Epochs = Callable[[int], Iterator[tuple[Batch, Tensor]]]
 SHUFFLED_NUMBERS = 2**24
+ROW_BY_ROW = (
+    "Each input and the output need one row for each example, since rows are shuffled and batched. "
+    "Pad many graphs to one size, as features (graphs, nodes, k) and an adjacency (graphs, nodes, "
+    "nodes). Keep one large graph, or any input that all rows share, in a buffer of the network; "
+    "x can then be the numbers of the nodes to predict."
+)
 
 
 def parts(x: Batch) -> list[Tensor]:

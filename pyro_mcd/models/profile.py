@@ -1,8 +1,8 @@
-"""What one example costs a network."""
+"""Trying a network on two examples: whether it takes them, and what each costs it."""
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,18 +11,42 @@ from torch import Tensor, nn
 
 from pyro_mcd.guides.uses import CONVOLUTIONS, Use, UseRecorder
 from pyro_mcd.models.batch import Batch, count_examples, describe, take
-from pyro_mcd.models.layers import evaluating
-from pyro_mcd.models.running import DropoutOff, run_network
+from pyro_mcd.models.layers import dropping, evaluating
+from pyro_mcd.models.running import DropoutOff, NoTensorError, run_network
 
 
 @contextmanager
 def explaining_misfit(x: Batch) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, IndexError) as error:
         raise ValueError(
             f"the network cannot take x as {describe(x)}; check its input width and type: {error}"
         ) from error
+
+
+def check_modes(spare: nn.Module, x: Batch) -> None:
+    """Refuse a network that answers in one form in training mode, and in another otherwise."""
+
+    def form() -> str | None:
+        with suppress(Exception):  # Any other fault has a message of its own, later.
+            try:
+                return f"rows of shape {tuple(run_network(spare, x).shape[1:])}"
+            except NoTensorError:
+                return "something other than one tensor"
+        return None
+
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), evaluating(spare), DropoutOff():
+        evaluated = form()
+        with dropping(spare):
+            trained = form()
+    if trained and evaluated and trained != evaluated:
+        raise ValueError(
+            f"the network gives {trained} in training mode, but {evaluated} in evaluation mode. "
+            "It is trained in the first and predicts in the second, so make both return the same "
+            "logits or means. For an auxiliary output, wrap it in a module whose forward returns "
+            "`output[0] if self.training else output`."
+        )
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pyro_mcd.models.batch import Batch, count_examples
+from pyro_mcd.models.batch import ROW_BY_ROW, Batch, count_examples
 from pyro_mcd.models.inner_gradients import with_needed_gradients
 
 CHANNEL_DROPOUTS = {"dropout1d", "dropout2d", "dropout3d", "feature_dropout"}
@@ -19,6 +19,10 @@ _WITH_DROPOUT = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _WITH_DROPOUT |= {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
+class NoTensorError(TypeError):
+    """A network has returned something other than a tensor."""
+
+
 def run_network(net: nn.Module, x: Batch) -> Tensor:
     """Outputs of shape (rows, ...). It gets a copy of `x`, which it may change in place."""
     rows = count_examples(x)
@@ -26,7 +30,8 @@ def run_network(net: nn.Module, x: Batch) -> Tensor:
     if output.shape[0] != rows:
         raise ValueError(
             f"the network must return shape (rows, ...), but gave {tuple(output.shape)} for "
-            f"{rows} rows. Rows lie along the first axis of x, also for a time-first layer."
+            f"{rows} rows. Rows lie along the first axis of x, also for a time-first layer. "
+            + ROW_BY_ROW
         )
     return output
 
@@ -45,7 +50,7 @@ def as_matrix(output: Any, rows: int | None = None) -> Tensor:
     if isinstance(output, Mapping) and "logits" in output:
         output = output["logits"]
     if not isinstance(output, Tensor):
-        raise TypeError(
+        raise NoTensorError(
             f"the network must return one tensor, or a mapping with 'logits', but gave a "
             f"{type(output).__name__}. Wrap it in a module that picks the output."
         )

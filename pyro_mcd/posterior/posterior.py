@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -35,6 +36,7 @@ from pyro_mcd.models.batch import count_examples, parts, to_device
 from pyro_mcd.models.bnn import as_network
 from pyro_mcd.models.hand_written.model import NoPriorDrawsError
 from pyro_mcd.posterior.conformal import Conformal
+from pyro_mcd.posterior.new_rows import checked_new_rows
 from pyro_mcd.posterior.plain_network import plain_network
 from pyro_mcd.predictive.draws import NonFiniteOutputError
 from pyro_mcd.predictive.functions import Functions
@@ -442,7 +444,7 @@ class Posterior:
             >>> lower.round(), upper.round()
             (array([2.]), array([4.]))
         """
-        x, y = labelled(x, y)
+        x, y = labelled(x, y, self.targets.missing)
         return Conformal(partial(self.predict, draws=draws, seed=seed), self.targets, x, y)
 
     def to_arviz(
@@ -488,7 +490,7 @@ class Posterior:
             >>> dict(data.posterior_predictive["y"].sizes)
             {'chain': 1, 'draw': 100, 'row': 200}
         """
-        x, y = labelled(x, y)
+        x, y = labelled(x, y, self.targets.missing)
         chains, draws = self._fit.chain_layout(check_count("draws", draws))
         posterior = self.predict(x, draws, seed)
         axes = self.model.site_axes(weights) if self.members or weights else {}
@@ -530,7 +532,8 @@ class Posterior:
         """Train a copy of this posterior for more steps, on the same rows or on more.
 
         The rows are taken for the whole data set, so include the old rows with the new. Columns,
-        classes and units stay as they were fitted. Any curvature is worked out again.
+        classes and units stay as they were fitted. Any curvature is worked out again. An outlier
+        that this posterior cannot explain is set aside, with a notice.
 
         Args:
             x, y, sample_weight: all the training rows, as for `fit`.
@@ -557,6 +560,9 @@ class Posterior:
         given = Settings(steps=steps, batch_size=batch_size, learning_rate=learning_rate)
         data = self._rows(x, y, sample_weight)
         seed = check_count("seed", seed, minimum=0)
+        # Training sees no curvature, which is wide enough to explain any far input.
+        plain = replace(self._fit, members=[replace(m, curvature=None) for m in self._fit.members])
+        data = checked_new_rows(data, plain, Posterior(plain).predict)
         return Posterior(self._fit.trained_further(data, given, seed, progress))
 
     def with_curvature(

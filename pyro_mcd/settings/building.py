@@ -12,6 +12,7 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.limits import MAX_COLUMNS, check_limit
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.external import ExternalGuide
@@ -63,6 +64,8 @@ def _bnn(settings: Settings, problem: Problem, reset: bool) -> BNN:
     x, y, device = problem.x, problem.y, problem.like.device
     likelihood = copy.deepcopy(as_likelihood(settings.likelihood))
     likelihood.adapt(_observed_table(y, problem.data.targets), problem.y_scaling.unit)
+    if problem.in_own_units:  # The noise would take too long to get from a scale of 1 to theirs.
+        likelihood.scale_noise(Scaling.of("y", problem.data.target_moments).unit.float())
     width = likelihood.width(problem.columns)
     net = _network(settings, x, width, reset)
     layers = settings.layers or "all"

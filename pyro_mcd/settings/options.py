@@ -21,7 +21,8 @@ def _check_callback(name: str, callback: Any) -> None:
 class Options:
     standardise: bool | None = keyword(
         "whether the network sees inputs and real targets with mean 0 and spread 1. By default it "
-        "does, except that your own network gets arrays of inputs as they are.",
+        "does, except that your own network gets arrays of inputs as they are, and its targets too "
+        "if its outputs are already in their units.",
         one_of(True, False, None),
     )
     equal_budget: bool = keyword(

@@ -86,7 +86,8 @@ def test_every_way_to_predict_scales_an_outlier_alike(quick_fit, tmp_path, guide
     if guide == "map":
         plain = loaded.mean_network()(loaded.encode(table)).detach()[:, 0]
         np.testing.assert_allclose(plain, prediction.mean, atol=1e-4)
-        assert abs(loaded.train_further(table, y, steps=2).predict(table).mean[5]) < 30
+        with pytest.warns(mcd.Notice, match="row 105 .* are kept"):
+            assert abs(loaded.train_further(table, y, steps=2).predict(table).mean[5]) < 30
 
 
 def test_an_outlier_hides_no_new_one_and_widens_no_plot(quick_fit):
@@ -100,3 +101,23 @@ def test_an_outlier_hides_no_new_one_and_widens_no_plot(quick_fit):
             posterior.predict(pd.DataFrame({"a": [value]}))
     axes = mcd.plot_bands(posterior, table, y).axes[0]
     assert np.abs([axes.get_xlim(), axes.get_ylim()]).max() < 30
+
+
+@pytest.mark.parametrize("side", ["x", "y"])
+def test_one_bad_cell_is_named_and_does_not_ruin_further_training(quick_fit, line, side):
+    x, y = line(300)
+    posterior = quick_fit(x, y, steps=100, guide="dropout+curvature", drop_rate=0.05)
+    expected = posterior.train_further(np.delete(x, 17, 0), np.delete(y, 17)).predict(x, 9).mean
+    bad = {"x": x.copy(), "y": y.copy()}
+    bad[side][(17, 0)[: bad[side].ndim]] = 9999
+    with pytest.warns(mcd.Notice, match=f"{side} has 9999 at row 17.* set aside"):
+        further = posterior.train_further(**bad)
+    np.testing.assert_array_equal(further.predict(x, 9).mean, expected)
+
+
+def test_further_training_keeps_an_outlier_that_the_posterior_explains(quick_fit):
+    x = np.append(np.linspace(-1, 1, 99), 12)
+    y = x + np.random.default_rng(0).normal(0, 0.3, 100)
+    with pytest.warns(mcd.Notice, match="The rows are kept"):
+        further = quick_fit(x, y, hidden=(), steps=300).train_further(x, y, steps=2)
+    assert further.model.data_size == 100

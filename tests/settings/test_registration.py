@@ -54,6 +54,7 @@ def test_fit_shows_and_describes_every_keyword():
         "time_ordered",
         "sample_weight",
         "validation",
+        "missing",
     ]
     assert all(f"\n    {name}: " in mcd.fit.__doc__ for name in declared)
     with pytest.raises(TypeError, match="unexpected keyword argument 'stepz'"):

@@ -11,6 +11,7 @@ import pandas as pd
 
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.rows import row_name
 
 ColumnKind = Literal["number", "boolean", "date", "category"]
 Cells = Any  # A Series. Its stubs cannot follow the nullable types.
@@ -128,10 +129,9 @@ def where(cells: Cells, faulty: Any) -> str:
     """The first faulty cell, as the start of a message."""
     place, index = int(np.argmax(faulty)), cells.index
     value, count = cells.iloc[place], int(np.sum(faulty))
-    row = f"line {index[place]}" if index.name == "line" else f"row {index[place]}"
     others = f" (and {count - 1} more like it)" * (count > 1)
     value = value.item() if isinstance(value, np.generic) else value
-    return f"{row}: the column {cells.name!r} holds {value!r}{others}"
+    return f"{row_name(index, place)}: the column {cells.name!r} holds {value!r}{others}"
 
 
 def _refuse(text: Cells, unread: Cells, wanted: str) -> None:

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyro_mcd.data.arrays import as_array, is_several
 from pyro_mcd.data.tables.cells import Cells, as_text, typed_table
 
 Codes = tuple[float | str, ...]
 
+# The key in the `attrs` of a table from `read_table`.
+READ_WITH = "pyro_mcd.missing"
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 
 
@@ -27,21 +30,50 @@ def as_codes(missing: Any) -> Codes:
     return tuple(float(text) if _NUMBER.fullmatch(text) else text for text in texts)
 
 
-def without_codes(table: pd.DataFrame, codes: Codes) -> pd.DataFrame:
-    """With a gap wherever a cell is one of the codes, as a number or as text."""
-    table = table.copy(deep=False)
-    for place in range(table.shape[1]) if codes else ():
-        cells = table.iloc[:, place]
-        if (coded := _is_code(cells, codes)).any():
-            # Integers stay integers, which a target needs to be read as classes.
-            nullable = cells.convert_dtypes() if cells.dtype.kind in "iu" else cells
-            table.isetitem(place, nullable.mask(coded).array)
-    return table
+def codes_read_with(x: Any) -> Codes:
+    """Those that `read_table` was given, unless a column that was made since holds one."""
+    codes = as_codes(x.attrs.get(READ_WITH)) if isinstance(x, pd.DataFrame) else ()
+    return codes if without_codes(x, codes) is x else ()
+
+
+def without_codes(values: Any, codes: Codes) -> Any:
+    """Any x or y, with a gap wherever it holds a code. It is the same object if it holds none."""
+    if not codes or values is None:
+        return values
+    if isinstance(values, Mapping):
+        return {key: without_codes(part, codes) for key, part in values.items()}
+    if is_several(values):
+        return tuple(without_codes(part, codes) for part in values)
+    if isinstance(values, pd.DataFrame):
+        return _table_without(values, codes)
+    if isinstance(values, pd.Series):
+        return _column_without(values, codes)
+    array = as_array("x", values)
+    cells = pd.Series(values if isinstance(values, pd.Categorical) else array.ravel())
+    if (gapped := _column_without(cells, codes)) is cells:
+        return values
+    return gapped.array if array.ndim == 1 else gapped.to_numpy().reshape(array.shape)
+
+
+def _table_without(table: pd.DataFrame, codes: Codes) -> pd.DataFrame:
+    gapped = table
+    for place, (_, cells) in enumerate(table.items()) if codes else ():
+        if (column := _column_without(cells, codes)) is not cells:
+            gapped = table.copy(deep=False) if gapped is table else gapped
+            gapped.isetitem(place, column.array)
+    return gapped
+
+
+def _column_without(cells: Cells, codes: Codes) -> Cells:
+    if not (coded := _is_code(cells, codes)).any():
+        return cells
+    # Integers stay integers, which a target needs to be read as classes.
+    return (cells.convert_dtypes() if cells.dtype.kind in "iu" else cells).mask(coded)
 
 
 def typed_without_codes(table: pd.DataFrame, codes: Codes, *how: Any) -> pd.DataFrame:
     """A word must go before its column is typed, but -1,000 is known as a number only after."""
-    return without_codes(typed_table(without_codes(table, codes), *how), codes)
+    return _table_without(typed_table(_table_without(table, codes), *how), codes)
 
 
 def _is_code(cells: Cells, codes: Codes) -> Any:

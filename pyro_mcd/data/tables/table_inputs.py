@@ -15,6 +15,7 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import as_array
 from pyro_mcd.data.tables.cells import Spelling, as_text, folded, typed_table
 from pyro_mcd.data.tables.columns import Column, tidied, why_useless
+from pyro_mcd.data.tables.missing import Codes, typed_without_codes
 from pyro_mcd.data.tables.sanity_checks import check_per_cent
 
 _TO_KEEP = " To use one, make it categorical (--categorical), or remove any words around numbers."
@@ -23,10 +24,11 @@ _REMEDIES = {"constant": "", "identifier-like": _TO_KEEP}
 
 @dataclass(frozen=True)
 class TableInputs:
-    """The `columns` that are used, and the names of all that were `given`."""
+    """The `columns` that are used, the names of all that were `given`, and `missing` codes."""
 
     columns: tuple[Column, ...]
     given: tuple[str, ...]
+    missing: Codes = ()
 
     is_table: ClassVar[bool] = True
     are_real: ClassVar[bool] = True
@@ -65,7 +67,8 @@ class TableInputs:
         if not len(x):
             raise ValueError("x is empty: it has no rows")
         table = x.iloc[:, match_columns(x, self.names)].set_axis(list(self.names), axis=1)
-        typed = typed_table(table, spelling, {column.name: column.kind for column in self.columns})
+        kinds = {column.name: column.kind for column in self.columns}
+        typed = typed_without_codes(table, self.missing, spelling, kinds)
         for name, usual in ((c.name, c.fill) for c in self.columns if c.kind == "number"):
             if table[name].dtype.kind not in "biuf":
                 check_per_cent(as_text(table[name]), typed[name], usual)

@@ -16,13 +16,14 @@ from pyro_mcd.data.scaling import take_units
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Record
+from pyro_mcd.methods.svi.final_checks import check_set_noise
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.model import HandWritten
-from pyro_mcd.predictive.member import Member
+from pyro_mcd.predictive.member import Member, trained_members
 from pyro_mcd.settings.building import replica_of
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.plan import with_defaults
-from pyro_mcd.tuning.search import FINAL_REUSE
+from pyro_mcd.tuning.search import FINAL_REUSE, Choice
 
 # Starting again at the full rate would undo much of what the first schedule's decay achieved.
 RATE_SHARE = 0.3
@@ -55,9 +56,10 @@ def train_further(
         if not first.signature.takes_batches:
             given, fitted = (replace(each, batch_size=len(data)) for each in (given, fitted))
     else:
-        members[0].network.likelihood.check_targets(data.y)
         units, *_ = [take_units(member.network) for member in members]
-        problem = Problem.for_network(data, members[0].network.net, units, first.device)
+        problem = Problem.for_network(
+            data, members[0].network.net, units, first.device, trains=True
+        )
         for member in members:
             member.network.ignore_index = None  # The rows' own has been encoded.
         assert problem.profile is not None
@@ -88,6 +90,8 @@ def train_further(
         raise DivergenceError(f"Training diverged: {failures[0]}.")
     if records[-1].interrupted:
         notify(f"Interrupted after {len(records[-1].terms)} steps: the fit is unfinished.")
+    if not records[-1].interrupted:
+        check_set_noise(trained_members(replicas, records), Choice(fitted, Engine(), None), problem)
     return [finished(*each, problem, fitted) for each in zip_longest(members, records)]
 
 

@@ -9,6 +9,7 @@ from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDi
 from torch import Tensor
 from torch.distributions import Independent, constraints
 
+from pyro_mcd._utils.rows import RowError
 from pyro_mcd.guides.sites import Message, is_computed
 from pyro_mcd.models.hand_written.families import kind_of
 from pyro_mcd.models.layout import is_observed
@@ -96,7 +97,5 @@ def check_support(name: str, term: Term, y: Tensor, *, discrete_only: bool = Fal
     if (wrong := (outside & known & term.is_observed.reshape(len(y), -1)).any(1)).any():
         row = int(wrong.int().argmax())
         what = "has the label" if kind_of(distribution)[1] else "is"
-        raise ValueError(
-            f"y {what} {y[row].squeeze().tolist()} at row {row}, which the {family} at {name!r} "
-            "cannot give"
-        )
+        cause = f", which the {family} at {name!r} cannot give"
+        raise RowError(f"y {what} {y[row].squeeze().tolist()} at", row, cause)

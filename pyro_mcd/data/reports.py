@@ -1,0 +1,94 @@
+"""Notices about cells that lie far from the others in their column."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.rows import row_name
+from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.outliers import Outliers, repeated_far_values
+from pyro_mcd.data.tables.table_inputs import TableInputs
+
+DESCRIBED_COLUMNS, NAMED_COLUMNS = 3, 50
+
+
+def report_far_cells(data: Dataset, set_aside: int = 0) -> None:
+    """`set_aside` counts the rows of outliers that further training is to leave out."""
+    _report_codes(data)
+    advice = "The rows are kept. If that is a slip, or a code for a missing value, correct it."
+    noise = " Only Student-t noise leaves a fit unmoved by such targets."
+    if set_aside:
+        advice = f"The posterior cannot explain {set_aside} such row(s), which are set aside."
+        advice, noise = f"{advice} If they are right, fit again.", ""
+    if data.input_outliers:
+        notify(f"{_described(data, 'x')} {advice}")
+    if data.target_outliers:
+        notify(f"{_described(data, 'y')} {advice}{noise}")
+
+
+def _described(data: Dataset, side: str) -> str:
+    """A sentence for each of the first columns of "x" or "y" that have any."""
+    table, found = (data.x, data.input_outliers) if side == "x" else (data.y, data.target_outliers)
+    assert isinstance(table, Tensor)
+    names = data.inputs.names if side == "x" else data.targets.names
+    if side == "x" and isinstance(data.inputs, TableInputs):
+        names = tuple(column.name for column in data.inputs.columns for _ in column.bounded)
+
+    def name_of(outliers: Outliers) -> str | int:
+        return names[outliers.column] if names else outliers.column
+
+    sentences = []
+    for each in found[:DESCRIBED_COLUMNS]:
+        name, (column, (row, *more), low, high) = name_of(each), each
+        value, others = f"{table[row, column]:g}", f"the others, from {low:.4g} to {high:.4g}"
+        if (
+            side == "x"
+            and isinstance(data.rows, pd.DataFrame)
+            and data.rows[name].dtype.kind == "M"
+        ):
+            value, others = str(data.rows[name].iloc[row]), "the others"
+        where = row_name(data.row_labels, row)
+        where += f" in column {name!r}" if names or table.shape[1] > 1 else ""
+        where += f", and {len(more)} more such" if more else ""
+        sentences.append(f"{side} has {value} at {where}, far from {others}.")
+    if rest := [repr(name_of(each)) for each in found[DESCRIBED_COLUMNS:]]:
+        sentences.append(f"So it is in the columns {_listed(rest)}.")
+    return " ".join(sentences)
+
+
+def _report_codes(data: Dataset) -> None:
+    """A value that is far in one column may be a code in the others too, where it looks usual."""
+    codes = {code for _, values in _numeric_columns(data) for code in repeated_far_values(values)}
+    for code in sorted(codes):
+        names = [name for name, values in _numeric_columns(data) if (values == code).any()]
+        shown = str(code).removesuffix(".0")
+        notify(
+            f"{shown} repeats, far from the other values. It stands in {_listed(names)}. If it is "
+            f"a code for a missing value, fit with missing=[{shown}]."
+        )
+
+
+def _numeric_columns(data: Dataset) -> Iterator[tuple[str, Array]]:
+    """Each by its name in a message. A row that its weight has repeated comes once."""
+    once = np.unique(data.positions, return_index=True)[1]
+    if data.inputs.is_table and data.epochs is None:
+        is_frame = isinstance(data.rows, pd.DataFrame)
+        table = data.rows if is_frame else pd.DataFrame(data.rows.numpy(), None, data.inputs.names)
+        for name, cells in table.iloc[once].select_dtypes("number").items():
+            yield (
+                repr(name) if isinstance(name, str) else f"column {name}",
+                cells.dropna().to_numpy(),
+            )
+    if data.targets.classes is None and data.y.dim() == 2:
+        for name, cells in pd.DataFrame(data.y[once].numpy(), None, data.targets.names).items():
+            label = f"the target {name!r}" if data.targets.names else "the target"
+            yield label, cells.dropna().to_numpy()
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - NAMED_COLUMNS
+    return ", ".join(names[:NAMED_COLUMNS]) + f" and {more} more" * (more > 0)

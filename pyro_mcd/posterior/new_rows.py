@@ -1,0 +1,48 @@
+"""Checking the rows on which a posterior is to be trained further."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pyro_mcd._utils.notices import collected_notices
+from pyro_mcd._utils.rows import rows_among
+from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.reports import report_far_cells
+from pyro_mcd.methods.base import Fit
+from pyro_mcd.models.bnn import BNN
+from pyro_mcd.predictive.prediction import Prediction
+
+# A row that scores this far below the usual one is as ten standard deviations of Gaussian noise.
+LOST_NATS = 50.0
+USUAL_ROWS, DRAWS = 200, 5
+
+
+def checked_new_rows(data: Dataset, fit: Fit, predict: Callable[..., Prediction]) -> Dataset:
+    """With the checks of `fit`, and without the outliers that the posterior cannot explain.
+
+    `fit` meets those by choosing its units and its likelihood, but both are fixed by now.
+    """
+    if fit.members and isinstance(model := fit.members[0].model, BNN):
+        with rows_among(data.row_labels):
+            model.likelihood.check_targets(data.y)
+    unexplained = _unexplained_outliers(data, predict)
+    report_far_cells(data, set_aside=len(unexplained))
+    return data.take(np.delete(np.arange(len(data)), unexplained)) if len(unexplained) else data
+
+
+def _unexplained_outliers(data: Dataset, predict: Callable[..., Prediction]) -> Array:
+    suspects = [each.rows for each in (*data.input_outliers, *data.target_outliers)]
+    if not suspects or data.epochs is not None:
+        return np.arange(0)
+
+    def log_densities(rows: Array) -> Array:
+        """Under single draws, as in training: their mixture is wide enough for any far input."""
+        some = data.take(rows)
+        with collected_notices():  # Reading the rows has given them.
+            each = [predict(some.rows, 1, seed).log_prob(some.labels) for seed in range(DRAWS)]
+        return np.median(each, axis=0)
+
+    rows = np.unique(np.concatenate(suspects))
+    usual = np.median(log_densities(np.linspace(0, len(data) - 1, USUAL_ROWS).astype(int)))
+    return rows[log_densities(rows) < usual - LOST_NATS]
