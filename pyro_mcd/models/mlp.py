@@ -1,6 +1,7 @@
 """The network that is built when the user brings none."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from itertools import pairwise
 
 import torch
@@ -111,17 +112,8 @@ class MLP(nn.Sequential):
             torch.cat([weight, bias.unsqueeze(-1)], -1),
             pad(x, (0, 1), value=1).mT.contiguous(),
         )
-        fitting = max(1, CACHED_NUMBERS // (max(self.widths[1:]) * max(1, x.shape[1])))
-        at_once, activation = fitting if x.is_cpu else len(weight), _IN_PLACE[self.activation]
-        layers = [part.unsqueeze(-1) if part.dim() == 2 else part for part in later]
-        width, outputs = weight.shape[1], []
-        firsts = weight.flatten(0, 1).split(at_once * width)
-        for first, *rest in zip(firsts, *(part.split(at_once) for part in layers), strict=True):
-            units = first.mm(x).view(len(first) // width, width, -1)
-            for weight, bias in zip(rest[::2], rest[1::2], strict=True):
-                units = torch.baddbmm(bias, weight, activation(units))
-            outputs.append(units)
-        return torch.cat(outputs).mT
+        layers = [weight, *(part.unsqueeze(-1) if part.dim() == 2 else part for part in later)]
+        return LAYER_RUNNER.get()(self.activation, x, layers).mT
 
     def draws(
         self,
@@ -159,6 +151,21 @@ class MLP(nn.Sequential):
         return nn.Sequential(*layers[index]) if isinstance(index, slice) else layers[index]
 
 
+def through_layers(activation: str, x: Tensor, layers: Sequence[Tensor]) -> Tensor:
+    """From x (inputs, rows) to (draws, outputs, rows). Each layer but the first has a bias."""
+    widest = max(part.shape[1] for part in layers)
+    fitting = max(1, CACHED_NUMBERS // (widest * max(1, x.shape[1])))
+    at_once, outputs = fitting if x.is_cpu else len(layers[0]), []
+    for first, *rest in zip(*(part.split(at_once) for part in layers), strict=True):
+        units = first.flatten(0, 1).mm(x).view(*first.shape[:2], -1)
+        for weight, bias in zip(rest[::2], rest[1::2], strict=True):
+            units = torch.baddbmm(bias, weight, _IN_PLACE[activation](units))
+        outputs.append(units)
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+# A long prediction puts a faster equivalent here.
+LAYER_RUNNER = ContextVar("layer_runner", default=through_layers)
 _IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
     "erf": torch.erf_,
     "relu": torch.relu_,

@@ -21,6 +21,7 @@ from pyro_mcd.models.layout import cut_to
 from pyro_mcd.models.log_likelihood import LogLikelihood
 from pyro_mcd.predictive.member import Member, SiteDraws, shared_out
 from pyro_mcd.predictive.mixture import Mixture, Repeatable, Shifted
+from pyro_mcd.predictive.replayed import replayed_if_it_pays
 
 # A loader's batches are gathered into a block up to this many numbers.
 INPUT_BUDGET = 2**25
@@ -75,7 +76,13 @@ class Draws:
         small = rows * self.count * self.model.weight_count < MULTIPLICATIONS_FOR_THREADS
         count = 1 if small and self.model.is_built_in else None
         differentiable = torch.inference_mode(False)  # A network may take gradients of its own.
-        with threads(count), pyro.validation_enabled(False), differentiable, torch.no_grad():
+        with (
+            threads(count),
+            replayed_if_it_pays(self.model.weight_count, self.count, rows),
+            pyro.validation_enabled(False),
+            differentiable,
+            torch.no_grad(),
+        ):
             yield
 
 

@@ -161,6 +161,7 @@ OTHERS = {
     "batched product": lambda a, b: a[None] @ b.transpose(-1, -2)[None],
     "addmm": lambda a, b: torch.addmm(row(a), matrix(a).T, matrix(b)),
     "addmm column": lambda a, b: torch.addmm(row(a)[:, None], matrix(a).T, matrix(b)),
+    "baddbmm": lambda a, b: row(a).baddbmm(matrix(a).T[None], matrix(b)[None]),
     "cholesky": lambda a, b: torch.linalg.cholesky(definite(a)),
     "solve": lambda a, b: solve(a, b, NUMBER[0] > 1, AXES[0][0] < 0),
     "noise": lambda a, b: a * torch.randn(a.shape) + torch.empty(b.shape).uniform_() * b,

@@ -10,8 +10,10 @@ from scipy import integrate, special, stats
 from sklearn.metrics import accuracy_score, brier_score_loss
 from torch.utils.data import DataLoader, TensorDataset
 
+from pyro_mcd._utils.global_state import threads
+from pyro_mcd.inference.engine.native.library import kernels
 from pyro_mcd.models import base, bnn
-from pyro_mcd.predictive import member
+from pyro_mcd.predictive import member, replayed
 from pyro_mcd.predictive.mixture import Mixture
 from pyro_mcd.predictive.scores import reliability, score_rows, summarise
 
@@ -160,3 +162,30 @@ def test_class_scores_match_scikit_learn(quick_fit, line):
 def test_reliability_by_hand():
     bins = reliability(np.array([0.52, 0.58, 0.95, 1.0]), np.array([1, 0, 1, 1]))
     np.testing.assert_allclose(bins, [[0.55, 0.975], [0.5, 1], [0.5, 0.5]])
+
+
+@pytest.mark.skipif(kernels() is None, reason="needs a C++ compiler")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"hidden": (), "likelihood": "heteroscedastic"},
+        {
+            "hidden": (9,),
+            "activation": "relu",
+            "guide": "dropout+curvature",
+            "curvature_scale": 1.0,
+        },
+        {"hidden": (17, 5), "activation": "silu", "gate": 1.0, "bins": 2},
+    ],
+)
+def test_a_long_prediction_in_the_kernels_is_torchs(quick_fit, line, monkeypatch, options):
+    x, y = line(150)
+    fitted = quick_fit(x, y, drop_rate=0.1, **options)
+    expected = fitted.predict(x, 8).mean_draws()
+    monkeypatch.setattr(replayed, "FEWEST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr("pyro_mcd.predictive.draws.MULTIPLICATIONS_FOR_THREADS", 0)
+    replayed._program.cache_clear()
+    with threads(3):
+        found = fitted.predict(x, 8).mean_draws()
+    assert replayed._program.cache_info().currsize == 1
+    np.testing.assert_allclose(found, expected, atol=1e-5)

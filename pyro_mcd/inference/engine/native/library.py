@@ -29,7 +29,7 @@ def kernels() -> Any:
     except (OSError, subprocess.CalledProcessError) as error:
         cause = getattr(error, "stderr", None) or error
         notify(
-            "No C++ compiler could be used, so training is slower. It needs g++ or clang, and a "
+            "No C++ compiler could be used, so the work is slower. It needs g++ or clang, and a "
             f"temporary folder to write to: {str(cause).strip()[:200]}"
         )
         return None

@@ -124,6 +124,8 @@ static void product(const Instruction& op, const Matrix& out, const Matrix* in, 
             for (long row = 0; row < op.rows; row++) out.at(row, j) = bias.at(0, j);
             add_row_sums<true>(op.rows, op.depth, out.from(0, j), a, &b.at(0, j));
         }
+    } else if (op.rows == 1 && op.columns >= 4 * LANES) {
+        tiled<1, 4>(op, out, in, panel);
     } else if (op.rows == 1 && op.columns >= LANES) {
         tiled<1, 1>(op, out, in, panel);
     } else if (vectors == 4) {

@@ -366,6 +366,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "tril": partial(_triangle, "tril"),
     "triu": partial(_triangle, "triu"),
     "addmm": _addmm,
+    "baddbmm": lambda bias, a, b: a.bmm(b) + bias,
     "mv": lambda a, b: a.mm(b[None].t())[:, 0],
     "dot": lambda a, b: (a * b).sum(),
 }
