@@ -10,6 +10,7 @@ from pyro_mcd._utils.devices import generator_for
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd.curvature.gauss_newton import Spectrum
 from pyro_mcd.curvature.precision import solve_precision
+from pyro_mcd.curvature.sites import Use
 
 # A large factor keeps float32, and only directions whose variance the rows cut by this share.
 LARGE_FACTOR, NEGLIGIBLE = 2**20, 0.005
@@ -24,6 +25,7 @@ class Curvature:
         prior_precision: λ, or None if it is each site's own l².
         effective_parameters: γ, the number of directions that the training rows determine.
         outputs: which of the network's outputs it moves.
+        sites: the sites that it covers, and how it uses each. If it is empty, it is added to all.
     """
 
     structure: str
@@ -33,6 +35,7 @@ class Curvature:
     basis: Tensor = field(repr=False)
     shrinkage: Tensor = field(repr=False)
     outputs: Tensor = field(repr=False)
+    sites: dict[str, Use] = field(default_factory=dict, repr=False)
     _latest: dict[tuple[int, int], Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -54,6 +57,24 @@ class Curvature:
             spectrum.structure, uniform, effective, scale, basis, shrinkage, spectrum.outputs
         )
 
+    @classmethod
+    def of_precision(cls, precision: Tensor, effective: float, outputs: Tensor) -> Self:
+        """From the whole of Σ⁻¹. Its diagonal is taken out first, so units cost no digits."""
+        scale = precision.diagonal().rsqrt()
+        values, vectors = torch.linalg.eigh(precision * scale * scale[:, None])
+        basis = vectors.T.contiguous()
+        return cls("full", None, effective, scale, basis, 1 - values.rsqrt(), outputs)
+
+    @property
+    def replaces_draws(self) -> bool:
+        """Whether some sites take their spread from it, and not from the guide."""
+        return any(use != "added" for use in self.sites.values())
+
+    def root_times(self, noise: Tensor) -> Tensor:
+        """δ for each row of standard normal `noise`, which is overwritten."""
+        shrunk = (noise @ self.basis.T) * self.shrinkage
+        return noise.addmm_(shrunk, self.basis, alpha=-1).mul_(self.scale)
+
     def scaled(self, factor: float) -> Self:
         return replace(self, scale=factor * self.scale)
 
@@ -71,7 +92,7 @@ class Curvature:
         if alone and len(draws) >= len(self.scale):
             rotation, triangle = torch.linalg.qr(noise)
             noise = rotation * triangle.diagonal().sign() * len(draws) ** 0.5
-        noise.addmm_((noise @ self.basis.T) * self.shrinkage, self.basis, alpha=-1).mul_(self.scale)
+        noise = self.root_times(noise)
         if alone:
             self._latest.clear()
             self._latest[len(draws), seed] = noise

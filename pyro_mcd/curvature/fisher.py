@@ -5,22 +5,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Bernoulli, Categorical, NegativeBinomial, Normal, Poisson, StudentT
+from torch.distributions import (
+    Bernoulli,
+    Binomial,
+    Categorical,
+    Exponential,
+    Gamma,
+    Laplace,
+    NegativeBinomial,
+    Normal,
+    Poisson,
+    StudentT,
+)
 
-from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.likelihoods.densities import LeanLogNormal, NormalMixture
 
 SCORE_SAMPLES = 2000
 
 Root = Callable[[Tensor], Tensor]
+Observe = Callable[[Tensor], Any]
 
 
 class Fisher:
-    """For outputs of shape (rows, width), a matrix R for each row, with Λ = R Rᵀ.
+    """For outputs of shape (rows, ..., width), a matrix R for each row, with Λ = R Rᵀ.
 
     It is the information in the distribution's mean, logits or rate. A noise level that the network
     gives is taken as known. Other distributions use all the outputs, and their scores are sampled.
-    Only the target's `observed` elements inform.
+    Each element of the target counts `weight` times.
 
     Attributes:
         directions: how many columns R has.
@@ -28,31 +39,30 @@ class Fisher:
     """
 
     @torch.enable_grad()
-    def __init__(
-        self, likelihood: Likelihood, output: Tensor, observed: Tensor | None = None
-    ) -> None:
+    def __init__(self, likelihood: Observe, output: Tensor, weight: Tensor | None = None) -> None:
+        # Each position of a dense output is a row of its own here.
+        self._shape, output = output.shape, output.flatten(0, -2)
         self._output = output.detach().double().requires_grad_()
-        known = (
-            torch.ones(len(output), 1) if observed is None else observed.reshape(len(output), -1)
-        )
-        known = known.to(self._output)
+        known = torch.ones(len(output), 1) if weight is None else weight.reshape(len(output), -1)
+        known = known.to(self._output).sqrt()
         if closed_form := _closed_form(likelihood(self._output)):
             self._parameter, root = closed_form
             self._root: Root = lambda vectors: root(vectors) * known
         else:
             self._parameter, self._root = self._output, self._sampled(likelihood, known)
-        self.directions = self._parameter.shape[-1]
+        self.directions = self._parameter.numel() // self._shape[0]
         probe = torch.randn(self._parameter.shape, dtype=torch.float64)
         self.informed = self._pulled_back(probe.to(output.device)).ne(0).any(0)
 
     def root_times(self, vectors: Tensor) -> Tensor:
         """R v for each row, given `vectors` of shape (rows, directions)."""
-        return self._pulled_back(self._root(vectors.to(self._output)).detach())
+        vectors = vectors.to(self._output).reshape(self._parameter.shape)
+        return self._pulled_back(self._root(vectors).detach()).reshape(self._shape)
 
     def _pulled_back(self, vectors: Tensor) -> Tensor:
         return torch.autograd.grad(self._parameter, self._output, vectors, retain_graph=True)[0]
 
-    def _sampled(self, likelihood: Likelihood, known: Tensor) -> Root:
+    def _sampled(self, likelihood: Observe, known: Tensor) -> Root:
         roots, size = [], max(1, 500 // self._output.shape[-1])
         for block, mask in zip(self._output.detach().split(size), known.split(size), strict=True):
             outputs = block.expand(SCORE_SAMPLES, *block.shape).clone().requires_grad_()
@@ -75,7 +85,7 @@ def _closed_form(observation: Any) -> tuple[Tensor, Root] | None:
             return weighted - probs * weighted.sum(-1, keepdim=True)
 
         return observation.logits, root
-    if isinstance(observation, Normal | LeanLogNormal):
+    if isinstance(observation, Normal | LeanLogNormal | Laplace):
         parameter, information = observation.loc, observation.scale**-2
     elif isinstance(observation, StudentT):
         df = observation.df
@@ -85,10 +95,12 @@ def _closed_form(observation: Any) -> tuple[Tensor, Root] | None:
         parameter, information = observation.loc, 1 / observation.average(observation.scale**2)
     elif isinstance(observation, NegativeBinomial):
         parameter, information = observation.logits, observation.total_count * observation.probs
-    elif isinstance(observation, Bernoulli):
+    elif isinstance(observation, Bernoulli | Binomial):
         parameter, information = observation.logits, observation.variance
     elif isinstance(observation, Poisson):
         parameter, information = observation.rate, 1 / observation.rate
+    elif isinstance(observation, Gamma | Exponential):
+        parameter, information = observation.rate, observation.variance
     else:
         return None
     return parameter, information.detach().sqrt().mul

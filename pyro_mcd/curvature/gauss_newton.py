@@ -14,11 +14,13 @@ from pyro_mcd.curvature.jacobian import Jacobian
 from pyro_mcd.curvature.structure import MAX_RANK, affordable_rank, choose_structure
 from pyro_mcd.data.dataset import Examples
 from pyro_mcd.models.batch import take
-from pyro_mcd.models.layout import is_observed
 
 # How many squared gradients, at least, estimate the diagonal.
 DIAGONAL_TERMS = 256
 GRAM_BLOCK = 192
+# Each term of a dense output costs a pass over a whole image. Beyond this many, even a few weights
+# get random sums of them, of which this many leave an error of about 1% in a standard deviation.
+EXACT_DENSE_TERMS, DENSE_SUMS = 2**14, 2**12
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +68,9 @@ def gauss_newton(
     with seeded(seed, units.device), jacobian.differentiating():
         first = next(batches := iter(batches))
         example = jacobian.prepared(take(first.x, slice(2)))
-        fisher = Fisher(jacobian.model.likelihood, jacobian.outputs(example))
+        fisher = Fisher(jacobian.model.with_known_noise, jacobian.outputs(example))
         observations = rows * fisher.directions
-        structure = choose_structure(structure, observations, weights)
+        structure, asked = choose_structure(structure, observations, weights), structure
         size = min(observations, weights)
         if structure == "low-rank":
             size = min(size, affordable_rank(weights), max_rank)
@@ -76,6 +78,8 @@ def gauss_newton(
         sums = (
             DIAGONAL_TERMS if structure == "diagonal" else 2 * size if is_sketch else observations
         )
+        if jacobian.model.is_dense and sums > EXACT_DENSE_TERMS and asked != "full":
+            sums = min(sums, max(DENSE_SUMS, 16 * weights))
         passes = min(fisher.directions, math.ceil(sums / rows))
         informed = fisher.informed
         terms = _root_rows(
@@ -91,6 +95,20 @@ def gauss_newton(
     )
 
 
+def gauss_newton_matrix(jacobian: Jacobian, batches: Iterable[Examples]) -> tuple[Tensor, Tensor]:
+    """G itself, and which outputs the rows inform."""
+    size, like = jacobian.sites.size, jacobian.weights[0]
+    total = like.new_zeros(size, size, dtype=torch.float64)
+    with seeded(0, like.device), jacobian.differentiating():
+        first = next(batches := iter(batches))
+        example = jacobian.outputs(jacobian.prepared(take(first.x, slice(2))))
+        fisher = Fisher(jacobian.model.with_known_noise, example)
+        batches = chain([first], batches)
+        for block in _root_rows(jacobian, batches, fisher.directions, 1, fisher.informed):
+            total.addmm_((block := block.double()).T, block)
+    return total, fisher.informed.cpu()
+
+
 def _root_rows(
     jacobian: Jacobian, batches: Iterable[Examples], passes: int, group: int, informed: Tensor
 ) -> Iterator[Tensor]:
@@ -99,7 +117,7 @@ def _root_rows(
     Each row sums `group` examples and one pass's share of the directions of Λ, with random signs.
     With one example and one direction the signs cancel, and the sum is G itself.
     """
-    at_once = 0
+    at_once, model, values = 0, jacobian.model, jacobian.sites.values(jacobian.weights)
     for batch in batches:
         if not at_once:
             at_once = jacobian.examples_at_once(jacobian.prepared(take(batch.x, slice(2))))
@@ -108,7 +126,7 @@ def _root_rows(
         for start in range(0, len(batch.y), at_once):
             rows, y, weights = batch.take(slice(start, start + at_once))
             x, count = jacobian.prepared(rows), len(y)
-            fisher = Fisher(jacobian.model.likelihood, jacobian.outputs(x), is_observed(y))
+            fisher = Fisher(model.with_known_noise, jacobian.outputs(x), model.counts(values, x, y))
             informed |= fisher.informed
             signs = 2.0 * torch.randint(2, (count, fisher.directions)) - 1
             if weights is not None:

@@ -1,4 +1,4 @@
-"""Products with J(x), the Jacobian of a network's outputs with respect to its random weights."""
+"""Products with J(x), the Jacobian of a model's outputs with respect to the covered sites."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -8,27 +8,31 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from pyro_mcd.curvature.sites import CoveredSites
 from pyro_mcd.models.batch import Batch, count_examples, each, take, to_device
-from pyro_mcd.models.bnn import BNN, SLOW_VMAP_WARNING
+from pyro_mcd.models.bnn import SLOW_VMAP_WARNING
 from pyro_mcd.models.layers import differentiable, evaluating
 
 # The memory budget, in numbers held at once.
 GRADIENT_BUDGET, ACTIVATION_BUDGET = 2**21, 2**24
+# A convolution is slower under `vmap` than in a loop, unless it is this small.
+SMALL_CONVOLUTION = 256
 
 
 class Jacobian:
-    """Of `model` at `weights`. Use it inside `differentiating`, on inputs from `prepared`."""
+    """At the centre of `sites`. Use it inside `differentiating`, on inputs from `prepared`."""
 
-    def __init__(self, model: BNN, weights: Sequence[Tensor]) -> None:
-        self.model, self.weights = model, [weight.detach() for weight in weights]
-        self.gradients_at_once = max(1, GRADIENT_BUDGET // model.weight_count)
-        self._vectorises = model.vectorises
+    def __init__(self, sites: CoveredSites) -> None:
+        self.sites, self.model, self.weights = sites, sites.model, sites.weights
+        self.gradients_at_once = max(1, GRADIENT_BUDGET // sites.size)
+        self.vectorises = sites.size <= SMALL_CONVOLUTION or all(w.dim() <= 2 for w in self.weights)
 
     @contextmanager
-    def differentiating(self) -> Iterator[None]:
+    def differentiating(self, keeps_gradients: bool = False) -> Iterator[None]:
+        """With `keeps_gradients`, those of the results reach the inputs."""
         with (
             torch.inference_mode(False),
-            torch.no_grad(),
+            torch.set_grad_enabled(keeps_gradients),
             evaluating(self.model),
             differentiable(self.model),
             sdpa_kernel(SDPBackend.MATH),  # The fused kernels have no forward derivative.
@@ -43,27 +47,29 @@ class Jacobian:
 
     def examples_at_once(self, x: Batch) -> int:
         """How many examples' activations a backward pass may hold."""
-        activations = sum(self.model.runner.widths(take(x, slice(2))).values())
-        return max(1, ACTIVATION_BUDGET // max(1, activations))
+        return max(1, ACTIVATION_BUDGET // max(1, self.model.activations(take(x, slice(2)))))
 
     def outputs(self, x: Batch) -> Tensor:
-        return self.model.run(self.weights, x)
+        return self._outputs(self.weights, x)
+
+    def _outputs(self, weights: Sequence[Tensor], x: Batch) -> Tensor:
+        return self.model.outputs_of_one(self.sites.values(weights), x)
 
     def backward(self, x: Batch, vectors: Tensor, group: int = 1) -> list[Tensor]:
         """Σ J(x)ᵀ v over each `group` of consecutive examples, for each site."""
         if spare := -len(vectors) % group:
             x = take(x, torch.arange(len(vectors) + spare).clamp_max(len(vectors) - 1))
-            vectors = nn.functional.pad(vectors, (0, 0, 0, spare))
+            vectors = nn.functional.pad(vectors, (0, 0) * (vectors.dim() - 1) + (0, spare))
         x = each(lambda part: part.unflatten(0, (-1, group)), x)
         vectors = vectors.to(self.weights[0]).unflatten(0, (-1, group))
 
         def product(weights: list[Tensor], x: Batch, vectors: Tensor) -> Tensor:
-            return (self.model.run(weights, x) * vectors).sum()
+            return (self._outputs(weights, x) * vectors).sum()
 
-        if self._vectorises:
+        if self.vectorises:
             with suppress(RuntimeError):  # A real fault raises again in the loop.
                 return torch.vmap(torch.func.grad(product), (None, 0, 0))(self.weights, x, vectors)
-            self._vectorises = False
+            self.vectorises = False
         leaves = [weight.detach().requires_grad_() for weight in self.weights]
         with torch.enable_grad():
             products = (product(leaves, take(x, i), vectors[i]) for i in range(len(vectors)))
@@ -71,31 +77,36 @@ class Jacobian:
         return [torch.stack(site) for site in zip(*found, strict=True)]
 
     def forward(self, x: Batch, directions: Tensor) -> Tensor:
-        """J(x) δ of shape (directions, examples, width). Not every layer supports it."""
+        """J(x) δ of shape (directions, examples, ..., width). Not every layer supports it."""
 
         def product(tangents: list[Tensor]) -> Tensor:
-            return torch.func.jvp(lambda w: self.model.run(w, x), (self.weights,), (tangents,))[1]
+            return torch.func.jvp(lambda w: self._outputs(w, x), (self.weights,), (tangents,))[1]
 
-        sites = zip(self._by_site(directions), self.weights, strict=True)
-        tangents = [part.reshape(-1, *weight.shape) for part, weight in sites]
-        if self._vectorises:
+        tangents = self.sites.tangents(directions)
+        if self.vectorises and len(directions) > 1:
             with suppress(RuntimeError):
                 return torch.vmap(product)(tangents)
-            self._vectorises = False
+            self.vectorises = False
         return torch.stack([product([t[i] for t in tangents]) for i in range(len(directions))])
+
+    def forward_by_any_means(self, x: Batch, directions: Tensor) -> Tensor:
+        """The same. For layers that have no forward derivative, it transposes the backward one."""
+        with suppress(RuntimeError):
+            return self.forward(x, directions)
+        weights, keeps = tuple(self.weights), torch.is_grad_enabled()
+        products = [
+            torch.autograd.functional.jvp(lambda *w: self._outputs(w, x), weights, own, keeps)[1]
+            for own in zip(*self.sites.tangents(directions), strict=True)
+        ]
+        return torch.stack(products)
 
     def forward_by_rows(self, x: Batch, directions: Tensor, outputs: Tensor) -> Tensor:
         """The same, through a backward pass for each of the chosen `outputs`; the rest are 0."""
-        count = count_examples(x)
+        count, tangents = count_examples(x), self.sites.tangents(directions)
         products = directions.new_zeros(len(outputs), len(directions), count)
         for output in outputs.nonzero().flatten().tolist():
             vectors = directions.new_zeros(count, len(outputs))
             vectors[:, output] = 1
-            for site, part in zip(
-                self.backward(x, vectors), self._by_site(directions), strict=True
-            ):
-                products[output].addmm_(part, site.reshape(count, -1).T)
+            for site, part in zip(self.backward(x, vectors), tangents, strict=True):
+                products[output].addmm_(part.reshape(len(part), -1), site.reshape(count, -1).T)
         return products.permute(1, 2, 0)
-
-    def _by_site(self, directions: Tensor) -> Sequence[Tensor]:
-        return directions.split([weight.numel() for weight in self.weights], 1)

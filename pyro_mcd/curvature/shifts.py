@@ -1,6 +1,7 @@
 """J(x) δ: what the curvature adds to the outputs of each draw."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
@@ -19,14 +20,14 @@ class Shifts:
     """Those of `count` draws, which are the same whatever examples are asked for together.
 
     Draws come in pairs, δ and −δ, so that the mean stays where it was. Where each δ costs a pass
-    through the network, it serves two such pairs.
+    through the network, it serves two such pairs, unless it is also the sites' own draw.
     """
 
     def __init__(self, curvature: Curvature, jacobian: Jacobian, count: int, seed: int) -> None:
         self._curvature, self._jacobian, self._seed = curvature, jacobian, seed
         at_once = max(1, DIRECTION_BUDGET // len(curvature.scale))
         self._by_rows = curvature.outputs.sum() <= FEW_OUTPUTS and count <= 2 * at_once
-        every = range(math.ceil(count / (2 if self._by_rows else 4)))
+        every = range(math.ceil(count / (2 if self._by_rows or curvature.replaces_draws else 4)))
         self._groups = [every[start : start + at_once] for start in every[::at_once]]
         self._picks = torch.arange(count) // 2 % len(every)
         self._signs = (1 - torch.arange(count) % 2 * 2).view(-1, 1, 1)
@@ -36,17 +37,41 @@ class Shifts:
         curvature, jacobian, found = self._curvature, self._jacobian, []
         with jacobian.differentiating():
             batches = tuple(map(jacobian.prepared, batches))
-            for group in self._groups:
-                directions = curvature.draw(group, self._seed, alone=len(self._groups) == 1)
-                directions = directions.to(jacobian.weights[0])
+            for directions in map(self._drawn, self._groups):
                 found.append(torch.cat([self._products(x, directions) for x in batches], 1).cpu())
         return (torch.cat(found) * curvature.outputs)[self._picks].double().mul_(self._signs)
+
+    def one_by_one(self, x: Batch) -> Iterator[Tensor]:
+        """Those of a dense output, each with a leading axis of one, on the model's device."""
+        curvature, jacobian = self._curvature, self._jacobian
+        for draw in range(0, len(self._picks), 2):
+            direction = curvature.draw(range(draw // 2, draw // 2 + 1), self._seed, alone=False)
+            with jacobian.differentiating():
+                shift = jacobian.forward_by_any_means(
+                    jacobian.prepared(x), direction.to(jacobian.weights[0])
+                )
+            yield shift.mul_(curvature.outputs.to(shift.device))
+            yield -shift
+
+    def directions(self, draws: range) -> Tensor:
+        """The δ of these draws."""
+        picks = self._picks[draws.start : draws.stop]
+        found = [
+            self._drawn(group)[own - group.start]
+            for group in self._groups
+            if len(own := picks[(picks >= group.start) & (picks < group.stop)])
+        ]
+        return torch.cat(found) * self._signs[draws.start : draws.stop, 0].to(found[0])
+
+    def _drawn(self, group: range) -> Tensor:
+        directions = self._curvature.draw(group, self._seed, alone=len(self._groups) == 1)
+        return directions.to(self._jacobian.weights[0])
 
     def _products(self, x: Batch, directions: Tensor) -> Tensor:
         jacobian, outputs = self._jacobian, self._curvature.outputs
         at_once = jacobian.examples_at_once(x)
         if not self._by_rows:
-            together = len(directions) if jacobian.model.vectorises else 1
+            together = len(directions) if jacobian.vectorises else 1
             size = max(1, at_once // together // 8)  # Small blocks stay in the cache.
             with suppress(RuntimeError):  # Some layers have only a backward derivative.
                 return torch.cat([jacobian.forward(b, directions) for b in blocks(x, size)], 1)

@@ -35,7 +35,7 @@ from pyro_mcd.models.introspection.checks import check_network
 from pyro_mcd.models.introspection.own_dropout import find_own_dropout
 from pyro_mcd.models.layers import copied
 from pyro_mcd.models.layout import is_observed
-from pyro_mcd.models.roles import Role, assign_roles
+from pyro_mcd.models.roles import Layers, Role, assign_roles
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
@@ -58,8 +58,10 @@ def adopt(
     x: Any,
     y: Any = None,
     *,
-    weight_decay: float,
+    weight_decay: float | None = None,
     loss: Loss = "mse",
+    curvature: bool | str = False,
+    layers: Layers | None = None,
     tau: float | None = None,
     lengthscale: float | None = None,
     data_size: int | None = None,
@@ -68,9 +70,12 @@ def adopt(
     ignore_index: int | None = None,
     device: str | torch.device = "auto",
 ) -> Posterior:
-    r"""Read a network that was trained with dropout and weight decay as a posterior.
+    r"""Read a network that is already trained as a posterior.
 
-    Nothing is trained. Each dropout call becomes the rate of the weight whose rows it drops. A
+    Nothing is trained. With `curvature`, any network gets error bars around its own outputs.
+    Without it, the network must have been trained with dropout and weight decay.
+
+    Each dropout call becomes the rate of the weight whose rows it drops. A
     call that drops anything else is left off, with a `Notice`, unless `keep_dropout` is set.
 
     The weight decay fixes the ratio of the prior's l² to the noise precision τ. With the default
@@ -87,8 +92,13 @@ def adopt(
         x, y: rows in the form that the network took in training, or a `DataLoader` of them.
             Classes are the indices of the network's outputs.
         weight_decay: that of the optimiser, which is SGD or Adam. AdamW's is not an L2 penalty.
+            With `curvature` you may leave it out.
         loss: the training loss, which is "mse", "squared-error", "half-squared-error" or
             "cross-entropy". The last is binary if the network has one output per target column.
+        curvature: whether to add the curvature of these rows, which should then be the training
+            rows, as `Posterior.with_curvature` does. It may instead name a structure.
+        layers: which layers the curvature covers, such as "last". By default it covers all those
+            that are not frozen.
         tau: τ, the precision of the noise in a regression. The prior then follows from the decay.
         lengthscale: the prior's l on the first dropped layer, from which τ then follows. If you
             give neither this nor `tau`, τ is fitted to `x` and `y`, which should then be held out.
@@ -100,7 +110,8 @@ def adopt(
         device: where to put the posterior. "auto" takes CUDA if there is a GPU.
 
     Returns:
-        A `Posterior` that predicts as the network does with its dropout on.
+        A `Posterior` that predicts as the network does with any dropout on. Curvature leaves the
+        mean of its outputs, or of its logits, as it was.
 
     Examples:
         >>> import pyro_mcd as mcd
@@ -121,7 +132,11 @@ def adopt(
         0.4
     """
     check_choice("loss", loss, _KIND_OF_LOSS)
-    if weight_decay != 0:
+    if not curvature and (weight_decay is None or layers is not None):
+        raise TypeError("without curvature=True, adopt needs weight_decay and takes no layers")
+    if weight_decay is None and lengthscale is not None:
+        raise ValueError("τ follows from lengthscale only with a weight_decay")
+    if weight_decay not in (0, None):
         check_positive("weight_decay", weight_decay)
     kind = _KIND_OF_LOSS[loss]
     if (tau is not None) + (lengthscale is not None) > (kind == "real"):
@@ -132,7 +147,7 @@ def adopt(
     problem = Problem.for_network(data, net, (None, Scaling.unchanged()), resolve_device(device))
     roles = assign_roles(_unfrozen(net))
     keeps = layout is not None if keep_dropout is None else keep_dropout
-    rates, replaced = _rates(net, roles, problem, keeps)
+    rates, replaced = _rates(net, roles, problem, keeps, is_needed=not curvature)
     likelihood: Likelihood = Gaussian(1.0)
     if kind == "real" and layout is None and width > 1 == data.targets.columns:
         raise ValueError(
@@ -170,7 +185,7 @@ def adopt(
             )
         )
 
-    if lengthscale is not None:
+    if lengthscale is not None and weight_decay is not None:
         tau = max(decays.values(), key=lambda d: d.drop_rate > 0).tau(weight_decay, lengthscale)
     elif kind == "real" and tau is None:
         with collected_notices():
@@ -181,12 +196,13 @@ def adopt(
         )
     if kind == "real":
         likelihood = Gaussian(tau)
-    if not weight_decay:
+    if not (weight_decay or curvature):
         notify("No weight decay implies no prior. A length-scale of 1 stands in for it.")
-        return posterior(likelihood, 1.0)
-    return posterior(
-        likelihood, {s: d.lengthscale(weight_decay, tau or 1.0) for s, d in decays.items()}
-    )
+    scales = weight_decay and {s: d.lengthscale(weight_decay, tau or 1) for s, d in decays.items()}
+    adopted = posterior(likelihood, scales or 1.0)
+    if not curvature:
+        return adopted
+    return adopted.with_curvature(x, y, curvature=curvature, layers=layers)
 
 
 def _unfrozen(net: nn.Module) -> nn.Module:
@@ -196,7 +212,7 @@ def _unfrozen(net: nn.Module) -> nn.Module:
 
 
 def _rates(
-    net: nn.Module, roles: Mapping[str, Role], problem: Problem, keeps: bool
+    net: nn.Module, roles: Mapping[str, Role], problem: Problem, keeps: bool, is_needed: bool
 ) -> tuple[dict[str, float], tuple[int, ...] | None]:
     """The rate of every site and, if other dropout stays on, the calls that they replace."""
     model = BNN(net, layers=roles).to(problem.like.device).double()
@@ -212,12 +228,11 @@ def _rates(
     rates = dict.fromkeys(model.sites, 0.0) | found.rates
     if keeps and unmatched:
         return rates, found.matched
-    if not found.rates:
+    if is_needed and not found.rates:
         raise ValueError(
             f"none of the network's dropout ({unmatched or 'it has none'}) drops whole input units "
-            "or channels of one layer, so there is no posterior to adopt; train one with fit"
-            + ", or pass keep_dropout=True"
-            * bool(unmatched)
+            "or channels of one layer, so there is no posterior to adopt; pass curvature=True, "
+            "or train one with fit" + ", or pass keep_dropout=True" * bool(unmatched)
         )
     if unmatched:
         notify(f"This dropout does not drop the rows of one weight, and is left off: {unmatched}.")

@@ -7,11 +7,13 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
+from pyro.infer.autoguide import AutoLaplaceApproximation
 
 from pyro_mcd._utils.checks import check_count
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd._utils.turns import in_turn
+from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.dense import TargetOptions
 from pyro_mcd.data.for_model import dataset_for, problem_for
@@ -21,6 +23,7 @@ from pyro_mcd.guides.fitted import FittedGuide
 from pyro_mcd.guides.named import registered_name
 from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.methods.svi.method import SVIFit
+from pyro_mcd.methods.svi.pyro_laplace import pyros_covariance
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, to_device
 from pyro_mcd.models.bnn import BNN
@@ -40,6 +43,7 @@ def as_posterior(
     x: Any,
     y: Any,
     *,
+    curvature: bool | str = False,
     draws: int = 2000,
     seed: int = 0,
 ) -> Posterior:
@@ -52,6 +56,8 @@ def as_posterior(
         model: a `BNN`, or a function `model(x, y=None)` such as `fit` takes.
         guide: its guide, trained by Pyro's `SVI` or by a torch optimiser.
         x, y: the training rows, as the model took them.
+        curvature: whether to add the curvature of these rows, as `Posterior.with_curvature` does.
+            It may instead name a structure.
         draws: how many draws stand in for a guide from outside this library.
         seed: the seed of those draws.
 
@@ -93,19 +99,24 @@ def as_posterior(
         own.data_size = torch.tensor(float(len(data)), device=own.device)
     rows = own.as_argument(to_device(data.x, own.device))
     with seeded(check_count("seed", seed, minimum=0), own.device):
-        fitted = _copied(guide, own, rows, data, check_count("draws", draws))
+        fitted, covariance = _copied(guide, own, rows, data, check_count("draws", draws))
     settings = Settings(guide=registered_name(fitted) or type(fitted), **described)
-    return Posterior(
+    posterior = Posterior(
         SVIFit(
             settings=settings,
             inputs=data.inputs,
             targets=data.targets,
-            members=[Member(own, fitted)],
+            members=[Member(own, fitted, curvature=covariance)],
         )
+    )
+    return (
+        posterior.with_curvature(x, y, curvature=curvature, seed=seed) if curvature else posterior
     )
 
 
-def _copied(guide: Any, model: Model, x: Batch, data: Dataset, draws: int) -> FittedGuide:
+def _copied(
+    guide: Any, model: Model, x: Batch, data: Dataset, draws: int
+) -> tuple[FittedGuide, Curvature | None]:
     y = data.y.to(
         model.device, torch.long if data.targets.kind == "class" else torch.get_default_dtype()
     )
@@ -120,10 +131,12 @@ def _copied(guide: Any, model: Model, x: Batch, data: Dataset, draws: int) -> Fi
         if missing := [site for site in model.sites if site not in first]:
             raise ValueError(f"the guide does not sample the model's sites {missing}")
         if isinstance(guide, RowGuide):
-            return copy.deepcopy(guide, {id(guide.model): model})
+            return copy.deepcopy(guide, {id(guide.model): model}), None
         check_numbers("the guide's draws", draws, model.weight_count)
         with torch.no_grad():
             each = [draw() for _ in range(draws)]
+        is_laplace = isinstance(guide, AutoLaplaceApproximation)
+        covariance = pyros_covariance(guide, *args) if is_laplace else None
     return SampleGuide.of(
         {site: torch.stack([d[site] for d in each])[None] for site in model.sites}
-    )
+    ), covariance

@@ -11,6 +11,7 @@ from pyro import poutine
 from pyro.infer.autoguide import AutoGuide
 from pyro.poutine.runtime import _inspect
 from torch import Tensor, nn
+from torch.distributions import Transform
 
 from pyro_mcd._utils.checks import check_fraction
 from pyro_mcd._utils.devices import generator_for
@@ -18,7 +19,7 @@ from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.plain import Plain, Tensors, named_tensors, prefixed, within
 from pyro_mcd.family.noise import TorchNoise
-from pyro_mcd.guides.factor import Factor
+from pyro_mcd.guides.factor import NEGLIGIBLE_SCALE, Factor
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.named import registered_name
 from pyro_mcd.guides.sites import Initialiser, Site, find_sites
@@ -259,7 +260,7 @@ class RowGuide(FittedGuide, AutoGuide):
     def one_by_one(
         self, sites: Sequence[str], count: int, seed: int
     ) -> Callable[[int], list[Tensor]]:
-        factors = {factor.site.name: factor for factor in self._factors()}
+        factors = self.factors_by_site()
         each = [factors[site].drawer() for site in sites]
         like = [factors[site].loc for site in sites]
 
@@ -273,6 +274,21 @@ class RowGuide(FittedGuide, AutoGuide):
     def mean_weights(self, sites: Sequence[str]) -> list[Tensor]:
         means = {factor.site.name: factor.snapshot().mean for factor in self._factors()}
         return [means[site] for site in sites]
+
+    def centres(self, transforms: Mapping[str, Transform | None]) -> list[Tensor]:
+        factors = self.factors_by_site()
+        return [
+            factors[site].snapshot().mean if t is None else factors[site].loc.detach().clone()
+            for site, t in transforms.items()
+        ]
+
+    def factors_by_site(self) -> dict[str, Factor]:
+        return {factor.site.name: factor for factor in self._factors()}
+
+    @property
+    def is_point(self) -> bool:
+        spreads = (f.learn_scale or f.scale > NEGLIGIBLE_SCALE for f in self._factors())
+        return not (any(spreads) or any(self.drop_rates().values()))
 
     def latent_parameters(self) -> list[tuple[Tensor, Tensor]]:
         return [

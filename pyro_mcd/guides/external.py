@@ -47,6 +47,10 @@ class ExternalGuide(FittedGuide):
             leaf.unconstrained = weakref.ref(leaf)  # SVI needs this, and the scope removes it.
         return result
 
+    def own_store(self) -> Any:
+        """A context in which `inner` has its parameters, and whatever is added is thrown away."""
+        return pyro.get_param_store().scope({key: dict(each) for key, each in self._store.items()})
+
     def __getstate__(self) -> dict[str, Any]:
         for leaf in self._store["params"].values():
             vars(leaf).pop("unconstrained", None)

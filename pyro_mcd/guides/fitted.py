@@ -1,9 +1,10 @@
 """What the rest of the library asks of a guide, whatever its kind."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 from torch import Tensor, nn
+from torch.distributions import Transform
 
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.plain import Plain, Tensors
@@ -35,6 +36,19 @@ class FittedGuide(nn.Module):
     def mean_weights(self, sites: Sequence[str]) -> list[Tensor]:
         draws = self.sampler(sites, MEAN_DRAWS, spawn_seed(0, 0))(range(MEAN_DRAWS))
         return [values.mean(0) for values in draws]
+
+    def centres(self, transforms: Mapping[str, Transform | None]) -> list[Tensor]:
+        """The mean of each of these sites, on the scale before its transform."""
+        if not any(transforms.values()):
+            return self.mean_weights(list(transforms))
+        draws = self.sampler(list(transforms), MEAN_DRAWS, spawn_seed(0, 0))(range(MEAN_DRAWS))
+        pairs = zip(transforms.values(), draws, strict=True)
+        return [(values if t is None else t.inv(values)).mean(0) for t, values in pairs]
+
+    @property
+    def is_point(self) -> bool:
+        """Whether all its draws are the same, to within rounding."""
+        return False
 
     def drop_rates(self) -> dict[str, float]:
         """The current rate of each site that has one."""

@@ -26,6 +26,9 @@ from pyro_mcd.guides.uses import Rows, layer_rows
 Message = dict[str, Any]
 Initialiser = Callable[[Message], Tensor | None]
 
+# The factor that holds the log prior of a network's weights that train as points.
+POINT_PRIOR = "point_prior"
+
 
 @dataclass(frozen=True)
 class Plate:

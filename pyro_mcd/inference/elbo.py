@@ -16,6 +16,7 @@ from torch.distributions import kl_divergence
 from pyro_mcd.family.constrained import ConstrainedNormal
 from pyro_mcd.family.noise import Noise, TorchNoise
 from pyro_mcd.family.row_mixture import RowMixture
+from pyro_mcd.guides.sites import POINT_PRIOR
 from pyro_mcd.inference.per_example import LayerUse, UndrawnWeight
 
 Message = dict[str, Any]
@@ -87,7 +88,10 @@ class _ModelRun(Messenger):
         if message["type"] != "sample":
             return
         if message["is_observed"]:
-            self.log_likelihoods.append(_log_prob(message))
+            if message["name"] == POINT_PRIOR:
+                self.kls.append(-message["fn"].log_factor)
+            else:
+                self.log_likelihoods.append(_log_prob(message))
             return
         site = self.unmatched.pop(message["name"], None)
         if site is not None:

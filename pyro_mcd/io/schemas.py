@@ -103,12 +103,14 @@ def to_checks(values: Plain) -> Checks:
 
 
 def of_curvature(curvature: Curvature) -> tuple[Plain, Tensors]:
-    return _CURVATURE.write(curvature), {n: getattr(curvature, n) for n in _CURVATURE_TENSORS}
+    content = _CURVATURE.write(curvature) | {"sites": [*curvature.sites.items()]}
+    return content, {name: getattr(curvature, name) for name in _CURVATURE_TENSORS}
 
 
 def to_curvature(values: Plain, tensors: Tensors, device: torch.device) -> Curvature:
     placed = {name: tensors[name].to(device) for name in _CURVATURE_TENSORS}
-    return _CURVATURE.read(values, **placed | {"outputs": tensors["outputs"]})
+    sites = dict(values.get("sites", []))
+    return _CURVATURE.read(values, **placed | {"outputs": tensors["outputs"]}, sites=sites)
 
 
 def of_inputs(inputs: Inputs) -> Plain:

@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 import pandas as pd
 import torch
 from torch import Tensor, nn
+from torch.distributions import Transform
 
+from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.sites import Initialiser, Site
@@ -35,6 +37,15 @@ class Model(nn.Module):
     is_hand_written: ClassVar[bool] = False
     # Masking costs a small step much, so it is only for targets that have missing elements.
     masks_missing = False
+    # What its posterior has beside this model and its guide, in words.
+    left_out = ""
+
+    def report_if_partial(self, y: Tensor | None) -> None:
+        if y is None and self.left_out:
+            notify(
+                f"This model and its guide are only a part of the posterior: they lack "
+                f"{self.left_out}. Predict from posterior.to_pyro(), which gives the whole."
+            )
 
     def outputs(self, values: Values, x: Batch) -> Any:
         """The parameters of the observation, of shape (draws, rows, *positions, width)."""
@@ -47,6 +58,33 @@ class Model(nn.Module):
     def log_likelihood(self, draws: Iterable[Values], x: Batch, y: Tensor) -> LogLikelihood:
         """The very terms that training sums for these rows. `draws` come one at a time."""
         raise NotImplementedError
+
+    def outputs_of_one(self, values: Values, x: Batch) -> Tensor:
+        """Those of one draw, with no axis for it, for rows from `network_input`."""
+        raise NotImplementedError
+
+    def network_input(self, x: Batch) -> Batch:
+        return x
+
+    def with_known_noise(self, outputs: Tensor) -> Any:
+        """The observation as a function of its location, from which curvature is worked out."""
+        return self.observation(outputs)
+
+    def expose_location(self) -> None:
+        """From now on, give outputs that curvature can move; or say why that cannot be done."""
+
+    def counts(self, values: Values, x: Batch, y: Tensor) -> Tensor:
+        """How many times each element of `y` counts in the site that observes it."""
+        targets = self.log_likelihood([values], x, y.cpu())
+        return targets.is_observed * (1 if targets.weight is None else targets.weight)
+
+    def activations(self, x: Batch) -> int:
+        """About how many numbers a backward pass holds for one row like those of `x`."""
+        return self.weight_count
+
+    def transforms(self) -> dict[str, Transform | None]:
+        """For each site, the map from real numbers onto its support, if it needs one."""
+        return dict.fromkeys(self.sites)
 
     def function_of(self, outputs: Any) -> Tensor:
         """The expected observation or, for labels, the logits."""
@@ -107,6 +145,10 @@ class Model(nn.Module):
 
     def stop_warming_up(self, share: Tensor | None) -> None:
         """Keep the likelihood as it was at this share of its warm-up. None lets it go on."""
+
+    def log_prior(self, values: Values) -> Tensor:
+        """Of one draw."""
+        raise NotImplementedError
 
     def prior_sampler(self, seed: int) -> Sampler:
         raise NotImplementedError

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import reduce
 from itertools import dropwhile
 from typing import Any, Literal, Self
 
@@ -22,7 +23,7 @@ from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.guides.base import independent_sampler
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.params import local_param
-from pyro_mcd.guides.sites import Initialiser, Site, find_sites
+from pyro_mcd.guides.sites import POINT_PRIOR, Initialiser, Site, find_sites
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.likelihoods.densities import OneColumn
 from pyro_mcd.models.base import Model, Values
@@ -45,7 +46,7 @@ from pyro_mcd.models.layers import (
 )
 from pyro_mcd.models.layout import IGNORED, Layout, is_observed
 from pyro_mcd.models.log_likelihood import LogLikelihood, masked
-from pyro_mcd.models.roles import Layers, assign_roles, summary_table
+from pyro_mcd.models.roles import NOT_CHOSEN, Layers, assign_roles, summary_table
 from pyro_mcd.models.runner import runner_for
 
 Lengthscale = float | Mapping[str, float] | Literal["learned"]
@@ -77,7 +78,7 @@ class BNN(Model):
         data_size: N, the number of training rows. A minibatch of B rows then counts N/B times.
         layers: which layers are random. Give "all", or "last" for the last one that is declared,
             or a list of names, patterns such as `encoder.*.fc`, and types. The other layers get
-            point estimates.
+            point estimates, under the same prior.
         class_axis: the axis on which an image or a sequence of outputs has its classes. By default
             it is found from the shape of the first `y`.
         ignore_index: the label that plays no part in the likelihood. In an image or a sequence of
@@ -241,6 +242,11 @@ class BNN(Model):
         parts = zip(self.sites, self.prior_scales().unbind(), self.initial_weights(), strict=True)
         return {site: CentredNormal(scale, weight.shape) for site, scale, weight in parts}
 
+    def log_prior(self, values: Values) -> Tensor:
+        with poutine.block():
+            pairs = zip(self.priors().values(), values, strict=True)
+        return torch.stack([prior.log_prob(value) for prior, value in pairs]).sum()
+
     def prior_sampler(self, seed: int) -> Sampler:
         scales = self.log_prior_scales.exp() if self.learns_prior else self.fixed_prior_scales
         sites = [
@@ -299,9 +305,12 @@ class BNN(Model):
         # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
         predicting = poutine.get_mask() is False
         y, rows = None if predicting else y, count_examples(x)
+        self.report_if_partial(y)
         mode = evaluating(self) if predicting else nullcontext()
         lone = tolerating_one_row(self.net) if rows == 1 else nullcontext()
         with self._points.bound_to(self._point_values()), mode, lone, self.drawing():
+            if y is not None:
+                self._score_unchosen_weights()
             output = self.network_outputs(weights, x)
             self._find_layout(output, weights, y)
             outputs = self._by_element(output)
@@ -326,8 +335,22 @@ class BNN(Model):
         outputs = self.likelihood.in_users_units(outputs)
         return outputs if self.layout is None else self.layout.as_output(outputs)
 
+    def _score_unchosen_weights(self) -> None:
+        """Weights that `layers` leaves as points keep the prior: the widest of the sites' own."""
+        names = [name for name, role in self.roles.items() if role.why == NOT_CHOSEN]
+        if squares := [reduce(getattr, n.split("."), self.net).square().sum() for n in names]:
+            scale = 1.0 if self.learns_prior else self.fixed_prior_scales.amax()
+            log_prior = -0.5 * sum(squares[1:], squares[0]) / scale**2
+            pyro.factor(POINT_PRIOR, log_prior)
+
     def outputs(self, values: Values, x: Batch) -> Tensor:
         return self._by_element(self.network_outputs(values, x))
+
+    def outputs_of_one(self, values: Values, x: Batch) -> Tensor:
+        return self._by_element(self.run(values, x))
+
+    def activations(self, x: Batch) -> int:
+        return sum(self.runner.widths(x).values())
 
     def _by_element(self, output: Tensor) -> Tensor:
         """To the likelihood, each element of a dense target is a row of one column."""

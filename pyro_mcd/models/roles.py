@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 from pyro.nn import PyroModule
@@ -19,6 +19,7 @@ from pyro_mcd.models.rows import rows_of
 
 _NORMALISERS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.PReLU)
 _NO_RULE = "no rule for this parameter; see register_layer"
+NOT_CHOSEN = "not among the chosen layers"
 _LISTED = 6
 
 
@@ -86,15 +87,26 @@ def check_usable(net: nn.Module) -> None:
             )
 
 
-def last_layer(net: nn.Module, order: Iterable[str] | None = None) -> list[str]:
-    """The last trainable layer with rows, by the given order of parameters or as declared."""
+def last_layer(
+    net: nn.Module, order: Iterable[str] | None = None, is_trained: bool = False
+) -> list[str]:
+    """The last trainable layer with rows, by the given order of parameters or as declared.
+
+    If the network `is_trained`, a frozen layer counts too.
+    """
     places = _places(net)
     for name in reversed(list(places if order is None else order)):
         place = places[name][-1]
         rule = rows_of(place.layer, place.name)
-        if rule and rule[0].dims and net.get_parameter(name).requires_grad:
+        if rule and rule[0].dims and (is_trained or net.get_parameter(name).requires_grad):
             return [place.path]
     return []
+
+
+def parameters_in(net: nn.Module, layers: Any) -> set[str]:
+    """The names of those that the chosen layers hold."""
+    chosen = _chosen_layers(net, layers)
+    return {name for name, places in _places(net).items() if {p.layer for p in places} & chosen}
 
 
 def summary_table(net: nn.Module, roles: Mapping[str, Role]) -> pd.DataFrame:
@@ -153,4 +165,4 @@ def _role(places: Sequence[_Place], chosen: set[nn.Module]) -> Role:
             return Role("random", why + tied, rows)
     if isinstance(places[0].layer, _NORMALISERS) or places[0].name.endswith("weight_g"):
         return Role("point estimate", "a normalisation or activation layer")
-    return Role("point estimate", _NO_RULE if wanted else "not among the chosen layers")
+    return Role("point estimate", _NO_RULE if wanted else NOT_CHOSEN)

@@ -35,9 +35,11 @@ from pyro_mcd.methods.base import Fit
 from pyro_mcd.models.batch import count_examples, parts, to_device
 from pyro_mcd.models.bnn import as_network
 from pyro_mcd.models.hand_written.model import NoPriorDrawsError
+from pyro_mcd.models.roles import Layers
 from pyro_mcd.posterior.conformal import Conformal
 from pyro_mcd.posterior.new_rows import checked_new_rows
 from pyro_mcd.posterior.plain_network import plain_network
+from pyro_mcd.posterior.pyro_program import WholePosterior
 from pyro_mcd.predictive.draws import NonFiniteOutputError
 from pyro_mcd.predictive.functions import Functions
 from pyro_mcd.predictive.member import site_values
@@ -89,6 +91,9 @@ class Posterior:
         self.records, self.settings = fit.records, fit.settings
         self.tuning, self.convergence = fit.tuning, fit.convergence
         self.inputs, self.targets = fit.inputs, fit.targets
+        for member in fit.members:
+            others = {"the curvature": member.curvature, "the other members": fit.members[1:]}
+            member.model.left_out = " and ".join(name for name, part in others.items() if part)
 
     def __repr__(self) -> str:
         return repr(self.settings).replace("Settings", "Posterior", 1)
@@ -98,7 +103,8 @@ class Posterior:
         """The first member's Pyro model, called as `model(x, y)` on the tensors of `encode`.
 
         For a network it is a `BNN` that takes, observes and returns your own units. A hand-written
-        model returns what it always did.
+        model returns what it always did. With `guide` it is one member without curvature, so
+        predicting from the two gives a `Notice` if the posterior has more. See `to_pyro`.
         """
         return self._fit.member().model
 
@@ -387,6 +393,43 @@ class Posterior:
         is_table = self.inputs.is_table and isinstance(example, torch.Tensor)
         return Functions(each, self.targets, parts(example)[0].shape[1] if is_table else None)
 
+    def to_pyro(self) -> ModelAndGuide:
+        """Give the whole posterior, with all members and curvature, as a Pyro model and guide.
+
+        Pyro's `Predictive` then agrees with `predict` in distribution, also with `parallel=True`.
+        The model may be called inside a larger one, and the guide inside that model's guide.
+        Nothing in the two is trained further. The Gaussian process has no weights to offer.
+        Without the guide, the model draws from its prior or, if that is improper, as fitted.
+
+        Returns:
+            The pair `(model, guide)`. Each is called as `(x, y=None)`, on the tensors of `encode`.
+            The model returns the expected observation or, for classes, the logits. Its sites are:
+
+            - those of `Posterior.model`, such as "net.0.weight";
+            - "member", the choice among an ensemble, and "curvature", the standard normal noise
+              behind δ, if the posterior has them;
+            - "y", the observation, in the shape of your targets, with classes as their indices;
+            - "mean", which is what the model returns.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> from pyro.infer import Predictive
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> settings = dict(hidden=(20,), drop_rate=(0, 0.01), lengthscale=1.0, steps=300)
+            >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
+            >>> model, guide = posterior.to_pyro()
+            >>> predictive = Predictive(model, guide=guide, num_samples=400, parallel=True)
+            >>> draws = predictive(posterior.encode([[-1.0], [1.0]]))["y"]
+            >>> draws.shape, draws.mean(0).round().tolist()
+            (torch.Size([400, 2]), [-3.0, 3.0])
+        """
+        self._fit.member()  # The Gaussian process says here that it has none.
+        whole = WholePosterior(self._fit.members, self.targets)
+        return ModelAndGuide(whole.model, whole.guide)
+
     def to_botorch(self, draws: int = 128, seed: int = 0) -> Any:
         """Make a model of this posterior for BoTorch's Monte Carlo acquisition functions.
 
@@ -457,7 +500,8 @@ class Posterior:
             y: their targets. Without them there is no observed data and no log-likelihood.
             draws, seed: as for `predict`.
             weights: whether to add the guide's draws of every weight to the `posterior` group.
-                The curvature is part of every prediction, but not of these weights.
+                A network's curvature is part of every prediction, but not of these weights. That
+                of a hand-written model is in the draws of every site that is not dropped.
 
         Returns:
             An `InferenceData` under ArviZ 0.23, or a `DataTree` under ArviZ 1.x. It has the groups
@@ -501,9 +545,9 @@ class Posterior:
         with collected_notices():  # They would be the same again.
             prior = self.predict_prior(x, draws, seed)
         prior_or_none = prior if self.settings.model is None or _can_be_drawn(prior) else None
-        # Members follow each other, where ArviZ takes a chain's draws to be exchangeable.
+        # ArviZ takes a chain's draws to be exchangeable, but members come in turn, and δ in pairs.
         order = np.arange(draws)
-        if len(self.members) > 1:
+        if len(self.members) > 1 or (self.curvature and self.curvature.replaces_draws):
             np.random.default_rng(spawn_seed(seed, 1, 3)).shuffle(order)
         with collected_notices():
             return to_arviz(
@@ -574,6 +618,7 @@ class Posterior:
         curvature: Literal[True] | str = True,
         curvature_prior: float | str | None = None,
         curvature_scale: float | None = None,
+        layers: Layers | None = None,
         seed: int = 0,
     ) -> "Posterior":
         r"""Add the covariance that the training rows imply, without training again.
@@ -592,6 +637,9 @@ class Posterior:
         weights, and Λ is the likelihood's Fisher information about those outputs. The noise stays
         as it was fitted, whereas `fit` with `curvature=True` also tunes it again.
 
+        For a hand-written model, the curvature of its own prior stands in place of λI. The sites
+        that dropout does not drop then take their whole spread from δ, and none from the guide.
+
         Args:
             x, y: the training rows, or a `DataLoader` of them.
             sample_weight, seed: as for `fit`.
@@ -599,6 +647,8 @@ class Posterior:
                 one by the size of the problem.
             curvature_prior: λ, as for `fit`.
             curvature_scale: c, a factor on the spread that the curvature adds.
+            layers: which of the random layers it covers, chosen as for `fit`. By default it
+                covers them all. "last" is far quicker for a large network.
 
         Returns:
             A new `Posterior`. Any curvature that this one has is replaced in it.
@@ -616,7 +666,10 @@ class Posterior:
             array([ True])
         """
         asked = Settings(
-            curvature=curvature, curvature_prior=curvature_prior, curvature_scale=curvature_scale
+            curvature=curvature,
+            curvature_prior=curvature_prior,
+            curvature_scale=curvature_scale,
+            layers=layers,
         )
         if not asked.curvature:
             raise ValueError("curvature must be True or a structure's name")

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed, threads
-from pyro_mcd.curvature.shifts import Shifts
 from pyro_mcd.models.base import Model, Values
 from pyro_mcd.models.batch import Batch, blocks, count_examples, parts, to_device
 from pyro_mcd.models.bindings import Bindings
@@ -47,6 +46,10 @@ class Drawn(NamedTuple):
 
     def unshifted(self) -> Any:
         return self.observation(self.outputs)
+
+    def moved(self, scale: float) -> Any:
+        """The outputs, with the curvature at this scale."""
+        return self.outputs if self.shifts is None else self.outputs.add(self.shifts, alpha=scale)
 
 
 class Draws:
@@ -121,7 +124,7 @@ class Block:
         """
         if not self._draws.model.is_dense:
             return where_known(compute, self.mixture, *targets)
-        drawn = list(self._drawn)
+        drawn = [each._replace(outputs=each.moved(1), shifts=None) for each in self._drawn]
         shape = drawn[0].outputs.shape[1:-1]
         tables = [each.outputs.flatten(1, -2) for each in drawn]
         columns = [cut_to(y, (*shape, 1)).reshape(-1, 1) for y in targets]
@@ -152,20 +155,15 @@ def _run(shares: Sequence["MemberDraws"], batches: Sequence[Batch], start: int) 
 
 
 def _mixture(drawn: Iterable[Drawn], scale: float, draws: Draws) -> Mixture:
-    plain = Repeatable(lambda: map(Drawn.unshifted, drawn))
+    moved = Repeatable(lambda: (each.observation(each.moved(scale)) for each in drawn))
     if draws.model.is_dense:
-        return Mixture(plain, draws.seed)
-    shifted = [
-        each.observation(each.outputs.add(each.shifts, alpha=scale))
-        for each in drawn
-        if each.shifts is not None
-    ]
-    if shifted:
-        return Shifted.of(shifted, list(plain), draws.seed)
+        return Mixture(moved, draws.seed)
+    if any(each.shifts is not None for each in drawn):
+        return Shifted.of(list(moved), [each.unshifted() for each in drawn], draws.seed)
     if draws.model.is_hand_written:  # Its outputs hold all that differs between its members.
         outputs = _joined([each.outputs for each in drawn], 0, spawn_seed(draws.seed, 2))
         return Mixture([draws.model.observation(outputs)], draws.seed)
-    return Mixture(list(plain), draws.seed)
+    return Mixture(list(moved), draws.seed)
 
 
 class MemberDraws:
@@ -183,24 +181,37 @@ class MemberDraws:
         self._noise_bindings = Bindings(self.model, own.values())
         self._noise = {name: tensor.detach().clone() for name, tensor in own.items()}
         self._noise_draws = {} if prior else member.guide.likelihood_draws(count, seed)
-        self._shifts = None
-        if member.curvature is not None and not prior:
-            self._shifts = Shifts(member.curvature, member.jacobian(), count, seed)
+        self._point = None
+        if member.guide.is_point and not (prior or self.model.is_hand_written):
+            self._point = [w[None] for w in member.guide.mean_weights(list(self.model.sites))]
+        self._shifts = sites.shifts if member.curvature and member.curvature.outputs.any() else None
 
     def at(self, batches: Sequence[Batch], start: int) -> Iterator[Drawn]:
         """The draws of the block at row `start`: all at once or, if they are dense, one by one."""
         model, seed = self.model, self.sites.seed
         batches = [to_device(x, model.device) for x in batches]
         if self.sites.one_by_one:
+            shifts = self._shifts and self._shifts.one_by_one(*batches)
             for draw, values in enumerate(self.sites.groups()):
                 own_seed, own = spawn_seed(seed, draw, start, 4), slice(draw, draw + 1)
                 observation = partial(self._observation, own)
-                yield Drawn(self._outputs([values], batches, own_seed), None, observation)
+                with self._bindings.bound_to(self._state):
+                    shift = self._checked(next(shifts)) if shifts else None
+                yield Drawn(self._outputs([values], batches, own_seed), shift, observation)
             return
-        outputs = self._outputs(self.sites.groups(), batches, seed)
+        outputs = self._all_outputs(batches, seed)
         with self._bindings.bound_to(self._state):
-            shifts = None if self._shifts is None else self._checked(self._shifts.at(*batches))
-        yield Drawn(_precise(outputs), shifts, partial(self._observation, slice(None)))
+            shift = None if self._shifts is None else self._checked(self._shifts.at(*batches))
+        yield Drawn(_precise(outputs), shift, partial(self._observation, slice(None)))
+
+    def _all_outputs(self, batches: Sequence[Batch], seed: int) -> Any:
+        """A point estimate runs twice, and no more unless the model draws numbers of its own."""
+        sites = self.sites
+        if self._point is not None:
+            once, again = (self._outputs([self._point], batches, seed + turn) for turn in (0, 1))
+            if torch.equal(once, again):
+                return once.expand(sites.count, *once.shape[1:])
+        return self._outputs(map(sites.held, sites.groups()), batches, seed)
 
     def log_likelihood(self, x: Batch, y: Tensor, draws: int | None = None) -> LogLikelihood:
         """Under the first so many `draws`, or under all."""

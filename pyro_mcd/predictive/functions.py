@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd.curvature.covariance import Curvature
+from pyro_mcd.curvature.sites import CoveredSites
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.models.batch import Batch, parts
+from pyro_mcd.models.batch import Batch, parts, to_device
 from pyro_mcd.models.layers import differentiable
 from pyro_mcd.predictive.member import Member, shared_out
 
@@ -55,7 +56,7 @@ def functions_of(members: Sequence[Member], count: int, seed: int) -> list[nn.Mo
     return [
         _MemberFunctions(
             draws.member,
-            [torch.cat(site) for site in zip(*draws.groups(), strict=True)],
+            draws.held([torch.cat(site) for site in zip(*draws.groups(), strict=True)]),
             draws.seed,
         )
         for draws in shared_out([*members[first:], *members[:first]], count, seed, stacked=True)
@@ -90,20 +91,25 @@ class _MemberFunctions(nn.Module):
         model: Any = copy.deepcopy(member.model)
         self.model, model.reports_dropout = model, False
         self.weights, self.means, self.tangents = _held(weights), _held([]), _held([])
-        if (curvature := member.curvature) is not None:
+        if (curvature := member.curvature) is not None and curvature.outputs.any():
             self.register_buffer("informed", curvature.outputs.to(weights[0].device, copy=True))
-            directions = _directions(curvature, len(weights[0]), seed)
-            means = member.guide.mean_weights(list(self.model.sites))
-            pieces = directions.to(means[0]).split([mean.numel() for mean in means], 1)
-            pairs = zip(pieces, means, strict=True)
-            self.means = _held(means)
-            self.tangents = _held([piece.reshape(-1, *mean.shape) for piece, mean in pairs])
+            covered = member.covered()
+            directions = _directions(curvature, len(weights[0]), seed).to(covered.weights[0])
+            own = dict(zip(covered.uses, covered.tangents(directions), strict=True))
+            self.means = _held(list(covered.centre.values()))
+            self.tangents = _held(
+                [
+                    own[site] if site in own else mean.new_zeros(len(directions), *mean.shape)
+                    for site, mean in covered.centre.items()
+                ]
+            )
         self._is_mlp = model.is_built_in and len(weights) == len([*model.net.parameters()])
         if self._is_mlp:
             self.double()  # Optimisers of the inputs need the digits.
 
     def forward(self, x: Batch) -> Tensor:
         model, weights, tangents = self.model, list(self.weights), list(self.tangents)
+        x = to_device(x, weights[0].device)
         if self._is_mlp:
             x = model.network_input(x)
             outputs, shifts = model.net.draws(weights, x, list(self.means), tangents)
@@ -113,11 +119,16 @@ class _MemberFunctions(nn.Module):
         return model.function_of(outputs if shifts is None else outputs + shifts * self.informed)
 
     def _shifts(self, x: Batch) -> Tensor:
-        def shift(tangents: list[Tensor]) -> Tensor:
-            means = list(self.means)
-            return torch.func.jvp(lambda w: self.model.outputs(w, x), (means,), (tangents,))[1]
+        model, x = self.model, self.model.network_input(x)
 
-        if self.model.vectorises and not torch.compiler.is_exporting():
+        def outputs(weights: list[Tensor]) -> Tensor:
+            values = CoveredSites(model, list(self.means)).values(weights)
+            return model.outputs_of_one(values, x)
+
+        def shift(tangents: list[Tensor]) -> Tensor:
+            return torch.func.jvp(outputs, (list(self.means),), (tangents,))[1]
+
+        if all(mean.dim() <= 2 for mean in self.means) and not torch.compiler.is_exporting():
             with suppress(RuntimeError):  # A real fault raises again in the loop.
                 return torch.vmap(shift)(list(self.tangents))
         return torch.stack([shift(list(own)) for own in zip(*self.tangents, strict=True)])

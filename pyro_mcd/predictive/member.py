@@ -1,6 +1,6 @@
 """One trained Pyro model and guide, and the draws of its latent sites."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,8 @@ from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.jacobian import Jacobian
+from pyro_mcd.curvature.shifts import Shifts
+from pyro_mcd.curvature.sites import CoveredSites, Use
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.inference.replica import Record, Replica
 from pyro_mcd.models.base import Model, Values
@@ -18,6 +20,7 @@ from pyro_mcd.models.bnn import BNN, as_network
 
 # The most weights that are held at once, over all their draws.
 WEIGHT_BUDGET = 2**23
+DIFFERENCE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +47,15 @@ class Member:
     def network(self) -> BNN:
         return as_network(self.model, "curvature")
 
-    def jacobian(self) -> Jacobian:
+    def covered(self, uses: Mapping[str, Use] | None = None) -> CoveredSites:
+        """By these `uses`, or else by those of its curvature."""
+        self.model.expose_location()
+        uses = uses or (self.curvature.sites if self.curvature else None)
+        return CoveredSites(self.model, self.guide.centres(self.model.transforms()), uses)
+
+    def jacobian(self, uses: Mapping[str, Use] | None = None) -> Jacobian:
         """At the mean weights."""
-        return Jacobian(self.network, self.guide.mean_weights(list(self.model.sites)))
+        return Jacobian(self.covered(uses))
 
 
 def trained_members(replicas: Sequence[Replica], records: Sequence[Record]) -> list[Member]:
@@ -71,6 +80,13 @@ class SiteDraws:
     def __post_init__(self) -> None:
         self._kept: list[Values] = []
         self._sampler  # noqa: B018  (it copies the guide as it is now)
+        self.shifts: Shifts | None = None
+        self._replacing: CoveredSites | None = None
+        if (curvature := self.member.curvature) is not None and not self.prior:
+            with torch.inference_mode(False):
+                jacobian = self.member.jacobian()
+            self.shifts = Shifts(curvature, jacobian, self.count, self.seed)
+            self._replacing = jacobian.sites if curvature.replaces_draws else None
 
     @cached_property
     def _sampler(self) -> Sampler:
@@ -86,10 +102,41 @@ class SiteDraws:
         """Consecutive draws, as many at a time as fit the budget."""
         model, every = self.member.model, range(self.count)
         size = 1 if self.one_by_one else max(1, WEIGHT_BUDGET // model.weight_count)
-        groups = (self._sampler(every[done : done + size]) for done in every[::size])
+        groups = (self._drawn(every[done : done + size]) for done in every[::size])
         if self.keeps and not self._kept:
             self._kept = list(groups)
         return self._kept or groups
+
+    def _drawn(self, draws: range) -> Values:
+        values = self._sampler(draws)
+        if self._replacing is None or self.shifts is None:
+            return values
+        return self._replacing.moved(values, self.shifts.directions(draws))
+
+    def held(self, values: Values) -> Values:
+        """See `CoveredSites.held`."""
+        return values if self._replacing is None else self._replacing.held(values)
+
+    def values_of(self, values: Values, names: Sequence[str]) -> Tensors:
+        """The named sites. What is computed from linear ones is linearised, as outputs are."""
+        model, found = self.member.model, self.member.model.site_values(values, names)
+        computed = [name for name in names if name not in model.sites]
+        if self._replacing is None or not computed:
+            return found
+        held = self.held(values)
+        offsets = self._replacing.with_offsets(
+            values, values[0].new_zeros(len(values[0]), self._replacing.size)
+        )
+        # A central difference over a small part of δ, which needs no derivative of user's code.
+        ends = [
+            model.site_values(self._replacing.moved(values, part * offsets), computed)
+            for part in (DIFFERENCE, -DIFFERENCE)
+        ]
+        return found | {
+            name: value + (ends[0][name] - ends[1][name]) / (2 * DIFFERENCE)
+            for name, value in model.site_values(held, computed).items()
+            if value.is_floating_point()
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         self.groups()
@@ -111,7 +158,7 @@ def shared_out(
 def site_values(members: Sequence[Member], count: int, seed: int, names: Sequence[str]) -> Tensors:
     """Every draw of these sites, along a leading axis: the very ones that a prediction uses."""
     found = [
-        draws.member.model.site_values(group, names)
+        draws.values_of(group, names)
         for draws in (shared_out(members, count, seed) if names else ())
         for group in draws.groups()
     ]

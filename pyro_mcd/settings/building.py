@@ -1,7 +1,7 @@
 """The untrained model and guide that complete settings describe."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -92,9 +92,12 @@ def _observed_table(y: Tensor, targets: Targets) -> Tensor:
     return torch.stack([column[places % len(column)] for column in columns], 1)
 
 
-def prior_units(settings: Settings, model: BNN) -> tuple[Tensor, float | None]:
+def prior_units(
+    settings: Settings, model: BNN, sites: Collection[str] | None = None
+) -> tuple[Tensor, float | None]:
     """A unit for each weight, and the curvature's λ in those units unless the evidence sets it."""
-    sizes = [weight.numel() for weight in model.initial_weights()]
+    pairs = zip(model.sites, model.initial_weights(), strict=True)
+    sizes = [weight.numel() * (not sites or site in sites) for site, weight in pairs]
     with poutine.block():
         scales = model.prior_scales().detach().double()
     prior = settings.curvature_prior

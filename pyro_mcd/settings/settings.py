@@ -36,7 +36,7 @@ _NETWORKS, _ALL = ("svi", "nuts"), ("svi", "nuts", "gp")
 # What a hand-written model says for itself, or has no use for.
 _NOT_WITH_MODEL = (
     *("net", "layers", "hidden", "activation", "gate", "bins"),
-    *("likelihood", "noise_scale", "lengthscale", "curvature", "class_axis", "ignore_index"),
+    *("likelihood", "noise_scale", "lengthscale", "curvature_prior", "class_axis", "ignore_index"),
 )
 
 

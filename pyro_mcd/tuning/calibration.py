@@ -1,7 +1,7 @@
 """How wide the noise and the curvature are. Every factor on either is chosen here."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.gauss_newton import Spectrum, gauss_newton
 from pyro_mcd.curvature.precision import solve_precision
+from pyro_mcd.curvature.sites import Use
 from pyro_mcd.data.dataset import Dataset, Examples
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.likelihoods.densities import LeanLogNormal
@@ -261,9 +262,14 @@ def _widen_noise(member: Member, rows: Examples, settings: Settings) -> None:
 
 
 def spectrum_of(
-    member: Member, batches: Iterable[Examples], rows: int, settings: Settings, seed: int
+    member: Member,
+    batches: Iterable[Examples],
+    rows: int,
+    settings: Settings,
+    seed: int,
+    uses: Mapping[str, Use] | None = None,
 ) -> tuple[Spectrum, float | None]:
     """The arguments of `Curvature.of`."""
-    units, prior = prior_units(settings, member.network)
+    units, prior = prior_units(settings, member.network, uses)
     structure = settings.curvature or True
-    return gauss_newton(member.jacobian(), batches, rows, structure, units, seed), prior
+    return gauss_newton(member.jacobian(uses), batches, rows, structure, units, seed), prior

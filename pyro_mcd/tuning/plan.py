@@ -22,7 +22,7 @@ LARGE_ROWS = 4000
 CHEAP_WEIGHTS = 20_000
 ENSEMBLE = 4
 FEWEST_BINS, MOST_BINS, BINNED_INPUTS = 8, 64, 256
-MODEL_BATCH = 512
+MODEL_BATCH, MODEL_STEPS = 512, 3000
 # For an expensive network: the forward multiplications of one fit, some minutes' work on a CPU; the
 # epochs that it gets, if they are within that; and the share of them that a candidate gets.
 FIT_MULTIPLICATIONS = 2e12
@@ -123,7 +123,7 @@ def _model_defaults(given: Settings, model: HandWritten, rows: int) -> dict[str,
     epoch = math.ceil(rows / (given.batch_size or batch_size))
     defaults: dict[str, Any] = {
         "ensemble": 1,
-        "steps": max(3000, FEWEST_EPOCHS * epoch),
+        "steps": max(MODEL_STEPS, FEWEST_EPOCHS * epoch),
         "batch_size": batch_size,
         "learning_rate": 0.02,
         "kl_warmup": 0.5 if model.matrices else 0.0,

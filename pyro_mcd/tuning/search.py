@@ -140,7 +140,7 @@ def _final_settings(best: Result, validator: Validator, steps: int | None) -> Se
     if "likelihood" not in free and has_random_folds(problem):
         groups = [(rows, members) for (_, rows), members in fitted if rows is not None]
         report_misfit(settings, problem, groups, held_out=True)
-    if not settings.curvature:
+    if not settings.curvature or settings.model is not None:  # Its own prior sets its scale.
         return settings
     spread = calibrate_on_folds(settings, problem, fitted, "noise_scale" in free, validator.seed)
     return candidates.changed(settings, spread, free | {"curvature_scale"})

@@ -1,5 +1,6 @@
 """Giving trained members their curvature."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,23 +9,56 @@ import torch
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.turns import yield_to_threads
 from pyro_mcd.curvature.covariance import Curvature
+from pyro_mcd.curvature.own_prior import check_size, under_own_prior
+from pyro_mcd.curvature.sites import Use
+from pyro_mcd.curvature.structure import choose_structure
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.models.bnn import as_network
+from pyro_mcd.models.roles import Layers, last_layer, parameters_in
 from pyro_mcd.predictive.member import Member
+from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.calibration import curvature_scale_for_labels, spectrum_of
+from pyro_mcd.tuning.plan import with_defaults
+
+
+def check_curvature(settings: Settings, problem: Problem) -> None:
+    """Its limits should not be met only after training."""
+    if (model := problem.hand_written) is not None:
+        copy.deepcopy(model).expose_location()
+        check_size(settings.curvature, model.weight_count)
+    elif isinstance(settings.curvature, str):
+        weights = build_replica(with_defaults(settings, problem), problem, 0).model.weight_count
+        choose_structure(settings.curvature, problem.size * problem.y[0].numel(), weights)
+
+
+def uses_in(layers: Layers, member: Member, data: Dataset) -> dict[str, Use]:
+    """For a curvature that covers only the random weights of these layers."""
+    model = as_network(member.model, "layers")
+    if layers == "last":
+        order = (name for name in model.widths(data.x) if f"net.{name}" in model.sites)
+        layers = last_layer(model.net, order, is_trained=True)
+    chosen = parameters_in(model.net, layers)
+    if not (uses := [site for site in model.sites if site.removeprefix("net.") in chosen]):
+        raise ValueError(f"layers: none of {layers!r} was random in this fit; see its summary()")
+    return dict.fromkeys(uses, "added")
 
 
 @torch.inference_mode(False)
 def curve(
-    members: Sequence[Member], data: Dataset, settings: Settings, seed: int
+    members: Sequence[Member],
+    data: Dataset,
+    settings: Settings,
+    seed: int,
+    uses: dict[str, Use] | None = None,
 ) -> tuple[list[Member], Settings]:
     """The members with their curvature, and the settings with its structure and scale."""
     curvatures = []
     for index, member in enumerate(members):
         yield_to_threads()
-        own_seed = spawn_seed(seed, index, 3)
-        spectrum = spectrum_of(member, data.batches(own_seed), len(data), settings, own_seed)
-        curvatures.append(Curvature.of(*spectrum))
+        bare = replace(member, curvature=None)
+        curvatures.append(_curvature(bare, data, settings, spawn_seed(seed, index, 3), uses))
 
     def curved(scale: float) -> list[Member]:
         pairs = zip(members, curvatures, strict=True)
@@ -35,3 +69,13 @@ def curve(
         scale = curvature_scale_for_labels(curved(1.0), data, seed)
     settings = replace(settings, curvature=curvatures[0].structure, curvature_scale=scale or 1.0)
     return curved(scale or 1.0), settings
+
+
+def _curvature(
+    member: Member, data: Dataset, settings: Settings, seed: int, uses: dict[str, Use] | None
+) -> Curvature:
+    if member.model.is_hand_written:
+        dropped = [site for site, rate in member.guide.drop_rates().items() if rate]
+        return under_own_prior(member.covered(), dropped, data, settings.curvature or True, seed)
+    spectrum = spectrum_of(member, data.batches(seed), len(data), settings, seed, uses)
+    return replace(Curvature.of(*spectrum), sites=uses or {})

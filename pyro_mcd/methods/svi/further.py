@@ -17,6 +17,8 @@ from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.methods.svi.final_checks import check_set_noise
+from pyro_mcd.methods.svi.pyro_laplace import with_pyros_covariance
+from pyro_mcd.methods.svi.settled import settle
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.predictive.member import Member, trained_members
@@ -90,13 +92,17 @@ def train_further(
         raise DivergenceError(f"Training diverged: {failures[0]}.")
     if records[-1].interrupted:
         notify(f"Interrupted after {len(records[-1].terms)} steps: the fit is unfinished.")
-    if not records[-1].interrupted:
+    else:
+        for member in members:
+            settle(member, data, seed, may_move=given.steps is None)
         check_set_noise(trained_members(replicas, records), Choice(fitted, Engine(), None), problem)
     return [finished(*each, problem, fitted) for each in zip_longest(members, records)]
 
 
 def finished(member: Member, record: Record | None, problem: Problem, settings: Settings) -> Member:
     """Ready to predict, in the user's units. The terms of `record` follow any that it had."""
+    if not settings.curvature:
+        member = with_pyros_covariance(member, problem)
     if isinstance(model := member.model, BNN):
         problem.restore_units(model)
         model.likelihood.scale_noise(settings.noise_scale or 1)

@@ -13,7 +13,7 @@ import torch
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd._utils.plain import Plain, Tensors
-from pyro_mcd.curvature.structure import choose_structure
+from pyro_mcd.curvature.sites import Use
 from pyro_mcd.data.dataset import Dataset, Examples
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.engine.trainer import Engine
@@ -21,20 +21,19 @@ from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.methods.base import Fit, Run
-from pyro_mcd.methods.svi.curving import curve
+from pyro_mcd.methods.svi.curving import check_curvature, curve, uses_in
 from pyro_mcd.methods.svi.final_checks import check_set_noise, without_poor_members
 from pyro_mcd.methods.svi.further import finished, train_further
 from pyro_mcd.methods.svi.monitor import FitMonitor
-from pyro_mcd.methods.svi.settled import report_unsettled
+from pyro_mcd.methods.svi.settled import settle
 from pyro_mcd.models.batch import parts
 from pyro_mcd.models.hand_written.model import HandWritten
-from pyro_mcd.models.layout import Layout
 from pyro_mcd.predictive.member import Member, trained_members
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.calibration import widen_for_few_rows
-from pyro_mcd.tuning.plan import MIN_ROWS_TO_TUNE, with_defaults, with_steps
+from pyro_mcd.tuning.plan import MIN_ROWS_TO_TUNE, with_steps
 from pyro_mcd.tuning.search import Choice, choose
 
 # The ELBO's terms are noisy from step to step, so they are averaged over the last steps.
@@ -51,13 +50,13 @@ class SVIFit(Fit):
         if not self.settings.curvature:
             return fit
         structure = self.settings.curvature if "curvature" in self.given else True
-        return replace(fit, settings=replace(self.settings, curvature=structure))._finished(
-            data, seed
-        )
+        fit = replace(fit, settings=replace(self.settings, curvature=structure))
+        earlier = self.members[0].curvature
+        return fit._finished(data, seed, earlier.sites if earlier else None)
 
     def with_curvature(self, data: Dataset, asked: Settings, seed: int) -> Self:
-        size = self.members[0].network.data_size
-        _check_not_dense(data.targets.layout)
+        uses = None if asked.layers is None else uses_in(asked.layers, self.members[0], data)
+        size = self.members[0].model.data_size
         if size is not None and size != size.new_tensor(data.total_weight):
             notify(
                 f"The fit had {size:.0f} rows, and its curvature is that of these "
@@ -65,23 +64,24 @@ class SVIFit(Fit):
                 "Rows that are left out make it wider."
             )
         own = "lengthscale" in self.given and self.settings.lengthscale != "learned"
+        prior = None if self.settings.model else "lengthscale" if own else "evidence"
         settings = replace(
             self.settings,
             curvature=asked.curvature,
-            curvature_prior=asked.curvature_prior or ("lengthscale" if own else "evidence"),
+            curvature_prior=asked.curvature_prior or prior,
             curvature_scale=asked.curvature_scale,
         )
         members = copy.deepcopy([replace(member, curvature=None) for member in self.members])
-        members, settings = curve(members, data, settings, seed)
-        given = self.given - {"curvature"} | asked.names_set - {"guide"}
+        members, settings = curve(members, data, settings, seed, uses)
+        given = self.given - {"curvature"} | asked.names_set - {"guide", "layers"}
         return replace(self, members=members, settings=settings, given=given)
 
-    def _finished(self, data: Dataset, seed: int) -> Self:
+    def _finished(self, data: Dataset, seed: int, uses: dict[str, Use] | None = None) -> Self:
         """With the curvature that its settings ask for, unless an interrupt comes first."""
         members = self.members
         if not any(member.interrupted for member in members):
             try:
-                members, settings = curve(members, data, self.settings, seed)
+                members, settings = curve(members, data, self.settings, seed, uses)
                 return replace(self, members=members, settings=settings)
             except KeyboardInterrupt:
                 members = [member.as_interrupted() for member in members]
@@ -101,19 +101,11 @@ def check(settings: Settings, problem: Problem, options: Options) -> None:
     if settings.noise_scale is not None and not noisy:
         raise ValueError("noise_scale needs a likelihood whose noise is learned")
     if settings.curvature:
-        _check_not_dense(problem.data.targets.layout)
-    if isinstance(settings.curvature, str):  # Its limits should not be met only after training.
-        weights = build_replica(with_defaults(settings, problem), problem, 0).model.weight_count
-        choose_structure(settings.curvature, problem.size * problem.columns, weights)
+        check_curvature(settings, problem)
     if problem.epochs is not None and settings.batch_size is not None:
         raise ValueError("a DataLoader makes its own batches, so leave batch_size out")
     if problem.hand_written is not None:
         _check_model(settings, problem.hand_written, problem.size)
-
-
-def _check_not_dense(layout: Layout | None) -> None:
-    if layout is not None:
-        raise ValueError("curvature is not available for images or sequences as targets")
 
 
 def _check_model(settings: Settings, model: HandWritten, rows: int) -> None:
@@ -225,6 +217,11 @@ def _assemble(
     if failures:
         notify(f"{len(failures)} of {len(trained)} fits diverged and are left out: {failures[0]}.")
     data, sound = problem.data, [member for member in trained if not member.failure]
+    # A user who sets the steps gets just those steps.
+    may_move = not (given.steps or given.epochs or problem.has_validation)
+    for member in sound:
+        if member.record and len(member.record.terms) == choice.settings.steps:
+            settle(member, data, problem.seed, may_move)
     check_set_noise(sound, choice, problem)
     members = [finished(replace(m, record=None), m.record, problem, choice.settings) for m in sound]
     fit = SVIFit(
@@ -236,13 +233,11 @@ def _assemble(
         given=given.names_set,
     )
     members[0].guide.report_on_training()
-    if len(fit.records[0].terms) == choice.settings.steps and problem.weights is None:
-        report_unsettled(members[0], problem, problem.seed)
     if not given.curvature:
         return fit
     rows = torch.from_numpy(data.distinct_rows)
     is_free = given.noise_scale is None and members[0].model.noise is not None
-    if is_free and len(rows) < MIN_ROWS_TO_TUNE and data.epochs is None:
+    if is_free and len(rows) < MIN_ROWS_TO_TUNE and not (data.epochs or data.targets.layout):
         few = Examples(data.x, data.y).take(rows)
         fit = replace(fit, settings=widen_for_few_rows(members, few, fit.settings))
     return fit._finished(data, problem.seed)

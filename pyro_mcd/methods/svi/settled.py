@@ -1,46 +1,160 @@
-"""Whether training has brought a hand-written model's latent variables to rest."""
+"""Bringing a hand-written model's latent variables to their optimum, or saying that they are not.
+
+Adam moves each number about as far at every step, so it crawls where columns are unscaled or
+correlated. Newton's step is the same in any units, so it both measures and closes what is left.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.data.problem import Problem
-from pyro_mcd.models.batch import take
+from pyro_mcd.curvature.joint import LogJoint, derivatives, flattened
+from pyro_mcd.curvature.sites import CoveredSites
+from pyro_mcd.data.dataset import Dataset, Examples
+from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.predictive.member import Member
 
-DRAWS, PARTS, MOST_ROWS = 32, 16, 2000
-# Of a mean gradient over its standard error: about six posterior standard deviations.
-LARGEST_T = 9.0
+# Distances from the optimum, in posterior standard deviations: the one that is reported, the one
+# that is closed, and where closing ends. The first two are beyond this many standard errors.
+REPORTED, CLOSED, CONVERGED, STANDARD_ERRORS = 1.0, 0.1, 0.02, 4
+PAIRS, HESSIAN_DRAWS = 8, 4
+MOST_NUMBERS, MOST_STEPS, MOST_HALVINGS = 512, 60, 30
+FLAT = 1e-7
 
 
-@torch.enable_grad()
-def report_unsettled(member: Member, problem: Problem, seed: int) -> None:
-    """At the optimum of any guide with a location, the mean gradient of the log joint is zero."""
-    model, names = member.model, list(member.model.sites)
-    if not isinstance(model, HandWritten):
+@dataclass(frozen=True)
+class _Elbo:
+    """The expected log joint as a function of the means of `sites`, over fixed draws.
+
+    Each of the `offsets` from those means is followed by its negative, which cancels most of the
+    noise. `draws` has the values of the other sites.
+    """
+
+    joint: LogJoint
+    sites: CoveredSites
+    draws: list[dict[str, Tensor]]
+    offsets: Tensor
+    is_point: bool
+
+    @classmethod
+    def of(cls, member: Member, names: list[str], data: Dataset, seed: int) -> "_Elbo":
+        model, guide = member.model, member.guide
+        assert isinstance(model, HandWritten)
+        transforms = model.transforms()
+        sites = CoveredSites(model, guide.centres(transforms), dict.fromkeys(names, "direct"))
+        drawn = guide.sampler(list(transforms), PAIRS, spawn_seed(seed, 5))(range(PAIRS))
+        free = {
+            name: values if t is None else t.inv(values)
+            for (name, t), values in zip(transforms.items(), drawn, strict=True)
+        }
+        offsets = torch.cat([(free[n] - sites.centre[n]).reshape(PAIRS, -1) for n in names], 1)
+        draws = [{n: values[draw // 2] for n, values in free.items()} for draw in range(2 * PAIRS)]
+        joint = LogJoint(model, data)
+        if guide.is_point or (offsets == offsets[0]).all():
+            return cls(joint, sites, draws[:1], torch.zeros_like(offsets[:1]), is_point=True)
+        return cls(joint, sites, draws, torch.stack([offsets, -offsets], 1).flatten(0, 1), False)
+
+    def _term(self, draw: int, batch: Examples, means: Tensor) -> Tensor:
+        moved = zip(self.sites.uses, self.sites.split(means + self.offsets[draw]), strict=True)
+        own, rest = self.joint.terms(self.draws[draw] | dict(moved), batch, not self.is_point)
+        return own + rest
+
+    def value(self, means: Tensor) -> float:
+        draws = range(len(self.draws))
+        terms = (self._term(d, batch, means) for batch in self.joint.batches() for d in draws)
+        return sum(float(term.detach()) for term in terms)
+
+    def newton(self, means: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each draw's Newton step, the posterior's standard deviations, and the precisions."""
+        count, is_small = len(self.draws), len(means) <= MOST_NUMBERS
+        gradients = means.new_zeros(count, len(means), dtype=torch.float64)
+        precision = gradients.new_zeros(())
+        for batch in self.joint.batches():
+            for draw in range(count):
+                vectors = torch.eye(len(means)) if is_small and draw < HESSIAN_DRAWS else None
+                _, gradient, hessian = derivatives(partial(self._term, draw, batch), means, vectors)
+                gradients[draw] += gradient
+                if vectors is not None:
+                    precision = precision - hessian / min(count, HESSIAN_DRAWS)
+        if not is_small:  # The guide's own spread stands in for the Hessian.
+            variances = self.offsets.double().square().mean(0)
+            return gradients * variances, variances.sqrt(), 1 / variances
+        unit = precision.diagonal().abs().rsqrt().nan_to_num(0, posinf=0)
+        values, vectors = torch.linalg.eigh((precision * unit * unit[:, None]).nan_to_num(0, 0, 0))
+        # With the eigenvalues' sizes alone, the step goes uphill at a saddle too.
+        root = unit[:, None] * vectors * values.abs().clamp_min(FLAT).rsqrt()
+        return gradients @ root @ root.T, root.norm(dim=1), precision.diagonal()
+
+    def distances(self, means: Tensor) -> Tensor:
+        """How far each number surely is from its optimum."""
+        steps, deviations, _ = self.newton(means)
+        error = 0.0 if self.is_point else steps.unflatten(0, (-1, 2)).mean(1).std(0) / PAIRS**0.5
+        return ((steps.mean(0).abs() - STANDARD_ERRORS * error) / deviations).nan_to_num(0)
+
+
+def settle(member: Member, data: Dataset, seed: int, may_move: bool) -> None:
+    """If it `may_move` them, and the guide is one of this library's, it is changed in place."""
+    model, guide = member.model, member.guide
+    if not isinstance(model, HandWritten) or not (names := _latent_sites(model, member)):
         return
-    free = [n for n, site in model.sites.items() if site.role == "latent" and not site.transform]
-    if not (free and model.signature.takes_batches):
+    elbo = _Elbo.of(member, names, data, seed)
+    means = flattened(elbo.sites.weights)
+    distances = elbo.distances(means)
+    can_move = may_move and isinstance(guide, RowGuide) and len(means) <= MOST_NUMBERS
+    if can_move and distances.max() > CLOSED and _moved_to_optimum(elbo, means, guide):
         return
-    drawn, gradients = member.guide.sampler(names, DRAWS, seed)(range(DRAWS)), []
-    with seeded(seed):
-        batches = torch.randint(problem.size, (DRAWS, min(MOST_ROWS, -(-problem.size // PARTS))))
-    for rows, *values in zip(batches, *drawn, strict=True):
-        leaves = {n: v.detach().requires_grad_() for n, v in zip(names, values, strict=True)}
-        joint = model.log_joint(leaves, take(problem.x, rows), problem.y[rows])
-        gradients.append(
-            torch.autograd.grad(joint, [leaves[n] for n in free], materialize_grads=True)
-        )
-    unsettled = []
-    for name, each in zip(free, zip(*gradients, strict=True), strict=True):
-        spread, mean = torch.std_mean(torch.stack(each).double(), 0)
-        # A point estimate's gradient has no spread where the rows play no part in it.
-        varies = spread > 1e-6 * mean.abs()
-        if (varies & (mean.abs() * DRAWS**0.5 > LARGEST_T * spread)).any():
-            unsettled.append(name)
-    if unsettled:
+    parts = zip(names, elbo.sites.split(distances), strict=True)
+    if unsettled := [name for name, part in parts if (part > REPORTED).any()]:
         notify(
             f"Training ended before the sites {unsettled} had settled, so their posterior is "
             "wrong. Raise steps or learning_rate, or bring x and y nearer to a scale of 1."
+            + " If you leave steps out, this library's guides finish by Newton's method."
+            * (not may_move)
         )
+
+
+def _latent_sites(model: HandWritten, member: Member) -> list[str]:
+    """A deep network's weights have no one optimum to reach, and dropped ones are not Gaussian."""
+    is_shallow = all(site.reads_inputs for site in model.matrices)
+    rates = member.guide.drop_rates()
+    return [
+        name
+        for name, site in model.sites.items()
+        if (is_shallow or site.role == "latent") and not rates.get(name)
+    ]
+
+
+def _moved_to_optimum(elbo: _Elbo, means: Tensor, guide: Any) -> bool:
+    """At the optimum of a Gaussian factor, σ⁻² is the expected precision."""
+    factors = [guide.factors_by_site()[name] for name in elbo.sites.uses]
+    # Zero marks a σ that the guide does not learn.
+    scales = flattened(
+        [f.log_scale.detach().exp() if f.learn_scale else torch.zeros_like(f.loc) for f in factors]
+    )
+    for _ in range(MOST_STEPS):
+        steps, deviations, precisions = elbo.newton(means)
+        step, wanted = steps.mean(0), precisions.rsqrt().to(scales)
+        ratios = (wanted / scales).nan_to_num(1, posinf=1).clamp(0.25, 4)
+        if ((step.abs() <= CONVERGED * deviations) & (ratios.log().abs() < CONVERGED)).all():
+            break
+        if not step.isfinite().all():
+            return False
+        before = elbo.value(means)
+        tried = (means + (step / 2**halvings).to(means) for halvings in range(MOST_HALVINGS))
+        means = next((each for each in tried if elbo.value(each) >= before), means)
+        scales, elbo = scales * ratios, replace(elbo, offsets=elbo.offsets * ratios)
+    else:
+        return False
+    with torch.no_grad():
+        split = elbo.sites.split
+        for factor, loc, scale in zip(factors, split(means), split(scales), strict=True):
+            factor.loc.copy_(loc)
+            if factor.learn_scale:
+                factor.log_scale.copy_(scale.log())
+    return True

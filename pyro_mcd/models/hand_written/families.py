@@ -14,6 +14,7 @@ from torch import distributions as families
 
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.likelihoods.base import Kind
+from pyro_mcd.likelihoods.densities import LeanLogNormal
 
 # For a draw's moments, where they have no formula.
 SAMPLES_FOR_MOMENTS = 200
@@ -53,9 +54,36 @@ _FAMILIES: dict[type, Family] = {
 }
 
 
-def family_of(kind: type) -> Family | None:
+# Without curvature, these stay as each draw's own distribution.
+_FOR_CURVATURE: dict[type, Family] = {
+    families.Laplace: Family(
+        lambda d: [d.loc, _log(d.scale)], lambda loc, scale: dist.Laplace(loc, scale.exp())
+    ),
+    families.LogNormal: Family(
+        lambda d: [d.loc, _log(d.scale)], lambda loc, scale: LeanLogNormal(loc, scale.exp())
+    ),
+    families.Exponential: Family(
+        lambda d: [_log(d.rate)], lambda rate: dist.Exponential(rate.exp())
+    ),
+    families.Gamma: Family(
+        lambda d: [_log(d.mean), _log(d.concentration)],
+        lambda mean, shape: dist.Gamma(shape.exp(), (shape - mean).exp()),
+    ),
+    families.NegativeBinomial: Family(
+        lambda d: [d.logits + _log(d.total_count), _log(d.total_count)],
+        lambda mean, shape: dist.NegativeBinomial(shape.exp(), logits=mean - shape),
+    ),
+    families.Binomial: Family(
+        lambda d: [d.logits, d.total_count],
+        lambda logits, trials: dist.Binomial(trials, logits=logits),
+    ),
+}
+CURVED_FAMILIES = [family.__name__ for family in _FAMILIES | _FOR_CURVATURE]
+
+
+def family_of(kind: type, for_curvature: bool = False) -> Family | None:
     """None if its parameters are not known. A subclass with a density of its own is such a one."""
-    for known, family in _FAMILIES.items():
+    for known, family in (_FAMILIES | _FOR_CURVATURE if for_curvature else _FAMILIES).items():
         if issubclass(kind, known) and kind.__module__.startswith(("pyro.", "torch.")):
             return family
     return None

@@ -7,6 +7,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.distributions import biject_to
 
 from pyro_mcd.guides.sites import Message
 from pyro_mcd.models.hand_written.terms import Term
@@ -49,6 +50,19 @@ class ObservedOnly(Messenger):
         else:
             value = fn.sample()
         message.update(value=value, is_observed=True, done=True, stop=True)
+
+
+class AnyValues(Messenger):
+    """Lets a model run whose priors are improper, and cannot be drawn from."""
+
+    def _pyro_sample(self, message: Message) -> None:
+        if message["value"] is None and not site_is_subsample(message):
+            try:
+                message["value"] = message["fn"](*message["args"], **message["kwargs"])
+            except NotImplementedError:
+                transform = biject_to(message["fn"].support)
+                shape = transform.inverse_shape(message["fn"].shape())
+                message["value"] = transform(torch.zeros(shape))
 
 
 class Weighting(Messenger):

@@ -12,6 +12,7 @@ import pyro
 import torch
 from pyro import poutine
 from torch import Tensor, nn
+from torch.distributions import Transform
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd._utils.notices import collected_notices
@@ -22,8 +23,14 @@ from pyro_mcd.guides.sites import Initialiser, Message, Site, find_sites, is_com
 from pyro_mcd.likelihoods.base import Kind
 from pyro_mcd.models.base import Model, Values
 from pyro_mcd.models.batch import Batch, count_examples, each, floats_as, take, to_device
-from pyro_mcd.models.hand_written.families import Stacked, family_of, kind_of
-from pyro_mcd.models.hand_written.handlers import Conditioned, ObservedOnly, Weighting
+from pyro_mcd.models.hand_written.families import (
+    CURVED_FAMILIES,
+    Family,
+    Stacked,
+    family_of,
+    kind_of,
+)
+from pyro_mcd.models.hand_written.handlers import AnyValues, Conditioned, ObservedOnly, Weighting
 from pyro_mcd.models.hand_written.parameters import OwnParameters
 from pyro_mcd.models.hand_written.plates import axis_names, whole_plates
 from pyro_mcd.models.hand_written.terms import Term, check_support, is_evidence
@@ -34,6 +41,10 @@ Sites = dict[str, Message]
 
 class NoPriorDrawsError(ValueError):
     """A prior is improper, or gives values that the likelihood cannot take."""
+
+
+class UnseenGroupError(ValueError, IndexError):
+    """New rows index past the end of a site."""
 
 
 @dataclass(frozen=True)
@@ -86,13 +97,14 @@ class HandWritten(Model):
         self._computed: list[str] = []
         self.register_buffer("data_size", None)
         with seeded(0, self.device), pyro.validation_enabled(False):
-            self.own = OwnParameters(lambda: self._call(*example), trained=trained).to(self.device)
+            run = AnyValues()(lambda: self._call(*example))
+            self.own = OwnParameters(run, trained=trained).to(self.device)
             self.sites = {site.name: site for site in self.latent_sites()}
 
     def observe(self, site: Message) -> None:
         """Take note of what kind of distribution observes y."""
         distribution = Term.of(site).distribution
-        self._family_type = type(distribution)
+        self._family_type, self._has_curvature = type(distribution), False
         self._kind, self.class_count = kind_of(distribution)
 
     def find_row_terms(self) -> None:
@@ -140,10 +152,11 @@ class HandWritten(Model):
         size = self.data_size
         weighting = Weighting(self.row_axes, 1 if size is None else size / count_examples(x))
         # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
-        predicting = poutine.get_mask() is False
+        y = None if poutine.get_mask() is False else y
+        self.report_if_partial(y)
         # The ELBO's word that it samples a KL would come again at every step.
         with weighting, self.own.in_use(), collected_notices():
-            return self._call(x, None if predicting else y)
+            return self._call(x, y)
 
     def _call(self, x: Batch, y: Tensor | None) -> Any:
         if y is not None:
@@ -185,7 +198,14 @@ class HandWritten(Model):
         """The distribution of the targets of `x`, which has no mask."""
         # Without y, a model may leave out its `obs_mask`, and the site then has its own name.
         names = self.signature.observed, self.signature.observed.removesuffix("_observed")
-        name, site = self.run(values, x, last=names).popitem()
+        try:
+            name, site = self.run(values, x, last=names).popitem()
+        except IndexError as error:
+            raise UnseenGroupError(
+                f"the model fails on these rows: {error}. If they belong to a group that it has "
+                "not seen, give its plate a spare place that no training row uses, fit again, and "
+                'predict with that index. See "Predict for a new group" in docs/pyro.md.'
+            ) from error
         if name not in names:
             raise ValueError(f"without y, the model has no site {names[0]!r}, so it cannot predict")
         return Term.of(site).distribution
@@ -193,15 +213,42 @@ class HandWritten(Model):
     def outputs(self, values: Values, x: Batch) -> Tensor | Stacked:
         rows, columns = count_examples(x), self.example[1][0].numel()
         drawn = [self.unobserved(draw, x) for draw in self._each_draw(values)]
-        if (family := family_of(self._family_type)) is None:
+        if (family := self._family) is None:
             return Stacked.of(drawn, rows, columns, self.device)
         return torch.stack([family.outputs(draw, rows, columns) for draw in drawn])
 
     def observation(self, outputs: Any) -> Any:
-        if (family := family_of(self._family_type)) is None:
+        if (family := self._family) is None:
             return outputs
-        width = outputs.shape[-1] if self.kind == "class" else self.example[1][0].numel()
-        return family.make(*outputs.split(width, -1))
+        return family.make(*outputs.split(self.location_width(outputs), -1))
+
+    @property
+    def _family(self) -> Family | None:
+        return family_of(self._family_type, self._has_curvature)
+
+    def expose_location(self) -> None:
+        if family_of(self._family_type, for_curvature=True) is None:
+            raise ValueError(
+                f"curvature cannot serve the {self._family_type.__name__} at "
+                f"{self.signature.observed!r}. It takes {', '.join(CURVED_FAMILIES)}."
+            )
+        self._has_curvature = True
+
+    def outputs_of_one(self, values: Values, x: Batch) -> Tensor:
+        assert self._family is not None
+        distribution = self.unobserved(self._named(values), x)
+        return self._family.outputs(distribution, count_examples(x), self.example[1][0].numel())
+
+    def location_width(self, outputs: Tensor) -> int:
+        """How many of the outputs are the location, which comes first."""
+        return outputs.shape[-1] if self.kind == "class" else self.example[1][0].numel()
+
+    def with_known_noise(self, outputs: Tensor) -> Any:
+        location, *others = outputs.split(self.location_width(outputs), -1)
+        return self.observation(torch.cat([location, *(each.detach() for each in others)], -1))
+
+    def transforms(self) -> dict[str, Transform | None]:
+        return {name: site.transform for name, site in self.sites.items()}
 
     def function_of(self, outputs: Any) -> Tensor:
         observation = self.observation(outputs)
@@ -239,6 +286,12 @@ class HandWritten(Model):
             if not is_computed(site)
         ]
         return sum(terms[1:], terms[0])
+
+    def log_prior(self, values: Values) -> Tensor:
+        """Of one draw: every term that belongs to no row."""
+        sites = self.run(self._named(values), *self.example).items()
+        own = (site for name, site in sites if name not in self.row_axes and not is_computed(site))
+        return torch.stack([Term.of(site).log_probs().sum() for site in own]).sum()
 
     def _named(self, values: Values) -> Tensors:
         return dict(zip(self.sites, values, strict=True))

@@ -1,0 +1,84 @@
+"""A hand-written model's log joint density, and its derivatives in unconstrained space."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from pyro_mcd._utils.plain import Tensors
+from pyro_mcd.data.dataset import Dataset, Examples
+from pyro_mcd.guides.sites import is_computed
+from pyro_mcd.models.batch import to_device
+from pyro_mcd.models.hand_written.model import HandWritten, constrained
+from pyro_mcd.models.hand_written.terms import Term
+
+ROWS_AT_ONCE, VECTORS_AT_ONCE = 4096, 64
+
+
+class LogJoint:
+    """Over all of `data`, as a sum over `batches`. Each has its share of the prior."""
+
+    def __init__(self, model: HandWritten, data: Dataset) -> None:
+        self.model, self._data = model, data
+
+    def batches(self) -> Iterator[Examples]:
+        data, device = self._data, self.model.device
+        whole = [Examples(data.x, data.y, data.weights)]
+        for x, y, weights in data.batches(0) if data.epochs else whole:
+            placed = Examples(to_device(x, device), y.to(device), weights)
+            size = ROWS_AT_ONCE if self.model.signature.takes_batches else len(y)
+            yield from (placed.take(slice(at, at + size)) for at in range(0, len(y), size))
+
+    def share(self, batch: Examples) -> float:
+        rows = len(batch.y) if batch.weights is None else float(batch.weights.sum())
+        return rows / self._data.total_weight
+
+    def terms(
+        self, free: Mapping[str, Tensor], batch: Examples, jacobian: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """That of the site which observes y, and all the rest, at these unconstrained values.
+
+        Without the transforms' `jacobian`, its mode is that of the constrained values.
+        """
+        model, (x, y, weights) = self.model, batch
+        values = self.constrained(free)
+        sites = model.run(values, x, y)
+        observed, others = model.row_terms(sites)
+        by_row = torch.stack([observed.log_probs().reshape(len(y), -1).sum(1), others]).double()
+        own, rest = (by_row if weights is None else by_row * weights.to(by_row)).sum(1)
+        prior = [
+            Term.of(site).log_probs().double().sum()
+            for name, site in sites.items()
+            if name not in model.row_axes and not is_computed(site)
+        ]
+        for name, transform in model.transforms().items():
+            if jacobian and transform is not None:
+                prior.append(transform.log_abs_det_jacobian(free[name], values[name]).sum())
+        return own, rest + self.share(batch) * sum(prior)
+
+    def constrained(self, free: Mapping[str, Tensor]) -> Tensors:
+        return {name: constrained(site, free[name]) for name, site in self.model.sites.items()}
+
+
+@torch.enable_grad()
+def derivatives(
+    function: Callable[[Tensor], Tensor], point: Tensor, vectors: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The value, the gradient, and the Hessian times each row of `vectors`, in float64."""
+    point = point.detach().requires_grad_()
+    value = function(point) + 0 * point.square().sum()  # So that both derivatives always exist.
+    (gradient,) = torch.autograd.grad(value, point, create_graph=vectors is not None)
+
+    def times(rows: Tensor) -> Tensor:
+        with suppress(RuntimeError):  # Not every operation can be batched.
+            return torch.autograd.grad(gradient, point, rows, True, is_grads_batched=True)[0]
+        return torch.stack([torch.autograd.grad(gradient, point, row, True)[0] for row in rows])
+
+    blocks = [] if vectors is None else vectors.to(point).split(VECTORS_AT_ONCE)
+    products = torch.cat([times(rows) for rows in blocks]) if blocks else point.new_empty(0)
+    return value.detach(), gradient.detach().double(), products.double()
+
+
+def flattened(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
