@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from contenders import timed
+from fashion import DEBIAN_FOLDER, read
 from sklearn.metrics import roc_auc_score
 from speed import peak_memory
 from torch import Tensor, nn
@@ -71,6 +72,17 @@ def unet() -> None:
             f"{name}: {wrong[pixels].mean():.1%} wrong; AUROC of entropy {entropy:.3f}, "
             f"of mutual information {information:.3f}"
         )
+    clothes = read(DEBIAN_FOLDER, "t10k")[0][:200]
+    clothes = (clothes + 0.2 * rng.normal(size=clothes.shape)).astype(np.float32)
+    strangers = {"clothes": clothes, "turned digits": x[4200:4400].swapaxes(2, 3).copy()}
+    curved = posterior.with_curvature(x[:4000], y[:4000], curvature_prior="evidence")
+    for name, each in {"dropout": posterior, "with curvature": curved}.items():
+        familiar = each.predict(x[4000:4200], draws=20)
+        print(f"{name}: log loss of a pixel {-familiar.log_prob(y[4000:4200]).mean() / 784:.4f}")
+        for kind, others in strangers.items():
+            maps = familiar.mutual_information, each.predict(others, draws=20).mutual_information
+            area = roc_auc_score(np.arange(400) >= 200, np.concatenate(maps).mean((1, 2)))
+            print(f"  AUROC of an image's mean mutual information, for {kind}: {area:.3f}")
 
 
 def memory() -> None:

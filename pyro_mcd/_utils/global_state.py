@@ -36,3 +36,9 @@ def threads(count: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def generator_state(device: torch.device) -> torch.Tensor:
+    """That of torch's global generators, which changes whenever they are drawn from."""
+    own = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *own])

@@ -13,7 +13,7 @@ from pyro_mcd.curvature.fisher import Fisher
 from pyro_mcd.curvature.jacobian import Jacobian
 from pyro_mcd.curvature.structure import MAX_RANK, affordable_rank, choose_structure
 from pyro_mcd.data.dataset import Examples
-from pyro_mcd.models.batch import take
+from pyro_mcd.models.batch import Batch, count_examples, take
 
 # How many squared gradients, at least, estimate the diagonal.
 DIAGONAL_TERMS = 256
@@ -131,10 +131,20 @@ def _root_rows(
             signs = 2.0 * torch.randint(2, (count, fisher.directions)) - 1
             if weights is not None:
                 signs = signs * weights[:, None].cpu().sqrt()
-            for turn in range(passes):
-                vectors = fisher.root_times(signs * (torch.arange(signs.shape[1]) % passes == turn))
+            shares = torch.arange(signs.shape[1]) % passes
+            for turns in torch.arange(passes).split(_turns_at_once(jacobian, x, group, passes)):
+                vectors = torch.stack([fisher.root_times(signs * (shares == t)) for t in turns])
                 sites = jacobian.backward(x, vectors, min(group, count))
-                yield torch.cat([site.reshape(len(site), -1) for site in sites], 1)
+                yield torch.cat([s.reshape(s.shape[:2].numel(), -1) for s in sites], 1)
+
+
+def _turns_at_once(jacobian: Jacobian, x: Batch, group: int, passes: int) -> int:
+    """As many as keep the gradients within their budget, and the activations within twice it."""
+    count = count_examples(x)
+    turns = max(1, min(passes, jacobian.gradients_at_once // math.ceil(count / group)))
+    while turns > 1 and 2 * jacobian.examples_at_once(x, turns) < count:
+        turns //= 2
+    return turns
 
 
 def _decompose(

@@ -45,9 +45,13 @@ class Jacobian:
     def prepared(self, x: Batch) -> Batch:
         return self.model.network_input(each(torch.clone, to_device(x, self.weights[0].device)))
 
-    def examples_at_once(self, x: Batch) -> int:
-        """How many examples' activations a backward pass may hold."""
-        return max(1, ACTIVATION_BUDGET // max(1, self.model.activations(take(x, slice(2)))))
+    def examples_at_once(self, x: Batch, directions: int = 1) -> int:
+        """How many examples' activations may be held, with the derivatives along these directions.
+
+        The layers before the first covered one have none.
+        """
+        before, after = self.model.activations(take(x, slice(2)), self.sites.uses)
+        return max(1, ACTIVATION_BUDGET // max(1, before + directions * after))
 
     def outputs(self, x: Batch) -> Tensor:
         return self._outputs(self.weights, x)
@@ -56,25 +60,38 @@ class Jacobian:
         return self.model.outputs_of_one(self.sites.values(weights), x)
 
     def backward(self, x: Batch, vectors: Tensor, group: int = 1) -> list[Tensor]:
-        """Σ J(x)ᵀ v over each `group` of consecutive examples, for each site."""
+        """Σ J(x)ᵀ v over each `group` of consecutive examples, for each site.
+
+        `vectors` has the shape (turns, examples, ..., width), and the results (turns, groups, ...).
+        All the turns share one run of the model.
+        """
+        vectors = vectors.to(self.weights[0]).transpose(0, 1)
         if spare := -len(vectors) % group:
             x = take(x, torch.arange(len(vectors) + spare).clamp_max(len(vectors) - 1))
             vectors = nn.functional.pad(vectors, (0, 0) * (vectors.dim() - 1) + (0, spare))
         x = each(lambda part: part.unflatten(0, (-1, group)), x)
-        vectors = vectors.to(self.weights[0]).unflatten(0, (-1, group))
+        vectors = vectors.unflatten(0, (-1, group)).transpose(1, 2)
 
-        def product(weights: list[Tensor], x: Batch, vectors: Tensor) -> Tensor:
-            return (self._outputs(weights, x) * vectors).sum()
+        def products(x: Batch, vectors: Tensor) -> list[Tensor]:
+            _, pull_back, *_ = torch.func.vjp(lambda w: self._outputs(w, x), self.weights)
+            if len(vectors) == 1:
+                return [site[None] for site in pull_back(vectors[0])[0]]
+            return torch.vmap(pull_back)(vectors)[0]
 
         if self.vectorises:
             with suppress(RuntimeError):  # A real fault raises again in the loop.
-                return torch.vmap(torch.func.grad(product), (None, 0, 0))(self.weights, x, vectors)
+                return torch.vmap(products, out_dims=1)(x, vectors)
             self.vectorises = False
-        leaves = [weight.detach().requires_grad_() for weight in self.weights]
+        leaves, found = [weight.detach().requires_grad_() for weight in self.weights], []
         with torch.enable_grad():
-            products = (product(leaves, take(x, i), vectors[i]) for i in range(len(vectors)))
-            found = [torch.autograd.grad(p, leaves, materialize_grads=True) for p in products]
-        return [torch.stack(site) for site in zip(*found, strict=True)]
+            for place, turns in enumerate(vectors):
+                outputs = self._outputs(leaves, take(x, place))
+                for turn in turns:
+                    found.append(
+                        torch.autograd.grad(outputs, leaves, turn, True, materialize_grads=True)
+                    )
+        sites = (torch.stack(site) for site in zip(*found, strict=True))
+        return [site.unflatten(0, (len(vectors), -1)).transpose(0, 1) for site in sites]
 
     def forward(self, x: Batch, directions: Tensor) -> Tensor:
         """J(x) δ of shape (directions, examples, ..., width). Not every layer supports it."""
@@ -107,6 +124,6 @@ class Jacobian:
         for output in outputs.nonzero().flatten().tolist():
             vectors = directions.new_zeros(count, len(outputs))
             vectors[:, output] = 1
-            for site, part in zip(self.backward(x, vectors), tangents, strict=True):
+            for site, part in zip(self.backward(x, vectors[None]), tangents, strict=True):
                 products[output].addmm_(part.reshape(len(part), -1), site.reshape(count, -1).T)
         return products.permute(1, 2, 0)

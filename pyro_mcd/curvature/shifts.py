@@ -69,12 +69,11 @@ class Shifts:
 
     def _products(self, x: Batch, directions: Tensor) -> Tensor:
         jacobian, outputs = self._jacobian, self._curvature.outputs
-        at_once = jacobian.examples_at_once(x)
         if not self._by_rows:
             together = len(directions) if jacobian.vectorises else 1
-            size = max(1, at_once // together // 8)  # Small blocks stay in the cache.
+            size = max(1, jacobian.examples_at_once(x, together) // 8)  # It stays in the cache.
             with suppress(RuntimeError):  # Some layers have only a backward derivative.
                 return torch.cat([jacobian.forward(b, directions) for b in blocks(x, size)], 1)
             self._by_rows = True
-        parts = blocks(x, min(at_once, jacobian.gradients_at_once))
+        parts = blocks(x, min(jacobian.examples_at_once(x), jacobian.gradients_at_once))
         return torch.cat([jacobian.forward_by_rows(b, directions, outputs) for b in parts], 1)

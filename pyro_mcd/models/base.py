@@ -1,6 +1,6 @@
 """The contract between a Pyro model, whoever wrote it, and all that trains, predicts and scores."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -78,9 +78,9 @@ class Model(nn.Module):
         targets = self.log_likelihood([values], x, y.cpu())
         return targets.is_observed * (1 if targets.weight is None else targets.weight)
 
-    def activations(self, x: Batch) -> int:
-        """About how many numbers a backward pass holds for one row like those of `x`."""
-        return self.weight_count
+    def activations(self, x: Batch, sites: Collection[str]) -> tuple[int, int]:
+        """About how many numbers a row like `x`'s gives before these sites, and from them."""
+        return 0, self.weight_count
 
     def transforms(self) -> dict[str, Transform | None]:
         """For each site, the map from real numbers onto its support, if it needs one."""

@@ -3,10 +3,10 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import reduce
 from itertools import dropwhile
+from operator import attrgetter
 from typing import Any, Literal, Self
 
 import pandas as pd
@@ -338,7 +338,7 @@ class BNN(Model):
     def _score_unchosen_weights(self) -> None:
         """Weights that `layers` leaves as points keep the prior: the widest of the sites' own."""
         names = [name for name, role in self.roles.items() if role.why == NOT_CHOSEN]
-        if squares := [reduce(getattr, n.split("."), self.net).square().sum() for n in names]:
+        if squares := [attrgetter(name)(self.net).square().sum() for name in names]:
             scale = 1.0 if self.learns_prior else self.fixed_prior_scales.amax()
             log_prior = -0.5 * sum(squares[1:], squares[0]) / scale**2
             pyro.factor(POINT_PRIOR, log_prior)
@@ -349,8 +349,11 @@ class BNN(Model):
     def outputs_of_one(self, values: Values, x: Batch) -> Tensor:
         return self._by_element(self.run(values, x))
 
-    def activations(self, x: Batch) -> int:
-        return sum(self.runner.widths(x).values())
+    def activations(self, x: Batch, sites: Collection[str]) -> tuple[int, int]:
+        widths = self.runner.widths(x)
+        after = [*dropwhile(lambda name: f"net.{name}" not in sites, widths)] or widths
+        drawn = sum(widths[name] for name in after)
+        return sum(widths.values()) - drawn, drawn
 
     def _by_element(self, output: Tensor) -> Tensor:
         """To the likelihood, each element of a dense target is a row of one column."""

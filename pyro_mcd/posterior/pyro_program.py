@@ -90,7 +90,8 @@ class WholePosterior:
 
     def _latent_sites(self, choices: Tensor, leading: torch.Size) -> Tensors:
         """A hierarchy's sites depend on each other, so one draw of the prior serves them all."""
-        groups, cache = self._groups(choices), {}
+        groups = self._groups(choices)
+        cache: Tensors = {}
 
         def from_prior(name: str) -> Tensor:
             if not cache:

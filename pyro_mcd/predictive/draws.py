@@ -11,7 +11,7 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyro_mcd._utils.global_state import seeded, spawn_seed, threads
+from pyro_mcd._utils.global_state import generator_state, seeded, spawn_seed, threads
 from pyro_mcd.models.base import Model, Values
 from pyro_mcd.models.batch import Batch, blocks, count_examples, parts, to_device
 from pyro_mcd.models.bindings import Bindings
@@ -205,12 +205,14 @@ class MemberDraws:
         yield Drawn(_precise(outputs), shift, partial(self._observation, slice(None)))
 
     def _all_outputs(self, batches: Sequence[Batch], seed: int) -> Any:
-        """A point estimate runs twice, and no more unless the model draws numbers of its own."""
-        sites = self.sites
+        """A point estimate runs once, unless the model draws random numbers of its own."""
+        sites, device = self.sites, self.model.device
         if self._point is not None:
-            once, again = (self._outputs([self._point], batches, seed + turn) for turn in (0, 1))
-            if torch.equal(once, again):
-                return once.expand(sites.count, *once.shape[1:])
+            with seeded(seed, device):
+                before = generator_state(device)
+                once = self._outputs([self._point], batches, None)
+                if generator_state(device).equal(before):
+                    return once.expand(sites.count, *once.shape[1:])
         return self._outputs(map(sites.held, sites.groups()), batches, seed)
 
     def log_likelihood(self, x: Batch, y: Tensor, draws: int | None = None) -> LogLikelihood:
@@ -223,10 +225,12 @@ class MemberDraws:
         with self._bindings.bound_to(self._state):
             return self.model.log_likelihood(islice(each_draw(), draws), x, y)
 
-    def _outputs(self, groups: Iterable[Values], batches: Sequence[Batch], seed: int) -> Any:
+    def _outputs(self, groups: Iterable[Values], batches: Sequence[Batch], seed: int | None) -> Any:
         model = self.model
         # The user's code may draw random numbers of its own.
-        own_noise = nullcontext() if model.is_built_in else seeded(seed, model.device)
+        own_noise = (
+            nullcontext() if model.is_built_in or seed is None else seeded(seed, model.device)
+        )
         with torch.no_grad(), self._bindings.bound_to(self._state), model.predicting(), own_noise:
             by_group = [
                 [

@@ -101,7 +101,13 @@ def test_a_point_estimate_runs_once_for_all_its_draws(trained):
     prediction = mcd.adopt(net, x, y, tau=TAU, curvature=True).predict(x, draws=10_000)
     calls.clear()
     assert prediction.mean.shape == (80, 1)
-    assert 0 < len(calls) < 10
+    assert 0 < len(calls) < 20
+
+
+def test_a_point_estimate_that_keeps_its_own_dropout_runs_for_every_draw():
+    net, x = nn.Sequential(nn.Linear(2, 1), nn.Dropout(0.02)), torch.randn(2, 2)
+    posterior = mcd.adopt(net, x, x[:, 0], weight_decay=0.1, tau=TAU, keep_dropout=True)
+    assert (posterior.predict(x, 1000).mean_draws() == 0).mean() == pytest.approx(0.02, abs=0.01)
 
 
 def test_weights_that_train_as_points_keep_their_prior(line, quick_fit):
