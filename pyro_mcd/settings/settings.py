@@ -121,7 +121,7 @@ class Settings:
     )
     layers: Layers | None = keyword(
         "which layers are random. Give 'all', 'last', or a list of names, patterns and types. The "
-        "other layers get point estimates, unless you have frozen them.",
+        "other layers get point estimates under the same prior, unless you have frozen them.",
         _check_layers,
         methods=_NETWORKS,
     )
