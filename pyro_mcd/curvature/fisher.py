@@ -5,18 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import (
-    Bernoulli,
-    Binomial,
-    Categorical,
-    Exponential,
-    Gamma,
-    Laplace,
-    NegativeBinomial,
-    Normal,
-    Poisson,
-    StudentT,
-)
+from torch.distributions import Bernoulli, Categorical, NegativeBinomial, Normal, Poisson, StudentT
 
 from pyro_mcd.likelihoods.densities import LeanLogNormal, NormalMixture
 
@@ -85,7 +74,7 @@ def _closed_form(observation: Any) -> tuple[Tensor, Root] | None:
             return weighted - probs * weighted.sum(-1, keepdim=True)
 
         return observation.logits, root
-    if isinstance(observation, Normal | LeanLogNormal | Laplace):
+    if isinstance(observation, Normal | LeanLogNormal):
         parameter, information = observation.loc, observation.scale**-2
     elif isinstance(observation, StudentT):
         df = observation.df
@@ -95,12 +84,10 @@ def _closed_form(observation: Any) -> tuple[Tensor, Root] | None:
         parameter, information = observation.loc, 1 / observation.average(observation.scale**2)
     elif isinstance(observation, NegativeBinomial):
         parameter, information = observation.logits, observation.total_count * observation.probs
-    elif isinstance(observation, Bernoulli | Binomial):
+    elif isinstance(observation, Bernoulli):
         parameter, information = observation.logits, observation.variance
     elif isinstance(observation, Poisson):
         parameter, information = observation.rate, 1 / observation.rate
-    elif isinstance(observation, Gamma | Exponential):
-        parameter, information = observation.rate, observation.variance
     else:
         return None
     return parameter, information.detach().sqrt().mul

@@ -47,6 +47,9 @@ class Drawn(NamedTuple):
     def unshifted(self) -> Any:
         return self.observation(self.outputs)
 
+    def shifted(self, scale: float) -> Any:
+        return self.observation(self.moved(scale))
+
     def moved(self, scale: float) -> Any:
         """The outputs, with the curvature at this scale."""
         return self.outputs if self.shifts is None else self.outputs.add(self.shifts, alpha=scale)
@@ -155,7 +158,7 @@ def _run(shares: Sequence["MemberDraws"], batches: Sequence[Batch], start: int) 
 
 
 def _mixture(drawn: Iterable[Drawn], scale: float, draws: Draws) -> Mixture:
-    moved = Repeatable(lambda: (each.observation(each.moved(scale)) for each in drawn))
+    moved = Repeatable(lambda: map(partial(Drawn.shifted, scale=scale), drawn))
     if draws.model.is_dense:
         return Mixture(moved, draws.seed)
     if any(each.shifts is not None for each in drawn):

@@ -123,7 +123,13 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+QUICK = "Normal", "Gamma", "NegativeBinomial"
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in FAMILIES],
+)
 def test_every_family_has_the_hessian_of_its_log_joint(family):
     def model(x, y=None):
         beta = pyro.sample("beta", dist.Normal(torch.zeros(2), 1.0).to_event(1))
@@ -227,7 +233,7 @@ def test_a_dropped_network_keeps_its_masks_and_grows_cautious_far_away():
     y = x[:, 0].square() + 0.1 * torch.randn(100)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Training ended")
-        plain = fit(x, y, network, "dropout", drop_rate=(0, 0.01))
+        plain = fit(x, y, network, "dropout", drop_rate=(0, 0.01), steps=100)
     curved = plain.with_curvature(x, y)
     uses = {"first": "linear", "bias": "linear", "second": "added", "noise": "direct"}
     assert curved.curvature.sites == uses

@@ -295,7 +295,8 @@ def test_a_fitted_network_returns_the_users_units(quick_fit, line, likelihood):
     posterior = quick_fit(rows, np.round(100 + 2 * y), likelihood=likelihood)
     x = posterior.encode(rows)
     replay = poutine.replay(posterior.model, poutine.trace(posterior.guide).get_trace(x))
-    nodes = poutine.trace(replay).get_trace(x).nodes
+    with pytest.warns(mcd.Notice, match="they lack the curvature"):
+        nodes = poutine.trace(replay).get_trace(x).nodes
     output, mean = nodes["_RETURN"]["value"][:, :1], nodes["y"]["fn"].mean
     torch.testing.assert_close(output.exp() if likelihood == "poisson" else output, mean)
     assert mean.mean().item() == pytest.approx(100, abs=10)

@@ -325,7 +325,7 @@ def test_a_model_that_cannot_be_served_is_told_why(statement, cause):
     [
         {"hidden": (4,)},
         {"lengthscale": 2.0},
-        {"guide": "laplace"},
+        {"guide": "laplace", "curvature_prior": 1.0},
         {"guide": "gp"},
         {"standardise": True},
     ],
@@ -418,7 +418,7 @@ def test_the_pyro_objects_replay_and_never_echo(fitted):
     draws = Predictive(fitted.model, guide=fitted.guide, num_samples=50)(x, y)["obs"]
     assert draws.std(0).mean() == pytest.approx(0.42, abs=0.06)
     with pytest.raises(ValueError, match="not for model="):
-        fitted.with_curvature(X, Y)
+        fitted.with_curvature(X, Y, layers="last")
 
 
 @pytest.mark.slow

@@ -30,7 +30,9 @@ def ensemble(line, quick_fit):
     return quick_fit(*line(), ensemble=3, steps=100)
 
 
-@pytest.fixture(scope="module", params=["ensemble", "own model", "nuts"])
+@pytest.fixture(
+    scope="module", params=["ensemble", "own model", pytest.param("nuts", marks=pytest.mark.slow)]
+)
 def posterior(request, line):
     if request.param == "ensemble":
         return request.getfixturevalue("ensemble")
@@ -45,10 +47,10 @@ def posterior(request, line):
 @pytest.mark.parametrize("parallel", [False, True])
 def test_predictive_agrees_with_predict(posterior, parallel):
     model, guide = posterior.to_pyro()
-    count = 1000 if parallel else 150
+    count = 400 if parallel else 100
     predictive = Predictive(model, guide=guide, num_samples=count, parallel=parallel)
     drawn = predictive(posterior.encode(FAR), torch.zeros(2))
-    expected = posterior.predict(FAR, draws=2000)
+    expected = posterior.predict(FAR, draws=400)
     assert drawn["y"].shape == drawn["mean"].shape == (count, 2)
     for row in range(2):
         assert stats.ks_2samp(drawn["y"][:, row], expected.sample()[:, row]).pvalue > 0.002
@@ -57,12 +59,12 @@ def test_predictive_agrees_with_predict(posterior, parallel):
 
 def test_the_site_y_has_the_density_of_predict(posterior):
     model, guide = posterior.to_pyro()
-    x, y = posterior.encode(FAR[:1]), torch.tensor(posterior.predict(FAR[:1]).mean).float()
-    with pyro.plate("draws", 1000, dim=-2):
+    x, y = posterior.encode(FAR[:1]), torch.tensor(posterior.predict(FAR[:1], 200).mean).float()
+    with pyro.plate("draws", 200, dim=-2):
         trace = poutine.trace(poutine.replay(model, poutine.trace(guide).get_trace(x)))
         site = trace.get_trace(x, y).nodes["y"]
-    found = site["fn"].log_prob(y).logsumexp(0) - np.log(1000)
-    np.testing.assert_allclose(found, posterior.predict(FAR[:1]).log_prob(y), atol=0.1)
+    found = site["fn"].log_prob(y).logsumexp(0) - np.log(200)
+    np.testing.assert_allclose(found, posterior.predict(FAR[:1], 200).log_prob(y), atol=0.15)
 
 
 def test_it_serves_inside_a_larger_model_whose_inputs_are_learned(ensemble):

@@ -24,6 +24,7 @@ def with_pyros_covariance(member: Member, problem: Problem) -> Member:
     if problem.epochs is not None or problem.weights is not None:
         report_point_estimate("it needs all the rows at once, and unweighted")
         return member
+    guide.inner._model = (member.model,)  # A copy of Pyro's guide has forgotten it.
     with guide.own_store():
         return replace(member, curvature=pyros_covariance(guide.inner, problem.x, problem.y))
 

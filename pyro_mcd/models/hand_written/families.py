@@ -25,10 +25,14 @@ def _log(values: Tensor) -> Tensor:
 
 
 class Family(NamedTuple):
-    """`read` gives a distribution's unconstrained parameters, its location first."""
+    """`read` gives a distribution's unconstrained parameters, its location first.
+
+    `information` gives Fisher's about that location, where `curvature.fisher` has no formula.
+    """
 
     read: Callable[[Any], Sequence[Tensor]]
     make: Callable[..., Any]
+    information: Callable[[Any], Tensor] | None = None
 
     def outputs(self, distribution: Any, rows: int, columns: int) -> Tensor:
         """The parameters one after another, as a network gives its means and then its scales."""
@@ -57,17 +61,22 @@ _FAMILIES: dict[type, Family] = {
 # Without curvature, these stay as each draw's own distribution.
 _FOR_CURVATURE: dict[type, Family] = {
     families.Laplace: Family(
-        lambda d: [d.loc, _log(d.scale)], lambda loc, scale: dist.Laplace(loc, scale.exp())
+        lambda d: [d.loc, _log(d.scale)],
+        lambda loc, scale: dist.Laplace(loc, scale.exp()),
+        lambda d: d.scale**-2,
     ),
     families.LogNormal: Family(
         lambda d: [d.loc, _log(d.scale)], lambda loc, scale: LeanLogNormal(loc, scale.exp())
     ),
     families.Exponential: Family(
-        lambda d: [_log(d.rate)], lambda rate: dist.Exponential(rate.exp())
+        lambda d: [_log(d.rate)],
+        lambda rate: dist.Exponential(rate.exp()),
+        lambda d: torch.ones_like(d.rate),
     ),
     families.Gamma: Family(
         lambda d: [_log(d.mean), _log(d.concentration)],
         lambda mean, shape: dist.Gamma(shape.exp(), (shape - mean).exp()),
+        lambda d: d.concentration,
     ),
     families.NegativeBinomial: Family(
         lambda d: [d.logits + _log(d.total_count), _log(d.total_count)],
@@ -76,6 +85,7 @@ _FOR_CURVATURE: dict[type, Family] = {
     families.Binomial: Family(
         lambda d: [d.logits, d.total_count],
         lambda logits, trials: dist.Binomial(trials, logits=logits),
+        lambda d: d.variance,
     ),
 }
 CURVED_FAMILIES = [family.__name__ for family in _FAMILIES | _FOR_CURVATURE]

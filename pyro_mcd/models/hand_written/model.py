@@ -12,7 +12,7 @@ import pyro
 import torch
 from pyro import poutine
 from torch import Tensor, nn
-from torch.distributions import Transform
+from torch.distributions import Normal, Transform
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd._utils.notices import collected_notices
@@ -245,7 +245,11 @@ class HandWritten(Model):
 
     def with_known_noise(self, outputs: Tensor) -> Any:
         location, *others = outputs.split(self.location_width(outputs), -1)
-        return self.observation(torch.cat([location, *(each.detach() for each in others)], -1))
+        known = self.observation(torch.cat([location, *(each.detach() for each in others)], -1))
+        if self._family is None or self._family.information is None:
+            return known
+        # A Gaussian with the same information serves as well.
+        return Normal(location, self._family.information(known).detach().rsqrt(), False)
 
     def transforms(self) -> dict[str, Transform | None]:
         return {name: site.transform for name, site in self.sites.items()}
