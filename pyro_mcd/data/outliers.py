@@ -33,14 +33,17 @@ def find_outliers(table: Tensor) -> list[Outliers]:
 
 
 def repeated_far_values(values: Array) -> list[float]:
-    """The lowest or the highest of a column without gaps, if it looks like a code."""
+    """The lowest or the highest of a column without gaps, if it looks like a code.
+
+    Zero is too often real for that, as in the product of a flag and a height.
+    """
     found = []
     for end in (values.min(), values.max()) if len(values) else ():
         others = values[values != end].astype(float)
         if len(values) - len(others) < FEWEST_REPEATS or len(others) < FEWEST_OTHERS:
             continue
         is_far = np.abs(others - end).min() > CODE_GAP * others.std()
-        if is_far and len(np.unique(others)) >= FEWEST_OTHERS:
+        if end and is_far and len(np.unique(others)) >= FEWEST_OTHERS:
             found.append(float(str(end)))  # With the digits that it has in its own precision.
     return found
 
