@@ -20,7 +20,8 @@ from pyro_mcd.models.mlp import LAYER_RUNNER, through_layers
 # From this many multiplications, the kernels save more time than it takes to build them. Beyond
 # this many weights, torch's matrix products are as fast.
 FEWEST_MULTIPLICATIONS, MOST_WEIGHTS = 5e10, 20_000
-TILE_ROWS = 64
+# One result for all the draws would fragment the heap, by its size in every block of rows.
+TILE_ROWS, DRAWS_PER_CALL = 64, 50
 
 
 @contextmanager
@@ -39,16 +40,17 @@ def _in_tiles(activation: str, x: Tensor, layers: Sequence[Tensor]) -> Tensor:
     # To a program, the tiles are steps and the draws are replicas.
     tiles = pad(x, (0, -x.shape[1] % TILE_ROWS)).unflatten(1, (-1, TILE_ROWS))
     tiles = tiles.transpose(0, 1).contiguous()[:, None]
-    outputs = x.new_empty(len(layers[0]), len(tiles), layers[-1].shape[1], TILE_ROWS)
-    tensors = [outputs, *(part.contiguous() for part in layers)]
-    program = _program(activation, *(part.shape[1:] for part in (outputs[0], tiles[0], *layers)))
+    shape = torch.Size([layers[-1].shape[1], TILE_ROWS])
+    program = _program(activation, shape, tiles.shape[2:], *(part.shape[1:] for part in layers))
 
-    def run(own: Tensor, *weights: Tensor) -> None:
-        program([own.transpose(0, 1), tiles, *weights], len(tiles), len(own))
+    def run(*weights: Tensor) -> Tensor:
+        outputs = x.new_empty(len(weights[0]), len(tiles), *shape)
+        program([outputs.transpose(0, 1), tiles, *weights], len(tiles), len(outputs))
+        return outputs.transpose(1, 2).flatten(2)[..., : x.shape[1]]
 
-    with ThreadPoolExecutor(count := torch.get_num_threads()) as pool:
-        list(pool.map(run, *(part.chunk(count) for part in tensors)))
-    return outputs.transpose(1, 2).flatten(2)[..., : x.shape[1]]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        groups = (part.contiguous().split(DRAWS_PER_CALL) for part in layers)
+        return torch.cat(list(pool.map(run, *groups)))
 
 
 @functools.lru_cache(maxsize=16)

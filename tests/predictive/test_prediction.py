@@ -184,6 +184,7 @@ def test_a_long_prediction_in_the_kernels_is_torchs(quick_fit, line, monkeypatch
     expected = fitted.predict(x, 8).mean_draws()
     monkeypatch.setattr(replayed, "FEWEST_MULTIPLICATIONS", 0)
     monkeypatch.setattr("pyro_mcd.predictive.draws.MULTIPLICATIONS_FOR_THREADS", 0)
+    monkeypatch.setattr(replayed, "DRAWS_PER_CALL", 3)
     replayed._program.cache_clear()
     with threads(3):
         found = fitted.predict(x, 8).mean_draws()
