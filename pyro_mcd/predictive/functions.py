@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.limits import check_numbers
@@ -123,7 +124,8 @@ class _MemberFunctions(nn.Module):
 
         def outputs(weights: list[Tensor]) -> Tensor:
             values = CoveredSites(model, list(self.means)).values(weights)
-            return model.outputs_of_one(values, x)
+            with sdpa_kernel(SDPBackend.MATH):  # The fused kernels have no forward derivative.
+                return model.outputs_of_one(values, x)
 
         def shift(tangents: list[Tensor]) -> Tensor:
             return torch.func.jvp(outputs, (list(self.means),), (tangents,))[1]

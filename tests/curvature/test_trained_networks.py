@@ -88,6 +88,19 @@ def test_the_last_layer_alone_is_a_linear_regression_on_its_features(trained, la
     np.testing.assert_allclose(found[:, 0], expected, rtol=1e-3)
 
 
+def test_attention_under_a_frozen_body_keeps_its_logits_in_every_form():
+    layer = nn.TransformerEncoderLayer(4, 1, 4, dropout=0.0, batch_first=True)
+    net = nn.Sequential(
+        nn.Linear(4, 4), layer.requires_grad_(False), nn.Flatten(), nn.Linear(12, 3)
+    )
+    x, y = torch.randn(30, 3, 4), torch.arange(30) % 3
+    posterior = mcd.adopt(net.eval(), x, y, loss="cross-entropy", curvature=True)
+    logits = posterior.sample_functions(400)(x[:2])
+    torch.testing.assert_close(logits.mean(0), net(x[:2]), atol=1e-5, rtol=0)
+    expected = posterior.predict(x[:2], 800).probs
+    np.testing.assert_allclose(logits.softmax(-1).mean(0), expected, atol=0.02)
+
+
 def test_layers_that_were_not_random_are_refused(line, quick_fit):
     posterior = quick_fit(*line(), layers="last", guide="map")
     with pytest.raises(ValueError, match=r"none of \['0'\] was random"):

@@ -88,6 +88,17 @@ def test_it_serves_inside_a_larger_model_whose_inputs_are_learned(ensemble):
     assert pyro.param("place").item() == pytest.approx(1.0, abs=0.3)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Training ended")
+def test_a_models_functions_export_with_their_curvature(line):
+    x, y = line()
+    posterior = mcd.fit(x, y, model=regression, guide="laplace", steps=200, compile=False)
+    functions, rows = posterior.sample_functions(2), posterior.encode(FAR)
+    torch.testing.assert_close(
+        torch.export.export(functions, (rows,)).module()(rows), functions(rows)
+    )
+
+
 def test_dense_classes_have_the_targets_shape():
     x, y = torch.randn(6, 2, 3, 4), torch.randint(5, (6, 3, 4))
     posterior = mcd.adopt(nn.Conv2d(2, 5, 1), x, y, loss="cross-entropy", curvature=True)

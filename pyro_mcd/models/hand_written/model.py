@@ -255,7 +255,8 @@ class HandWritten(Model):
         return {name: site.transform for name, site in self.sites.items()}
 
     def function_of(self, outputs: Any) -> Tensor:
-        observation = self.observation(outputs)
+        with pyro.validation_enabled(False):  # Its checks read values, which export cannot.
+            observation = self.observation(outputs)
         return getattr(observation, "logits" if self.class_count else "mean")
 
     def log_likelihood(self, draws: Iterable[Values], x: Batch, y: Tensor) -> LogLikelihood:
