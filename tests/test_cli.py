@@ -99,6 +99,7 @@ def test_fit_and_predict_keep_the_rows_and_match_the_library(monkeypatch, tmp_pa
 
 
 @pytest.mark.filterwarnings("default::pyro_mcd.Notice")
+@pytest.mark.slow
 def test_a_notice_leads_to_the_flag_for_codes_which_the_model_remembers(
     monkeypatch, tmp_path, capsys, orchard
 ):

@@ -17,6 +17,8 @@ Array = NDArray[Any]
 def as_array(name: str, values: Any) -> Array:
     """`values` as an array with at least one row."""
     if isinstance(values, torch.Tensor):
+        if values.layout != torch.strided:
+            raise TypeError(f"{name} is sparse; pass {name}.to_dense()")
         values = values.detach().cpu()
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     elif np.ma.isMaskedArray(values) and np.ma.is_masked(values):

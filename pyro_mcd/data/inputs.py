@@ -86,6 +86,9 @@ class ArrayInputs:
             tried = {k: _first_that_runs(cls.candidates(v), v, spare) for k, v in sample.items()}
             found = [replace(f, keys=(key,)) for key, (f, fault) in tried.items() if not fault]
             errors = {key: fault for key, (_, fault) in tried.items() if fault}
+            # A function of tensors was given the dict, so the fault lies with its only entry.
+            if len(tried) == 1 and isinstance(error, TypeError | AttributeError):
+                found = [replace(form, keys=(key,)) for key, (form, _) in tried.items()]
         if len(found) != 1:
             faults = "".join(f" On {key!r} alone it fails with: {e}." for key, e in errors.items())
             raise ValueError(

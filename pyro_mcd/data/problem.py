@@ -13,6 +13,7 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.data.dataset import Dataset, Examples
 from pyro_mcd.data.inputs import try_out
 from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.data.units import target_scaling
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.models.batch import (
@@ -80,6 +81,11 @@ class Problem:
         try:
             return replace(problem, profile=Profile.of(spare, sample))
         except ValueError as error:
+            if isinstance(data.inputs, TableInputs):
+                raise ValueError(
+                    f"{error}. The table became {len(data.inputs.bounded)} inputs, with one for "
+                    "each label and one more for each column that has gaps."
+                ) from error
             if not problem._runs_only_whole(spare):
                 raise
             raise ValueError(

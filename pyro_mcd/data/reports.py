@@ -11,23 +11,36 @@ from pyro_mcd._utils.rows import row_name
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.outliers import Outliers, repeated_far_values
+from pyro_mcd.data.tables.cells import Cells
 from pyro_mcd.data.tables.table_inputs import TableInputs
 
 DESCRIBED_COLUMNS, NAMED_COLUMNS = 3, 50
 
 
-def report_far_cells(data: Dataset, set_aside: int = 0) -> None:
-    """`set_aside` counts the rows of outliers that further training is to leave out."""
-    _report_codes(data)
-    advice = "The rows are kept. If that is a slip, or a code for a missing value, correct it."
-    noise = " Only Student-t noise leaves a fit unmoved by such targets."
-    if set_aside:
-        advice = f"The posterior cannot explain {set_aside} such row(s), which are set aside."
-        advice, noise = f"{advice} If they are right, fit again.", ""
+def report_far_cells(data: Dataset, *, all_kept: bool = True) -> None:
+    for code in _suspected_codes(data):
+        names = [name for name, cells in _numeric_columns(data) if (cells == code).any()]
+        shown = str(code).removesuffix(".0")
+        notify(
+            f"{shown} repeats, far from the other values. It stands in {_listed(names)}. If it is "
+            f"a code for a missing value, fit with missing=[{shown}]."
+        )
+    advice = "If that is a slip, or a code for a missing value, correct it."
+    advice = f"The rows are kept. {advice}" if all_kept else advice
     if data.input_outliers:
         notify(f"{_described(data, 'x')} {advice}")
     if data.target_outliers:
+        noise = " Only Student-t noise leaves a fit unmoved by such targets." * all_kept
         notify(f"{_described(data, 'y')} {advice}{noise}")
+
+
+def far_rows(data: Dataset) -> Array:
+    """Those with a cell that `report_far_cells` speaks of."""
+    rows = [each.rows for each in (*data.input_outliers, *data.target_outliers)]
+    for code in _suspected_codes(data):
+        rows += [cells.index[cells == code].to_numpy() for _, cells in _numeric_columns(data)]
+    given = data.positions[np.concatenate([np.arange(0), *rows])]
+    return np.flatnonzero(np.isin(data.positions, given))
 
 
 def _described(data: Dataset, side: str) -> str:
@@ -60,33 +73,23 @@ def _described(data: Dataset, side: str) -> str:
     return " ".join(sentences)
 
 
-def _report_codes(data: Dataset) -> None:
+def _suspected_codes(data: Dataset) -> list[float]:
     """A value that is far in one column may be a code in the others too, where it looks usual."""
-    codes = {code for _, values in _numeric_columns(data) for code in repeated_far_values(values)}
-    for code in sorted(codes):
-        names = [name for name, values in _numeric_columns(data) if (values == code).any()]
-        shown = str(code).removesuffix(".0")
-        notify(
-            f"{shown} repeats, far from the other values. It stands in {_listed(names)}. If it is "
-            f"a code for a missing value, fit with missing=[{shown}]."
-        )
+    columns = (cells.to_numpy() for _, cells in _numeric_columns(data))
+    return sorted({code for values in columns for code in repeated_far_values(values)})
 
 
-def _numeric_columns(data: Dataset) -> Iterator[tuple[str, Array]]:
-    """Each by its name in a message. A row that its weight has repeated comes once."""
+def _numeric_columns(data: Dataset) -> Iterator[tuple[str, Cells]]:
+    """Each by its name in a message, without gaps. A row that its weight repeats comes once."""
     once = np.unique(data.positions, return_index=True)[1]
     if data.inputs.is_table and data.epochs is None:
         is_frame = isinstance(data.rows, pd.DataFrame)
         table = data.rows if is_frame else pd.DataFrame(data.rows.numpy(), None, data.inputs.names)
-        for name, cells in table.iloc[once].select_dtypes("number").items():
-            yield (
-                repr(name) if isinstance(name, str) else f"column {name}",
-                cells.dropna().to_numpy(),
-            )
+        for name, cells in table.iloc[once].set_axis(once).select_dtypes("number").items():
+            yield repr(name) if isinstance(name, str) else f"column {name}", cells.dropna()
     if data.targets.classes is None and data.y.dim() == 2:
-        for name, cells in pd.DataFrame(data.y[once].numpy(), None, data.targets.names).items():
-            label = f"the target {name!r}" if data.targets.names else "the target"
-            yield label, cells.dropna().to_numpy()
+        for name, cells in pd.DataFrame(data.y[once].numpy(), once, data.targets.names).items():
+            yield f"the target {name!r}" if data.targets.names else "the target", cells.dropna()
 
 
 def _listed(names: list[str]) -> str:

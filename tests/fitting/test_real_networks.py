@@ -50,6 +50,7 @@ def test_a_network_that_takes_gradients_fits_and_predicts(quick_fit, marks_input
     np.testing.assert_allclose(prediction.epistemic_std, exact, rtol=0.15)
 
 
+@pytest.mark.slow
 def test_each_examples_own_noise_gives_such_a_network_its_true_elbo():
     torch.manual_seed(0)
     net = ForceField()
@@ -168,6 +169,8 @@ def test_a_dict_that_leaves_doubt_is_refused(quick_fit, line):
     x, y = line()
     with pytest.raises(ValueError, match=r"keys \['a', 'b'\], but .* takes \['input'\]"):
         quick_fit({"a": x, "b": x}, y, net=nn.Linear(3, 1))
+    with pytest.raises(ValueError, match="check its input width"):
+        quick_fit({"a": x}, y, net=nn.Linear(4, 1))
 
 
 class Auxiliary(nn.Linear):

@@ -109,6 +109,7 @@ def test_after_ctrl_c_the_same_call_goes_on_from_the_last_check(
     check_same(resumed, quick_fit(x, y, **options), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_fit_that_a_callback_stopped_stays_stopped(line, tmp_path, fixed, streamed):
     (x, y), seen = line(30), []

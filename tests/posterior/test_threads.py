@@ -95,6 +95,7 @@ class Pausing(nn.Linear):
         return super().forward(x)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("waits_for_the_fork", [False, True])
 def test_a_child_works_if_forked_while_another_thread_predicts(

@@ -70,6 +70,7 @@ def test_codes_are_gaps_wherever_the_model_meets_them(quick_fit, log, tmp_path, 
 
 
 @pytest.mark.filterwarnings("ignore:.*have no target")
+@pytest.mark.slow
 def test_compare_takes_codes(log, fixed):
     expected, found = (
         mcd.compare(table, "y", ["dropout"], splits=2, missing=missing, **fixed)
