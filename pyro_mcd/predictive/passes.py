@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +15,8 @@ from pyro_mcd.predictive.draws import Block, Compute
 
 # Up to this many outputs are kept, so that a second result does not run the model again.
 KEPT_OUTPUTS = 2**24
+# Small results, kept between large temporary ones, fragment the heap. So they are joined early.
+BLOCKS_PER_JOIN = 16
 
 
 class DrawSource(Protocol):
@@ -40,8 +43,9 @@ class Passes:
     ) -> list[Tensor]:
         """The results that every block gives, each joined along its first axis."""
         with self.draws.running(self.rows):
-            found = [[each.cpu() for each in compute(b)] for b in self._blocks(together)]
-        return [_joined([own.pop(0) for own in found]) for _ in range(min(map(len, found)))]
+            results = ([each.cpu() for each in compute(b)] for b in self._blocks(together))
+            runs = iter(lambda: list(islice(results, BLOCKS_PER_JOIN)), [])
+            return _each_joined([_each_joined(run) for run in runs])
 
     def by_element(self, compute: Compute, *targets: Tensor) -> list[Tensor]:
         """See `Block.by_element`."""
@@ -59,6 +63,10 @@ class Passes:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": []}
+
+
+def _each_joined(found: list[list[Tensor]]) -> list[Tensor]:
+    return [_joined([own.pop(0) for own in found]) for _ in range(min(map(len, found)))]
 
 
 def _joined(blocks: Sequence[Tensor]) -> Tensor:
