@@ -98,7 +98,9 @@ def memory() -> None:
             with peak_memory("cpu") as peak:
                 _ours(posterior, x, draws)
             peaks.append(f"{peak[0]:.0f} MB for {draws} draws")
-        print(f"{name}: {', '.join(peaks)}")
+        with peak_memory("cpu") as peak:
+            _ours(posterior.with_curvature(x, y), x, 4)
+        print(f"{name}: {', '.join(peaks)}, {peak[0]:.0f} MB to add curvature and predict with it")
         _race(posterior, partial(net.train(), x), x, 1 if x.dim() == 4 else -1, 8)
 
 

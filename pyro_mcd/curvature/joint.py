@@ -9,7 +9,7 @@ from torch import Tensor
 from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.data.dataset import Dataset, Examples
 from pyro_mcd.guides.sites import is_computed
-from pyro_mcd.models.batch import to_device
+from pyro_mcd.models.batch import each, to_device
 from pyro_mcd.models.hand_written.model import HandWritten, constrained
 from pyro_mcd.models.hand_written.terms import Term
 
@@ -26,7 +26,10 @@ class LogJoint:
         data, device = self._data, self.model.device
         whole = [Examples(data.x, data.y, data.weights)]
         for x, y, weights in data.batches(0) if data.epochs else whole:
-            placed = Examples(to_device(x, device), y.to(device), weights)
+            # Copies, since no derivative can be taken through a tensor from inference mode.
+            placed = Examples(
+                each(torch.clone, to_device(x, device)), y.to(device, copy=True), weights
+            )
             size = ROWS_AT_ONCE if self.model.signature.takes_batches else len(y)
             yield from (placed.take(slice(at, at + size)) for at in range(0, len(y), size))
 

@@ -609,6 +609,7 @@ class Posterior:
         data = checked_new_rows(data, plain, Posterior(plain).predict)
         return Posterior(self._fit.trained_further(data, given, seed, progress))
 
+    @torch.inference_mode(False)
     def with_curvature(
         self,
         x: Any,

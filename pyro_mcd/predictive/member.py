@@ -49,8 +49,9 @@ class Member:
 
     def covered(self, uses: Mapping[str, Use] | None = None) -> CoveredSites:
         """By these `uses`, or else by those of its curvature."""
-        self.model.expose_location()
         uses = uses or (self.curvature.sites if self.curvature else None)
+        if not uses or set(uses.values()) != {"direct"}:
+            self.model.expose_location()
         return CoveredSites(self.model, self.guide.centres(self.model.transforms()), uses)
 
     def jacobian(self, uses: Mapping[str, Use] | None = None) -> Jacobian:

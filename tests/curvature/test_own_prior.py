@@ -170,6 +170,25 @@ def test_laplace_noise_has_its_fisher_information():
     )
 
 
+def test_censored_times_have_the_hessian_of_their_log_joint():
+    def model(x, y=None):
+        rate, censored = (pyro.sample("slope", dist.Normal(0.0, 1.0)) * x[:, 0]).exp(), x[:, 1] > 0
+        with pyro.plate("rows", len(x)):
+            with poutine.mask(mask=~censored):
+                pyro.sample("y", dist.Exponential(rate), obs=y)
+            if y is not None:
+                pyro.factor("survived", -rate * y * censored)
+
+    dose = torch.randn(100)
+    time = dist.Exponential(dose.exp()).sample()
+    x, y = torch.stack([dose, time > 1], 1), time.clamp(max=1)
+    plain = fit(x, y, model, "map")
+    with torch.inference_mode():
+        slope = draws_of(plain.with_curvature(x.clone(), y.clone()), x, "slope")
+    precision = 1 + (dose**2 * (slope.mean() * dose).exp() * y).sum()
+    assert slope.std() == pytest.approx(precision.item() ** -0.5, rel=0.01)
+
+
 def test_another_distribution_is_refused_by_name_before_training():
     def model(x, y=None):
         scale = pyro.sample("scale", dist.LogNormal(0.0, 1.0))
@@ -178,6 +197,9 @@ def test_another_distribution_is_refused_by_name_before_training():
 
     with pytest.raises(ValueError, match=r"cannot serve the Weibull at 'y'\. It takes Normal"):
         fit(torch.randn(30), torch.rand(30) + 0.1, model, steps=10**6)
+    # Pyro's own covariance needs nothing of the distribution.
+    own = fit(torch.randn(30), torch.rand(30) + 0.5, model, AutoLaplaceApproximation, steps=150)
+    assert own.predict(torch.zeros(1), 10).epistemic_std > 0.01
 
 
 def test_a_direction_that_nothing_limits_is_named():

@@ -12,7 +12,7 @@ import pyro
 import torch
 from pyro import poutine
 from torch import Tensor, nn
-from torch.distributions import Normal, Transform
+from torch.distributions import Exponential, Gamma, Normal, Transform
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd._utils.notices import collected_notices
@@ -250,6 +250,14 @@ class HandWritten(Model):
             return known
         # A Gaussian with the same information serves as well.
         return Normal(location, self._family.information(known).detach().rsqrt(), False)
+
+    def counts(self, values: Values, x: Batch, y: Tensor) -> Tensor:
+        """A waiting time has its observed information, since censoring changes the expected one."""
+        counts = super().counts(values, x, y)
+        if not issubclass(self._family_type, Exponential | Gamma):
+            return counts
+        mean = self.function_of(self.outputs_of_one(values, x)).detach().cpu()
+        return counts * (y.cpu() / mean).where(counts != 0, 0)
 
     def transforms(self) -> dict[str, Transform | None]:
         return {name: site.transform for name, site in self.sites.items()}
