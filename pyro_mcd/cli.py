@@ -49,7 +49,9 @@ Hidden = Annotated[str, Option(help="Layer widths, such as 64,64, or auto.")]
 Activation = Annotated[str | None, Option(help="relu, silu, tanh or erf.")]
 TunedNumber = Annotated[float | None, Option(help=TUNED)]
 Steps = Annotated[int | None, Option(help=TUNED)]
-Samples = Annotated[int | None, Option(help="Draws that each chain of NUTS keeps.")]
+Samples = Annotated[int | None, Option(help="Draws that each chain of a sampler keeps.")]
+Chains = Annotated[int | None, Option(help="How many chains a sampler runs.")]
+Thinning = Annotated[int | None, Option(help="Steps of MCLMC for each draw that it keeps.")]
 TreeDepth = Annotated[int | None, Option(help="log2 of the most gradients per draw of NUTS.")]
 GUIDE_NAMES = f"The guides are {', '.join(GUIDES)}; or one such as dropout+curvature; or laplace."
 Groups = Annotated[
@@ -72,6 +74,10 @@ def compare(
     guides: Annotated[
         str | None, Option(help=f"Joined by commas; dropout,mean-field by default. {GUIDE_NAMES}")
     ] = None,
+    reference: Annotated[
+        str | None,
+        Option(help="mclmc or nuts: give the guides one model, and measure them against it."),
+    ] = None,
     splits: Annotated[int, Option(help="Cross-validation folds.")] = 5,
     groups: Groups = None,
     time_ordered: TimeOrdered = False,
@@ -82,7 +88,9 @@ def compare(
     away_from: Annotated[str | None, Option(help="Or on its values from this one up.")] = None,
     away_to: Annotated[str | None, Option(help="Or on its values up to this one.")] = None,
     likelihood: LikelihoodName = None,
-    hidden: Hidden = "50",
+    hidden: Annotated[
+        str | None, Option(help="Layer widths, or auto. By default 50, or 10 with a reference.")
+    ] = None,
     activation: Activation = None,
     ensemble: Annotated[int, Option(help="Independent fits to mix on each split.")] = 1,
     drop_rate: TunedNumber = None,
@@ -91,6 +99,8 @@ def compare(
     learning_rate: Annotated[float | None, Option(help="The optimiser's highest rate.")] = None,
     samples: Samples = None,
     tree_depth: TreeDepth = None,
+    chains: Chains = None,
+    thinning: Thinning = None,
     seed: int = 0,
     device: Device = "auto",
     compile: Compile = None,
@@ -112,7 +122,10 @@ def compare(
         raise ValueError("give at most one of --groups, --time-ordered and --gap")
     if away is None and (away_from or away_to):
         raise ValueError("--away-from and --away-to need --away, which names their column")
-    usual: dict[str, Any] = {"hidden": _widths(hidden), "ensemble": ensemble}
+    if data is None and guides is None:
+        guides, reference = "dropout,mean-field,dropout+curvature", reference or "mclmc"
+    widths = _widths(hidden or ("auto" if reference else "50"))
+    usual: dict[str, Any] = {"hidden": widths, "ensemble": ensemble}
     os.environ["MPLBACKEND"] = "agg"
     import pandas as pd
     from sklearn.datasets import load_diabetes
@@ -127,10 +140,7 @@ def compare(
     if data is None:
         x, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
         y = y.rename("diabetes progression")
-        guides, away = (
-            guides or "dropout,mean-field,dropout+curvature",
-            away or (None if groups else "bmi"),
-        )
+        away = away or (None if groups else "bmi")
     else:
         file = TableFile(data, encoding, separator, decimal, date_order, sheet, as_codes(missing))
         x, y = file.for_fitting(str(target), drop or (), categorical or (), numeric or ())
@@ -149,6 +159,7 @@ def compare(
         x,
         y,
         names,
+        reference=reference,
         splits=splitter,
         away=further,
         groups=groups,
@@ -164,6 +175,8 @@ def compare(
         learning_rate=learning_rate,
         samples=samples,
         tree_depth=tree_depth,
+        chains=chains,
+        thinning=thinning,
         device=device,
         compile="auto" if compile is None else compile,
         **{key: value for key, value in usual.items() if any(takes(name, key) for name in names)},
@@ -193,6 +206,8 @@ def fit(
     learning_rate: Annotated[float | None, Option(help="The optimiser's highest rate.")] = None,
     samples: Samples = None,
     tree_depth: TreeDepth = None,
+    chains: Chains = None,
+    thinning: Thinning = None,
     seed: int = 0,
     device: Device = "auto",
     compile: Compile = None,
@@ -231,6 +246,8 @@ def fit(
         learning_rate=learning_rate,
         samples=samples,
         tree_depth=tree_depth,
+        chains=chains,
+        thinning=thinning,
         seed=seed,
         device=device,
         compile="auto" if compile is None else compile,

@@ -23,10 +23,10 @@ from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd.io.arviz_versions import datasets
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.likelihoods.named import LIKELIHOODS
-from pyro_mcd.methods.nuts.potentials import ModelPotential, NetworkPotential
+from pyro_mcd.methods.sampling.potentials import ModelPotential, NetworkPotential
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(fits these targets poorly|NUTS has not|Training ended|collapsed|too few to tune)"
+    "ignore:.*(fits these targets poorly|not converged|Training ended|collapsed|too few to tune)"
 )
 ROWS = 24
 MODELS = "built-in network", "your network", "dense output", "Pyro model"
@@ -37,6 +37,7 @@ METHODS = {
     "a Pyro autoguide": {"guide": AutoNormal},
     "curvature": {"guide": "dropout+curvature", "drop_rate": 0.1},
     "nuts": {"guide": "nuts", "chains": 2, "samples": 6, "tree_depth": 2},
+    "mclmc": {"guide": "mclmc", "chains": 2, "samples": 6, "thinning": 2},
     "gp": {"guide": "gp"},
 }
 
@@ -126,7 +127,7 @@ def fit(model, likelihood, method, x, y, code):
     options = METHODS[method] | {"compile": False}
     if model != "Pyro model":
         options |= {"likelihood": likelihood, "lengthscale": 1.0}
-    if method not in ("gp", "nuts"):
+    if method not in ("gp", "nuts", "mclmc"):
         options |= {"steps": 4, "learning_rate": 0.02}
     if model == "built-in network" and method != "gp":
         options["hidden"] = (4,)

@@ -18,6 +18,7 @@ def compare(
     y: Any,
     guides: Guides = ("dropout", "mean-field"),
     *,
+    reference: str | None = None,
     splits: Any = 5,
     away: Any = None,
     groups: Any = None,
@@ -50,7 +51,13 @@ def compare(
     Args:
         x, y: the rows and their targets, as for `fit`, except that `x` cannot be a `DataLoader`.
         guides: a list of guides, each a name or a function from a model to a guide. It may instead
-            map names of your choice to guides, or to dicts of keywords for `fit`.
+            map names of your choice to guides, or to dicts of keywords for `fit`. In place of a
+            guide, it takes a scikit-learn estimator that has `predict_proba` or
+            `predict(return_std=True)`.
+        reference: "mclmc" or "nuts", to sample the exact posterior on each split and measure every
+            guide's distance from it. All guides then get one model, and tune only what is their
+            own. Unless you say otherwise, it has 10 tanh units, a length-scale of 1 and, for
+            numbers, constant Gaussian noise.
         splits: the number of folds, which are stratified by class. It may instead be a splitter,
             such as `GapSplit`, `RangeSplit` or one from scikit-learn, or a list of pairs of
             training and test positions.
@@ -93,7 +100,7 @@ def compare(
         'light'
     """
     check_fraction("level", level)
-    experiment = Experiment.of(guides, options)
+    experiment = Experiment.of(guides, options, reference)
     if isinstance(splits, TimeSeriesSplit) and groups is None and time_ordered is False:
         time_ordered = True
     with in_turn(), collected_notices() as notices:
@@ -108,6 +115,8 @@ def compare(
         )
     for message in notices:
         notify(message)
+    if reference is not None:
+        experiment = experiment.within_one_model(data)
     made = make_splits(splits, data, check_count("seed", seed, minimum=0))
     away = RangeSplit(away) if isinstance(away, str) else away
     if isinstance(away, int):
@@ -116,6 +125,7 @@ def compare(
     outcomes = experiment.run(data, made + further, draws, level, seed, n_jobs, progress)
     outcomes.notices[:0] = notices
     outcomes.options.update(grouped=groups is not None, time_ordered=time_ordered is not False)
+    outcomes.options.update({} if reference is None else {"reference": reference})
     comparison = Comparison(*outcomes.on(slice(len(made))))
     comparison.options["splits"] = _described(splits)
     if further:

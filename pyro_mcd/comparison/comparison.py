@@ -7,13 +7,14 @@ from pyro_mcd.plotting.report import Report
 class Comparison(Results):
     """Several guides, fitted to the same splits and scored on the rows that each held out.
 
-    You get one from `compare`, and do not construct it yourself. Printing it shows the table and
-    the verdict.
+    You get one from `compare`, and do not construct it yourself. Printing it shows the verdict and
+    the main scores.
 
     Attributes:
         table: a DataFrame with a row for each guide, and the columns that are listed below.
         best: the name of the guide with the highest held-out log density.
-        verdict: sentences that say which differences from the best are more than noise.
+        verdict: sentences that say which differences from the best are more than noise. With a
+            `reference`, they also say which guide is closest to it, and which are too sure.
         away: the same comparison on the splits that were given as `away`, or None.
         posteriors: for each guide's name, a list of its `Posterior` on each split.
         test_rows: for each split, the positions of the rows that it held out.
@@ -25,7 +26,10 @@ class Comparison(Results):
             error. Higher is better, and this alone ranks the guides.
         difference, difference_se: the paired difference from the best guide, and its standard
             error.
-        within_noise: whether the 95% interval of that difference reaches zero.
+        within_noise: whether the 95% interval of that difference reaches zero. It is missing if
+            there is only one split.
+        joint_log_density, joint_log_density_se: the log density of groups of about ten
+            neighbouring rows, per row, and its standard error. See `Prediction.joint_log_prob`.
         rmse, crps: for numeric targets, the root mean square error and the mean CRPS.
         coverage, width: for numeric targets, how often the interval at `level` holds the target,
             and its mean width.
@@ -34,7 +38,7 @@ class Comparison(Results):
         elbo_log_likelihood, elbo_kl: the ELBO's two terms, averaged over the last 5% of the
             steps. They are never used to rank.
         log_marginal_likelihood: that of the Gaussian process, averaged over the splits.
-        r_hat: the worst R-hat of NUTS on any split.
+        r_hat: the worst R-hat of a sampler on any split.
         parameters: how many numbers each fit trained.
         candidates, tuning_steps: how many settings tuning tried on each split, and their steps in
             all.

@@ -17,6 +17,8 @@ def write_comparison(comparison: Comparison, folder: Path, command: str) -> list
         return written[-1]
 
     comparison.table.to_csv(path("comparison.csv"))
+    if comparison.measured is not None:
+        comparison.measured.table.to_csv(path("distances.csv"))
     verdict = comparison.verdict
     if comparison.away is not None:
         comparison.away.table.to_csv(path("away.csv"))

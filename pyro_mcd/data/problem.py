@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.data.dataset import Dataset, Examples
 from pyro_mcd.data.inputs import try_out
-from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.data.scaling import Scaling, take_units
 from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.data.units import target_scaling
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
+from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import (
     ROW_BY_ROW,
     Batch,
@@ -27,7 +28,7 @@ from pyro_mcd.models.batch import (
     take,
     to_device,
 )
-from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.bnn import BNN, as_network
 from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.models.layers import copied
 from pyro_mcd.models.profile import Profile, check_modes
@@ -105,6 +106,21 @@ class Problem:
         """With nothing standardised."""
         like = torch.empty(0, dtype=model.dtype, device=model.device)
         return cls(data, None, Scaling.unchanged(), like, hand_written=model)
+
+    @classmethod
+    def resumed(cls, data: Dataset, model: Model) -> Self:
+        """For a fitted model, which gives up its units and is made ready for these rows."""
+        if isinstance(model, HandWritten):
+            problem = cls.for_model(data, model)
+        else:
+            network = as_network(model, "train_further")
+            units = take_units(network)
+            problem = cls.for_network(data, network.net, units, model.device, trains=True)
+            network.ignore_index = None  # The rows' own has been encoded.
+        model.data_size = problem.like.new_tensor(problem.total_weight())
+        model.masks_missing = data.has_gaps
+        model.stop_warming_up(None)
+        return problem
 
     def for_likelihood(self, likelihood: str | Likelihood | None) -> Self:
         """With the targets in the units that naming this likelihood would have given them."""

@@ -1,18 +1,28 @@
 """How far one posterior is from another, in function space."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
 import numpy as np
 import pandas as pd
 
-from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.arrays import Array, as_array
 from pyro_mcd.predictive.prediction import Prediction
 
+# Correlations are compared among this many rows, and for this many of a row's outputs.
+CORRELATED_ROWS, CORRELATED_OUTPUTS = 300, 10
+# A spread below this share of the reference's is rounding, and has no correlations.
+NO_SPREAD = 1e-4
+Differences = dict[str, Array]
 
-def distance(prediction: Prediction, reference: Prediction) -> "pd.Series[float]":
-    r"""Measure how far a prediction is from a reference for the same rows, such as that of NUTS.
+
+def distance(prediction: Prediction, reference: Any) -> "pd.Series[float]":
+    r"""Measure how far a prediction is from a reference for the same rows, such as a sampler's.
 
     The measures are about the function, and leave the observation noise out. For classes, the
     function is the vector of probabilities. With μ for a row's mean, σ for its epistemic standard
-    deviation, Q for the quantile function of its draws, and a star for the reference, they are
+    deviation, Q for the quantile function of its draws, ρ for the correlation between two rows'
+    draws, and a star for the reference, they are
 
     .. math::
 
@@ -22,13 +32,19 @@ def distance(prediction: Prediction, reference: Prediction) -> "pd.Series[float]
 
         \text{Wasserstein} = \mathrm{mean} \int_0^1 |Q(u) - Q^*(u)| \, du
 
+        \text{correlation error} = \sqrt{\mathrm{mean} \, (\rho - \rho^*)^2}
+
     Args:
         prediction: the `Prediction` to judge.
-        reference: the `Prediction` of the same rows that is taken for the truth.
+        reference: the `Prediction` of the same rows that is taken for the truth. It may instead be
+            an array of draws of the function, without noise, from any library. Its shape is then
+            (draws, rows, ...) as for `Prediction.mean_draws`, or (chains, draws, rows, ...).
 
     Returns:
-        A Series of three numbers. `mean_error` and `wasserstein` are in the targets' units, and 0
-        is best. `spread_ratio` is best at 1, and below 1 the prediction is too sure.
+        A Series. `mean_error` and `wasserstein` are in the targets' units, and 0 is best, as it is
+        for `correlation_error`. `spread_ratio` is best at 1, and below 1 the prediction is too
+        sure. If the reference has several chains, `reference_error` is the Wasserstein distance
+        between their two halves. A smaller difference between two predictions means nothing.
 
     Examples:
         >>> import pyro_mcd as mcd
@@ -41,32 +57,100 @@ def distance(prediction: Prediction, reference: Prediction) -> "pd.Series[float]
         >>> exact = mcd.fit(x, y, guide="gp").predict(x)
         >>> print(mcd.distance(posterior.predict(x), exact)["mean_error"] < 0.3)
         True
-        >>> mcd.distance(exact, exact).to_dict()
-        {'mean_error': 0.0, 'spread_ratio': 1.0, 'wasserstein': 0.0}
+        >>> mcd.distance(exact, exact.mean_draws()).round(1).to_dict()
+        {'mean_error': 0.0, 'spread_ratio': 1.0, 'wasserstein': 0.0, 'correlation_error': 0.0}
     """
-    return pd.Series(summarise_distances(row_distances(prediction, reference)))
+    if not isinstance(prediction, Prediction):
+        raise TypeError("distance takes a Prediction first; an array of draws is its reference")
+    own = FunctionDraws.of(prediction)
+    if isinstance(reference, Prediction):
+        truth = FunctionDraws.of(reference)
+    else:
+        truth = FunctionDraws.given(reference, own.mean.shape)
+    found = summarised([own.differences_from(truth)])
+    if (halves := truth.own_differences()) is not None:
+        found["reference_error"] = summarised([halves])["wasserstein"]
+    return pd.Series(found)
 
 
-def row_distances(prediction: Prediction, reference: Prediction) -> dict[str, Array]:
-    if (shape := prediction.mean.shape) != reference.mean.shape:
-        raise ValueError(
-            f"the predictions must be of the same rows and targets, but have the shapes {shape} "
-            f"and {reference.mean.shape}"
-        )
-    spread = reference.epistemic_std
+class FunctionDraws(NamedTuple):
+    """Draws of a function at some rows. `chains` has the Markov chain of each, if there are any."""
+
+    draws: Array
+    mean: Array
+    std: Array
+    chains: Array | None = None
+
+    @classmethod
+    def of(cls, prediction: Prediction) -> Self:
+        chains = prediction.passes.draws.chain_of_each()
+        return cls(prediction.mean_draws(), prediction.mean, prediction.epistemic_std, chains)
+
+    @classmethod
+    def of_array(cls, draws: Array, chains: Array | None = None) -> Self:
+        return cls(draws, draws.mean(0), draws.std(0), chains)
+
+    @classmethod
+    def given(cls, draws: Any, shape: tuple[int, ...]) -> Self:
+        """From the user's array, for a prediction whose mean has this shape."""
+        array = as_array("the reference's draws", draws).astype(float)
+        if len(shape) == 1 and array.shape[-2:] == (*shape, 1):
+            array = array[..., 0]
+        leading = array.shape[: -len(shape)]
+        if array.shape[-len(shape) :] != shape or len(leading) not in (1, 2) or leading[-1] < 2:
+            sizes = ", ".join(map(str, shape))
+            raise ValueError(
+                f"the reference's draws must have the shape (draws, {sizes}) or (chains, draws, "
+                f"{sizes}), with at least two draws, but have {array.shape}"
+            )
+        if not np.isfinite(array).all():
+            raise ValueError("the reference's draws are not all finite")
+        chains = np.arange(leading[0]).repeat(leading[1]) if leading[1:] else None
+        return cls.of_array(array.reshape(-1, *shape), chains)
+
+    def differences_from(self, truth: "FunctionDraws") -> Differences:
+        if self.mean.shape != truth.mean.shape:
+            raise ValueError(
+                "the predictions must be of the same rows and targets, but have the shapes "
+                f"{self.mean.shape} and {truth.mean.shape}"
+            )
+        ratio = self.std / np.where(truth.std > 0, truth.std, np.nan)
+        own, true = (_correlations(each.draws, ratio > NO_SPREAD) for each in (self, truth))
+        return {
+            "squared_error": (self.mean - truth.mean) ** 2,
+            "spread_ratio": ratio,
+            "wasserstein": _wasserstein(self.draws, truth.draws),
+            "squared_correlation_error": (own - true) ** 2,
+        }
+
+    def own_differences(self) -> Differences | None:
+        """Between the two halves of its chains. They cannot show a bias that all chains share."""
+        if self.chains is None or not (last := self.chains.max()):
+            return None
+        first = self.chains <= (last - 1) // 2
+        halves = [self.of_array(self.draws[half]) for half in (first, ~first) if half.any()]
+        return halves[0].differences_from(halves[1]) if halves[1:] else None
+
+
+def summarised(parts: Sequence[Differences]) -> dict[str, float]:
+    """The measures of `distance`, pooled over several sets of rows."""
+    rows = {key: pd.Series(np.concatenate([p[key].ravel() for p in parts])) for key in parts[0]}
     return {
-        "squared_error": (prediction.mean - reference.mean) ** 2,
-        "spread_ratio": prediction.epistemic_std / np.where(spread > 0, spread, np.nan),
-        "wasserstein": _wasserstein(prediction.mean_draws(), reference.mean_draws()),
-    }
-
-
-def summarise_distances(rows: dict[str, Array]) -> dict[str, float]:
-    return {
-        "mean_error": float(np.sqrt(rows["squared_error"].mean())),
-        "spread_ratio": float(pd.Series(rows["spread_ratio"].ravel()).median()),
+        "mean_error": float(rows["squared_error"].mean() ** 0.5),
+        "spread_ratio": float(rows["spread_ratio"].dropna().median()),
         "wasserstein": float(rows["wasserstein"].mean()),
+        "correlation_error": float(rows["squared_correlation_error"].mean() ** 0.5),
     }
+
+
+def _correlations(draws: Array, varies: Array) -> Array:
+    """Those of each pair of rows, output by output, and NaN unless both rows vary."""
+    rows, outputs = len(varies), varies[0].size
+    some = np.s_[..., :: -(-rows // CORRELATED_ROWS), :: -(-outputs // CORRELATED_OUTPUTS)]
+    centred = (table := draws.reshape(-1, rows, outputs)[some]) - table.mean(0)
+    norms = np.linalg.norm(centred, axis=0)
+    units = (centred / np.where(varies.reshape(rows, -1)[some] & (norms > 0), norms, np.nan)).T
+    return (units @ units.swapaxes(1, 2))[:, *np.triu_indices(units.shape[1], 1)]
 
 
 def _wasserstein(first: Array, second: Array) -> Array:

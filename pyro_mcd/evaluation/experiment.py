@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from joblib import Parallel, delayed, effective_n_jobs
 from torch.utils.data import DataLoader
@@ -16,10 +17,13 @@ from pyro_mcd._utils.progress import progress_bar
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.reading import read_rows
+from pyro_mcd.evaluation.neighbours import joint_scores
+from pyro_mcd.evaluation.reference import settled, with_reference
 from pyro_mcd.evaluation.results import Trial
 from pyro_mcd.evaluation.splits import Split
 from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.guides.dropout import AutoDropout
+from pyro_mcd.guides.named import is_estimator
 from pyro_mcd.models.rows import REGISTERED
 from pyro_mcd.predictive.scores import score_rows
 from pyro_mcd.settings.keywords import names_of
@@ -57,29 +61,41 @@ class Outcomes(NamedTuple):
 
 @dataclass(frozen=True)
 class Experiment:
-    """How each row of a comparison is fitted, and the keywords that said so."""
+    """How each row of a comparison is fitted."""
 
     fitters: dict[str, Fitter]
-    asked: dict[str, Any]
 
     @classmethod
-    def of(cls, guides: Guides, shared: Mapping[str, Any]) -> Self:
+    def of(cls, guides: Guides, shared: Mapping[str, Any], reference: str | None = None) -> Self:
         if "guide" in shared:
             raise TypeError("compare takes guides=[...], not guide=")
-        named = _named(guides)
+        named = _named(guides) if reference is None else with_reference(_named(guides), reference)
         fitters = {name: _fitter(shared, own) for name, own in named.items()}
         for setting in _SETTINGS & {name for name, value in shared.items() if value is not None}:
             rows = [fitter.settings for fitter in fitters.values()]
             rows = [row for row in rows if row.curvature or not setting.startswith("curvature_")]
             if not any(takes(row.guide, setting) for row in rows):
                 raise ValueError(f"{setting} has no meaning for any of these guides")
+        return cls(fitters)
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        """The keywords that each row has."""
         asked = {}
-        for name, fitter in fitters.items():
+        for name, fitter in self.fitters.items():
             given = fitter.settings.shown() | {
                 key: getattr(fitter.options, key) for key in sorted(_OPTIONS)
             }
             asked[name] = {key: value for key, value in given.items() if value is not None}
-        return cls(fitters, asked)
+        return asked
+
+    def within_one_model(self, data: Dataset) -> Self:
+        """With the network, the prior and the likelihood settled, so that no guide tunes them."""
+        fitters = {
+            name: replace(fitter, settings=settled(fitter.settings, data.targets.kind))
+            for name, fitter in self.fitters.items()
+        }
+        return type(self)(fitters)
 
     def dataset(self, x: Any, y: Any) -> Dataset:
         if isinstance(x, DataLoader):
@@ -181,13 +197,16 @@ def _run_job(
                 prediction = result.predict(test.rows, draws, seed)
             scores = score_rows(prediction, test.labels, result.targets, level)
             weights = {} if test.weights is None else {"weight": test.weights.numpy()}
-            outcomes.append(Trial(result, scores | weights))
+            joint = joint_scores(result, prediction, test, ~np.isnan(scores["log_density"]), seed)
+            scores["joint_log_density"] = joint.by_row
+            outcomes.append(Trial(result, scores | weights, joint.gain))
     return outcomes, messages
 
 
 def _named(guides: Any) -> dict[str, Mapping[str, Any]]:
     if not isinstance(guides, Mapping):
-        guides = [guides] if isinstance(guides, str) or callable(guides) else list(guides)
+        is_one = isinstance(guides, str) or callable(guides) or is_estimator(guides)
+        guides = [guides] if is_one else list(guides)
         names = [guide if isinstance(guide, str) else name_of(guide) for guide in guides]
         if len(set(names)) < len(names):
             raise ValueError(f"the guides' names {names} repeat; pass a mapping of name to guide")

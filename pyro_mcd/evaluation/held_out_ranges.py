@@ -56,12 +56,12 @@ def refit_without_ranges(comparison: Results) -> list[HeldOutRange]:
 
     Each fold keeps the settings that it tuned, and its training rows alone choose the feature and
     the range. Only its own test rows are scored, so those have had no say in anything.
-    NUTS is left out, since it would take as long again as the whole comparison.
+    A sampler is left out, since it would take as long again as the whole comparison.
     """
     data, options = comparison.data, comparison.options
     left_out = [n for n, fits in comparison.posteriors.items() if fits[0].convergence is not None]
     if not (guides := [name for name in comparison.posteriors if name not in left_out]):
-        raise NoRangeError("NUTS takes too long to be run again unasked")
+        raise NoRangeError("a sampler takes too long to be run again unasked")
     by_fold = [_cuts(data, fold) for fold in _folds(comparison)]
     outcomes: dict[str, list[Outcome]] = {name: [] for name in guides}
     with collected_notices() as notices:
@@ -74,7 +74,7 @@ def refit_without_ranges(comparison: Results) -> list[HeldOutRange]:
                 for name in guides
             }
             splits, seed = [cut.split for cut in cuts], options["seed"] + number
-            found = Experiment(fitters, {}).run(
+            found = Experiment(fitters).run(
                 data, splits, options["draws"], options["level"], seed, None, False
             )
             for name in guides:

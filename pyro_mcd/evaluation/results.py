@@ -1,8 +1,9 @@
 """The table and the verdict, from each guide's scores on each split."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
+from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
@@ -12,14 +13,19 @@ from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.evaluation.distance import row_distances, summarise_distances
+from pyro_mcd.evaluation.reference import Distances, shares_the_model
 from pyro_mcd.evaluation.splits import Split
-from pyro_mcd.evaluation.verdict import Estimate, across_splits, describe_lead
+from pyro_mcd.evaluation.verdict import Ranking, describe_distances, describe_joint, describe_lead
+from pyro_mcd.guides.named import SAMPLERS
 from pyro_mcd.io import arviz_versions
 from pyro_mcd.io.arviz_data import input_dataset
 from pyro_mcd.posterior.posterior import Posterior, objective
 from pyro_mcd.predictive.scores import mean_of, summarise
+from pyro_mcd.settings.settings import Settings
 
+# The columns that are printed. The others are for the table and the report.
+PRINTED = "log_density", "joint_log_density", "rmse", "crps", "coverage", "width"
+PRINTED_FOR_CLASSES = "log_density", "joint_log_density", "accuracy", "brier", "ece"
 _UNEQUAL_MASKS = (
     "Some models mask rows that others score. They are ranked on the rows that all score."
 )
@@ -27,10 +33,11 @@ _UNEQUAL_MASKS = (
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """One guide on one split: its fit, and the scores of each held-out row."""
+    """One guide on one split: its fit, each held-out row's scores, and `JointScores.gain`."""
 
     posterior: Posterior
     scores: dict[str, Array]
+    joint_gain: float
 
 
 class Results:
@@ -49,6 +56,7 @@ class Results:
         self.notices, self.options = notices, options
         self.away: Self | None = None
         self._trials: dict[str, list[Trial]] = {}
+        self._distances: dict[str, Distances] = {}
         failures = []
         for name, outcomes in results.items():
             errors = [outcome for outcome in outcomes if isinstance(outcome, DivergenceError)]
@@ -61,24 +69,41 @@ class Results:
         self.posteriors = {n: [t.posterior for t in trials] for n, trials in self._trials.items()}
 
         sizes = np.array([(len(split.test), len(split.train)) for split in splits]).T
-        by_split = self._log_densities()
-        levels = {name: across_splits(values, *sizes) for name, values in by_split.items()}
-        self.best = max(levels, key=lambda name: levels[name].mean)
-        self.differences = {
-            name: across_splits(values - by_split[self.best], *sizes)
-            for name, values in by_split.items()
-        }
-        rows = {name: self._row(name, levels[name]) for name in self._trials}
+        self._single, self._joint = (
+            Ranking(self._means(score), *sizes) for score in ("log_density", "joint_log_density")
+        )
+        self.best, self.differences = self._single.best, self._single.differences
+        rows = {name: self._row(name) for name in self._trials}
         self.table = pd.DataFrame.from_dict(rows, orient="index").reindex(list(results))
         self.table.index.name = "guide"
-        others = [
+        asked = options.get("reference")
+        self.measured = (
+            self.measure(asked) if asked in self._trials and rows.keys() - {asked} else None
+        )
+        self.verdict = "\n".join(self._verdict(failures))
+
+    def _verdict(self, failures: list[str]) -> Iterator[str]:
+        stalled = {
+            name: sum(not fit.convergence.converged for fit in fits if fit.convergence)
+            for name, fits in self.posteriors.items()
+        }
+        if (measured := self.measured) is not None:
+            own = [n for n in measured.table.index if shares_the_model(self._settings(n).guide)]
+            is_exact = not stalled[measured.reference]
+            yield from describe_distances(measured, own, is_exact, self._single, self._joint)
+        for name, count in stalled.items():
+            if count:
+                yield f"{name} did not converge on {count} split(s), so it is not exact."
+        leads = [
             describe_lead(self.best, n, d) for n, d in self.differences.items() if n != self.best
         ]
-        others = others + failures or [f"{self.best} is the only guide."]
-        for name, fits in self.posteriors.items():
-            if count := sum(not fit.convergence.converged for fit in fits if fit.convergence):
-                others.append(f"{name} did not converge on {count} split(s), so it is not exact.")
-        self.verdict = "\n".join(others)
+        yield from leads + failures or [f"{self.best} is the only guide."]
+        if leads and _UNEQUAL_MASKS not in self.notices:
+            gains = {n: fmean(t.joint_gain for t in ts) for n, ts in self._trials.items()}
+            yield from describe_joint(self._joint, gains)
+
+    def _settings(self, guide: str) -> Settings:
+        return self.posteriors[guide][0].settings
 
     def scores(self, guide: str) -> dict[str, Array]:
         """Give one guide's scores on each held-out row.
@@ -89,7 +114,8 @@ class Results:
         Returns:
             A dict of arrays whose first axis is the held-out rows, in the order of the data. A row
             appears as often as it was held out. The example shows the keys for numeric targets.
-            Classes have "log_density", "accuracy", "brier", "confidence" and "entropy".
+            Classes have "log_density", "accuracy", "brier", "confidence", "entropy" and
+            "joint_log_density".
 
         Examples:
             >>> import pyro_mcd as mcd
@@ -101,8 +127,8 @@ class Results:
             >>> guides = ["dropout", "gp"]
             >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
             >>> scores = comparison.scores("dropout")
-            >>> list(scores)
-            ['log_density', 'squared_error', 'crps', 'coverage', 'width', 'pit']
+            >>> print(*scores)
+            log_density squared_error crps coverage width pit joint_log_density
             >>> scores["log_density"].shape
             (200,)
         """
@@ -110,7 +136,7 @@ class Results:
         trials, order = self._trials[guide], np.concatenate(self.test_rows).argsort(kind="stable")
         return {k: np.concatenate([t.scores[k] for t in trials])[order] for k in trials[0].scores}
 
-    def _log_densities(self) -> dict[str, Array]:
+    def _means(self, score: str) -> dict[str, Array]:
         """Each guide's mean on each split, over the rows that every one of them scores."""
         found: dict[str, list[float]] = {name: [] for name in self._trials}
         for trials in zip(*self._trials.values(), strict=True):
@@ -119,7 +145,7 @@ class Results:
                 self.notices.append(_UNEQUAL_MASKS)
                 notify(_UNEQUAL_MASKS)
             for means, trial in zip(found.values(), trials, strict=True):
-                shared = np.where(masked.any(0), np.nan, trial.scores["log_density"])
+                shared = np.where(masked.any(0), np.nan, trial.scores[score])
                 means.append(mean_of(trial.scores | {"shared": shared}, "shared"))
         return {name: np.array(means) for name, means in found.items()}
 
@@ -130,20 +156,23 @@ class Results:
     def reference(self) -> str | None:
         """The name of the guide from which `distances` measures by default.
 
-        It is that of NUTS or, failing that, of the Gaussian process. With neither, it is None.
+        It is the `reference` that was given, or else a sampler, or else the Gaussian process.
+        With none of these, it is None.
         """
-        kinds = [(fits[0].settings.traits.method, name) for name, fits in self.posteriors.items()]
-        return next((name for want in ("nuts", "gp") for kind, name in kinds if kind == want), None)
+        if (asked := self.options.get("reference")) in self._trials:
+            return asked
+        kinds = [(self._settings(name).traits.method, name) for name in self._trials]
+        return next((n for want in (*SAMPLERS, "gp") for kind, n in kinds if kind == want), None)
 
     def distances(self, reference: str | None = None) -> pd.DataFrame:
         """Measure how far each guide's predictions are from a reference, on the held-out rows.
 
         Args:
-            reference: the name of the guide to measure from. By default it is NUTS or, failing
-                that, the Gaussian process.
+            reference: the name of the guide to measure from. By default it is `reference`.
 
         Returns:
             A DataFrame with a row for each other guide, and the measures of `distance` as columns.
+            Estimators are left out, since they draw no functions.
 
         Examples:
             >>> import pyro_mcd as mcd
@@ -156,28 +185,19 @@ class Results:
             >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
             >>> table = comparison.distances()
             >>> list(table.index), list(table.columns)
-            (['dropout'], ['mean_error', 'spread_ratio', 'wasserstein'])
+            (['dropout'], ['mean_error', 'spread_ratio', 'wasserstein', 'correlation_error'])
         """
         if (reference := reference or self.reference) is None:
-            raise ValueError("no row is 'nuts' or 'gp', so name the reference")
+            raise ValueError("no row is 'mclmc', 'nuts' or 'gp', so name the reference")
         check_choice("reference", reference, self._trials)
-        draws, seed = self.options["draws"], self.options["seed"]
-        parts: dict[str, list[dict[str, Array]]] = {n: [] for n in self._trials if n != reference}
-        with collected_notices():
-            for index in range(len(self._tests)):
-                x = self.held_out(index).rows
-                truth = self.posteriors[reference][index].predict(x, draws, seed)
-                for name, found in parts.items():
-                    found.append(
-                        row_distances(self.posteriors[name][index].predict(x, draws, seed), truth)
-                    )
-        table = {
-            name: summarise_distances(
-                {key: np.concatenate([p[key] for p in found]) for key in found[0]}
-            )
-            for name, found in parts.items()
-        }
-        return pd.DataFrame.from_dict(table, orient="index").rename_axis("guide")
+        return self.measure(reference).table.copy()
+
+    def measure(self, reference: str) -> Distances:
+        if reference not in self._distances:
+            rows = (self.held_out(index).rows for index in range(len(self._tests)))
+            draws, seed = self.options["draws"], self.options["seed"]
+            self._distances[reference] = Distances.of(reference, self.posteriors, rows, draws, seed)
+        return self._distances[reference]
 
     def to_arviz(self, guide: str, *, draws: int = 500, seed: int = 0) -> Any:
         """Export one guide's predictions of the held-out rows as ArviZ data.
@@ -216,15 +236,16 @@ class Results:
             rows, first = np.unique(np.concatenate(self._tests), return_index=True)
             # Each split may have left out other columns, so the inputs come from the whole table.
             groups = {"constant_data": input_dataset(self.data.take(rows).rows, self.data.inputs)}
-        for group in sorted(set(parts[0]).intersection(*parts) - groups.keys()):
-            # A model's latent variables differ from split to split, and have no rows.
+        # Latent variables and a sampler's statistics differ from split to split, and have no rows.
+        for group in sorted(set(parts[0]).intersection(*parts) - {*groups, "sample_stats"}):
             by_row = [name for name, values in parts[0][group].items() if "row" in values.dims]
             joined = xarray.concat([part[group][by_row] for part in parts], "row")
             groups[group] = joined.isel(row=first)
         labels = self.data.positions[rows]
         return arviz_versions.build({n: g.assign_coords(row=labels) for n, g in groups.items()})
 
-    def _row(self, name: str, level: Estimate) -> dict[str, Any]:
+    def _row(self, name: str) -> dict[str, Any]:
+        level, joint = self._single.level(name), self._joint.level(name)
         posteriors, difference = self.posteriors[name], self.differences[name]
         records = [record for posterior in posteriors for record in posterior.records]
         tunings = [posterior.tuning for posterior in posteriors if posterior.tuning]
@@ -233,19 +254,32 @@ class Results:
             "log_density_se": level.error,
             "difference": difference.mean,
             "difference_se": difference.error,
-            "within_noise": -difference.mean <= difference.margin,
+            "within_noise": not difference.is_clear if len(self._tests) > 1 else np.nan,
+            "joint_log_density": joint.mean,
+            "joint_log_density_se": joint.error,
             **summarise(self.scores(name)),
             **objective(posteriors),
-            "parameters": round(np.mean([posterior.parameter_count for posterior in posteriors])),
+            "parameters": round(np.mean([each.parameter_count for each in posteriors])) or np.nan,
             "candidates": round(sum(len(tuning.table) for tuning in tunings) / len(posteriors)),
             "tuning_steps": sum(tuning.replica_steps for tuning in tunings) // len(posteriors),
             "seconds": sum(r.seconds for r in records) + sum(t.seconds for t in tunings),
         }
 
+    def _printed(self) -> Iterator[tuple[str, pd.DataFrame]]:
+        """Tables of text under their titles. Guides go across, since there are few of them."""
+        table = self.table.loc[list(self._trials)]
+        names = PRINTED if self.data.targets.classes is None else PRINTED_FOR_CLASSES
+        cells = table[[*names, "seconds"]].map(as_text)
+        for name in names[:2] if len(self._tests) > 1 else ():
+            cells[name] += table[f"{name}_se"].map(" ± {:.2g}".format)
+        yield "On held-out rows", cells.T
+        if self.measured is not None and len(self.measured.table):
+            shown = self.measured.shown().dropna().map(as_text)
+            yield f"Distance from {self.measured.reference}", shown
+
     def __repr__(self) -> str:
-        # Guides go across, since there are few of them and many columns.
-        cells = self.table.map(as_text)
-        text = f"{cells.T.to_string()}\n\n{self.verdict}"
+        tables = (t.rename_axis(columns=title).to_string() for title, t in self._printed())
+        text = "\n\n".join([self.verdict, *tables])
         return text if self.away is None else f"{text}\n\n{self.away_title}\n\n{self.away!r}"
 
     @property
@@ -253,7 +287,8 @@ class Results:
         return f"Away from the training rows, holding out {self.options['away']}"
 
     def _repr_html_(self) -> str:
-        html = f"{self.table.to_html(float_format='{:.4g}'.format)}<p>{escape(self.verdict)}</p>"
+        tables = (t.rename_axis(columns=title).to_html() for title, t in self._printed())
+        html = f"<p>{'<br>'.join(map(escape, self.verdict.splitlines()))}</p>{''.join(tables)}"
         if self.away is None:
             return html
         return f"{html}<h4>{escape(self.away_title)}</h4>{self.away._repr_html_()}"

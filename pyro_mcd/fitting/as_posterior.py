@@ -1,7 +1,7 @@
 """`as_posterior`: the result of the user's own training loop."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pyro
@@ -18,6 +18,7 @@ from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.dense import TargetOptions
 from pyro_mcd.data.for_model import dataset_for, problem_for
 from pyro_mcd.fitting.adopt import as_trained_on
+from pyro_mcd.fitting.given_draws import given_draws
 from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.fitted import FittedGuide
 from pyro_mcd.guides.named import registered_name
@@ -39,7 +40,7 @@ from pyro_mcd.settings.settings import Settings
 @torch.inference_mode(False)
 def as_posterior(
     model: Callable[..., Any],
-    guide: Callable[..., Any],
+    guide: Callable[..., Any] | Mapping[str, Any],
     x: Any,
     y: Any,
     *,
@@ -54,7 +55,9 @@ def as_posterior(
 
     Args:
         model: a `BNN`, or a function `model(x, y=None)` such as `fit` takes.
-        guide: its guide, trained by Pyro's `SVI` or by a torch optimiser.
+        guide: its guide, trained by Pyro's `SVI` or by a torch optimiser. It may instead be a dict
+            of each latent site's draws, from any library, of shape (draws, ...) or (chains, draws,
+            ...). With chains, the result has a `convergence`, and can be a reference.
         x, y: the training rows, as the model took them.
         curvature: whether to add the curvature of these rows, as `Posterior.with_curvature` does.
             It may instead name a structure.
@@ -78,6 +81,13 @@ def as_posterior(
         >>> posterior = mcd.as_posterior(model, guide, x, y)
         >>> posterior.predict(torch.tensor([[1.0, 0.0]])).mean.round()
         array([3.])
+
+        Draws from another sampler stand in for the guide.
+
+        >>> slopes = torch.tensor([[3.0, 0.0]]) + 0.05 * torch.randn(500, 1, 2)
+        >>> draws = {"net.weight": slopes, "net.bias": torch.zeros(500, 1)}
+        >>> mcd.as_posterior(model, draws, x, y).predict(x[:1] * 0 + 1).epistemic_std.round(1)
+        array([0.1])
     """
     own: Model
     if isinstance(model, BNN):
@@ -98,8 +108,13 @@ def as_posterior(
     if own.data_size is None:
         own.data_size = torch.tensor(float(len(data)), device=own.device)
     rows = own.as_argument(to_device(data.x, own.device))
-    with seeded(check_count("seed", seed, minimum=0), own.device):
-        fitted, covariance = _copied(guide, own, rows, data, check_count("draws", draws))
+    fitted: FittedGuide
+    convergence = covariance = None
+    if isinstance(guide, Mapping):
+        fitted, convergence = given_draws(guide, own, rows, _targets(own, data))
+    else:
+        with seeded(check_count("seed", seed, minimum=0), own.device):
+            fitted, covariance = _copied(guide, own, rows, data, check_count("draws", draws))
     settings = Settings(guide=registered_name(fitted) or type(fitted), **described)
     posterior = Posterior(
         SVIFit(
@@ -107,6 +122,7 @@ def as_posterior(
             inputs=data.inputs,
             targets=data.targets,
             members=[Member(own, fitted, curvature=covariance)],
+            convergence=convergence,
         )
     )
     return (
@@ -114,13 +130,15 @@ def as_posterior(
     )
 
 
+def _targets(model: Model, data: Dataset) -> torch.Tensor:
+    is_class = data.targets.kind == "class"
+    return data.y.to(model.device, torch.long if is_class else torch.get_default_dtype())
+
+
 def _copied(
     guide: Any, model: Model, x: Batch, data: Dataset, draws: int
 ) -> tuple[FittedGuide, Curvature | None]:
-    y = data.y.to(
-        model.device, torch.long if data.targets.kind == "class" else torch.get_default_dtype()
-    )
-    args = x, data.targets.like_targets(y)
+    args = x, data.targets.like_targets(_targets(model, data))
     with (
         poutine.block(),
         pyro.validation_enabled(False),

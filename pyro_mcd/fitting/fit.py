@@ -156,7 +156,9 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
     if isinstance(result, DivergenceError):
         raise result
     if result.interrupted:
-        notify(f"Interrupted after {len(result.records[-1].terms)} steps: the fit is unfinished.")
+        steps, draws = len(result.records[-1].terms), result.settings.samples
+        done = f"{draws} draws of each chain" if draws else f"{steps} steps"
+        notify(f"Interrupted after {done}: the fit is unfinished.")
     return result
 
 

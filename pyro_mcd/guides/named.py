@@ -36,7 +36,9 @@ GUIDES = {
     "map": GuideTraits("point:AutoPoint", is_point=True),
     "gp": GuideTraits(method="gp"),
     "nuts": GuideTraits(method="nuts"),
+    "mclmc": GuideTraits(method="mclmc"),
 }
+SAMPLERS = "mclmc", "nuts"
 
 
 # Names for a guide with its curvature added.
@@ -56,8 +58,15 @@ def split_name(guide: Any) -> tuple[Any, bool]:
     return guide.removesuffix(SUFFIX), guide.endswith(SUFFIX)
 
 
+def is_estimator(guide: Any) -> bool:
+    """Whether it is one of scikit-learn's, which a comparison takes in place of a guide."""
+    return hasattr(guide, "fit") and hasattr(guide, "get_params")
+
+
 def traits_of(guide: Any) -> GuideTraits:
-    """Of a name, or of a function that makes a guide, about which nothing is assumed."""
+    """Of a name, an estimator, or a function that makes a guide, of which nothing is assumed."""
+    if is_estimator(guide):
+        return GuideTraits(method="estimator")
     guide = split_name(guide)[0]
     return GUIDES.get(guide, GuideTraits()) if isinstance(guide, str) else GuideTraits()
 

@@ -52,7 +52,7 @@ class SampleGuide(FittedGuide):
     def mean_weights(self, sites: Sequence[str]) -> list[Tensor]:
         if len(self.values) > 1:
             raise ValueError(
-                "NUTS's chains have their units in different orders, so no mean network"
+                "a sampler's chains have their units in different orders, so no mean network"
             )
         means = unflatten(self.values[0].mean(0), self.shapes)
         return [means[site] for site in sites]

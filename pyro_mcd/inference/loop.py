@@ -65,7 +65,7 @@ def train(
     expensive = engine.is_expensive(first, schedule.batch_size)
     # Torch's threads cost a small step more than they save, so they go to its replicas instead.
     small = engine.is_small(first, schedule.batch_size)
-    conditions = partial(_training_conditions, 1 if small else None)
+    conditions = partial(step_conditions, 1 if small else None)
     with progress_bar(schedule.steps, label, progress) as bar:
         every = EXPENSIVE_STEPS_PER_CHECK if expensive else STEPS_PER_CHECK
         run = partial(
@@ -98,9 +98,7 @@ def train(
 
 
 @contextmanager
-def _training_conditions(
-    thread_count: int | None, seed: int, device: torch.device
-) -> Iterator[None]:
+def step_conditions(thread_count: int | None, seed: int, device: torch.device) -> Iterator[None]:
     """All the global state that steps need. It is put back before other threads get a turn."""
     with (
         threads(thread_count),

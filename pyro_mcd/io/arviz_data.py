@@ -23,6 +23,7 @@ def to_arviz(
     posterior: Prediction,
     prior: Prediction | None,
     sites: Mapping[str, tuple[Sequence[str], Tensor]],
+    sample_stats: Mapping[str, Tensor],
     x: Any,
     y: Any,
     inputs: Inputs,
@@ -62,6 +63,8 @@ def to_arviz(
     for site, (dims, values) in sites.items():
         own = [name + "_" * (name in ("mean", "row", "output", "class")) for name in (site, *dims)]
         groups["posterior"][own[0]] = drawn(own[1:], values.cpu().numpy())
+    if sample_stats:
+        groups["sample_stats"] = {name: drawn([], v.numpy()) for name, v in sample_stats.items()}
     if y is not None:
         groups["log_likelihood"] = {"y": drawn(["row"], posterior.log_likelihoods(y))}
         encoded, observed, scored = posterior.masks(y)

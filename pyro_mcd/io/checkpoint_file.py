@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mcd._utils.notices import notify
-from pyro_mcd._utils.plain import Plain
+from pyro_mcd._utils.plain import Plain, Tensors, prefixed, within
 from pyro_mcd._utils.writing import PathLike, check_writable
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.inference.engine.trainer import Engine, Trainer
@@ -152,7 +152,16 @@ class Checkpoint:
     def record(self, seed: int, trainer: Trainer) -> None:
         """Keep a copy, since an interrupt may leave the trainer's own state in mid-step."""
         state = {f"{seed}/{i}": t.to("cpu", copy=True) for i, t in enumerate(trainer.step.state)}
-        self._tensors |= state | {f"{seed}/terms": torch.from_numpy(trainer.terms().copy())}
+        self._keep(state | {f"{seed}/terms": torch.from_numpy(trainer.terms().copy())})
+
+    def restore_chains(self) -> Tensors:
+        return within(self._tensors, "chains/")
+
+    def record_chains(self, tensors: Tensors) -> None:
+        self._keep(prefixed(tensors, "chains/"))
+
+    def _keep(self, tensors: Tensors) -> None:
+        self._tensors |= tensors
         if time.monotonic() - self._written >= self._seconds:
             self.write()
 

@@ -51,7 +51,7 @@ def write_model(fit: Fit, path: PathLike) -> None:
             | {"terms": None, "validation": [*record.validation.items()]}
             for record in fit.records
         ],
-        "convergence": None,
+        "convergence": fit.convergence and schemas.CONVERGENCE.write(fit.convergence),
         "gp": None,
     }
     write_file(path, "model", plain(content | extra), tensors)
@@ -89,6 +89,7 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
         targets=replace(schemas.to_targets(content), missing=missing),
         members=members,
         tuning=schemas.to_tuning(content["tuning"]),
+        convergence=content["convergence"] and schemas.CONVERGENCE.read(content["convergence"]),
         given=frozenset(content["given"]),
     )
     return METHODS[settings.traits.method].restore(common, records, content, tensors)

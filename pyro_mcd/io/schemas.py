@@ -18,7 +18,7 @@ from pyro_mcd.data.targets import Targets
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.likelihoods.named import likelihood_class, likelihood_name
-from pyro_mcd.methods.base import Checks
+from pyro_mcd.methods.base import Checks, Convergence
 from pyro_mcd.models.layout import Layout
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.search import Tuning
@@ -26,6 +26,7 @@ from pyro_mcd.tuning.search import Tuning
 RECORD = Schema(
     Record, "mode", "seconds", "compile_seconds", "interrupted", "failure", "per_example"
 )
+CONVERGENCE = Schema(Convergence, "r_hat", "effective_draws", "divergences")
 _CURVATURE = Schema(Curvature, "structure", "prior_precision", "effective_parameters")
 _CURVATURE_TENSORS = "scale", "basis", "shrinkage", "outputs"
 _TUNING = Schema(Tuning, "folds", "replica_steps", "seconds", "compile_seconds")

@@ -9,15 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mcd._utils.checks import check_choice
+from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError
 from pyro_mcd._utils.plain import Plain, Tensors
 from pyro_mcd.data.dataset import Dataset, Inputs
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.targets import Targets
+from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import Snapshots
 from pyro_mcd.inference.replica import Record
+from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.predictive.draws import Draws
 from pyro_mcd.predictive.functions import functions_of
 from pyro_mcd.predictive.member import Member
@@ -43,6 +46,8 @@ class Checkpointing(Snapshots, Protocol):
 
     def restore_choice(self, given: Settings, engine: Engine) -> Choice | None: ...
     def record_choice(self, choice: Choice) -> None: ...
+    def restore_chains(self) -> Tensors: ...
+    def record_chains(self, tensors: Tensors) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ class Convergence:
     Attributes:
         r_hat: the largest split R-hat.
         effective_draws: the median effective sample size.
-        divergences: how many kept transitions diverged.
+        divergences: how many kept draws followed a divergent step.
     """
 
     r_hat: float
@@ -106,9 +111,23 @@ class Fit:
         """Modules that between them give `count` draws, each as (draws, rows, outputs)."""
         return functions_of(self.members, count, seed)
 
+    @property
+    def chains(self) -> SampleGuide | None:
+        """Its guide, if that holds several Markov chains."""
+        guide = self.members[0].guide if self.members else None
+        return guide if isinstance(guide, SampleGuide) and len(guide.values) > 1 else None
+
     def chain_layout(self, draws: int) -> tuple[int, int]:
         """The chains, and the draws in all, to export when `draws` are asked for."""
-        return 1, draws
+        if self.chains is None:
+            return 1, draws
+        # Repeated draws would flatter the effective sample size.
+        chains, samples = self.chains.values.shape[:2]
+        return chains, chains * min(samples, max(1, draws // chains))
+
+    def sample_stats(self, count: int, seed: int) -> Tensors:
+        """A sampler's statistics, under ArviZ's names, for the draws of such a prediction."""
+        return {}
 
     def noise_precision(self) -> Tensor:
         if self.settings.model is not None:
@@ -134,6 +153,15 @@ class Fit:
         trained = member.record if member.record and len(member.record.terms) else None
         return member.model.summary_under(member.guide, trained.per_example if trained else None)
 
+    def noise_draws(self, count: int, seed: int) -> Tensors:
+        """The likelihood's parameters in those draws, if it drew them. "noise" has y's units."""
+        drawn = self.chains.likelihood_draws(count, spawn_seed(seed, 0)) if self.chains else {}
+        if (logs := drawn.pop("likelihood.log_noise", None)) is not None:
+            likelihood: Any = self.member().network.likelihood
+            with Bindings(likelihood, [likelihood.log_noise]).bound_to([logs]):
+                drawn["noise"] = likelihood.noise() * likelihood.target_unit()
+        return {name: values.detach().squeeze(-1) for name, values in drawn.items()}
+
     def log_marginal_likelihood(self) -> float:
         raise AttributeError("only the GP has a log_marginal_likelihood")
 
@@ -158,7 +186,7 @@ class Fit:
 
 
 class Method(Protocol):
-    """A module with these functions, registered in `registry.METHODS`."""
+    """A module or an object with these functions, registered in `registry.METHODS`."""
 
     def check(self, settings: Settings, problem: Problem, options: Options) -> None:
         """Refuse at once what could not be fitted."""
@@ -174,8 +202,10 @@ class Method(Protocol):
 
 def check_exact(settings: Settings, problem: Problem, options: Options) -> None:
     """Refuse what only training by steps has a use for."""
-    if options.distributed or options.checkpoint:
-        raise ValueError(f"{settings.guide!r} has no checkpoints, and runs in one process")
+    if options.checkpoint:
+        raise ValueError(f"{settings.guide!r} has no checkpoints")
+    if options.distributed:
+        raise ValueError(f"{settings.guide!r} runs in one process")
     if options.callback or problem.has_validation:
         raise ValueError(
             f"{settings.guide!r} takes no training steps, so no validation or callback"

@@ -48,8 +48,7 @@ class Report:
         self.pictures += [picture for section in sections for picture in section["pictures"]]
         source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
         template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-        reference, table, away = comparison.reference, comparison.table, comparison.away
-        compared = reference is not None and len(comparison.posteriors) > 1
+        table, away = comparison.table, comparison.away
         self.html = template.render(
             comparison=comparison,
             target=target_name(comparison.data.targets),
@@ -59,7 +58,8 @@ class Report:
             remarks=list(_remarks(comparison)),
             away_table=away and _cells(away.table.T),
             away_remarks=away and list(_remarks(away)),
-            distances=_cells(comparison.distances().round(10)) if compared else None,
+            distances=_distances(comparison),
+            away_distances=away and _distances(away),
             scores=scores,
             away_pictures=away_pictures,
             checks=checks,
@@ -82,6 +82,12 @@ class Report:
         return (
             f'<iframe sandbox title="Report" style="{style}" srcdoc="{escape(self.html)}"></iframe>'
         )
+
+
+def _distances(results: Results) -> Mapping[str, Any] | None:
+    if results.reference is None or results.measure(results.reference).table.empty:
+        return None
+    return _cells(results.measure(results.reference).shown().round(10))
 
 
 def _ranges(comparison: Results, refit: bool) -> tuple[list[HeldOutRange], str]:

@@ -28,6 +28,7 @@ from pyro_mcd.data.reading import read_rows
 from pyro_mcd.data.spool import Spool
 from pyro_mcd.data.stream import Stream
 from pyro_mcd.data.training_rows import training_rows
+from pyro_mcd.guides.named import is_estimator
 from pyro_mcd.io.arviz_data import to_arviz
 from pyro_mcd.io.model_file import read_model, write_model
 from pyro_mcd.likelihoods.base import Likelihood
@@ -542,9 +543,12 @@ class Posterior:
             check_numbers("the weights", draws, self.model.weight_count)
         values = site_values(self._fit.members, draws, seed, list(axes))
         sites = {name: (axes[name], values[name]) for name in axes}
+        for name, noise in self._fit.noise_draws(draws, seed).items():
+            sites[name] = [f"{name}_dim_{axis}" for axis in range(noise.dim() - 1)], noise
         with collected_notices():  # They would be the same again.
             prior = self.predict_prior(x, draws, seed)
-        prior_or_none = prior if self.settings.model is None or _can_be_drawn(prior) else None
+        is_ours = self.settings.model is None and not is_estimator(self.settings.guide)
+        prior_or_none = prior if is_ours or _can_be_drawn(prior) else None
         # ArviZ takes a chain's draws to be exchangeable, but members come in turn, and δ in pairs.
         order = np.arange(draws)
         if len(self.members) > 1 or (self.curvature and self.curvature.replaces_draws):
@@ -554,6 +558,7 @@ class Posterior:
                 posterior,
                 prior_or_none,
                 sites,
+                self._fit.sample_stats(draws, seed),
                 x,
                 y,
                 self.inputs,

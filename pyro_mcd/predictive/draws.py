@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import generator_state, seeded, spawn_seed, threads
+from pyro_mcd.data.arrays import Array
+from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.models.base import Model, Values
 from pyro_mcd.models.batch import Batch, blocks, count_examples, parts, to_device
 from pyro_mcd.models.bindings import Bindings
@@ -75,6 +77,13 @@ class Draws:
         ):
             rows = slice(done, done := done + sum(map(count_examples, batches)))
             yield Block(self, batches, rows, is_held=held == self.count)
+
+    def chain_of_each(self) -> Array | None:
+        """The Markov chain from which each draw comes, if they are a sampler's."""
+        sites = self.shares[0].sites
+        if sites.prior or not isinstance(guide := sites.member.guide, SampleGuide):
+            return None
+        return (guide.spread(sites.count, sites.seed) // guide.values.shape[1]).numpy()
 
     @contextmanager
     def running(self, rows: int) -> Iterator[None]:

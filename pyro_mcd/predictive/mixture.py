@@ -15,6 +15,7 @@ from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd.likelihoods.densities import LeanLogNormal, LeanNormal, NormalMixture
 from pyro_mcd.models.hand_written.families import Stacked
 from pyro_mcd.models.log_likelihood import LogLikelihood
+from pyro_mcd.predictive.joint import Coupling
 
 MAX_ITERATIONS, NEWTON_TURNS = 200, 4
 # Draws are summarised this many numbers at a time, which stay in the cache.
@@ -116,6 +117,10 @@ class Mixture:
     def log_prob(self, targets: LogLikelihood) -> Tensor:
         terms = self.log_likelihoods(targets)
         return terms.logsumexp(0) - math.log(len(terms))
+
+    def joint_terms(self, targets: LogLikelihood) -> list[Tensor]:
+        """The log-likelihoods as (rows, draws), followed by the tensors of any `Coupling`s."""
+        return [self.log_likelihoods(targets).T]
 
     def element_log_probs(self, targets: LogLikelihood) -> Tensor:
         total, count = torch.tensor(-math.inf), 0
@@ -295,6 +300,14 @@ class Shifted(Mixture):
 
     def element_log_probs(self, targets: LogLikelihood) -> Tensor:
         return self._integrated.element_log_probs(targets)
+
+    def joint_terms(self, targets: LogLikelihood) -> list[Tensor]:
+        terms = self._integrated.joint_terms(targets)
+        for part, plain, whole in zip(
+            self._parts, self._plain, self._integrated._parts, strict=True
+        ):
+            terms += Coupling.of(part, whole, _cdf, part.loc - plain.loc, targets)
+        return terms
 
     def cdf(self, y: Tensor) -> Tensor:
         return self._integrated.cdf(y)

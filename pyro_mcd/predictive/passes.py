@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.models.batch import Batch
 from pyro_mcd.predictive.draws import Block, Compute
@@ -20,12 +21,13 @@ BLOCKS_PER_JOIN = 16
 
 
 class DrawSource(Protocol):
-    """`Draws`, or the Gaussian process's counterpart of it."""
+    """`Draws`, or its counterpart for a method that has no weights."""
 
     @property
     def count(self) -> int: ...
     def blocks(self, chunks: Iterable[Batch], columns: int, together: bool) -> Iterator[Any]: ...
     def running(self, rows: int) -> AbstractContextManager[None]: ...
+    def chain_of_each(self) -> Array | None: ...
 
 
 class Passes:

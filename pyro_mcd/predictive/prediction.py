@@ -20,6 +20,7 @@ from pyro_mcd.models.layout import cut_to
 from pyro_mcd.predictive.abstention import abstention_curve
 from pyro_mcd.predictive.crps import sampled_crps
 from pyro_mcd.predictive.draws import Block
+from pyro_mcd.predictive.joint import by_group_and_draw, over_draws
 from pyro_mcd.predictive.mixture import Mixture
 from pyro_mcd.predictive.passes import Passes
 
@@ -167,6 +168,53 @@ class Prediction:
 
         (terms,) = self._passes.over(compute)
         return terms.numpy() if joint else self._like_y(terms)
+
+    def joint_log_prob(self, y: Any, groups: Any) -> Array:
+        r"""Give the log density of each group's targets together.
+
+        One draw of the function has to explain a whole group S, so this score can tell doubt about
+        the function from noise, which `log_prob` cannot:
+
+        .. math::
+
+            \log \frac{1}{T} \sum_{t=1}^{T} \prod_{n \in S} p(y_n \mid f_t)
+
+        The Gaussian that curvature adds is integrated out. Any other spread is sampled, so the
+        result errs low if that spread is larger than the noise. More draws then raise it.
+
+        Args:
+            y: the rows' targets, as for `log_prob`.
+            groups: a label for each row. About ten rows that lie close together make a good group.
+
+        Returns:
+            One number for each group, in the sorted order of their labels.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> import numpy as np
+            >>> rng = np.random.default_rng(0)
+            >>> x = rng.uniform(-2, 2, size=(200, 1))
+            >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
+            >>> prediction = mcd.fit(x, y, guide="gp").predict(np.full((2, 1), 30.0))
+            >>> high, low = prediction.mean + np.array([1, -1]) * prediction.epistemic_std
+            >>> together = prediction.joint_log_prob([high, high], groups=[0, 0])
+            >>> apart = prediction.joint_log_prob([high, low], groups=[0, 0])
+            >>> print(together > apart)  # Equal inputs share their error.
+            [ True]
+        """
+        return over_draws(self.joint_terms(y, groups)).numpy()
+
+    def joint_terms(self, y: Any, groups: Any) -> Tensor:
+        """Each group's log density under each draw.
+
+        :meta private:
+        """
+        observed = self._encode(y)
+        check_numbers("a result for each draw", self._passes.draws.count, len(self))
+        terms = self._passes.over(
+            lambda block: block.mixture.joint_terms(block.log_likelihood(observed[block.rows]))
+        )
+        return by_group_and_draw(groups, *terms)
 
     def pit(self, y: Any) -> Array:
         r"""Give the probability integral transform (PIT) of each numeric target.

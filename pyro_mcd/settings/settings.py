@@ -18,7 +18,15 @@ from pyro_mcd._utils.checks import (
 from pyro_mcd._utils.names import name_of
 from pyro_mcd.curvature.structure import STRUCTURES
 from pyro_mcd.data.dense import TargetOptions
-from pyro_mcd.guides.named import GUIDES, GuideTraits, guide_names, split_name, traits_of
+from pyro_mcd.guides.named import (
+    GUIDES,
+    SAMPLERS,
+    GuideTraits,
+    guide_names,
+    is_estimator,
+    split_name,
+    traits_of,
+)
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.likelihoods.named import LIKELIHOODS
@@ -32,7 +40,8 @@ Guide = str | Callable[..., Any]
 DropRate = float | tuple[float, float] | Mapping[str, float]
 
 
-_NETWORKS, _ALL = ("svi", "nuts"), ("svi", "nuts", "gp")
+FEWEST_SAMPLES = 4
+_NETWORKS, _ALL = ("svi", *SAMPLERS), ("svi", *SAMPLERS, "gp")
 # What a hand-written model says for itself, or has no use for.
 _NOT_WITH_MODEL = (
     *("net", "layers", "hidden", "activation", "gate", "bins"),
@@ -63,7 +72,9 @@ def _check_layers(name: str, layers: Any) -> None:
 def _check_guide(name: str, guide: Any) -> None:
     if isinstance(guide, nn.Module):
         raise TypeError("guide must be a name, or a function from a model to a new guide")
-    if not callable(guide):
+    if is_estimator(guide) and isinstance(guide, type):
+        raise TypeError(f"an estimator must be an instance, as in {guide.__name__}()")
+    if not (callable(guide) or is_estimator(guide)):
         check_choice(name, guide, guide_names())
 
 
@@ -102,10 +113,10 @@ class Settings:
         "that guide, without curvature. A name such as 'dropout+curvature' adds the curvature, "
         "and 'laplace' means 'map+curvature'. By default the guide is dropout, and it has "
         "curvature unless you give `net` or `model`. "
-        "Three names are references to judge a guide by: 'map' is a point estimate, 'gp' is an "
-        "exact Gaussian process, and 'nuts' samples the network's exact posterior.",
+        "Four names are references to judge a guide by: 'map' is a point estimate, 'gp' is an "
+        "exact Gaussian process, and 'mclmc' and 'nuts' sample the model's own posterior.",
         _check_guide,
-        methods=_ALL,
+        methods=(*_ALL, "estimator"),
     )
     net: nn.Module | None = keyword(
         "your own torch network, which is copied. Without it, a multilayer perceptron (MLP) is "
@@ -213,12 +224,18 @@ class Settings:
         check_share,
     )
     chains: int | None = keyword(
-        "how many chains NUTS runs.", partial(check_count, minimum=2), methods=["nuts"]
+        "how many chains a sampler runs.", partial(check_count, minimum=2), methods=SAMPLERS
     )
     samples: int | None = keyword(
-        "how many draws each chain of NUTS keeps, after as many steps of warm-up.",
-        partial(check_count, minimum=4),
-        methods=["nuts"],
+        "how many draws each chain keeps. NUTS first warms up for as long as it then samples, and "
+        "MCLMC for half as long.",
+        partial(check_count, minimum=FEWEST_SAMPLES),
+        methods=SAMPLERS,
+    )
+    thinning: int | None = keyword(
+        "how many steps a chain of MCLMC takes for each draw that it keeps.",
+        check_count,
+        methods=["mclmc"],
     )
     tree_depth: int | None = keyword(
         "the base-2 logarithm of the most gradients that one draw of NUTS may take.",
@@ -298,7 +315,7 @@ class Settings:
         if isinstance(self.layers, type | list | tuple):
             chosen = [self.layers] if isinstance(self.layers, type) else self.layers
             values["layers"] = [getattr(choice, "__name__", choice) for choice in chosen]
-        if callable(self.guide):
+        if not isinstance(self.guide, str):
             values["guide"] = name_of(self.guide)
         if self.model is not None:
             values["model"] = name_of(self.model)

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import stats
 
 import pyro_mcd as mcd
@@ -10,17 +11,32 @@ def test_distances_match_scipy(quick_fit, line):
     x, y = line(40)
     first, second = quick_fit(x, y).predict(x, 70), mcd.fit(x, y, guide="gp").predict(x, 45)
     pairs = zip(first.mean_draws().T, second.mean_draws().T, strict=True)
+    own, true = (np.corrcoef(each.mean_draws().T) for each in (first, second))
     assert mcd.distance(first, second).to_dict() == pytest.approx(
         {
             "mean_error": np.sqrt(np.mean((first.mean - second.mean) ** 2)),
             "spread_ratio": np.median(first.epistemic_std / second.epistemic_std),
             "wasserstein": np.mean([stats.wasserstein_distance(a, b) for a, b in pairs]),
+            "correlation_error": np.sqrt(np.mean((own - true)[np.triu_indices(40, 1)] ** 2)),
         },
         rel=1e-5,
     )
-    assert mcd.distance(first, first).tolist() == [0, 1, 0]
+    assert mcd.distance(first, first).tolist() == [0, 1, 0, 0]
     with pytest.raises(ValueError, match="same rows"):
         mcd.distance(first, quick_fit(x, y).predict(x[:5]))
+
+
+def test_an_array_of_draws_is_a_reference_and_its_chains_give_its_own_error(quick_fit, line):
+    x, y = line(20)
+    prediction = quick_fit(x, y).predict(x, 60)
+    draws = prediction.mean_draws()
+    assert mcd.distance(prediction, draws).tolist() == pytest.approx([0, 1, 0, 0], abs=1e-9)
+    chains = np.stack([draws, draws + 2, draws + 2])
+    found = mcd.distance(prediction, torch.from_numpy(chains[..., None]))
+    assert found[["mean_error", "reference_error"]].tolist() == pytest.approx([4 / 3, 2])
+    for wrong, cause in [(draws.T, r"\(draws, 20\)"), (draws * np.nan, "finite"), (y, "shape")]:
+        with pytest.raises(ValueError, match=cause):
+            mcd.distance(prediction, wrong)
 
 
 def test_a_comparison_measures_from_its_reference(line, fixed):

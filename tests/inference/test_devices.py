@@ -25,7 +25,7 @@ from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.likelihoods.named import LIKELIHOODS
-from pyro_mcd.methods.nuts.potentials import NetworkPotential
+from pyro_mcd.methods.sampling.potentials import NetworkPotential
 from pyro_mcd.models.mlp import MLP
 from pyro_mcd.predictive import member
 
@@ -183,6 +183,7 @@ class LikeCudnn(nn.RNN):
     [
         {"guide": "laplace", "steps": 2},
         {"guide": "nuts", "samples": 4, "chains": 2, "tree_depth": 1},
+        {"guide": "mclmc", "samples": 4, "chains": 2, "thinning": 1},
     ],
 )
 def test_gradients_of_a_recurrent_layer_avoid_cudnn(line, monkeypatch, options):

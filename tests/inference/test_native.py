@@ -24,7 +24,7 @@ from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.likelihoods.named import LIKELIHOODS
-from pyro_mcd.methods.nuts import sampling
+from pyro_mcd.methods.sampling import nuts
 from pyro_mcd.models.mlp import MLP
 
 pytestmark = pytest.mark.skipif(kernels() is None, reason="needs a C++ compiler")
@@ -252,14 +252,14 @@ def test_a_network_whose_python_matters_trains_as_written(quick_fit, line, habit
 @pytest.mark.filterwarnings("ignore:NUTS has not converged")
 @pytest.mark.slow
 def test_nuts_samples_again_if_its_compiled_energy_is_wrong_at_the_draws(monkeypatch):
-    offset, run_chain = [0.0], sampling.run_chain
+    offset, run_chain = [0.0], nuts.run_chain
 
     def model(x, y=None):
         mean = pyro.sample("mean", dist.Normal(0.0, 10.0))
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.Normal(mean + offset[0], 0.1), obs=y)
 
-    monkeypatch.setattr(sampling, "run_chain", lambda *a: offset.insert(0, 0.5) or run_chain(*a))
+    monkeypatch.setattr(nuts, "run_chain", lambda *a: offset.insert(0, 0.5) or run_chain(*a))
     with pytest.warns(mcd.Notice, match="sampling starts again"):
         posterior = mcd.fit(
             np.zeros(9),

@@ -9,8 +9,8 @@ from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.reading import read_rows
 from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.io import arviz_versions
-from pyro_mcd.methods.nuts.chains import judge
-from pyro_mcd.methods.nuts.potentials import LIKELIHOOD_PRIOR_STD, NetworkPotential
+from pyro_mcd.methods.sampling.convergence import judge, judged_values
+from pyro_mcd.methods.sampling.potentials import LIKELIHOOD_PRIOR_STD, NetworkPotential
 
 pytestmark = pytest.mark.filterwarnings("ignore:NUTS has not converged")
 LINEAR = {"guide": "nuts", "hidden": (), "standardise": False, "chains": 2, "tree_depth": 4}
@@ -34,7 +34,10 @@ def test_it_finds_the_conjugate_posterior(line):
     np.testing.assert_allclose(prediction.epistemic_std, spread, rtol=0.15)
     assert posterior.convergence.converged
 
-    means = arviz_versions.datasets(posterior.to_arviz(x, y, draws=5000))["posterior"]
+    groups = arviz_versions.datasets(posterior.to_arviz(x, y, draws=5000))
+    means, stats = groups["posterior"], groups["sample_stats"]
+    assert set(stats) == {"lp", "diverging", "step_size", "n_steps"}
+    assert 1 <= stats["n_steps"].min() <= stats["n_steps"].max() <= 2**4 + 1
     assert means["mean"].shape == (2, 400, 12)
     r_hat = float(arviz.rhat(means, method="split")["mean"].max())
     assert posterior.convergence.r_hat == pytest.approx(r_hat, abs=1e-3)
@@ -61,11 +64,15 @@ def test_convergence_is_judged_on_predictions_and_not_on_weights(line):
     model.likelihood = mcd.Gaussian(1.0)
     problem = Problem(read_rows(x, x[:, :1]), None, Scaling.unchanged(), x)
     values, potential = 1 + 0.1 * torch.randn(2, 300, 4), NetworkPotential(model, problem)
+
+    def judged():
+        return judge(judged_values(model, potential.guide_of(values), x, x[:, :1]), 0, "NUTS", "")
+
     values[1] *= -1
-    assert judge(potential.result(values)[1], 0).converged
+    assert judged().converged
     values[1, :, 3] *= -1
     with pytest.warns(mcd.Notice, match="not converged"):
-        assert judge(potential.result(values)[1], 0).r_hat > 2
+        assert judged().r_hat > 2
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import ClassVar, Protocol
 
 from torch import Tensor
@@ -60,6 +61,12 @@ class Replayed:
     ) -> Iterator[int]:
         self._program([results, *inputs, *state], *results.shape[:2])
         yield len(results)
+
+
+def lanes(runner: Runner, replicas: int, threads: int) -> list[slice]:
+    """The replicas that each thread takes."""
+    count = min(threads, replicas) if runner.is_native else 1
+    return [slice(*ends) for ends in pairwise(replicas * n // count for n in range(count + 1))]
 
 
 def run_all(

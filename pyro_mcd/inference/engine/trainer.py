@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -15,7 +14,7 @@ from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd.inference.engine.batches import trial_batches
 from pyro_mcd.inference.engine.feed import Feed
 from pyro_mcd.inference.engine.noise_buffer import NoiseSource
-from pyro_mcd.inference.engine.runners import Runner, Stepwise, run_all
+from pyro_mcd.inference.engine.runners import Runner, Stepwise, lanes, run_all
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.step import ExternalStep, ReplicaStep
 from pyro_mcd.inference.replica import Replica
@@ -109,15 +108,13 @@ class Trainer:
     @cached_property
     def _lanes(self) -> list[tuple[slice, Feed]]:
         """For each thread, its replicas and their inputs."""
-        total, like = len(self.replicas), self.step.state[0]
-        count = min(self._threads, total) if self.runner.is_native else 1
-        lanes = []
-        for ends in pairwise(total * lane // count for lane in range(count + 1)):
-            replicas, schedules = self.replicas[own := slice(*ends)], self._schedules[own]
+        like, found = self.step.state[0], []
+        for own in lanes(self.runner, len(self.replicas), self._threads):
+            replicas, schedules = self.replicas[own], self._schedules[own]
             seeds = [each.seed for each in (self.replicas[:1] if self._share_noise else replicas)]
             noise = NoiseSource(self.step.noise, seeds, like, native=self.runner.is_native)
-            lanes.append((own, Feed(replicas, schedules, self.batch_size, noise, like)))
-        return lanes
+            found.append((own, Feed(replicas, schedules, self.batch_size, noise, like)))
+        return found
 
     def _run(self, own: slice, feed: Feed, start: int, stop: int) -> Iterator[int]:
         state = self.step.state if len(self._lanes) == 1 else [t[own] for t in self.step.state]

@@ -1,7 +1,7 @@
 """The Gaussian process's hyperparameters, moments and draws."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,8 +17,9 @@ from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.likelihoods.location_scale import NOISE_FLOOR
 from pyro_mcd.methods.gp.kernel import augmented, covariance, variance
 from pyro_mcd.models.log_likelihood import LogLikelihood
-from pyro_mcd.predictive.draws import Compute, where_known
+from pyro_mcd.predictive.joint import Coupling
 from pyro_mcd.predictive.mixture import Mixture
+from pyro_mcd.predictive.ready_block import ReadyBlock
 from pyro_mcd.settings.settings import Settings
 
 MAX_JOINT_ROWS = 8000
@@ -178,13 +179,16 @@ class ProcessDraws:
     seed: int
     prior: bool
 
-    def blocks(self, chunks: Iterable[Any], columns: int, together: bool) -> Iterator["_Block"]:
+    def blocks(self, chunks: Iterable[Any], columns: int, together: bool) -> Iterator[ReadyBlock]:
         """One block of all the rows, so that each draw is one function of them."""
         x = self.gp.x_scaling.apply(torch.cat(list(chunks)))
-        yield _Block(self, x)
+        yield ReadyBlock(slice(0, len(x)), _Exact(self, x), len(self.gp.processes))
 
     def running(self, rows: int) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def chain_of_each(self) -> None:
+        return None
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         def of(process: Process) -> Tensor:
@@ -197,41 +201,27 @@ class ProcessDraws:
         scaling = self.gp.y_scaling
         return scaling.centre + scaling.unit * mean, scaling.unit**2 * spread.clamp_min(0)
 
-    def functions(self, x: Tensor) -> Tensor:
+    def roots(self, x: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """By column: the mean and a root of the covariance at distinct rows, and x's among them."""
         if len(x) > MAX_JOINT_ROWS:
             raise ValueError(
                 f"the GP draws functions at up to {MAX_JOINT_ROWS:,} rows, not {len(x):,}. "
                 "Its mean, std, interval and log_prob have no such limit."
             )
         distinct, places = x.unique(dim=0, return_inverse=True)
-        generator, columns = torch.Generator().manual_seed(self.seed), []
         for process in self.gp.processes:
             mean, spread = process.moments(distinct, prior=self.prior, joint=True)
             # Unlike a Cholesky factor, this root exists for the singular matrix of close rows.
             values, vectors = torch.linalg.eigh(spread)
+            yield mean, vectors * values.clamp_min(0).sqrt(), places
+
+    def functions(self, x: Tensor) -> Tensor:
+        generator, columns = torch.Generator().manual_seed(self.seed), []
+        for mean, root, places in self.roots(x):
             normal = torch.randn(self.count, len(mean), generator=generator, dtype=x.dtype)
-            columns.append(mean + (normal * values.clamp_min(0).sqrt()) @ vectors.T)
+            columns.append((mean + normal @ root.T)[:, places])
         scaling = self.gp.y_scaling
-        return scaling.centre + scaling.unit * torch.stack(columns, -1)[:, places]
-
-
-class _Block:
-    """A GP's counterpart of `Block`."""
-
-    log_likelihood = masks = staticmethod(LogLikelihood)
-
-    def __init__(self, draws: ProcessDraws, x: Tensor) -> None:
-        self.rows, self._draws, self._x = slice(0, len(x)), draws, x
-
-    @cached_property
-    def mixture(self) -> Mixture:
-        return _Exact(self._draws, self._x)
-
-    def by_element(self, compute: Compute, *targets: Tensor) -> Sequence[Tensor]:
-        return where_known(compute, self.mixture, *targets)
-
-    def row_size(self) -> int:
-        return len(self._draws.gp.processes)
+        return scaling.centre + scaling.unit * torch.stack(columns, -1)
 
 
 class _Exact(Mixture):
@@ -252,6 +242,11 @@ class _Exact(Mixture):
 
     def log_prob(self, targets: LogLikelihood) -> Tensor:
         return targets.by_element(self._whole)[0].sum(-1)
+
+    def joint_terms(self, targets: LogLikelihood) -> list[Tensor]:
+        roots = torch.stack([root[places].T for _, root, places in self._draws.roots(self._x)], -1)
+        coupling = Coupling.of(Normal(0.0, self._noise), self._whole, Normal.cdf, roots, targets)
+        return [self.log_prob(targets)[:, None], *coupling]
 
     def means(self) -> Tensor:
         return self._drawn.means()

@@ -12,7 +12,6 @@ from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.data.scaling import take_units
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Record
@@ -53,19 +52,10 @@ def train_further(
             f"The fit had {first.data_size:.0f} rows, and training on these "
             f"{data.total_weight:.0f} alone forgets them. Pass the old rows with the new."
         )
-    if isinstance(first, HandWritten):
-        problem, cost = Problem.for_model(data, first), None
-        if not first.signature.takes_batches:
-            given, fitted = (replace(each, batch_size=len(data)) for each in (given, fitted))
-    else:
-        units, *_ = [take_units(member.network) for member in members]
-        problem = Problem.for_network(
-            data, members[0].network.net, units, first.device, trains=True
-        )
-        for member in members:
-            member.network.ignore_index = None  # The rows' own has been encoded.
-        assert problem.profile is not None
-        cost = None if first.is_built_in else problem.profile.multiplications
+    problem, *_ = [Problem.resumed(data, member.model) for member in members]
+    if isinstance(first, HandWritten) and not first.signature.takes_batches:
+        given, fitted = (replace(each, batch_size=len(data)) for each in (given, fitted))
+    cost = problem.profile.multiplications if problem.profile and not first.is_built_in else None
     usual = with_defaults(fitted, problem).schedule
     schedule = replace(
         usual,
@@ -77,14 +67,10 @@ def train_further(
     )
     replicas = []
     for index, member in enumerate(members):
-        model = member.model
-        model.data_size = problem.like.new_tensor(problem.total_weight())
-        model.masks_missing = data.has_gaps
-        model.stop_warming_up(None)
         if fitted.noise_scale:
             member.network.likelihood.scale_noise(1 / fitted.noise_scale)
         own_seed = spawn_seed(seed, index, 2)
-        replicas.append(replica_of(model, member.guide, problem, own_seed))
+        replicas.append(replica_of(member.model, member.guide, problem, own_seed))
     records = train(
         replicas, schedule, Engine(reuse=FINAL_REUSE, multiplications=cost), progress=progress
     )

@@ -1,1 +1,0 @@
-"""Pyro's NUTS on the very model that the guides approximate."""

@@ -1,0 +1,1 @@
+"""Markov chains on the very model that the guides approximate: NUTS, and microcanonical ones."""

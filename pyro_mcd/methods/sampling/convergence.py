@@ -1,0 +1,59 @@
+"""Whether several chains agree."""
+
+import math
+
+import torch
+from pyro.ops.stats import effective_sample_size, split_gelman_rubin
+from torch import Tensor
+
+from pyro_mcd._utils.notices import notify
+from pyro_mcd.guides.samples import SampleGuide, unflatten
+from pyro_mcd.methods.base import MAX_R_HAT, Convergence
+from pyro_mcd.models.base import Model
+from pyro_mcd.models.batch import Batch, take
+from pyro_mcd.models.hand_written.model import HandWritten
+
+JUDGED_ROWS, JUDGED_NUMBERS = 100, 10_000
+
+
+@torch.no_grad()
+def judged_values(model: Model, guide: SampleGuide, x: Batch, y: Tensor) -> Tensor:
+    """For each chain and draw, numbers that are the same for equivalent weights."""
+    rows = slice(None, None, -(-len(y) // JUDGED_ROWS))
+    x, y = take(x, rows), y[rows]
+    if isinstance(model, HandWritten):
+        return _densities_and_latents(model, guide, x, y)
+    found = []
+    with model.predicting():
+        for draws in (unflatten(chain, guide.shapes) for chain in guide.values):
+            outputs = model.outputs([draws[site] for site in model.sites], x)
+            outputs = (outputs.log_softmax(-1) if model.kind == "class" else outputs).flatten(1)
+            found.append(outputs[:, :: -(-outputs.shape[1] // JUDGED_NUMBERS)])
+    return torch.stack(found)
+
+
+def _densities_and_latents(model: HandWritten, guide: SampleGuide, x: Batch, y: Tensor) -> Tensor:
+    leading = guide.values.shape[:2]
+    terms = [model.row_terms(model.run(guide.at(at), x, y)) for at in torch.arange(leading.numel())]
+    densities = torch.stack([t.log_probs().reshape(len(y), -1).sum(1) + rest for t, rest in terms])
+    judged = [densities[:, densities.any(0)]]  # A masked row's never varies.
+    for name, values in unflatten(guide.values, guide.shapes).items():
+        if (site := model.sites[name]).role == "latent":
+            judged.append(values if site.transform is None else site.transform.inv(values))
+    return torch.cat([values.reshape(*leading, -1) for values in judged], -1)
+
+
+def judge(values: Tensor, divergences: int, sampler: str, remedy: str) -> Convergence:
+    """From `judged_values`, with a notice if the chains do not agree."""
+    values = values.cpu().double()
+    r_hat = float(split_gelman_rubin(values).nan_to_num(math.inf, math.inf).max())
+    effective_draws = float(effective_sample_size(values).nan_to_num(0).median())
+    convergence = Convergence(r_hat, effective_draws, divergences)
+    if not convergence.converged:
+        notify(
+            f"{sampler} has not converged: R-hat on its predictions is up to {r_hat:.2f} (at most "
+            f"{MAX_R_HAT} is wanted), with {divergences} divergences. Its draws may predict well, "
+            f"but are not the exact posterior. {remedy} On data with little noise, a network's "
+            "chains may never mix."
+        )
+    return convergence

@@ -1,0 +1,110 @@
+"""NUTS and MCLMC as methods."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pyro_mcd._utils.limits import check_numbers
+from pyro_mcd._utils.plain import Plain, Tensors, within
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.inference.replica import Record
+from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND, likelihood_name
+from pyro_mcd.methods.base import Fit, Run, check_exact
+from pyro_mcd.methods.sampling import mclmc, nuts
+from pyro_mcd.methods.sampling.fit import SampledFit
+from pyro_mcd.methods.sampling.potentials import multiplications, point_estimates
+from pyro_mcd.methods.sampling.starts import Sampled, untrained_model
+from pyro_mcd.settings.options import Options
+from pyro_mcd.settings.settings import Settings
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A `Method`. Its `network` and `noise` are for a fit that describes no network of its own."""
+
+    name: str
+    sample: Callable[[Settings, Problem, Run], Sampled]
+    defaults: dict[str, int]
+    network: dict[str, Any]
+    noise: str
+    max_weights: int
+    max_multiplications: float
+    resumes: bool
+
+    def with_defaults(self, given: Settings, problem: Problem) -> Settings:
+        defaults: dict[str, Any] = dict(self.defaults)
+        if given.model is None:
+            defaults |= {"lengthscale": 1.0, "likelihood": LIKELIHOOD_OF_KIND[problem.kind]}
+        if given.is_built_in:
+            defaults["activation"] = "relu"
+        if given.is_built_in and given.hidden is None:
+            defaults |= self.network | (
+                {"likelihood": self.noise} if problem.kind == "real" else {}
+            )
+        return given.filled(defaults)
+
+    def check(self, settings: Settings, problem: Problem, options: Options) -> None:
+        name, settings = self.name, self.with_defaults(settings, problem)
+        check_exact(
+            settings, problem, replace(options, checkpoint=None) if self.resumes else options
+        )
+        if problem.epochs is not None:
+            raise ValueError(
+                f"{name} reads all the rows at every step, so it cannot take a DataLoader"
+            )
+        if settings.lengthscale == "learned":
+            raise ValueError(f"{name} needs a fixed prior: give lengthscale as numbers")
+        model = untrained_model(settings, problem)
+        weights, cost = model.weight_count, multiplications(model, problem)
+        if weights > self.max_weights or cost > self.max_multiplications:
+            raise ValueError(
+                f"{name} would not finish: it takes at most {self.max_weights:,} weights, and "
+                f"{self.max_multiplications:,.0f} for weights × rows; these are {weights:,} and "
+                f"{cost:,.0f}. Use a smaller network, or a sample of the rows."
+            )
+        check_numbers("the chains", (settings.chains or 0) * (settings.samples or 0), weights)
+        if problem.hand_written is not None and (names := problem.hand_written.own.names):
+            raise ValueError(f"{name} needs a prior on every parameter, and {names} have none")
+        built_in = likelihood_name(getattr(model, "likelihood", None)) is not None
+        if points := [
+            n for n in point_estimates(model) if not (built_in and n.startswith("likelihood."))
+        ]:
+            raise ValueError(
+                f"{name} needs a prior on every parameter, and {points} have none: freeze them"
+            )
+
+    def fit_each(self, settings: Settings, problems: Sequence[Problem], run: Run) -> list[Fit]:
+        fits: list[Fit] = []
+        for problem in problems:
+            clock, complete = time.perf_counter(), self.with_defaults(settings, problem)
+            sampled = self.sample(complete, problem, run)
+            fits.append(SampledFit.of(sampled, complete, time.perf_counter() - clock))
+        return fits
+
+    def restore(self, common: Fit, records: list[Record], content: Plain, tensors: Tensors) -> Fit:
+        stats, state = within(tensors, "sample_stats/"), within(tensors, "chains/")
+        return SampledFit(**vars(common), stats=stats, state=state)
+
+
+NUTS = Sampler(
+    "NUTS",
+    nuts.sample,
+    defaults={"chains": 4, "samples": 200, "tree_depth": 7},
+    network={"hidden": (50,)},
+    noise="gaussian",
+    max_weights=10_000,
+    max_multiplications=5e6,
+    resumes=False,
+)
+MCLMC = Sampler(
+    "MCLMC",
+    mclmc.sample,
+    defaults={"chains": 8, "samples": 250, "thinning": 100},
+    # That of Sommer et al., "Microcanonical Langevin Ensembles", 2025.
+    network={"hidden": (16, 16, 16, 16)},
+    noise="heteroscedastic",
+    max_weights=100_000,
+    max_multiplications=1e8,
+    resumes=True,
+)

@@ -1,0 +1,185 @@
+"""What is sampled: the potential energy of a `BNN`, or of a hand-written model."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from pyro import poutine
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor, nn
+
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.guides.samples import SampleGuide, unflatten
+from pyro_mcd.inference.engine.trainer import EXPENSIVE_MULTIPLICATIONS
+from pyro_mcd.inference.replica import Replica
+from pyro_mcd.likelihoods.named import likelihood_name
+from pyro_mcd.models.base import Model
+from pyro_mcd.models.batch import floats_as
+from pyro_mcd.models.bindings import Bindings
+from pyro_mcd.models.bnn import as_network
+from pyro_mcd.models.hand_written.model import constrained
+from pyro_mcd.models.layers import differentiable
+
+# The likelihood's parameters are logarithms. Each gets this spread around its starting value.
+LIKELIHOOD_PRIOR_STD = 2.0
+_flat = nn.utils.parameters_to_vector
+
+
+def point_estimates(model: Model) -> dict[str, Tensor]:
+    return {name: value for name, value in model.named_parameters() if value.requires_grad}
+
+
+def multiplications(model: Model, problem: Problem) -> float:
+    """About how many a pass over all the rows takes."""
+    profile = problem.profile
+    return problem.size * (profile.multiplications if profile else model.weight_count)
+
+
+class Potential:
+    """−log p(latents, data), for one flat vector of `size` numbers. `model` is the result's.
+
+    `frame` has the numbers, beside the model and the rows, that say what a vector means. If it is
+    `precise`, a network runs in float64.
+    """
+
+    # The settings of the short fits from which the chains start.
+    START: ClassVar[dict[str, Any]]
+    frame: Tensor
+    _shapes: dict[str, tuple[int, ...]]
+    # Whether all its code is this library's.
+    is_ours = False
+
+    def __init__(self, model: Model, problem: Problem, precise: bool = False) -> None:
+        self.model: Any = model
+        self.problem, self.x, self.y = problem, problem.x, problem.y
+
+    @property
+    def size(self) -> int:
+        return sum(torch.Size(shape).numel() for shape in self._shapes.values())
+
+    @property
+    def threads(self) -> int | None:
+        """Torch's own threads pay only for a large step."""
+        return 1 if multiplications(self.model, self.problem) < EXPENSIVE_MULTIPLICATIONS else None
+
+    def starts(self, fits: Sequence[Replica]) -> Tensor:
+        """A vector for each fit."""
+        raise NotImplementedError
+
+    def energy(self, flat: Tensor, x: Any, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def guide_of(self, chains: Tensor) -> SampleGuide:
+        raise NotImplementedError
+
+    def vectors_of(self, guide: Any) -> Tensor:
+        """The inverse of `guide_of`."""
+        raise NotImplementedError
+
+    def finished_model(self, guide: SampleGuide) -> Model:
+        """Ready to predict under this guide, in the user's units."""
+        return self.model
+
+    def with_gradient(self, flat: Tensor, x: Any, y: Tensor) -> Tensor:
+        with torch.enable_grad(), differentiable(self.model):
+            leaf = flat.detach().requires_grad_()
+            energy = self.energy(leaf, x, y)
+            return torch.cat([energy.detach()[None], *torch.autograd.grad(energy, leaf)])
+
+
+class NetworkPotential(Potential):
+    """Its `frame` is the centre of the prior on the likelihood's parameters, which come last."""
+
+    START: ClassVar = {"guide": "map", "steps": 1000, "batch_size": 128, "learning_rate": 0.01}
+
+    def __init__(self, model: Model, problem: Problem, precise: bool = False) -> None:
+        super().__init__(model, problem)
+        self._dtype = dtype = torch.float64 if precise else problem.like.dtype
+        own = copy.deepcopy(model).double() if precise else copy.deepcopy(model)
+        self._network = network = as_network(own, "this potential")
+        learned = point_estimates(network)
+        named = dict(zip(network.sites, network.initial_weights(), strict=True)) | learned
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in named.items()}
+        self._learned, self._bindings = list(learned), Bindings(network, learned.values())
+        self.frame = _flat([problem.like, *learned.values()]).detach().to(dtype)
+        self.x = floats_as(self.x, dtype)
+        self.y = self.y.to(dtype) if self.y.is_floating_point() else self.y
+        self.is_ours = bool(model.is_built_in and likelihood_name(network.likelihood))
+
+    def starts(self, fits: Sequence[Replica]) -> Tensor:
+        each = ([*fit.guide.parameters(), *point_estimates(fit.model).values()] for fit in fits)
+        return torch.stack([*map(_flat, each)]).detach().to(self._dtype)
+
+    def energy(self, flat: Tensor, x: Any, y: Tensor) -> Tensor:
+        values = unflatten(flat, self._shapes)
+        learned = [values.pop(name) for name in self._learned]
+        with self._bindings.bound_to(learned):
+            trace = poutine.trace(poutine.condition(self._network, values)).get_trace(x, y)
+        sites = [s for s in trace.nodes.values() if s["type"] == "sample"]
+        terms = [-s["fn"].log_prob(s["value"]).sum() for s in sites if not site_is_subsample(s)]
+        if learned:
+            offsets = (_flat(learned) - self.frame) / LIKELIHOOD_PRIOR_STD
+            terms.append(offsets.square().sum() / 2)
+        return torch.stack(terms).sum()
+
+    def guide_of(self, chains: Tensor) -> SampleGuide:
+        return SampleGuide(chains.to(self.problem.like).contiguous(), self._shapes)
+
+    def vectors_of(self, guide: Any) -> Tensor:
+        return guide.values
+
+    def finished_model(self, guide: SampleGuide) -> Model:
+        for name, mean in unflatten(guide.values.mean((0, 1)), guide.shapes).items():
+            self.model.get_parameter(name).data.copy_(mean)
+        self.problem.restore_units(self.model)
+        return self.model
+
+
+class ModelPotential(Potential):
+    """Its `frame` is the centre and the unit of a mean-field fit, since a model's may be any."""
+
+    # A hierarchical model's MAP lies in the neck of its funnel.
+    START: ClassVar = {
+        "guide": "mean-field",
+        "steps": 1500,
+        "learning_rate": 0.03,
+        "kl_warmup": 0.3,
+    }
+
+    def __init__(self, model: Model, problem: Problem, precise: bool = False) -> None:
+        super().__init__(model, problem)
+        self._shapes = {name: tuple(site.initial.shape) for name, site in model.sites.items()}
+
+    def starts(self, fits: Sequence[Replica]) -> Tensor:
+        factors: list[Any] = [list(fit.guide.get_submodule("factors").children()) for fit in fits]
+        locs = torch.stack([_flat(f.loc for f in each) for each in factors]).detach()
+        scales = torch.stack([_flat(f.log_scale for f in each) for each in factors]).detach()
+        centre, unit = self.frame = torch.stack([locs.mean(0), scales.mean(0).exp()])
+        return (locs - centre) / unit
+
+    def _unconstrained(self, flat: Tensor) -> dict[str, Tensor]:
+        return unflatten(self.frame[0] + self.frame[1] * flat, self._shapes)
+
+    def energy(self, flat: Tensor, x: Any, y: Tensor) -> Tensor:
+        values, log_jacobians = {}, []
+        for name, free in self._unconstrained(flat).items():
+            site = self.model.sites[name]
+            values[name] = constrained(site, free)
+            if site.transform is not None:
+                log_jacobians.append(site.transform.log_abs_det_jacobian(free, values[name]).sum())
+        return -sum(log_jacobians, self.model.log_joint(values, x, y))
+
+    @torch.no_grad()
+    def guide_of(self, chains: Tensor) -> SampleGuide:
+        free, sites = self._unconstrained(chains), self.model.sites
+        return SampleGuide.of({name: constrained(sites[name], v) for name, v in free.items()})
+
+    def vectors_of(self, guide: Any) -> Tensor:
+        values, transforms = unflatten(guide.values, guide.shapes), self.model.transforms()
+        free = {n: values[n] if t is None else t.inv(values[n]) for n, t in transforms.items()}
+        return (SampleGuide.of(free).values - self.frame[0]) / self.frame[1]
+
+
+def potential_class(problem: Problem) -> type[Potential]:
+    return NetworkPotential if problem.hand_written is None else ModelPotential

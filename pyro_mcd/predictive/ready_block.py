@@ -1,0 +1,27 @@
+"""A block of rows for a method that has a formula for its predictions, and no weights to draw."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from pyro_mcd.models.log_likelihood import LogLikelihood
+from pyro_mcd.predictive.draws import Compute, where_known
+from pyro_mcd.predictive.mixture import Mixture
+
+
+@dataclass(frozen=True)
+class ReadyBlock:
+    """A counterpart of `Block`. One draw has `width` means for each row."""
+
+    rows: slice
+    mixture: Mixture
+    width: int
+
+    log_likelihood = masks = staticmethod(LogLikelihood)
+
+    def by_element(self, compute: Compute, *targets: Tensor) -> Sequence[Tensor]:
+        return where_known(compute, self.mixture, *targets)
+
+    def row_size(self) -> int:
+        return self.width
