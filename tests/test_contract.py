@@ -210,7 +210,12 @@ def test_a_combination_passes_or_is_refused_by_name(
     for potential in (NetworkPotential, ModelPotential):
         monkeypatch.setitem(potential.START, "steps", 3)
     x, y, code = problem(model, likelihood)
-    if (model, method) in refused() or (method == "gp" and likelihood != "gaussian"):
+    has_no_location = (model, likelihood, method) == ("Pyro model", "your own", "curvature")
+    if (
+        (model, method) in refused()
+        or has_no_location
+        or (method == "gp" and likelihood != "gaussian")
+    ):
         with pytest.raises(ValueError, match=f"(?i){method}"):
             fit(model, likelihood, method, x, y, code)
         return

@@ -69,6 +69,7 @@ def fitted():
         (1.0, {"guide": "mean-field", "compile": False, "steps": 1200}),
         (1e5, {}),
         (1e5, {"guide": "nuts", "chains": 2}),
+        (1e5, {"guide": "mclmc", "thinning": 10}),
     ],
 )
 def test_a_conjugate_model_has_its_closed_form(unit, options):
@@ -113,16 +114,14 @@ def test_group_effects_have_a_learned_spread_under_dropout(fitted):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:NUTS has not")
-def test_the_differences_between_groups_match_nuts(fitted):
-    nuts = mcd.fit(X, Y, model=hierarchical, guide="nuts", chains=2, samples=150, tree_depth=6)
-    exact, found = (np.diff(draws_of(each, "effect", X)) for each in (nuts, fitted))
+def test_the_differences_between_groups_match_a_samplers(fitted):
+    sampled = mcd.fit(X, Y, model=hierarchical, guide="mclmc", chains=4)
+    exact, found = (np.diff(draws_of(each, "effect", X)) for each in (sampled, fitted))
     assert found.mean(0) == pytest.approx(exact.mean(0), abs=0.05)
     assert found.std(0) == pytest.approx(exact.std(0), rel=0.25)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:NUTS has not")
 def test_eight_schools_match_quadrature():
     y, errors = np.array([[28.0, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]])
 
@@ -146,7 +145,7 @@ def test_eight_schools_match_quadrature():
         return weights @ y / (weights.sum() + 1 / 25)
 
     x = {"school": np.arange(8), "error": errors}
-    for options, tolerance in [({"guide": "nuts", "samples": 400}, 0.4), ({}, 1.0)]:
+    for options, tolerance in [({"guide": "mclmc", "thinning": 30}, 0.4), ({}, 1.0)]:
         data = mcd.fit(x, y, model=schools, **options).to_arviz(x, y, draws=1600)
         draws = datasets(data)["posterior"]
         assert draws["mu"].mean() == pytest.approx(expected(mu_given), abs=tolerance)

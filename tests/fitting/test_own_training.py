@@ -47,6 +47,7 @@ def test_any_weights_give_the_weighted_closed_form(line, batch_size):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*repeats, far from")
 def test_tuning_and_comparing_go_by_the_weights(line):
     (x, y), weights = line(60), np.where(np.arange(60) % 2, 1.5, 1e-9)
     y = np.where(weights > 1, y, 50.0)

@@ -107,6 +107,7 @@ MASKS = {
         pytest.param("obs_mask", 50.0, marks=SLOW),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*repeats, far from")
 def test_a_masked_row_counts_in_no_average(mask, placeholder):
     def model(x, y=None):
         mean = line(x)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import spawn_seed
-from pyro_mcd.inference.engine.agreement import agree
 from pyro_mcd.inference.engine.choice import STEPS_TO_RECORD, Announce, Forms, Work, fastest
 from pyro_mcd.inference.engine.feed import BLOCK_NUMBERS
 from pyro_mcd.inference.engine.noise_buffer import NoiseCounter, NoiseSource
@@ -93,7 +92,7 @@ class Chains:
 
         eager = partial(still_step, Stepwise(self.step))
         at = state.position
-        return runner.mode == "eager" or agree(still_step(runner, at), eager, at)
+        return runner.mode == "eager" or self.potential.agrees(still_step(runner, at), eager, at)
 
     def advance(self, state: State, steps: int, seed: int) -> Tensor:
         """Take these steps, and give their energy errors as (steps, chains, 1)."""

@@ -180,7 +180,8 @@ def _take_round(chains: Chains, path: Path, schedule: Schedule, seed: int) -> No
     if now < schedule.warm_up_rounds:
         trail["gradient"][:, now] = state.gradient
         warm_up.tune_step_size(state, errors, now / schedule.warm_up_rounds)
-        if window := warm_up.window_ending_at(now + 1, schedule.warm_up_rounds):
+        window = warm_up.window_ending_at(now + 1, schedule.warm_up_rounds)
+        if window and (chains.potential.has_steady_scales or size <= warm_up.MOST_DENSE):
             points = trail["position"][:, window], trail["gradient"][:, window]
             warm_up.renew_preconditioner(state, *points)
     else:

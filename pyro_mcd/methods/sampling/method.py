@@ -101,8 +101,8 @@ MCLMC = Sampler(
     "MCLMC",
     mclmc.sample,
     defaults={"chains": 8, "samples": 250, "thinning": 100},
-    # That of Sommer et al., "Microcanonical Langevin Ensembles", 2025.
-    network={"hidden": (16, 16, 16, 16)},
+    # The layers are those of the bde package's benchmark. A smooth activation allows longer steps.
+    network={"hidden": (16, 16, 16, 16), "activation": "silu"},
     noise="heteroscedastic",
     max_weights=100_000,
     max_multiplications=1e8,

@@ -19,7 +19,6 @@ from pyro_mcd._utils.plain import Tensors
 from pyro_mcd._utils.progress import progress_bar
 from pyro_mcd._utils.turns import yield_to_threads
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.inference.engine.agreement import agree
 from pyro_mcd.inference.engine.choice import Announce, Forms, Work, fastest
 from pyro_mcd.inference.engine.native.program import OutOfRangeError
 from pyro_mcd.inference.engine.purity import habits_in
@@ -160,4 +159,6 @@ class _Energy:
             return self(flat, runner).split([1, len(flat)])
 
         eager, some = partial(split, Stepwise(self._eager)), points[:: 1 + len(points) // TRIALS]
-        return runner.mode == "eager" or all(agree(split(runner, p), eager, p) for p in some)
+        return runner.mode == "eager" or all(
+            self._potential.agrees(split(runner, p), eager, p) for p in some
+        )

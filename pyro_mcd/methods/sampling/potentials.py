@@ -1,16 +1,18 @@
 """What is sampled: the potential energy of a `BNN`, or of a hand-written model."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from pyro import poutine
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.guides.samples import SampleGuide, unflatten
+from pyro_mcd.inference.engine.agreement import agree
 from pyro_mcd.inference.engine.trainer import EXPENSIVE_MULTIPLICATIONS
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.likelihoods.named import likelihood_name
@@ -49,6 +51,8 @@ class Potential:
     _shapes: dict[str, tuple[int, ...]]
     # Whether all its code is this library's.
     is_ours = False
+    # Whether the spread of each number in the warm-up is a good unit for it afterwards.
+    has_steady_scales = True
 
     def __init__(self, model: Model, problem: Problem, precise: bool = False) -> None:
         self.model: Any = model
@@ -81,6 +85,17 @@ class Potential:
         """Ready to predict under this guide, in the user's units."""
         return self.model
 
+    def agrees(
+        self, found: Sequence[Tensor], eager: Callable[[Tensor], Sequence[Tensor]], at: Tensor
+    ) -> bool:
+        """See `agree`. Rounding goes by the size of the model's values, and not the vector's."""
+        origin = pad(self._origin().double(), (0, at.shape[-1] - self.size))
+        return agree(found, lambda moved: eager((moved + origin).to(at)), at.double() - origin)
+
+    def _origin(self) -> Tensor:
+        """The vector at which the model's own values are zero."""
+        return self.frame.new_zeros(self.size)
+
     def with_gradient(self, flat: Tensor, x: Any, y: Tensor) -> Tensor:
         with torch.enable_grad(), differentiable(self.model):
             leaf = flat.detach().requires_grad_()
@@ -91,7 +106,9 @@ class Potential:
 class NetworkPotential(Potential):
     """Its `frame` is the centre of the prior on the likelihood's parameters, which come last."""
 
-    START: ClassVar = {"guide": "map", "steps": 1000, "batch_size": 128, "learning_rate": 0.01}
+    START: ClassVar = {"guide": "map", "steps": 4000, "batch_size": 128, "learning_rate": 0.01}
+    # The weights of an idle unit seem free, and would take far too long a step when it wakes.
+    has_steady_scales = False
 
     def __init__(self, model: Model, problem: Problem, precise: bool = False) -> None:
         super().__init__(model, problem)
@@ -157,6 +174,9 @@ class ModelPotential(Potential):
         scales = torch.stack([_flat(f.log_scale for f in each) for each in factors]).detach()
         centre, unit = self.frame = torch.stack([locs.mean(0), scales.mean(0).exp()])
         return (locs - centre) / unit
+
+    def _origin(self) -> Tensor:
+        return -self.frame[0] / self.frame[1]
 
     def _unconstrained(self, flat: Tensor) -> dict[str, Tensor]:
         return unflatten(self.frame[0] + self.frame[1] * flat, self._shapes)

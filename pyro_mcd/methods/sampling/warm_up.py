@@ -12,7 +12,7 @@ ENERGY_VARIANCE = 5e-4
 # An error of this many roundings of the energy itself is never held against a step.
 ROUNDINGS = 8
 # The error's square grows as the sixth power of the step size, which sets the quickest safe rate.
-QUICK_RATE, FINAL_RATE, WORST_EXCESS = 1 / 6, 1 / 24, 4.0
+QUICK_RATE, FINAL_RATE = 1 / 6, 1 / 24
 FIRST_STEP_SIZE = 0.01
 # The shares of the warm-up at which the preconditioner is renewed, and the step size settles.
 RENEWALS, SETTLING = (0.15, 0.3, 0.5, 0.75), 0.87
@@ -41,7 +41,7 @@ def excess_error(state: State, errors: Tensor) -> Tensor:
 
 def tune_step_size(state: State, errors: Tensor, share: float) -> None:
     rate = QUICK_RATE if share < SETTLING else FINAL_RATE
-    state.step_size.mul_((rate * (1 - excess_error(state, errors)).clamp_min(-WORST_EXCESS)).exp())
+    state.step_size.mul_((rate * (1 - excess_error(state, errors))).exp().clamp_min(1 / 2))
     # In few dimensions the error allows steps that span the posterior, and those narrow it.
     state.step_size.clamp_(max=state.length / 2)
 
