@@ -21,6 +21,8 @@ MODEL_KEYWORDS = (
 )
 # Chains mix on a small and smooth network. A kink, as in ReLU, forces tiny steps.
 NETWORK = {"hidden": (10,), "activation": "tanh"}
+# A sampler gives all its draws, up to this many times as many as a guide gives.
+MORE_DRAWS = 4
 
 Rows = dict[str, Mapping[str, Any]]
 
@@ -87,9 +89,10 @@ class Distances:
         halves: list[Differences] = []
         with collected_notices():
             for index, x in enumerate(held_out):
-                # Each half of a sampler's chains then has as many draws as a guide has.
-                count = draws * (2 if posteriors[reference][index].convergence else 1)
-                truth = FunctionDraws.of(posteriors[reference][index].predict(x, count, seed))
+                sampled = posteriors[reference][index]
+                kept = (sampled.settings.chains or 0) * (sampled.settings.samples or 0)
+                count = max(draws, min(kept, MORE_DRAWS * draws))
+                truth = FunctionDraws.of(sampled.predict(x, count, seed))
                 halves += filter(None, [truth.own_differences()])
                 for name, found in parts.items():
                     own = FunctionDraws.of(posteriors[name][index].predict(x, draws, seed))

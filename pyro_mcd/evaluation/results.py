@@ -90,7 +90,7 @@ class Results:
         if (measured := self.measured) is not None:
             own = [n for n in measured.table.index if shares_the_model(self._settings(n).guide)]
             is_exact = not stalled[measured.reference]
-            yield from describe_distances(measured, own, is_exact, self._single, self._joint)
+            yield from describe_distances(measured, own, is_exact, self._single)
         for name, count in stalled.items():
             if count:
                 yield f"{name} did not converge on {count} split(s), so it is not exact."

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from pyro_mcd.evaluation.reference import Distances
@@ -106,43 +107,45 @@ def describe_joint(ranking: Ranking, gains: Mapping[str, float]) -> Iterator[str
 
 
 def describe_distances(
-    distances: Distances, guides: Sequence[str], is_exact: bool, single: Ranking, joint: Ranking
+    distances: Distances, guides: Sequence[str], is_exact: bool, ranking: Ranking
 ) -> Iterator[str]:
     """Which of these guides to take, and why. None is ranked by less than the reference's error."""
-    if not guides or distances.own is None:
+    if not guides or (own := distances.own) is None:
         return
-    table, error = distances.table.loc[list(guides)], distances.own["wasserstein"]
-    far = table["wasserstein"].sort_values()
-    closest = list(far.index[far <= far.iloc[0] + error])
+    table = distances.table.loc[list(guides)].sort_values("wasserstein")
     truth = "the exact posterior" if is_exact else "the reference"
     if len(guides) > 1:
-        yield _advice(closest, guides, truth, single, joint)
-    each = ", ".join(f"{guide} {value:.3g}" for guide, value in far.items())
+        yield _advice(table, own, truth, ranking)
+    each = ", ".join(f"{guide} {value:.3g}" for guide, value in table["wasserstein"].items())
     yield (
         f"Distance from {truth}, as {distances.reference} sampled it: {each}. "
-        f"Its own error is {error:.3g}."
+        f"Its own error is {own['wasserstein']:.3g}."
     )
     ratios = table["spread_ratio"]
-    tolerance = max(SPREAD_TOLERANCE, abs(distances.own["spread_ratio"] - 1))
+    tolerance = max(SPREAD_TOLERANCE, abs(own["spread_ratio"] - 1))
     faults = {"Too sure": ratios < 1 - tolerance, "Too cautious": ratios > 1 + tolerance}
     for fault, has_it in faults.items():
         if shares := [f"{guide} has {ratio:.0%}" for guide, ratio in ratios[has_it].items()]:
-            yield f"{fault}: {_listed(shares)} of its spread."
+            yield f"{fault}: {_listed(shares)} of the reference's spread."
 
 
-def _advice(
-    closest: Sequence[str], guides: Sequence[str], truth: str, single: Ranking, joint: Ranking
-) -> str:
-    chosen, leader = joint.best_of(closest), single.best_of(guides)
-    why = f"{chosen} is closest to {truth}"
+def _advice(table: pd.DataFrame, own: Mapping[str, float], truth: str, ranking: Ranking) -> str:
+    """The closest guide. Correlations break a tie, and clearly better predictions overrule both."""
+
+    def least(measure: str, among: Sequence[str]) -> list[str]:
+        values = table[measure].fillna(np.inf)[list(among)]
+        return list(values.index[~(values > values.min() + own[measure])])
+
+    chosen = least("correlation_error", closest := least("wasserstein", list(table.index)))
+    why = f"{closest[0]} is closest to {truth}"
     if len(closest) > 1:
-        why = (
-            f"{_listed(closest)} are equally close to {truth}, within its error, and {chosen} has "
-            "the best joint score of them"
-        )
-    if single.difference(chosen, leader).is_clear:
-        return f"Take {leader} to predict. {why}, but it predicts worse, so the model may not suit."
-    return f"Take {chosen}. {why}."
+        why = f"{_listed(closest)} are equally close to {truth}, within its error"
+    if chosen != closest:
+        why += f", and the correlations between rows are truest under {_listed(chosen)}"
+    leader = ranking.best_of(list(table.index))
+    if all(ranking.difference(guide, leader).is_clear for guide in chosen):
+        return f"Take {leader}: it predicts clearly better, although {why}."
+    return f"Take {' or '.join(chosen)}: {why}."
 
 
 def _listed(items: Sequence[str]) -> str:

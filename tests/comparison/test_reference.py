@@ -27,7 +27,7 @@ def test_all_guides_get_one_model_and_the_exact_one_is_closest(line):
     assert np.isnan(distances.correlation_error["map"])
     assert comparison.table.within_noise.isna().all()
     lines = str(comparison).splitlines()
-    assert lines[0] == "Take laplace. laplace is closest to the exact posterior."
+    assert lines[0] == "Take laplace: laplace is closest to the exact posterior."
     assert lines[2].startswith("Too sure: map has 0%")
     assert not any(word in str(comparison) for word in ("elbo", "candidates", "nan", "NaN"))
     html = comparison.report(refit=False).html
@@ -44,23 +44,22 @@ def test_chains_that_have_not_mixed_are_never_called_exact(line, fixed):
 
 
 @pytest.mark.parametrize(
-    ("error", "scores", "advice"),
+    ("errors", "scores", "advice"),
     [
-        (0.1, [0, 0], "Take a. a is closest"),
-        (0.3, [0, 0], "Take b. a and b are equally close"),
-        (0.1, [-1, -1.01], "Take b to predict. a is closest"),
+        ((0.1, 0.1), [0, 0], "Take a: a is closest"),
+        ((0.3, 0.1), [0, 0], "Take b: a and b are equally close"),
+        ((0.3, 0.3), [0, 0], "Take a or b: a and b are equally close"),
+        ((0.1, 0.1), [-1, -1.01], "Take b: it predicts clearly better, although a is closest"),
     ],
 )
-def test_no_guide_is_ranked_by_less_than_the_references_error(error, scores, advice):
-    table = pd.DataFrame({"wasserstein": [1.0, 1.2], "spread_ratio": [0.95, 1.3]}, ["a", "b"])
-    distances = Distances("mclmc", table, {"wasserstein": error, "spread_ratio": 1.0})
-    sizes = np.array([50, 50]), np.array([50, 50])
-    single, joint = (
-        Ranking({"a": np.array(a), "b": np.zeros(2)}, *sizes) for a in (scores, [-1] * 2)
-    )
-    first, _, last = describe_distances(distances, ["a", "b"], True, single, joint)
+def test_no_guide_is_ranked_by_less_than_the_references_error(errors, scores, advice):
+    measures = ["wasserstein", "correlation_error", "spread_ratio"]
+    table = pd.DataFrame([[1.0, 0.4, 0.95], [1.2, 0.2, 1.3]], ["a", "b"], measures)
+    distances = Distances("mclmc", table, dict(zip(measures, [*errors, 1.0], strict=True)))
+    ranking = Ranking({"a": np.array(scores), "b": np.zeros(2)}, *np.full((2, 2), 50))
+    first, _, last = describe_distances(distances, ["a", "b"], True, ranking)
     assert first.startswith(advice)
-    assert last == "Too cautious: b has 130% of its spread."
+    assert last == "Too cautious: b has 130% of the reference's spread."
 
 
 @pytest.mark.parametrize(

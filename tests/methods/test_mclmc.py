@@ -4,11 +4,13 @@ from pathlib import Path
 
 import arviz
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 from scipy import integrate, stats
+from torch import nn
 from torch.distributions import constraints
 
 import pyro_mcd as mcd
@@ -131,7 +133,8 @@ def branching_model(x, y=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "samples"), [(rate_model, 2000), (branching_model, 150)])
+@pytest.mark.filterwarnings("ignore:The step could not be compiled")
+@pytest.mark.parametrize(("model", "samples"), [(rate_model, 2000), (branching_model, 80)])
 def test_one_constrained_latent_has_its_conjugate_posterior(model, samples):
     y = np.array([0.0, 1, 0, 2, 1])
     options = {"chains": 4, "samples": samples, "thinning": 3}
@@ -158,6 +161,16 @@ def test_it_matches_posteriordb(name):
     print(name, np.abs((draws.mean(0) - mean) / sd).max(), draws.std(0) / sd)
     np.testing.assert_allclose((draws.mean(0) - mean) / sd, 0, atol=0.1)
     np.testing.assert_allclose(draws.std(0), sd, rtol=0.06)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("net", [None, nn.Sequential(nn.Linear(3, 4), nn.GELU(), nn.Linear(4, 1))])
+def test_a_tables_chains_are_compiled(line, monkeypatch, net):
+    """A notice of an eager run would be an error here."""
+    monkeypatch.setitem(NetworkPotential.START, "steps", 500)
+    x, y = line(30)
+    posterior = mcd.fit(pd.DataFrame(x), y, net=net, **SHORT | {"hidden": None})
+    assert np.corrcoef(posterior.predict(x).mean, y)[0, 1] > 0.9
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,6 @@ from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd.inference.engine.choice import STEPS_TO_RECORD, Announce, Forms, Work, fastest
 from pyro_mcd.inference.engine.feed import BLOCK_NUMBERS
 from pyro_mcd.inference.engine.noise_buffer import NoiseCounter, NoiseSource
-from pyro_mcd.inference.engine.purity import habits_in
 from pyro_mcd.inference.engine.runners import Runner, Stepwise, lanes, run_all
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.methods.sampling import microcanonical
@@ -66,7 +65,7 @@ class Chains:
 
     def accelerate(self, state: State, steps: int, engine: Engine, announce: Announce) -> None:
         asked, potential = engine.compile is True, self.potential
-        habits = habits_in(lambda: self.field(state.position[0]), potential, ())
+        habits = potential.habits(lambda: self.field(state.position[0]))
         self._vectorises &= not any(habits)
         if not (asked or (engine.compile and steps >= STEPS_TO_RECORD)):
             return
@@ -75,7 +74,7 @@ class Chains:
             replayed=True,
             traced=True,
             compiled=asked or (potential.is_ours and steps >= STEPS_TO_COMPILE),
-            expected=asked or potential.is_ours,
+            expected=True,  # An eager run takes minutes, so the user should know why.
         )
         work = Work(self.step, results, [normal], state, habits)
         self.runner = fastest(work, forms, partial(self.holds_at, state), announce)
@@ -92,7 +91,8 @@ class Chains:
 
         eager = partial(still_step, Stepwise(self.step))
         at = state.position
-        return runner.mode == "eager" or self.potential.agrees(still_step(runner, at), eager, at)
+        is_trusted = runner.mode == "eager" or self.potential.is_ours
+        return is_trusted or self.potential.agrees(still_step(runner, at), eager, at)
 
     def advance(self, state: State, steps: int, seed: int) -> Tensor:
         """Take these steps, and give their energy errors as (steps, chains, 1)."""

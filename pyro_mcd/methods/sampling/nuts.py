@@ -21,7 +21,6 @@ from pyro_mcd._utils.turns import yield_to_threads
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.engine.choice import Announce, Forms, Work, fastest
 from pyro_mcd.inference.engine.native.program import OutOfRangeError
-from pyro_mcd.inference.engine.purity import habits_in
 from pyro_mcd.inference.engine.runners import Runner, Stepwise, run_all
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.methods.base import Run
@@ -147,7 +146,7 @@ class _Energy:
         gradients = 2 * settings.chains * settings.samples * 2**settings.tree_depth
         pays = asked or (potential.is_ours and gradients >= GRADIENTS_TO_COMPILE)
         results = self(flat)[None, None]
-        habits = habits_in(lambda: self(flat), potential, ())
+        habits = potential.habits(lambda: self(flat))
         work = Work(self._eager, results, [flat[None, None]], self._rows, habits)
         forms = Forms(True, True, compiled=pays and flat.is_cpu, expected=asked or pays)
         points = torch.cat([starts, starts + torch.arange(len(flat)).cos().to(flat)])

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.guides.samples import SampleGuide, unflatten
 from pyro_mcd.inference.engine.agreement import agree
+from pyro_mcd.inference.engine.purity import Habits, habits_in
 from pyro_mcd.inference.engine.trainer import EXPENSIVE_MULTIPLICATIONS
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.likelihoods.named import likelihood_name
@@ -56,6 +57,7 @@ class Potential:
 
     def __init__(self, model: Model, problem: Problem, precise: bool = False) -> None:
         self.model: Any = model
+        self._running = model
         self.problem, self.x, self.y = problem, problem.x, problem.y
 
     @property
@@ -84,6 +86,10 @@ class Potential:
     def finished_model(self, guide: SampleGuide) -> Model:
         """Ready to predict under this guide, in the user's units."""
         return self.model
+
+    def habits(self, call: Callable[[], object]) -> Habits:
+        """Those of the user's code, in one `call` of the energy."""
+        return Habits() if self.is_ours else habits_in(call, self._running, ())
 
     def agrees(
         self, found: Sequence[Tensor], eager: Callable[[Tensor], Sequence[Tensor]], at: Tensor
@@ -114,7 +120,7 @@ class NetworkPotential(Potential):
         super().__init__(model, problem)
         self._dtype = dtype = torch.float64 if precise else problem.like.dtype
         own = copy.deepcopy(model).double() if precise else copy.deepcopy(model)
-        self._network = network = as_network(own, "this potential")
+        self._running = network = as_network(own, "this potential")
         learned = point_estimates(network)
         named = dict(zip(network.sites, network.initial_weights(), strict=True)) | learned
         self._shapes = {name: tuple(tensor.shape) for name, tensor in named.items()}
@@ -132,7 +138,7 @@ class NetworkPotential(Potential):
         values = unflatten(flat, self._shapes)
         learned = [values.pop(name) for name in self._learned]
         with self._bindings.bound_to(learned):
-            trace = poutine.trace(poutine.condition(self._network, values)).get_trace(x, y)
+            trace = poutine.trace(poutine.condition(self._running, values)).get_trace(x, y)
         sites = [s for s in trace.nodes.values() if s["type"] == "sample"]
         terms = [-s["fn"].log_prob(s["value"]).sum() for s in sites if not site_is_subsample(s)]
         if learned:
