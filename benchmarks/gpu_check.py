@@ -119,6 +119,20 @@ def curvature_and_files(device: str) -> None:
     require(fitted.mean_network()(fitted.encode(x)).isfinite().all(), "the mean network runs")
 
 
+def sampler(device: str) -> None:
+    """MCLMC on a linear model, whose posterior has a closed form."""
+    x, y = make_friedman1(50, 5, noise=1.0, random_state=0)
+    options = {"hidden": (), "standardise": False, "likelihood": mcd.Gaussian(tau=1.0)}
+    options |= {"chains": 64 if device == "cuda" else 8, "thinning": 10, "progress": False}
+    posterior = mcd.fit(x, y, guide="mclmc", device=device, **options)
+    design = np.c_[x, np.ones(len(x))]
+    covariance = design @ np.linalg.inv(design.T @ design + np.eye(6)) @ design.T
+    exact = np.random.default_rng(0).multivariate_normal(covariance @ y, covariance, 10_000)
+    found = mcd.distance(posterior.predict(x, 2000), exact)
+    print(f"```\n{found.to_string()}\n```\nIt took {posterior.records[0].seconds:.1f} s.")
+    require(found.mean_error < 0.05 and abs(found.spread_ratio - 1) < 0.05, "it is the posterior")
+
+
 def step_times(device: str) -> None:
     small, on_gpu = Case((13, 50, 1), 128, device), device == "cuda"
     cases = {f"13-50-1, per replica of {n}": replace(small, replicas=n) for n in (1, 32)}
@@ -152,7 +166,8 @@ def main() -> None:
     versions = f"torch {torch.__version__}, Python {platform.python_version()}"
     report, failed, start = f"# pyro_mcd on {card}\n\n{versions}\n", [], time.monotonic()
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    for part in (loss_and_gradient, curvature_and_files, main_comparison, cuda_tests, step_times):
+    checks = loss_and_gradient, curvature_and_files, main_comparison, sampler, cuda_tests
+    for part in (*checks, step_times):
         title, began, output = part.__name__.replace("_", " "), time.monotonic(), io.StringIO()
         try:
             require(began - start < 60 * args.minutes, "there is time left")

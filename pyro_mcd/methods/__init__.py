@@ -1,1 +1,1 @@
-"""SVI, the Gaussian process and NUTS, behind one protocol."""
+"""SVI, the samplers, the Gaussian process and estimators, behind one protocol."""

@@ -69,7 +69,7 @@ class Posterior:
             row for each candidate.
         members: the (model, guide) pair of each fit in the ensemble. The Gaussian process has none.
         records: how each member was trained, as its `mode`, `seconds` and `compile_seconds`.
-        convergence: for NUTS, its `r_hat`, `effective_draws` and `divergences`. It is None for
+        convergence: for a sampler, its `r_hat`, `effective_draws` and `divergences`. It is None for
             every other guide.
 
     Examples:
@@ -516,6 +516,7 @@ class Posterior:
             - `log_likelihood` holds "y" by chain, draw and row.
             - `observed_data` holds "y" by row and output.
             - `constant_data` holds "x" by row and feature.
+            - `sample_stats` holds a sampler's statistics. Its `posterior` also has the "noise".
 
             The latent variables of a hand-written model, other than a network's, are always in
             `posterior`, with the model's plates as their dimensions. So are the values that it
@@ -582,7 +583,8 @@ class Posterior:
 
         The rows are taken for the whole data set, so include the old rows with the new. Columns,
         classes and units stay as they were fitted. Any curvature is worked out again. An outlier
-        that this posterior cannot explain is set aside, with a notice.
+        that this posterior cannot explain is set aside, with a notice. The chains of "mclmc" go on
+        sampling, and keep their draws if the rows are the same.
 
         Args:
             x, y, sample_weight: all the training rows, as for `fit`.

@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import arviz
@@ -15,8 +16,10 @@ from torch.distributions import constraints
 
 import pyro_mcd as mcd
 from pyro_mcd._utils.global_state import threads
+from pyro_mcd.inference.engine import choice
+from pyro_mcd.inference.engine.runners import Stepwise
 from pyro_mcd.io import arviz_versions
-from pyro_mcd.methods.sampling import mclmc, microcanonical, warm_up
+from pyro_mcd.methods.sampling import chains, mclmc, microcanonical, warm_up
 from pyro_mcd.methods.sampling.potentials import ModelPotential, NetworkPotential
 
 pytestmark = pytest.mark.filterwarnings("ignore:MCLMC has not converged")
@@ -169,7 +172,7 @@ def test_a_tables_chains_are_compiled(line, monkeypatch, net):
     """A notice of an eager run would be an error here."""
     monkeypatch.setitem(NetworkPotential.START, "steps", 500)
     x, y = line(30)
-    posterior = mcd.fit(pd.DataFrame(x), y, net=net, **SHORT | {"hidden": None})
+    posterior = mcd.fit(pd.DataFrame(x), y, net=net, **SHORT | {"hidden": None if net else (3,)})
     assert np.corrcoef(posterior.predict(x).mean, y)[0, 1] > 0.9
 
 
@@ -184,6 +187,22 @@ def short(line):
 def test_a_seed_gives_the_same_chains_on_any_number_of_threads(short, line):
     with threads(2):
         assert mcd.fit(*line(30), **SHORT).guide.values.equal(short.guide.values)
+
+
+@pytest.mark.slow
+def test_a_traced_step_that_is_tied_to_its_memory_as_a_cuda_graph_is_gives_the_eager_chains(
+    line, monkeypatch
+):
+    def tied(work, forms, *rest):
+        traced = choice.fastest(work, replace(forms, replayed=False), *rest)
+        assert traced.mode == "traced"
+        return Stepwise(lambda normal, *_: traced.step(normal, *work.state), "traced")
+
+    monkeypatch.setattr(chains, "fastest", tied)
+    monkeypatch.setattr(chains, "STEPS_TO_RECORD", 1)
+    options = SHORT | {"samples": 5, "thinning": 3}
+    found, eager = (mcd.fit(*line(30), compile=c, **options).guide.values for c in ("auto", False))
+    torch.testing.assert_close(found, eager)
 
 
 @pytest.mark.slow

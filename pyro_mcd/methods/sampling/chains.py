@@ -32,6 +32,13 @@ class Chains:
         self.potential, self._threads, self._vectorises = potential, threads, True
         self.step = partial(microcanonical.step, self.field)
         self.runner: Runner = Stepwise(self.step)
+        self._working: State | None = None
+
+    def _loaded(self, state: State) -> State:
+        """A copy of `state`, always in the same memory, since a CUDA graph knows no other."""
+        self._working = self._working or state.cloned()
+        torch._foreach_copy_(self._working, state)
+        return self._working
 
     def field(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """See `microcanonical.Field`."""
@@ -76,26 +83,27 @@ class Chains:
             compiled=asked or (potential.is_ours and steps >= STEPS_TO_COMPILE),
             expected=True,  # An eager run takes minutes, so the user should know why.
         )
-        work = Work(self.step, results, [normal], state, habits)
+        work = Work(self.step, results, [normal], self._loaded(state), habits)
         self.runner = fastest(work, forms, partial(self.holds_at, state), announce)
 
     def holds_at(self, state: State, runner: Runner) -> bool:
         """Whether `runner` finds the eager energy and gradient at each chain's position."""
 
         def still_step(runner: Runner, position: Tensor) -> Sequence[Tensor]:
-            own = State(*(tensor.clone() for tensor in state._replace(position=position)))
+            own = self._loaded(state._replace(position=position))
             own.step_size.zero_()
             own.gradient.zero_()
             errors = run_all(runner, own.energy[None].clone(), [own.velocity[None].clone()], own)
-            return [*(state.energy + errors[0]), *own.gradient]
+            return [*(state.energy + errors[0]), *own.gradient.clone()]
 
         eager = partial(still_step, Stepwise(self.step))
         at = state.position
         is_trusted = runner.mode == "eager" or self.potential.is_ours
         return is_trusted or self.potential.agrees(still_step(runner, at), eager, at)
 
-    def advance(self, state: State, steps: int, seed: int) -> Tensor:
-        """Take these steps, and give their energy errors as (steps, chains, 1)."""
+    def advance(self, state: State, steps: int, seed: int) -> tuple[State, Tensor]:
+        """A new state after these steps, and their energy errors as (steps, chains, 1)."""
+        state = self._loaded(state)
         errors = state.energy.new_empty(steps, *state.energy.shape)
         own = lanes(self.runner, len(state.energy), self._threads)
         run = partial(self._run, state, errors, seed)
@@ -104,7 +112,7 @@ class Chains:
         else:
             with ThreadPoolExecutor(len(own)) as pool:
                 list(pool.map(run, own))
-        return errors
+        return state.cloned(), errors
 
     def _run(self, state: State, errors: Tensor, seed: int, chains: slice) -> None:
         own, measure = state.of_chains(chains), NoiseCounter()

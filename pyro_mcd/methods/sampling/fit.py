@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -30,8 +30,8 @@ REMEDIES = {
     "nuts": "Raise samples and tree_depth, or take guide='mclmc'.",
     "mclmc": "Raise thinning, or go on with train_further.",
 }
-# Other rows give another energy. The same rows give the same, to within this share of it.
-SAME_ENERGY = 1e-5
+# Other rows give the chains other energies. The same rows give the same ones, but for rounding.
+SAME_ENERGY: dict[str, Any] = {"rtol": 1e-5, "atol": 0.05}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,7 +96,7 @@ class SampledFit(Fit):
         kept = schedule.samples + len(self.stats["lp"][0])
         check_numbers("the chains", kept, state.position.numel())
         fresh = mclmc.state_at(potential, state.position.clone(), seed)
-        if same_rows := torch.allclose(fresh.energy, state.energy, SAME_ENERGY, SAME_ENERGY):
+        if same_rows := np.allclose(fresh.energy.cpu(), state.energy.cpu(), **SAME_ENERGY):
             schedule = replace(schedule, warm_up_steps=0)
         else:
             notify("These are other rows, so the chains warm up again and leave their old draws.")

@@ -83,9 +83,12 @@ class Path:
         return cls(saved_state(saved, device), trail, int(saved["done"]))
 
     def saved(self) -> Tensors:
-        """Later rounds write only past `done`, so the trail needs no copy."""
-        state = {name: tensor.clone() for name, tensor in self.state._asdict().items()}
-        return state | prefixed(self.trail, "trail/") | {"done": torch.tensor(self.done)}
+        """Later rounds make a new state, and write only past `done`, so nothing needs a copy."""
+        return (
+            self.state._asdict()
+            | prefixed(self.trail, "trail/")
+            | {"done": torch.tensor(self.done)}
+        )
 
 
 def saved_state(saved: Tensors, device: torch.device) -> State:
@@ -164,11 +167,10 @@ def _runs_rightly(
 
 
 def _take_round(chains: Chains, path: Path, schedule: Schedule, seed: int) -> None:
-    # It works on a copy, so that an interrupt never leaves a state in mid-step.
-    state, now, trail = State(*(t.clone() for t in path.state)), path.done, path.trail
-    errors = chains.advance(
-        state, schedule.steps_before(now + 1) - schedule.steps_before(now), seed
-    )
+    # The path changes only at the end, so that an interrupt never leaves it in mid-step.
+    now, trail = path.done, path.trail
+    steps = schedule.steps_before(now + 1) - schedule.steps_before(now)
+    state, errors = chains.advance(path.state, steps, seed)
     is_sound, size = errors.abs() < DIVERGENCE, chains.potential.size
     diverged = ~is_sound.all(0)
     trail["position"][:, now] = state.position

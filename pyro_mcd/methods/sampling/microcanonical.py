@@ -35,6 +35,9 @@ class State(NamedTuple):
     def of_chains(self, chains: slice) -> "State":
         return State(*(tensor[chains] for tensor in self))
 
+    def cloned(self) -> "State":
+        return State(*(tensor.clone() for tensor in self))
+
     def motion(self, velocity: Tensor) -> Tensor:
         if self.scale.dim() == velocity.dim():
             return self.scale * velocity
