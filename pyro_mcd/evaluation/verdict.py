@@ -139,7 +139,8 @@ def _advice(table: pd.DataFrame, own: Mapping[str, float], truth: str, ranking: 
     chosen = least("correlation_error", closest := least("wasserstein", list(table.index)))
     why = f"{closest[0]} is closest to {truth}"
     if len(closest) > 1:
-        why = f"{_listed(closest)} are equally close to {truth}, within its error"
+        equals = "the guides" if len(closest) == len(table) else _listed(closest)
+        why = f"{equals} are equally close to {truth}, within its error"
     if chosen != closest:
         why += f", and the correlations between rows are truest under {_listed(chosen)}"
     leader = ranking.best_of(list(table.index))

@@ -47,8 +47,8 @@ def test_chains_that_have_not_mixed_are_never_called_exact(line, fixed):
     ("errors", "scores", "advice"),
     [
         ((0.1, 0.1), [0, 0], "Take a: a is closest"),
-        ((0.3, 0.1), [0, 0], "Take b: a and b are equally close"),
-        ((0.3, 0.3), [0, 0], "Take a or b: a and b are equally close"),
+        ((0.3, 0.1), [0, 0], "Take b: the guides are equally close"),
+        ((0.3, 0.3), [0, 0], "Take a or b: the guides are equally close"),
         ((0.1, 0.1), [-1, -1.01], "Take b: it predicts clearly better, although a is closest"),
     ],
 )
