@@ -38,7 +38,7 @@ METHODS = [*TRAINED, "dropout+curvature", "laplace", "mclmc", "plain"]
 def random_truth(inputs: int, temperature: float, rng: np.random.Generator) -> Callable:
     """From rows to the probability of class 1, by a random ReLU network."""
     sizes = itertools.pairwise([inputs, *HIDDEN, 2])
-    first, second, last = (truncnorm.rvs(-2, 2, 0, n**-0.5, (n, m), rng) for n, m in sizes)
+    first, second, last = (truncnorm(-2, 2).rvs((n, m), rng) / n**0.5 for n, m in sizes)
     bias = rng.normal(0, inputs**-0.5, HIDDEN[0])
     return lambda x: expit(
         np.diff(((x @ first + bias).clip(0) @ second).clip(0) @ last)[:, 0] / temperature

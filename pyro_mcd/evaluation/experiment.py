@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from joblib import Parallel, delayed, effective_n_jobs
 from torch.utils.data import DataLoader
@@ -197,7 +196,7 @@ def _run_job(
                 prediction = result.predict(test.rows, draws, seed)
             scores = score_rows(prediction, test.labels, result.targets, level)
             weights = {} if test.weights is None else {"weight": test.weights.numpy()}
-            joint = joint_scores(result, prediction, test, ~np.isnan(scores["log_density"]), seed)
+            joint = joint_scores(result, prediction, test, scores["log_density"], seed)
             scores["joint_log_density"] = joint.by_row
             outcomes.append(Trial(result, scores | weights, joint.gain))
     return outcomes, messages

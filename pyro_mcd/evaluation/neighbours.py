@@ -49,9 +49,10 @@ def _furthest(points: Tensor, origin: Tensor) -> Tensor:
 
 
 class JointScores(NamedTuple):
-    """Each row's equal share of its group's log density, and the gain from doubling the draws.
+    """Each row's log density with its share of what its group adds; and the gain from more draws.
 
-    A mean of finitely many draws errs low, so a gain means that more of them would raise the score.
+    That gain is of all the draws over half of them. A mean of finitely many draws errs low, so a
+    gain means that more of them would raise the score.
     """
 
     by_row: Array
@@ -59,9 +60,10 @@ class JointScores(NamedTuple):
 
 
 def joint_scores(
-    posterior: Posterior, whole: Prediction, test: Dataset, is_scored: Array, seed: int
+    posterior: Posterior, whole: Prediction, test: Dataset, singly: Array, seed: int
 ) -> JointScores:
-    """`whole` is the prediction of all the `test` rows, with this seed."""
+    """`whole` is the prediction of all the `test` rows, and `singly` their own log densities."""
+    is_scored = ~np.isnan(singly)
     groups, by_row, gain = neighbour_groups(test.x), np.zeros(len(test)), 0.0
     for start in range(0, len(groups), GROUPS_AT_ONCE):
         some = groups[start : start + GROUPS_AT_ONCE]
@@ -73,7 +75,9 @@ def joint_scores(
                 prediction = posterior.predict(part.rows, whole.passes.draws.count, seed)
         terms = prediction.joint_terms(part.labels, labels)
         totals = over_draws(terms)
-        by_row[rows] = totals.numpy()[labels] / np.bincount(labels, is_scored[rows]).clip(1)[labels]
+        own = np.nan_to_num(singly[rows], nan=0, neginf=0)
+        added = totals.numpy() - np.bincount(labels, own)
+        by_row[rows] = own + (added / np.bincount(labels, is_scored[rows]).clip(1))[labels]
         if terms.shape[1] > 1:
             halves = (over_draws(terms[:, ::2]) + over_draws(terms[:, 1::2])) / 2
             gain += float((totals - halves).nansum())

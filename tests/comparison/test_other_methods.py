@@ -23,6 +23,8 @@ def test_a_regressor_scores_as_by_hand_and_is_left_unfitted(line, fixed):
     normal = stats.norm(*ridge.fit(x[:40], y[:40]).predict(x[40:], return_std=True))
     assert row.log_density == pytest.approx(normal.logpdf(y[40:]).mean())
     assert row.joint_log_density == pytest.approx(row.log_density)
+    weighted = mcd.compare(x, y, ridge, splits=ONE_SPLIT, sample_weight=1 + (y > 0)).table.iloc[0]
+    assert weighted.joint_log_density == pytest.approx(weighted.log_density)
     assert row.width == pytest.approx(np.diff(normal.interval(0.9), axis=0).mean())
 
 

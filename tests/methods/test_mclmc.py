@@ -123,6 +123,15 @@ def test_the_noise_is_exported_in_the_users_units_and_no_divergence_is_thinned_a
     assert groups["sample_stats"]["diverging"].sum() == 1
 
 
+@pytest.mark.slow
+def test_chains_do_not_stick_where_a_network_passes_through_every_row(line, monkeypatch):
+    monkeypatch.undo()
+    options = {"hidden": (10,), "activation": "tanh", "chains": 4, "thinning": 30}
+    posterior = mcd.fit(*line(30), guide="mclmc", **options)
+    log_noise = posterior.guide.values[..., -1]
+    assert log_noise.median(1).values.exp().min() > 0.05  # The truth is about 0.2.
+
+
 def rate_model(x, y=None):
     rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))
     with pyro.plate("data", len(x)):

@@ -51,7 +51,7 @@ def judge(values: Tensor, divergences: int, sampler: str, remedy: str) -> Conver
     convergence = Convergence(r_hat, effective_draws, divergences)
     if not convergence.converged:
         notify(
-            f"{sampler} has not converged: R-hat on its predictions is up to {r_hat:.2f} (at most "
+            f"{sampler} has not converged: R-hat on its predictions is up to {r_hat:.3f} (at most "
             f"{MAX_R_HAT} is wanted), with {divergences} divergences. Its draws may predict well, "
             f"but are not the exact posterior. {remedy} On data with little noise, a network's "
             "chains may never mix."

@@ -132,7 +132,11 @@ class NetworkPotential(Potential):
 
     def starts(self, fits: Sequence[Replica]) -> Tensor:
         each = ([*fit.guide.parameters(), *point_estimates(fit.model).values()] for fit in fits)
-        return torch.stack([*map(_flat, each)]).detach().to(self._dtype)
+        starts = torch.stack([*map(_flat, each)]).detach().to(self._dtype)
+        # A fit that can pass through every target has no noise, and a chain would stick there.
+        if (weights := self.model.weight_count) >= self.y.numel():
+            starts[:, weights:] = self.frame
+        return starts
 
     def energy(self, flat: Tensor, x: Any, y: Tensor) -> Tensor:
         values = unflatten(flat, self._shapes)
