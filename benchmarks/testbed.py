@@ -4,7 +4,7 @@
     python benchmarks/testbed.py --full     # the whole sweep, which takes many hours
 
 A method's error is the truth's log-likelihood minus its own, on batches that repeat two random
-inputs ten times in all. The table divides its mean by that of the point estimate "map".
+inputs ten times in all. The table divides it by that of the point estimate "map".
 """
 
 import argparse
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from resumable import results_of
 from scipy.special import expit
@@ -32,7 +33,8 @@ FULL = {
     "temperature": (0.01, 0.1, 0.5),
 }
 TRAINED = [name for name, traits in GUIDES.items() if traits.method == "svi"]
-METHODS = [*TRAINED, "dropout+curvature", "laplace", "mclmc", "plain"]
+TRUE_PRIOR = "mclmc, true prior"
+METHODS = [*TRAINED, "dropout+curvature", "laplace", "mclmc", TRUE_PRIOR, "plain"]
 
 
 def random_truth(inputs: int, temperature: float, rng: np.random.Generator) -> Callable:
@@ -43,6 +45,13 @@ def random_truth(inputs: int, temperature: float, rng: np.random.Generator) -> C
     return lambda x: expit(
         np.diff(((x @ first + bias).clip(0) @ second).clip(0) @ last)[:, 0] / temperature
     )
+
+
+def true_prior(inputs: int, temperature: float) -> dict[str, float]:
+    """The length-scales of the Gaussians nearest to those that made the truth."""
+    fan_ins = {"net.0": inputs, "net.2": HIDDEN[0], "net.4": HIDDEN[1] * temperature**2}
+    weights = {f"{name}.weight": n**0.5 / truncnorm(-2, 2).std() for name, n in fan_ins.items()}
+    return weights | {"net.0.bias": inputs**0.5, "net.2.bias": 10.0, "net.4.bias": 10.0}
 
 
 def run(
@@ -61,7 +70,9 @@ def run(
     y_new = rng.random(len(x_new)) < truth(x_new)
 
     options: dict[str, Any] = {"guide": method, "hidden": HIDDEN, "activation": "relu"}
-    options |= {"thinning": 20} if method == "mclmc" else {"ensemble": 1}
+    options |= {"guide": "mclmc", "thinning": 20} if "mclmc" in method else {"ensemble": 1}
+    if method == TRUE_PRIOR:
+        options |= {"lengthscale": true_prior(inputs, temperature), "standardise": False}
     start = time.process_time()
     try:
         posterior = mcd.fit(x, y, seed=seed, progress=False, **{} if method == "plain" else options)
@@ -89,13 +100,17 @@ def main() -> None:
     sweep = {"seed": range(args.seeds), **(FULL if args.full else SHORT)}
     axes = sweep | {"method": dict.fromkeys(["map", *args.methods])}
     jobs = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
-    table = results_of(run, jobs, args.results).dropna(subset="joint").set_index(list(sweep))
-    scores = ["single", "joint"]
-    paired = table.join(table[table.method == "map"][scores], rsuffix=" of map")
-    means = paired.groupby("method", sort=False).mean(numeric_only=True)
-    ratios = means[scores] / means[[f"{score} of map" for score in scores]].to_numpy()
-    counts = table.method.value_counts()
-    print(ratios.assign(seconds=means.seconds, problems=counts).round(2).to_string())
+    table = results_of(run, jobs, args.results).dropna(subset="joint")
+    errors = table.pivot(index=list(sweep), columns="method")[["single", "joint", "seconds"]]
+    errors = errors.astype(float).dropna()  # Only the problems that every method took.
+    single, joint = errors["single"], errors["joint"]
+    summary = {
+        "single": single.mean() / single["map"].mean(),
+        "joint": joint.mean() / joint["map"].mean(),
+        "joint, median problem": joint.div(joint["map"], axis=0).median(),
+        "seconds": errors["seconds"].mean(),
+    }
+    print(f"{pd.DataFrame(summary).round(2).to_string()}\nFrom {len(errors)} problems.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The state of a network's layers: modes, running statistics, padding and starting weights."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -132,7 +133,10 @@ def reinitialised(net: nn.Module) -> tuple[nn.Module, bool]:
             [tensor.detach().flatten()[:COMPARED_WEIGHTS] for tensor in pair]
             for pair in zip(before, own, strict=True)
         )
-        if any(ks_2samp(*pair).pvalue < SAME_DISTRIBUTION for pair in samples if len(pair[0]) > 1):
+        # SciPy warns when it falls back to its asymptotic p-value, which serves as well.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            chances = [ks_2samp(*pair).pvalue for pair in samples if len(pair[0]) > 1]
+        if any(chance < SAME_DISTRIBUTION for chance in chances):
             kept = True
             for parameter, value in zip(own, before, strict=True):
                 parameter.data.copy_(value)
