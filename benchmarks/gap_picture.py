@@ -28,7 +28,7 @@ PANELS: dict[str, dict[str, Any]] = {
     "MC dropout": {"guide": "dropout", **TRAINING},
     "Mean-field": {"guide": "mean-field", **TRAINING},
     "Dropout with curvature": {"guide": "dropout+curvature", **TRAINING},
-    "Exact posterior (NUTS)": {"guide": "nuts"},
+    "Exact posterior (MCLMC)": {"guide": "mclmc"},
 }
 GRID = np.linspace(-3, 3, 241)
 
