@@ -9,6 +9,7 @@ from torch import Tensor
 from pyro_mcd._utils.devices import generator_for
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd.curvature.gauss_newton import Spectrum
+from pyro_mcd.curvature.link import Link
 from pyro_mcd.curvature.precision import solve_precision
 from pyro_mcd.curvature.sites import Use
 
@@ -26,6 +27,7 @@ class Curvature:
         effective_parameters: γ, the number of directions that the training rows determine.
         outputs: which of the network's outputs it moves.
         sites: the sites that it covers, and how it uses each. If it is empty, it is added to all.
+        links: its `Link`, if it has one, by the factor on δ that each was fitted for.
     """
 
     structure: str
@@ -36,6 +38,7 @@ class Curvature:
     shrinkage: Tensor = field(repr=False)
     outputs: Tensor = field(repr=False)
     sites: dict[str, Use] = field(default_factory=dict, repr=False)
+    links: dict[float, Link] = field(default_factory=dict, repr=False)
     _latest: dict[tuple[int, int], Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -70,13 +73,18 @@ class Curvature:
         """Whether some sites take their spread from it, and not from the guide."""
         return any(use != "added" for use in self.sites.values())
 
+    @property
+    def link(self) -> Link | None:
+        return self.links.get(1.0)
+
     def root_times(self, noise: Tensor) -> Tensor:
         """δ for each row of standard normal `noise`, which is overwritten."""
         shrunk = (noise @ self.basis.T) * self.shrinkage
         return noise.addmm_(shrunk, self.basis, alpha=-1).mul_(self.scale)
 
     def scaled(self, factor: float) -> Self:
-        return replace(self, scale=factor * self.scale)
+        links = {1.0: self.links[factor]} if factor in self.links else {}
+        return replace(self, scale=factor * self.scale, links=links)
 
     def draw(self, draws: range, seed: int, *, alone: bool) -> Tensor:
         """δ for each of `draws`, as rows.

@@ -8,8 +8,9 @@ import pandas as pd
 import torch
 
 from pyro_mcd._utils.names import name_of
-from pyro_mcd._utils.plain import Plain, Schema, Tensors, as_tuple, plain
+from pyro_mcd._utils.plain import Plain, Schema, Tensors, as_tuple, plain, prefixed, within
 from pyro_mcd.curvature.covariance import Curvature
+from pyro_mcd.curvature.link import Link
 from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.inputs import ArrayInputs, Part
 from pyro_mcd.data.tables.columns import Column
@@ -105,13 +106,16 @@ def to_checks(values: Plain) -> Checks:
 
 def of_curvature(curvature: Curvature) -> tuple[Plain, Tensors]:
     content = _CURVATURE.write(curvature) | {"sites": [*curvature.sites.items()]}
-    return content, {name: getattr(curvature, name) for name in _CURVATURE_TENSORS}
+    tensors = {name: getattr(curvature, name) for name in _CURVATURE_TENSORS}
+    link = vars(curvature.link) if curvature.link else {}
+    return content, tensors | prefixed({k: v for k, v in link.items() if v is not None}, "link/")
 
 
 def to_curvature(values: Plain, tensors: Tensors, device: torch.device) -> Curvature:
     placed = {name: tensors[name].to(device) for name in _CURVATURE_TENSORS}
-    sites = dict(values.get("sites", []))
-    return _CURVATURE.read(values, **placed | {"outputs": tensors["outputs"]}, sites=sites)
+    sites, link = dict(values.get("sites", [])), within(tensors, "link/")
+    placed["outputs"] = tensors["outputs"]
+    return _CURVATURE.read(values, **placed, sites=sites, links={1.0: Link(**link)} if link else {})
 
 
 def of_inputs(inputs: Inputs) -> Plain:

@@ -15,6 +15,7 @@ from torch.distributions import constraints
 
 from pyro_mcd._utils.plain import Tensors
 from pyro_mcd._utils.turns import in_turn
+from pyro_mcd.curvature.link import moved
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.models.base import Values
 from pyro_mcd.models.batch import Batch, count_examples, to_device
@@ -152,7 +153,8 @@ class _MemberRun:
             directions = jacobian.sites.with_offsets(latents, self._directions(noise))
             with jacobian.differentiating(torch.is_grad_enabled()):
                 shifts = jacobian.forward_by_any_means(model.network_input(x), directions)
-            outputs = outputs + shifts * self.curvature.outputs.to(shifts.device)
+            shifts = shifts * self.curvature.outputs.to(shifts.device)
+            outputs = moved(outputs, shifts, self.curvature.link)
         state = model.observation_state()
         own = [
             values[name].reshape(len(outputs), *[1] * (outputs.dim() - 2), -1)

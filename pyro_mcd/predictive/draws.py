@@ -1,7 +1,7 @@
 """Posterior draws as functions, for any model, evaluated a block of rows at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import islice
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import generator_state, seeded, spawn_seed, threads
+from pyro_mcd.curvature.link import Link
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.models.base import Model, Values
@@ -29,6 +30,8 @@ INPUT_BUDGET = 2**25
 # Quantiles take every draw of a dense target's element, for this many numbers at a time.
 MIXED_NUMBERS = 2**20
 MULTIPLICATIONS_FOR_THREADS = 1e9
+# Shifts count as Gaussian while a link's limit is this many of their standard deviations away.
+GAUSSIAN_SPREADS = 3
 
 
 # From a mixture, and any targets of its rows, to some results.
@@ -45,6 +48,7 @@ class Drawn(NamedTuple):
     outputs: Any
     shifts: Tensor | None
     observation: Callable[[Any], Any]
+    links: Mapping[float, Link]
 
     def unshifted(self) -> Any:
         return self.observation(self.outputs)
@@ -54,7 +58,21 @@ class Drawn(NamedTuple):
 
     def moved(self, scale: float) -> Any:
         """The outputs, with the curvature at this scale."""
-        return self.outputs if self.shifts is None else self.outputs.add(self.shifts, alpha=scale)
+        if self.shifts is None:
+            return self.outputs
+        if scale in self.links:
+            return self.links[scale].moved(self.outputs, scale * self.shifts)
+        return self.outputs.add(self.shifts, alpha=scale)
+
+    def around_gaussian(self, scale: float) -> tuple[Any, Any]:
+        """Without the Gaussian part of the shifts and, if that is not all of them, with it."""
+        link = self.links.get(scale)
+        if self.shifts is None or link is None or link.limit is None:
+            return self.unshifted(), None
+        shifts = scale * self.shifts
+        share = ((link.limit / GAUSSIAN_SPREADS).square() / shifts.square().mean(0)).clamp_max(1)
+        centres = link.moved(self.outputs, (1 - share).sqrt() * shifts)
+        return self.observation(centres), self.observation(centres + share.sqrt() * shifts)
 
 
 class Draws:
@@ -109,7 +127,7 @@ class Block:
         self._is_held = is_held
 
     @cached_property
-    def _drawn(self) -> Iterable[Drawn]:
+    def drawn(self) -> Iterable[Drawn]:
         drawn = Repeatable(partial(_run, self._draws.shares, self._batches, self.rows.start))
         return list(drawn) if self._is_held else drawn
 
@@ -118,7 +136,7 @@ class Block:
         return self.with_curvature_scale(1.0)
 
     def with_curvature_scale(self, scale: float) -> Mixture:
-        return _mixture(self._drawn, scale, self._draws)
+        return _mixture(self.drawn, scale, self._draws)
 
     def log_likelihood(self, y: Tensor) -> LogLikelihood:
         """Of these rows' targets `y`."""
@@ -136,7 +154,7 @@ class Block:
         """
         if not self._draws.model.is_dense:
             return where_known(compute, self.mixture, *targets)
-        drawn = [each._replace(outputs=each.moved(1), shifts=None) for each in self._drawn]
+        drawn = [each._replace(outputs=each.moved(1), shifts=None) for each in self.drawn]
         shape = drawn[0].outputs.shape[1:-1]
         tables = [each.outputs.flatten(1, -2) for each in drawn]
         columns = [cut_to(y, (*shape, 1)).reshape(-1, 1) for y in targets]
@@ -152,7 +170,7 @@ class Block:
 
     def row_size(self) -> int:
         """How many means one draw has for each row."""
-        observation = next(iter(self._drawn)).unshifted()
+        observation = next(iter(self.drawn)).unshifted()
         return math.prod(getattr(observation, "param_shape", observation.batch_shape)[2:])
 
 
@@ -171,7 +189,10 @@ def _mixture(drawn: Iterable[Drawn], scale: float, draws: Draws) -> Mixture:
     if draws.model.is_dense:
         return Mixture(moved, draws.seed)
     if any(each.shifts is not None for each in drawn):
-        return Shifted.of(list(moved), [each.unshifted() for each in drawn], draws.seed)
+        if not isinstance((parts := list(moved))[0], Shifted.FAMILIES):
+            return Mixture(parts, draws.seed)
+        plain, ends = zip(*(each.around_gaussian(scale) for each in drawn), strict=True)
+        return Shifted(parts, plain, draws.seed, None if ends[0] is None else ends)
     if draws.model.is_hand_written:  # Its outputs hold all that differs between its members.
         outputs = _joined([each.outputs for each in drawn], 0, spawn_seed(draws.seed, 2))
         return Mixture([draws.model.observation(outputs)], draws.seed)
@@ -197,10 +218,11 @@ class MemberDraws:
         if member.guide.is_point and not (prior or self.model.is_hand_written):
             self._point = [w[None] for w in member.guide.mean_weights(list(self.model.sites))]
         self._shifts = sites.shifts if member.curvature and member.curvature.outputs.any() else None
+        self._links = member.curvature.links if member.curvature else {}
 
     def at(self, batches: Sequence[Batch], start: int) -> Iterator[Drawn]:
         """The draws of the block at row `start`: all at once or, if they are dense, one by one."""
-        model, seed = self.model, self.sites.seed
+        model, seed, links = self.model, self.sites.seed, self._links
         batches = [to_device(x, model.device) for x in batches]
         if self.sites.one_by_one:
             shifts = self._shifts and self._shifts.one_by_one(*batches)
@@ -209,12 +231,12 @@ class MemberDraws:
                 observation = partial(self._observation, own)
                 with self._bindings.bound_to(self._state):
                     shift = self._checked(next(shifts)) if shifts else None
-                yield Drawn(self._outputs([values], batches, own_seed), shift, observation)
+                yield Drawn(self._outputs([values], batches, own_seed), shift, observation, links)
             return
         outputs = self._all_outputs(batches, seed)
         with self._bindings.bound_to(self._state):
             shift = None if self._shifts is None else self._checked(self._shifts.at(*batches))
-        yield Drawn(_precise(outputs), shift, partial(self._observation, slice(None)))
+        yield Drawn(_precise(outputs), shift, partial(self._observation, slice(None)), links)
 
     def _all_outputs(self, batches: Sequence[Batch], seed: int) -> Any:
         """A point estimate runs once, unless the model draws random numbers of its own."""

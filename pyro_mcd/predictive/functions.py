@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd.curvature.covariance import Curvature
+from pyro_mcd.curvature.link import Link, moved
 from pyro_mcd.curvature.sites import CoveredSites
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.models.batch import Batch, parts, to_device
@@ -92,8 +93,11 @@ class _MemberFunctions(nn.Module):
         model: Any = copy.deepcopy(member.model)
         self.model, model.reports_dropout = model, False
         self.weights, self.means, self.tangents = _held(weights), _held([]), _held([])
+        self.link = _held([])
         if (curvature := member.curvature) is not None and curvature.outputs.any():
             self.register_buffer("informed", curvature.outputs.to(weights[0].device, copy=True))
+            link = vars(curvature.link).values() if curvature.link else ()
+            self.link = _held([each.to(weights[0].device) for each in link if each is not None])
             covered = member.covered()
             directions = _directions(curvature, len(weights[0]), seed).to(covered.weights[0])
             own = dict(zip(covered.uses, covered.tangents(directions), strict=True))
@@ -117,7 +121,10 @@ class _MemberFunctions(nn.Module):
         else:
             with differentiable(model):
                 outputs, shifts = model.outputs(weights, x), self._shifts(x) if tangents else None
-        return model.function_of(outputs if shifts is None else outputs + shifts * self.informed)
+        if shifts is not None:
+            link = Link(*self.link) if self.link else None
+            outputs = moved(outputs, shifts * self.informed, link)
+        return model.function_of(outputs)
 
     def _shifts(self, x: Batch) -> Tensor:
         model, x = self.model, self.model.network_input(x)

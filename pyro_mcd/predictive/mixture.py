@@ -180,7 +180,8 @@ class Mixture:
         """Newton's method stops at a step of `tolerance` standard deviations."""
         first = next(iter(self._parts))
         if isinstance(first, LeanLogNormal):  # Its moments would bracket too loosely.
-            return Mixture([part.in_logs() for part in self._parts]).quantile(level).exp()
+            logs = Mixture([part.in_logs() for part in self._parts]).quantile(level)
+            return logs.clamp_max(math.log(torch.finfo(logs.dtype).max) - 1).exp()
         mean, epistemic, aleatoric = self.moments()
         if not (std := (epistemic + aleatoric).sqrt()).isfinite().all():
             raise NotImplementedError
@@ -268,21 +269,25 @@ class Shifted(Mixture):
 
     Far from the data the shifts dwarf the noise, and the draws alone would give a row of spikes.
     The shifts are Gaussian, so densities and quantiles integrate over them, column by column.
+    If only a part of them is, that part leads from the `plain` likelihoods to the `ends`.
     """
 
-    def __init__(self, parts: Iterable[Any], plain: Sequence[Any], seed: int) -> None:
-        super().__init__(parts, seed)
-        self._plain = plain
+    FAMILIES = Normal, StudentT, LeanLogNormal, NormalMixture
 
-    @classmethod
-    def of(cls, parts: Sequence[Any], plain: Sequence[Any], seed: int) -> Mixture:
-        located = isinstance(parts[0], Normal | StudentT | LeanLogNormal | NormalMixture)
-        return cls(parts, plain, seed) if located else Mixture(parts, seed)
+    def __init__(
+        self,
+        parts: Iterable[Any],
+        plain: Sequence[Any],
+        seed: int,
+        ends: Sequence[Any] | None = None,
+    ) -> None:
+        super().__init__(parts, seed)
+        self._plain, self._ends = plain, ends
 
     @cached_property
     def _integrated(self) -> Mixture:
         parts = []
-        for part, plain in zip(self._parts, self._plain, strict=True):
+        for part, plain in zip(self._ends or self._parts, self._plain, strict=True):
             shifts = part.loc - plain.loc
             df = max(2.0, float(part.df.min())) if isinstance(part, StudentT) else math.inf
             share = 1.0 if df > NEARLY_GAUSSIAN_DF else ABSORBED_SHARE
@@ -293,7 +298,8 @@ class Shifted(Mixture):
         return Mixture(parts, self._seed)
 
     def with_noise_scale(self, factor: float) -> "Shifted":
-        return Shifted(super().with_noise_scale(factor)._parts, self._plain, self._seed)
+        ends = self._ends and [_rescaled(each, factor) for each in self._ends]
+        return Shifted(super().with_noise_scale(factor)._parts, self._plain, self._seed, ends)
 
     def log_prob(self, targets: LogLikelihood) -> Tensor:
         return self._integrated.log_prob(targets)
@@ -304,7 +310,7 @@ class Shifted(Mixture):
     def joint_terms(self, targets: LogLikelihood) -> list[Tensor]:
         terms = self._integrated.joint_terms(targets)
         for part, plain, whole in zip(
-            self._parts, self._plain, self._integrated._parts, strict=True
+            self._ends or self._parts, self._plain, self._integrated._parts, strict=True
         ):
             terms += Coupling.of(part, whole, _cdf, part.loc - plain.loc, targets)
         return terms

@@ -1,43 +1,54 @@
 """How wide the noise and the curvature are. Every factor on either is chosen here."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.notices import notify
 from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.gauss_newton import Spectrum, gauss_newton
 from pyro_mcd.curvature.precision import solve_precision
 from pyro_mcd.curvature.sites import Use
-from pyro_mcd.data.dataset import Dataset, Examples
+from pyro_mcd.data.dataset import Examples
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.likelihoods.densities import LeanLogNormal
+from pyro_mcd.models.batch import take
 from pyro_mcd.models.log_likelihood import LogLikelihood
 from pyro_mcd.predictive.draws import Block, Draws, NonFiniteOutputError
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.building import prior_units
 from pyro_mcd.settings.settings import Settings
-from pyro_mcd.tuning.candidates import LOG_NOISE_MODELS
 from pyro_mcd.tuning.held_out import Fold
+from pyro_mcd.tuning.links import nat_of, with_links
 
 NOISE_SCALES = 1.0, 0.5, 0.6, 0.7, 0.85, 1.15, 1.3, 1.5, 1.75, 2.0, 2.5, 3.0, 5.0
 # In order of preference: the theory's own scale, and then those nearest to it.
 CURVATURE_SCALES = 1.0, 0.7, 1.5, 0.5, 2.5, 0.3, 4.0, 0.15, 8.0, 0.05, 0.01
+# Through a softmax or an exponential, the curvature is never widened. It is narrowed until no
+# offset of its link is over this many nats, since an offset is right only on average.
+LINKED_SCALES, MOST_OFFSET = (1.0, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0.08, 0.04, 0.01), 0.4
 # Factors on the noise scale that was best without curvature, the widest first.
 NOISE_FACTORS = 1.3, 1.2, 1.1, 1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25
 # What each choice may cost on the scored rows, in nats per row, to be safer away from them.
 CURVATURE_TOLERANCE, NOISE_TOLERANCE = 0.03, 0.01
+# Held-out labels allow it less, since a log loss is small. A named curvature that costs the
+# training labels the second of these is reported.
+LABEL_TOLERANCE, REPORTED_COST = 0.003, 0.05
 # The noise is not widened to the point where more than this share is in the 90% intervals.
 MOST_COVERED = 0.91
 # Narrowing the noise narrows the curvature too, so later rounds may only make up for that.
 ROUNDS, NARROWING_ROUNDS = 8, 2
 SCORED_ROWS, DRAWS, RANK = 1200, 96, 512
-# Labels with no held-out rows are scored on up to this many rows, and this many activations.
-LABEL_ROWS, LABEL_ACTIVATIONS, LABEL_DRAWS = 1000, 2**26, 32
+# A link is fitted and judged on up to this many training rows, and this many activations.
+LINK_ROWS, LINK_ACTIVATIONS = 1000, 2**26
+# The built-in network's draws are cheap, and the offset of a rare class needs many.
+LINK_DRAWS, BUILT_IN_LINK_DRAWS = 32, 128
 NOISE_ITERATIONS = 5
 # With few rows, the curvature's prior spreads the function at most this many times the noise.
 WIDEST_PRIOR = 2.0
@@ -123,6 +134,7 @@ def calibrate_on_folds(
     settings: Settings,
     problem: Problem,
     fitted: Sequence[tuple[Fold, Sequence[Member]]],
+    given: Collection[str],
     noise_is_free: bool,
     seed: int,
 ) -> dict[str, float]:
@@ -142,11 +154,6 @@ def calibrate_on_folds(
 
     spectra = [[(m, spectrum(m, rows)) for m in members] for (rows, _), members in fitted]
     batches = [held_out(rows) for (_, rows), _ in fitted]
-    scales: tuple[float, ...] = CURVATURE_SCALES if prior is None else (1.0,)
-    if problem.kind == "count" or settings.likelihood in LOG_NOISE_MODELS:
-        # Their mean is exponential in the output, and would explode under a wider curvature.
-        scales = tuple(scale for scale in scales if scale <= 1)
-    scales = (settings.curvature_scale,) if settings.curvature_scale else scales
     factors: tuple[float, ...] = NOISE_FACTORS if noise_is_free else (1.0,)
     noise = settings.noise_scale or 1.0
     for round_ in range(ROUNDS):
@@ -156,8 +163,15 @@ def calibrate_on_folds(
             [replace(member, curvature=Curvature.of(own, prior, noise)) for member, own in fold]
             for fold in spectra
         ]
+        scales = open_scales(settings, curved[0][0], given)
+        for fold, ((rows, _), _) in zip(curved, fitted, strict=True):
+            if needs_link(fold[0]):
+                own = link_rows(fold[0], problem.batches(rows, seed), seed)
+                fold[:] = linked(fold, own, problem.columns, settings, scales)
+        scales = _with_small_offsets([member for fold in curved for member in fold], scales)
+        tolerance = LABEL_TOLERANCE if _has_labels(curved[0][0]) else None
         noises, groups = [noise * factor for factor in factors], zip(curved, batches, strict=True)
-        scale, place = _choose(groups, problem.columns, scales, noises, DRAWS, seed)
+        scale, place = _choose(groups, problem.columns, scales, noises, DRAWS, seed, tolerance)
         noise = float(f"{noises[place]:.3g}")
         # G was that of the earlier noise, which matters only if the new one is far from it.
         if 0.8 <= factors[place] <= 1.2:
@@ -165,14 +179,102 @@ def calibrate_on_folds(
     return {"curvature_scale": scale, "noise_scale": noise}
 
 
-def curvature_scale_for_labels(members: Sequence[Member], data: Dataset, seed: int) -> float:
-    """The widest that costs the training rows little. Rows that are fitted surely give little G."""
-    activations = sum(members[0].network.widths(data.x).values())
-    rows = min(LABEL_ROWS, math.ceil(LABEL_ACTIVATIONS / max(1, activations)))
-    with seeded(seed):
-        batches = [each._replace(weights=None) for each in _first(data.batches(seed), rows)]
-    scales = [scale for scale in CURVATURE_SCALES if scale <= 1]
-    return _choose([(members, batches)], data.targets.columns, scales, [1.0], LABEL_DRAWS, seed)[0]
+def is_laplace(settings: Settings, member: Member) -> bool:
+    """Whether the curvature is the Laplace approximation of a model that the user stated."""
+    if member.model.is_hand_written:
+        return not any(member.guide.drop_rates().values())
+    return settings.traits.is_point and settings.curvature_prior != "evidence"
+
+
+def is_fixed(settings: Settings, member: Member, given: Collection[str]) -> bool:
+    """Whether the curvature's scale is 1, because its prior is the user's.
+
+    A length-scale that suits training is often far too wide a prior for a logit or a log rate, so
+    for those it takes `curvature_prior` among the `given` settings.
+    """
+    if member.model.is_hand_written or is_laplace(settings, member):
+        return True
+    is_meant = member.model.kind == "real" or "curvature_prior" in given
+    return is_meant and settings.curvature_prior != "evidence"
+
+
+def open_scales(settings: Settings, member: Member, given: Collection[str]) -> Sequence[float]:
+    """Those from which the curvature's scale is chosen, in order of preference."""
+    if settings.curvature_scale or is_fixed(settings, member, given):
+        return [settings.curvature_scale or 1.0]
+    return LINKED_SCALES if needs_link(member) else CURVATURE_SCALES
+
+
+def needs_link(member: Member) -> bool:
+    """Whether its outputs are logits or logarithms."""
+    assert member.curvature is not None
+    return member.model.kind != "real" or nat_of(member.model, member.curvature.outputs) is not None
+
+
+def link_rows(member: Member, batches: Iterable[Examples], seed: int) -> list[Examples]:
+    """As many of these training rows as a link can afford."""
+    with seeded(seed), (jacobian := member.jacobian()).differentiating():
+        first = next(batches := iter(batches))
+        example = jacobian.prepared(take(first.x, slice(2)))
+        activations = sum(member.model.activations(example, member.model.sites))
+        wanted = min(LINK_ROWS, math.ceil(LINK_ACTIVATIONS / max(1, activations)))
+        return list(_first(chain([first], batches), wanted))
+
+
+def linked(
+    members: Sequence[Member],
+    rows: Sequence[Examples],
+    columns: int,
+    settings: Settings,
+    scales: Sequence[float],
+) -> list[Member]:
+    """With a link for each of the `scales`, fitted to these training `rows`, if they need any."""
+    if is_laplace(settings, members[0]):
+        return list(members)
+    draws = BUILT_IN_LINK_DRAWS if members[0].model.is_built_in else LINK_DRAWS
+    return [with_links(member, rows, columns, scales, draws) for member in members]
+
+
+def scale_on_training_rows(
+    members: Sequence[Member], rows: Sequence[Examples], columns: int, scales: Sequence[float]
+) -> float:
+    """The first whose offsets are small and, for labels, that costs the training rows little."""
+    scales = _with_small_offsets(members, scales)
+    if len(scales) == 1 or not _has_labels(members[0]):
+        return scales[0]
+    unweighted = [each._replace(weights=None) for each in rows]
+    return _choose([(members, unweighted)], columns, scales, [1.0], LINK_DRAWS, 0)[0]
+
+
+def report_bent_labels(members: Sequence[Member], rows: Sequence[Examples], columns: int) -> None:
+    """Say so if a curvature whose width the user named costs the training labels much."""
+    if not _has_labels(members[0]):
+        return
+    scored = list(_scored([(members, rows)], columns, [1.0, 0.0], [1.0], LINK_DRAWS, 0))
+    weights = torch.cat([each.weights for each in scored]).double()
+    labels = torch.cat([s.targets.is_observed.reshape(len(s.weights), -1).sum(1) for s in scored])
+    totals = torch.cat([each.densities[:, 0] for each in scored], 1) @ weights
+    curved, plain = (-totals / (labels * weights).sum()).tolist()
+    if curved - plain > REPORTED_COST:
+        remedy = "Lower curvature_scale" + ", or leave it unset with curvature_prior='evidence'" * (
+            not members[0].model.is_hand_written
+        )
+        notify(
+            f"This curvature flattens the class probabilities: the log loss of the training rows "
+            f"is {curved:.2g} with it, and {plain:.2g} without. {remedy}."
+        )
+
+
+def _has_labels(member: Member) -> bool:
+    return member.model.kind in ("class", "binary")
+
+
+def _with_small_offsets(members: Sequence[Member], scales: Sequence[float]) -> Sequence[float]:
+    def is_small(scale: float) -> bool:
+        links = [m.curvature.links[scale] for m in members if m.curvature and m.curvature.links]
+        return sum(link.offset.abs().max() for link in links) <= MOST_OFFSET * len(links)
+
+    return [*filter(is_small, scales)] or scales[-1:]
 
 
 def _first(batches: Iterable[Examples], wanted: int) -> Iterator[Examples]:
@@ -189,6 +291,7 @@ def _choose(
     noises: Sequence[float],
     draws: int,
     seed: int,
+    tolerance: float | None = None,
 ) -> tuple[float, int]:
     """The first of `scales`, and then the place of the first of `noises`, that is nearly best.
 
@@ -201,9 +304,10 @@ def _choose(
     means = by_row.mean(-1)
     at_best_noise = by_row[range(len(scales)), means.argmax(1)]
     losses = at_best_noise[means.amax(1).argmax()] - at_best_noise
-    # Few rows cannot show that a scale is wrong, so a loss within its standard error is excused.
+    # Few rows cannot show that a scale is wrong, so by default a standard error is excused too.
     errors = losses.std(1, correction=0) / math.sqrt(losses.shape[1])
-    first = int((losses.mean(1) <= errors.clamp_min(CURVATURE_TOLERANCE)).int().argmax())
+    excused = errors.clamp_min(CURVATURE_TOLERANCE) if tolerance is None else tolerance
+    first = int((losses.mean(1) <= excused).int().argmax())
     *wider, narrowest = (
         (means[first] >= means[first].max() - NOISE_TOLERANCE).nonzero()[:, 0].tolist()
     )

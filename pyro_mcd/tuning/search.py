@@ -107,7 +107,7 @@ def choose(
         members = 2 if plan.has_all_stages and may_mix else 1
         best = _search(replace(start, steps=plan.short), validator, members, equal_budget)
         tunes_steps = "steps" in free and not plan.expensive
-        settings = _final_settings(best, validator, None if tunes_steps else start.steps)
+        settings = _final_settings(best, given, validator, None if tunes_steps else start.steps)
     except KeyboardInterrupt:
         if validator.results:
             best = _ranked(validator.results)[0]
@@ -127,7 +127,9 @@ def choose(
     )
 
 
-def _final_settings(best: Result, validator: Validator, steps: int | None) -> Settings:
+def _final_settings(
+    best: Result, given: Settings, validator: Validator, steps: int | None
+) -> Settings:
     settings, free = best.settings, validator.free
     members = ENSEMBLE if "ensemble" in free and _mixing_helps(best) else settings.ensemble
     score = best.mixed if best.mixed and members != 1 else best.single
@@ -142,7 +144,8 @@ def _final_settings(best: Result, validator: Validator, steps: int | None) -> Se
         report_misfit(settings, problem, groups, held_out=True)
     if not settings.curvature or settings.model is not None:  # Its own prior sets its scale.
         return settings
-    spread = calibrate_on_folds(settings, problem, fitted, "noise_scale" in free, validator.seed)
+    noise_is_free, named = "noise_scale" in free, given.names_set
+    spread = calibrate_on_folds(settings, problem, fitted, named, noise_is_free, validator.seed)
     return candidates.changed(settings, spread, free | {"curvature_scale"})
 
 

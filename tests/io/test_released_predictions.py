@@ -1,6 +1,7 @@
 """Files that f5547bb wrote, and all that it predicted from them. Never rewrite them."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,13 @@ def check(posterior, case, name, tolerance):
         )
 
 
+def without_link(posterior):
+    """As the release left a classifier's curvature, which bent its probabilities."""
+    (member,), scale = posterior._fit.members, posterior.settings.curvature_scale
+    curvature = replace(member.curvature, links={}).scaled(1 / scale)
+    return mcd.Posterior(replace(posterior._fit, members=[replace(member, curvature=curvature)]))
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_a_file_predicts_what_it_did(case):
     check(mcd.load(FOLDER / f"{case}.safetensors", **CASES[case][2]), case, case, 1e-4)
@@ -112,4 +120,6 @@ def test_a_half_finished_checkpoint_ends_as_it_did(case, tmp_path):
         code["net"].load_state_dict({name: torch.tensor(v) for name, v in start.items()})
     posterior = mcd.fit(x, y, callback=lambda step, _: steps.append(step), **options)
     assert steps == [130]
+    if "curvature" in options.get("guide", ""):
+        posterior = without_link(posterior)
     check(posterior, case, f"resumed_{case}", 2e-3)

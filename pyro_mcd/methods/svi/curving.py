@@ -1,7 +1,7 @@
 """Giving trained members their curvature."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
@@ -19,7 +19,7 @@ from pyro_mcd.models.roles import Layers, last_layer, parameters_in
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
-from pyro_mcd.tuning.calibration import curvature_scale_for_labels, spectrum_of
+from pyro_mcd.tuning import calibration
 from pyro_mcd.tuning.plan import with_defaults
 
 
@@ -50,25 +50,27 @@ def curve(
     members: Sequence[Member],
     data: Dataset,
     settings: Settings,
+    given: Collection[str],
     seed: int,
     uses: dict[str, Use] | None = None,
 ) -> tuple[list[Member], Settings]:
     """The members with their curvature, and the settings with its structure and scale."""
-    curvatures = []
+    curved = []
     for index, member in enumerate(members):
         yield_to_threads()
         bare = replace(member, curvature=None)
-        curvatures.append(_curvature(bare, data, settings, spawn_seed(seed, index, 3), uses))
-
-    def curved(scale: float) -> list[Member]:
-        pairs = zip(members, curvatures, strict=True)
-        return [replace(member, curvature=curvature.scaled(scale)) for member, curvature in pairs]
-
-    scale, is_open = settings.curvature_scale, settings.curvature_prior == "evidence"
-    if scale is None and is_open and data.targets.classes is not None:
-        scale = curvature_scale_for_labels(curved(1.0), data, seed)
-    settings = replace(settings, curvature=curvatures[0].structure, curvature_scale=scale or 1.0)
-    return curved(scale or 1.0), settings
+        curvature = _curvature(bare, data, settings, spawn_seed(seed, index, 3), uses)
+        curved.append(replace(member, curvature=curvature))
+    scale, rows, columns = settings.curvature_scale or 1.0, [], data.targets.columns
+    if calibration.needs_link(curved[0]):
+        rows = calibration.link_rows(curved[0], data.batches(seed), seed)
+        scales = calibration.open_scales(settings, curved[0], given)
+        curved = calibration.linked(curved, rows, columns, settings, scales)
+        scale = calibration.scale_on_training_rows(curved, rows, columns, scales)
+    curved = [replace(m, curvature=m.curvature and m.curvature.scaled(scale)) for m in curved]
+    if rows and ("curvature_scale" in given or calibration.is_fixed(settings, curved[0], given)):
+        calibration.report_bent_labels(curved, rows, columns)
+    return curved, replace(settings, curvature=curvature.structure, curvature_scale=scale)
 
 
 def _curvature(
@@ -77,5 +79,5 @@ def _curvature(
     if member.model.is_hand_written:
         dropped = [site for site, rate in member.guide.drop_rates().items() if rate]
         return under_own_prior(member.covered(), dropped, data, settings.curvature or True, seed)
-    spectrum = spectrum_of(member, data.batches(seed), len(data), settings, seed, uses)
+    spectrum = calibration.spectrum_of(member, data.batches(seed), len(data), settings, seed, uses)
     return replace(Curvature.of(*spectrum), sites=uses or {})

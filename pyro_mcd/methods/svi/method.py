@@ -72,7 +72,7 @@ class SVIFit(Fit):
             curvature_scale=asked.curvature_scale,
         )
         members = copy.deepcopy([replace(member, curvature=None) for member in self.members])
-        members, settings = curve(members, data, settings, seed, uses)
+        members, settings = curve(members, data, settings, asked.names_set, seed, uses)
         given = self.given - {"curvature"} | asked.names_set - {"guide", "layers"}
         return replace(self, members=members, settings=settings, given=given)
 
@@ -81,7 +81,7 @@ class SVIFit(Fit):
         members = self.members
         if not any(member.interrupted for member in members):
             try:
-                members, settings = curve(members, data, self.settings, seed, uses)
+                members, settings = curve(members, data, self.settings, self.given, seed, uses)
                 return replace(self, members=members, settings=settings)
             except KeyboardInterrupt:
                 members = [member.as_interrupted() for member in members]
