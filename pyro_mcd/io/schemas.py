@@ -75,6 +75,8 @@ def of_likelihood(likelihood: str | Likelihood | None) -> Any:
 def to_likelihood(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
+    if value["name"] == "mixture-density":  # Earlier releases trained it without a tail.
+        value = {"has_tail": False} | value
     return likelihood_class(value["name"])(**{k: v for k, v in value.items() if k != "name"})
 
 

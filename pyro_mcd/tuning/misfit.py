@@ -1,4 +1,4 @@
-"""Whether a likelihood that the user named describes the noise."""
+"""Whether a likelihood that no search chose describes the noise."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ ROWS, DRAWS = 1000, 32
 MOST_OUTSIDE, LARGEST_GAP, KOLMOGOROV = 0.2, 0.05, 1.63
 _ADVICE = {
     "count": "For counts that vary more than Poisson's do, use 'negative-binomial'.",
-    "real": "Try another, such as 'log-normal' or 'mixture-density', or leave likelihood unset.",
+    "real": "Name another, such as 'log-normal' or 'mixture-density'.",
 }
 
 
@@ -58,6 +58,8 @@ def report_misfit(
         return
     name = settings.shown()["likelihood"]
     advice = "" if name == "negative-binomial" else f" {_ADVICE[problem.kind]}"
+    if problem.kind == "real" and settings.is_built_in:  # Then only the user can have set it.
+        advice += " If you leave likelihood unset, a search chooses it."
     notify(f"The likelihood {name!r} fits these targets poorly: {finding}.{advice}")
 
 

@@ -17,10 +17,12 @@ from pyro_mcd.tuning.misfit import has_random_folds, report_misfit
 from pyro_mcd.tuning.search import Choice
 from pyro_mcd.tuning.validation import FEWER_DRAWS
 
-# A member has gone badly if, on the search's validation rows, it loses this many nats for each
-# target against the search's own fits, or has this many times their RMSE. For labels, it is
-# this many times their log loss, and the smaller loss of nats.
+# A member has gone badly if it loses this many nats for each target against the search's own fits,
+# or has this many times their RMSE. For labels, it is this many times their log loss, and the
+# smaller loss of nats.
 LOST_NATS, RATIO, LABEL_NATS = 1.0, 2.5, 0.2
+# With more effective parameters than this for each target, a network nearly passes through them.
+MOST_PARAMETERS = 1 / 3
 
 
 def without_poor_members(
@@ -29,7 +31,11 @@ def without_poor_members(
     problem: Problem,
     retrain: Callable[[Settings, Sequence[int]], list[Member]] | None,
 ) -> list[Member]:
-    """With each member that went badly trained again more gently, or else left out or reported."""
+    """With each member that went badly trained again more gently, or else left out or reported.
+
+    It is scored on the rows that the search held out. Unless the user set those aside, it has
+    trained on them, so this finds training that failed and cannot find overfitting.
+    """
     steps, seed = choice.settings.schedule.steps, problem.seed
     stopped = any(m.record and len(m.record.terms) < steps and not m.failure for m in trained)
     if choice.tuning is None or stopped or any(member.interrupted for member in trained):
@@ -59,9 +65,14 @@ def without_poor_members(
     if not bad or expected.log_density == -math.inf:
         return trained
     worst = min((scores[place] for place in bad), key=lambda found: found.log_density)
+    where = (
+        f"the validation rows, where the search had {_shown(expected)}"
+        if problem.has_validation
+        else f"rows that it trained on, where the search had {_shown(expected)} without seeing them"
+    )
     message = (
         f"{len(bad)} of {len(trained)} final fit(s) went badly: the worst scored {_shown(worst)} "
-        f"on the validation rows, where the search had {_shown(expected)}."
+        f"on {where}."
     )
     if retrain is not None:
         rate = choice.settings.schedule.learning_rate / 2
@@ -91,6 +102,25 @@ def check_set_noise(trained: list[Member], choice: Choice, problem: Problem) -> 
     if not (judged or problem.epochs or trained[0].interrupted or trained[0].model.noise):
         groups = [(torch.arange(problem.size), trained)]
         report_misfit(choice.settings, problem, groups, held_out=False)
+
+
+def check_curvature_rank(member: Member, settings: Settings, problem: Problem) -> None:
+    """For a fit with no search. Its noise is that of rows which it may pass through.
+
+    A full curvature makes up for that on new rows. One that keeps only a part cannot.
+    """
+    curvature, data = member.curvature, problem.data
+    if curvature is None or curvature.structure == "full" or member.model.noise is None:
+        return
+    if settings.noise_scale or isinstance(settings.curvature, str) or data.targets.layout:
+        return
+    if curvature.effective_parameters > MOST_PARAMETERS * len(data) * data.targets.columns:
+        notify(
+            f"The network spends about {curvature.effective_parameters:.0f} parameters on "
+            f"{len(data)} rows, and is too large for a full curvature, so its intervals are "
+            "probably too narrow. Leave drop_rate or lengthscale unset (None, in an estimator) to "
+            "set their width on held-out rows, or use posterior.conformal."
+        )
 
 
 def _shown(score: Score) -> str:

@@ -22,7 +22,11 @@ from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.methods.base import Fit, Run
 from pyro_mcd.methods.svi.curving import check_curvature, curve, uses_in
-from pyro_mcd.methods.svi.final_checks import check_set_noise, without_poor_members
+from pyro_mcd.methods.svi.final_checks import (
+    check_curvature_rank,
+    check_set_noise,
+    without_poor_members,
+)
 from pyro_mcd.methods.svi.further import finished, train_further
 from pyro_mcd.methods.svi.monitor import FitMonitor
 from pyro_mcd.methods.svi.settled import settle
@@ -131,9 +135,8 @@ def fit_each(
     fits = []
     for index, members in sorted(_train(choices, problems, run).items()):
         choice, problem = choices[index], problems[index]
-        # A callback has seen its last step, and other processes are not training with this one.
-        may_retrain = not (run.callback or run.shard)
-        retrain = partial(_retrain, problem, choice.engine, run) if may_retrain else None
+        # The other processes of a shard would not be training with this one.
+        retrain = None if run.shard else partial(_retrain, problem, choice.engine, run)
         members = without_poor_members(members, choice, problem, retrain)
         fits.append(_assemble(members, choice, problem, settings))
     return fits
@@ -240,4 +243,7 @@ def _assemble(
     if is_free and len(rows) < MIN_ROWS_TO_TUNE and not (data.epochs or data.targets.layout):
         few = Examples(data.x, data.y).take(rows)
         fit = replace(fit, settings=widen_for_few_rows(members, few, fit.settings))
-    return fit._finished(data, problem.seed)
+    fit = fit._finished(data, problem.seed)
+    if choice.tuning is None and len(rows) >= MIN_ROWS_TO_TUNE:
+        check_curvature_rank(fit.members[0], given, problem)
+    return fit
