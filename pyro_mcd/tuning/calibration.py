@@ -39,12 +39,12 @@ NOISE_FACTORS = 1.3, 1.2, 1.1, 1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25
 CURVATURE_TOLERANCE, NOISE_TOLERANCE = 0.03, 0.01
 # Held-out labels allow it less, since a log loss is small. A named curvature that costs the
 # training labels the second of these is reported.
-LABEL_TOLERANCE, REPORTED_COST = 0.003, 0.05
+LABEL_TOLERANCE, REPORTED_COST = 0.005, 0.05
 # The noise is not widened to the point where more than this share is in the 90% intervals.
 MOST_COVERED = 0.91
 # Narrowing the noise narrows the curvature too, so later rounds may only make up for that.
 ROUNDS, NARROWING_ROUNDS = 8, 2
-SCORED_ROWS, DRAWS, RANK = 1200, 96, 512
+SCORED_ROWS, DRAWS, RANK = 1200, 48, 512
 # A link is fitted and judged on up to this many training rows, and this many activations.
 LINK_ROWS, LINK_ACTIVATIONS = 1000, 2**26
 # The built-in network's draws are cheap, and the offset of a rare class needs many.
@@ -167,7 +167,7 @@ def calibrate_on_folds(
         for fold, ((rows, _), _) in zip(curved, fitted, strict=True):
             if needs_link(fold[0]):
                 own = link_rows(fold[0], problem.batches(rows, seed), seed)
-                fold[:] = linked(fold, own, problem.columns, settings, scales)
+                fold[:] = linked(fold, own, problem.columns, settings, scales, DRAWS)
         scales = _with_small_offsets([member for fold in curved for member in fold], scales)
         tolerance = LABEL_TOLERANCE if _has_labels(curved[0][0]) else None
         noises, groups = [noise * factor for factor in factors], zip(curved, batches, strict=True)
@@ -227,11 +227,12 @@ def linked(
     columns: int,
     settings: Settings,
     scales: Sequence[float],
+    most_draws: int = BUILT_IN_LINK_DRAWS,
 ) -> list[Member]:
     """With a link for each of the `scales`, fitted to these training `rows`, if they need any."""
     if is_laplace(settings, members[0]):
         return list(members)
-    draws = BUILT_IN_LINK_DRAWS if members[0].model.is_built_in else LINK_DRAWS
+    draws = most_draws if members[0].model.is_built_in else LINK_DRAWS
     return [with_links(member, rows, columns, scales, draws) for member in members]
 
 

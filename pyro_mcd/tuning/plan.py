@@ -14,29 +14,19 @@ from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND
 from pyro_mcd.models.batch import count_examples, parts
 from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning import numbers
 from pyro_mcd.tuning.held_out import Fold, validation_folds
 
-MIN_ROWS_TO_TUNE = 20
-FOUR_FOLD_ROWS = 600
-LARGE_ROWS = 4000
-CHEAP_WEIGHTS = 20_000
-ENSEMBLE = 4
-FEWEST_BINS, MOST_BINS, BINNED_INPUTS = 8, 64, 256
 MODEL_BATCH, MODEL_STEPS = 512, 3000
-# For an expensive network: the forward multiplications of one fit, some minutes' work on a CPU; the
-# epochs that it gets, if they are within that; and the share of them that a candidate gets.
+# For an expensive network: the forward multiplications of one fit, some minutes' work on a CPU, and
+# the epochs that it gets, if they are within that.
 FIT_MULTIPLICATIONS = 2e12
 FEWEST_EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 30, 100
-CANDIDATE_SHARE = 0.25
 HEAVY_ROW_MULTIPLICATIONS = 1e8
 # Beyond this size a network is usually being fine-tuned, and its learning rate falls in proportion.
 FINE_TUNED_WEIGHTS, LOWEST_RATE = 1e6, 5e-5
 # Unless it has batch normalisation, which tolerates the usual learning rate but little dropout.
 NORMALISED_DROP_RATE = 0.005
-
-SMOOTH = {"hidden": (64, 64), "activation": "silu", "gate": 1.0}
-CLASSIC = {"hidden": (50,), "activation": "relu", "gate": None}
-DEEP = {"hidden": (64, 64, 64), "activation": "relu", "gate": None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +37,11 @@ class Plan:
         folds: the training and validation rows of each fold.
         replicas: how many replicas train in one step. A fixed number needs one compiled step.
         short, long: the two amounts of training that are tried.
-        has_all_stages: whether replicas are cheap enough to go beyond the first round.
-        expensive: whether even that round is cut down, to a few short runs one after another.
+        has_all_stages: whether the network is the built-in one, which can go beyond the grid.
+        expensive: whether even the grid is cut down, to a few short runs one after another.
         bins: how many bins of each input are tried, if any.
+        ensemble: how many members the final fit can afford.
+        is_cheap: whether its replicas are small enough to be worth filling a step with.
     """
 
     folds: list[Fold]
@@ -60,37 +52,41 @@ class Plan:
     has_all_stages: bool
     expensive: bool = False
     bins: int = 0
+    ensemble: int = 1
+    is_cheap: bool = False
 
     @classmethod
     def of(cls, given: Settings, problem: Problem, seed: int) -> Self:
         rows = problem.size
-        large = rows >= LARGE_ROWS
-        built_in = given.is_built_in and isinstance(given.guide, str) and not problem.epochs
-        has_all_stages = built_in and _weights(given, problem) <= CHEAP_WEIGHTS
-        cheap = has_all_stages or (given.model is not None and isinstance(given.guide, str))
-        count = 1 if large or not cheap else 4 if rows <= FOUR_FOLD_ROWS else 2
-        folds = validation_folds(problem, count, seed)
+        large = rows >= numbers.LARGE_ROWS
+        is_named = isinstance(given.guide, str)
+        has_all_stages = given.is_built_in and is_named and not problem.epochs
+        weights = _weights(given, problem) if has_all_stages else numbers.CHEAP_WEIGHTS
+        most = 1 if large else 4 if rows <= numbers.FOUR_FOLD_ROWS else 2
+        most = most if has_all_stages or (given.model is not None and is_named) else 1
+        folds = validation_folds(
+            problem, max(1, min(most, most * numbers.CHEAP_WEIGHTS // weights)), seed
+        )
         start = with_defaults(given, problem)
         if step_multiplications(start.schedule.batch_size, problem) >= EXPENSIVE_MULTIPLICATIONS:
-            steps = math.ceil(CANDIDATE_SHARE * start.schedule.steps)
+            steps = math.ceil(numbers.CANDIDATE_SHARE * start.schedule.steps)
             return cls(folds, 1, steps, steps, large, has_all_stages=False, expensive=True)
-        short, long = (2000, 10_000) if large else (1000, 4000)
-        if not has_all_stages:
+        short, long = numbers.LARGE_STEPS if large else numbers.STEPS
+        if not (is_cheap := has_all_stages and weights <= numbers.CHEAP_WEIGHTS):
             # A hand-written model's latent variables need the fit to converge, so it is never cut.
-            long = 3 * short if given.model is None else short
+            long = numbers.DEARER_LONG_RUN * short if given.model is None else short
         if given.steps is not None:
             short, long = min(short, given.steps), min(long, given.steps)
-        bins = (
-            min(MOST_BINS, BINNED_INPUTS // _widths(given, problem)[0])
-            if large and has_all_stages
-            else 0
+        plan = cls(folds, 4 if large else 8, short, long, large, has_all_stages)
+        if not has_all_stages:
+            return plan
+        bins = min(numbers.MOST_BINS, numbers.BINNED_INPUTS // _widths(given, problem)[0])
+        return replace(
+            plan,
+            bins=bins if large and bins >= numbers.FEWEST_BINS else 0,
+            ensemble=max(1, min(numbers.ENSEMBLE, numbers.ENSEMBLE_WEIGHTS // weights)),
+            is_cheap=is_cheap,
         )
-        bins = bins if bins >= FEWEST_BINS else 0
-        return cls(folds, 4 if large else 8, short, long, large, has_all_stages, bins=bins)
-
-    @property
-    def other_architecture(self) -> dict[str, Any]:
-        return DEEP if self.large else CLASSIC
 
 
 def with_defaults(given: Settings, problem: Problem) -> Settings:
@@ -108,7 +104,7 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
         "kl_warmup": 0.5,
     }
     if given.net is None:
-        defaults |= SMOOTH if given.hidden is None else {"activation": "relu"}
+        defaults |= numbers.SMOOTH if given.hidden is None else {"activation": "relu"}
     if given.curvature:
         own = given.lengthscale not in (None, "learned")
         defaults["curvature_prior"] = "lengthscale" if own else "evidence"
@@ -153,7 +149,7 @@ def _default_batch_size(problem: Problem) -> int:
         return count_examples(problem.x)
     if problem.profile and problem.profile.multiplications >= HEAVY_ROW_MULTIPLICATIONS:
         return 32
-    return 128 if problem.size >= LARGE_ROWS else 64
+    return 128 if problem.size >= numbers.LARGE_ROWS else 64
 
 
 def _default_steps(batch_size: int, problem: Problem) -> int:

@@ -72,7 +72,7 @@ class Validator:
 
     def _run_together(self, stage: str, group: list[Settings], members: int, size: int) -> None:
         # On a GPU, filling a group with repeats is cheaper than compiling a smaller one's step.
-        fills = self.plan.has_all_stages and self.problem.like.is_cuda
+        fills = self.plan.is_cheap and self.problem.like.is_cuda
         padded = group + group[:1] * (size - len(group)) if fills else group
         each = [(fold, member) for fold in range(len(self.plan.folds)) for member in range(members)]
         replicas = [self._replica(settings, *place) for settings in padded for place in each]

@@ -7,7 +7,7 @@ from torch import nn
 
 import pyro_mcd as mcd
 from pyro_mcd.inference.engine.trainer import Trainer
-from pyro_mcd.tuning import plan
+from pyro_mcd.tuning import numbers
 from pyro_mcd.tuning.validation import Validator
 
 
@@ -35,14 +35,14 @@ def check_loads(posterior, x, path, **own):
 @pytest.mark.parametrize(
     ("options", "stages"),
     [
-        ({}, {"grid", "refine", "noise", "architecture", "length"}),
+        ({}, {"grid", "noise", "length"}),
         ({"guide": "mean-field", "hidden": (3,)}, {"grid", "refine", "noise", "length"}),
         ({"guide": AutoNormal, "hidden": (3,)}, {"grid"}),
         ({"net": nn.Linear(3, 1)}, {"grid"}),
     ],
 )
 def test_what_an_interrupt_leaves_at_any_stage_loads(line, monkeypatch, tmp_path, options, stages):
-    monkeypatch.setattr(plan, "FOUR_FOLD_ROWS", 0)
+    monkeypatch.setattr(numbers, "FOUR_FOLD_ROWS", 0)
     x, y = line(30)
     own = {name: v for name, v in options.items() if name in ("net", "guide") and callable(v)}
     advance, run, calls, first_calls = Trainer.advance, Validator.run, [], {}

@@ -111,6 +111,19 @@ def test_a_target_that_is_not_positive_is_refused_or_has_no_density(quick_fit):
     assert posterior.predict(x).log_prob(y)[7] == -np.inf
 
 
+def test_one_odd_row_costs_a_mixture_density_little():
+    """All the other components are narrow here, and would give the row about −112."""
+    likelihood, output = as_likelihood("mixture-density"), torch.zeros(1, 13).double()
+    with torch.no_grad(), likelihood.warming_up(torch.tensor(0.0)):
+        observation, scale = likelihood(output), likelihood.noise().item()
+    y = np.array([0, 1, 15]) * scale
+    expected = np.log(
+        0.999 * stats.norm.pdf(y, 0, scale) + 0.001 * stats.norm.pdf(y, 0, 10 * scale)
+    )
+    np.testing.assert_allclose(observation.log_prob(torch.tensor(y)[:, None])[:, 0], expected, 1e-5)
+    assert expected[-1] > -11
+
+
 def test_a_rounded_target_earns_no_spikes():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(300, 2)), rng.integers(3, size=300).astype(float)

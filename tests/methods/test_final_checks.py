@@ -48,6 +48,24 @@ def test_a_bad_member_is_trained_again_or_left_out(spoil, line, times, members, 
     assert rmse(posterior, line) < 0.7  # The noise is 0.5.
 
 
+def test_a_callback_that_only_logs_changes_nothing(spoil, line):
+    calls, steps = spoil(1), []
+    with pytest.warns(mcd.Notice, match="on rows that it trained on.*half the learning rate.$"):
+        posterior = mcd.fit(
+            *line(), guide="dropout", ensemble=1, callback=lambda s, _: steps.append(s), **SETTINGS
+        )
+    assert (calls, steps) == ([1, 1], [100, 150])
+    assert rmse(posterior, line) < 0.7
+
+
+@pytest.mark.slow
+def test_an_untuned_fit_too_wide_for_its_curvature_is_reported():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 2000))
+    with pytest.warns(mcd.Notice, match="probably too narrow"):
+        mcd.MCDRegressor(steps=300).fit(x, x[:, 0] + rng.normal(size=200))
+
+
 def test_a_fit_that_stays_bad_is_reported(spoil, line):
     spoil(2)
     with pytest.warns(mcd.Notice, match="No fit is sound"):

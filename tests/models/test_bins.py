@@ -4,7 +4,7 @@ import torch
 
 import pyro_mcd as mcd
 from pyro_mcd.models.mlp import RAMP, Bins
-from pyro_mcd.tuning import plan
+from pyro_mcd.tuning import numbers
 
 
 def test_each_ramp_is_numpys_interpolation_across_its_bin():
@@ -19,7 +19,7 @@ def test_each_ramp_is_numpys_interpolation_across_its_bin():
 
 @pytest.mark.slow
 def test_the_search_takes_bins_for_sharp_steps_and_they_save(monkeypatch, tmp_path):
-    monkeypatch.setattr(plan, "LARGE_ROWS", 0)
+    monkeypatch.setattr(numbers, "LARGE_ROWS", 0)
     rng = np.random.default_rng(0)
     x = rng.uniform(size=(1500, 2))
     y = rng.normal(size=20)[(20 * x[:, 0]).astype(int)] + 0.1 * rng.normal(size=1500)

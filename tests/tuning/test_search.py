@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,7 @@ from pyro_mcd.inference.engine.trainer import Trainer
 from pyro_mcd.likelihoods.any_noise import AnyNoise
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.settings.settings import Settings
-from pyro_mcd.tuning import candidates, search
+from pyro_mcd.tuning import numbers, stages
 from pyro_mcd.tuning.calibration import Score
 from pyro_mcd.tuning.plan import Plan
 from pyro_mcd.tuning.validation import Result
@@ -27,8 +29,7 @@ def test_what_is_set_is_used_as_given_and_the_rest_is_shown(line):
     assert (settings.lengthscale, settings.learning_rate, len(posterior.members)) == (0.7, 0.03, 3)
     assert len(posterior.history) == 3 * 8
     assert not {"lengthscale", "learning_rate", "steps"} & set(table)
-    assert table.hidden.nunique() == 2
-    assert table.likelihood.nunique() == 5
+    assert table.likelihood.nunique() == 4
     (chosen,) = table[table.chosen].itertuples()
     assert (chosen.drop_rate, chosen.hidden) == (settings.drop_rate, settings.hidden)
     first, *later = posterior.guide.drop_rates().values()
@@ -81,13 +82,12 @@ def test_other_guides_networks_and_likelihoods_are_tuned_too(line, options):
 def test_classifiers_are_tuned(line):
     x, y = line()
     table = mcd.fit(x, y > 0, hidden=(4,), **FEW).tuning.table
-    assert (
-        table.log_density[table.chosen].item() == table.log_density[table.stage == "length"].max()
-    )
+    mixed = table[table.ensemble == 2]
+    assert table.log_density[table.chosen].item() == mixed.log_density.max()
 
 
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize("model", candidates.NOISE_MODELS[:4])
+@pytest.mark.parametrize("model", ["heteroscedastic", "gaussian", "heteroscedastic-t"])
 def test_the_searchs_stand_in_has_each_noise_models_density(model):
     likelihood, output, y = as_likelihood(model), 0.3 * torch.randn(9, 2), 0.3 * torch.randn(9, 1)
     expected = likelihood(output[:, : likelihood.width(1)]).log_prob(y)
@@ -122,9 +122,42 @@ def test_held_out_rows_of_a_comparison_choose_nothing(line):
     assert first.table.tuning_steps.item() == pytest.approx(first.table.candidates.item() * 32, 0.1)
 
 
+@pytest.mark.parametrize("peak", range(len(numbers.LADDER)))
+def test_the_climb_finds_the_best_rung_without_trying_them_all(peak):
+    x = torch.randn(50, 1)
+    problem = Problem(read_rows(x, x), None, Scaling.unchanged(), like=x)
+    plan, free = Plan.of(Settings(), problem, 0), {"drop_rate", "lengthscale", "gate"}
+
+    def run(stage, proposals, members):
+        for settings in proposals:
+            rung = numbers.LADDER.index({name: getattr(settings, name) for name in free})
+            fits = [None] * len(plan.folds)
+            validator.results.append(Result(stage, settings, Score(-abs(rung - peak)), None, fits))
+
+    validator = SimpleNamespace(problem=problem, plan=plan, free=free, results=[], run=run)
+    winner = stages.run_stages(stages.Search(Settings(steps=plan.long), validator, 1, False))
+    assert winner.single.log_density == 0
+    assert len(validator.results) == min(len(numbers.LADDER), max(3, peak + 3))
+
+
+@pytest.mark.parametrize(("columns", "folds", "members"), [(10, 4, 4), (400, 2, 4), (2000, 1, 1)])
+def test_a_wide_table_gets_a_cheaper_search_with_every_stage(columns, folds, members):
+    x = torch.randn(50, columns)
+    plan = Plan.of(Settings(), Problem(read_rows(x, x[:, 0]), None, Scaling.unchanged(), like=x), 0)
+    assert (plan.has_all_stages, len(plan.folds), plan.ensemble) == (True, folds, members)
+
+
+@pytest.mark.slow
+def test_prices_in_a_wide_table_get_log_normal_noise():
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.normal(size=(400, 2)), rng.random((400, 300)) < 0.02]
+    posterior = mcd.fit(x, np.exp(10 + x[:, 0] + rng.normal(size=400)), guide="dropout", steps=300)
+    assert posterior.settings.likelihood.endswith("log-normal")
+
+
 def test_density_may_not_be_bought_with_rmse():
     scores = [Score(), Score(-1.0, 1.0), Score(-0.5, 1.5), Score(-0.9, 1.05)]
-    ranked = search._ranked([Result("", Settings(), score, None, []) for score in scores])
+    ranked = stages.ranked([Result("", Settings(), score, None, []) for score in scores])
     assert [result.single.log_density for result in ranked] == [-0.9, -1.0, -0.5, -np.inf]
 
 

@@ -1,0 +1,101 @@
+"""Every number of the search. docs/results.md has what each stage gains."""
+
+from typing import Any
+
+Changes = dict[str, Any]
+
+# How much validation and training a problem gets.
+MIN_ROWS_TO_TUNE, FOUR_FOLD_ROWS, LARGE_ROWS = 20, 600, 4000
+# The short and the long run, for fewer rows than `LARGE_ROWS` and for more.
+STEPS, LARGE_STEPS = (1000, 4000), (2000, 10_000)
+# A network with more weights than this gets fewer folds in proportion, and a shorter long run.
+CHEAP_WEIGHTS, DEARER_LONG_RUN = 20_000, 3
+# An ensemble has this many members, unless they would have more than this many weights in all.
+ENSEMBLE, ENSEMBLE_WEIGHTS = 4, 200_000
+
+# The networks, and how many bins the inputs share.
+SMOOTH: Changes = {"hidden": (64, 64), "activation": "silu", "gate": 1.0}
+DEEP: Changes = {"hidden": (64, 64, 64), "activation": "relu", "gate": None}
+FEWEST_BINS, MOST_BINS, BINNED_INPUTS = 8, 64, 256
+BINNED_RATES = 0.0025, 0.01
+
+# The noise from which a search starts, and all that it tries.
+FIRST_NOISE, ROBUST_NOISE = "heteroscedastic", "heteroscedastic-t"
+NOISES = FIRST_NOISE, "gaussian", ROBUST_NOISE, "mixture-density"
+LOG_NOISES = "heteroscedastic-log-normal", "log-normal"
+# Over a narrower ratio of the largest target to the smallest, the logarithm is nearly a line.
+LOG_RATIO = 5.0
+
+# Dropout, from weak to strong regularisation: (input rate, hidden rate), length-scale, the gate's.
+LADDER: list[Changes] = [
+    {"drop_rate": rates, "lengthscale": lengthscale, "gate": gate}
+    for rates, lengthscale, gate in [
+        ((0.0, 0.0003), 0.3, 1.0),
+        ((0.0, 0.004), 0.5, 1.0),
+        ((0.0, 0.02), 1.0, 1.0),
+        ((0.0, 0.05), 1.0, 5.0),
+        ((0.0, 0.05), 2.0, 15.0),
+        ((0.05, 0.2), 1.0, 5.0),
+        ((0.05, 0.15), 2.0, 5.0),
+        ((0.05, 0.1), 8.0, 15.0),
+    ]
+]
+# The rungs on which a climb starts. A label says less than a number, and so needs more dropout.
+FIRST_RUNGS, FIRST_LABEL_RUNGS = (0, 1, 2), (3, 4, 5)
+# It looks this far beyond the best rung, since a strong gate can suit less than either neighbour.
+RUNGS_AHEAD = 2
+# Guides that learn σ regularise themselves; a longer warm-up keeps them from over-pruning.
+SCALE_GRID: list[Changes] = [
+    *({"lengthscale": "learned", "kl_warmup": share} for share in (0.25, 0.5, 0.75, 1.0)),
+    *({"lengthscale": scale, "kl_warmup": share} for scale in (1.0, 4.0) for share in (0.5, 1.0)),
+]
+# For a guide that has only its prior to tune.
+PRIOR_GRID: list[Changes] = [
+    {"lengthscale": lengthscale, "gate": gate}
+    for lengthscale, gate in zip(
+        (1.0, 0.3, 0.5, 2.0, 3.0, 4.0, 8.0, 16.0),
+        (1.0, 1.0, 5.0, 5.0, 15.0, 5.0, 15.0, 15.0),
+        strict=True,
+    )
+]
+# An expensive network gets three candidates, which each get this share of its steps.
+CANDIDATE_SHARE = 0.25
+EXPENSIVE_RATE_GRID: list[Changes] = [{"drop_rate": (0.0, rate)} for rate in (0.005, 0.05, 0.2)]
+EXPENSIVE_SCALE_GRID: list[Changes] = [
+    {"lengthscale": "learned", "kl_warmup": 0.5},
+    {"lengthscale": "learned", "kl_warmup": 1.0},
+    {"lengthscale": 4.0, "kl_warmup": 1.0},
+]
+EXPENSIVE_PRIOR_GRID: list[Changes] = [{"lengthscale": scale} for scale in (1.0, 3.0, 8.0)]
+# A hand-written model's prior is the user's, which leaves the rates or else the schedule.
+MODEL_RATE_GRID: list[Changes] = [
+    {"drop_rate": rates}
+    for rates in [
+        *((0.0, rate) for rate in (0.0001, 0.001, 0.005, 0.02, 0.05)),
+        *[(0.01, 0.05), (0.05, 0.1), (0.05, 0.2)],
+    ]
+]
+SCHEDULE_GRID: list[Changes] = [
+    {"learning_rate": rate, "kl_warmup": share}
+    for rate in (0.02, 0.01, 0.04, 0.08)
+    for share in (0.5, 0.1)
+]
+
+# The values among which a setting has its neighbours.
+HIDDEN_RATES = 0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35
+INPUT_RATES = 0.0, 0.01, 0.05, 0.15
+NEIGHBOURS = {
+    "lengthscale": (0.3, 1.0, 2.0, 4.0, 8.0, 16.0),
+    "gate": (1.0, 5.0, 15.0, 30.0),
+    "kl_warmup": (0.25, 0.5, 0.75, 1.0),
+}
+
+# A candidate may not buy its density with an RMSE this much above the best one's. Where the
+# targets are log-normal, a few rows set the RMSE, so it says less.
+RMSE_TOLERANCE, LOG_RMSE_TOLERANCE = 1.1, 2.0
+# A classifier that needs this hidden rate has learned what its rows hold, and gets no long run.
+SATURATED_RATE = 0.05
+# A long run that gains this many nats per row on the short ones is tried this many times as long.
+STILL_LEARNING, LONGER = 0.25, 3
+# The nats per row that mixing two fits must gain, for the final fit to be an ensemble.
+ENSEMBLE_GAIN = 0.002
