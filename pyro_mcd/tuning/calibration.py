@@ -273,7 +273,7 @@ def _has_labels(member: Member) -> bool:
 def _with_small_offsets(members: Sequence[Member], scales: Sequence[float]) -> Sequence[float]:
     def is_small(scale: float) -> bool:
         links = [m.curvature.links[scale] for m in members if m.curvature and m.curvature.links]
-        return sum(link.offset.abs().max() for link in links) <= MOST_OFFSET * len(links)
+        return sum(float(link.offset.abs().max()) for link in links) <= MOST_OFFSET * len(links)
 
     return [*filter(is_small, scales)] or scales[-1:]
 

@@ -78,7 +78,7 @@ def nat_of(model: Model, informed: Tensor) -> Tensor | None:
     if isinstance(observation, Categorical | Bernoulli):
         return nat if informed.all() and ((slopes - 1).abs() < 0.01).all() else None
     nat[informed] = 1 / slopes[0].float()
-    return nat if slopes.min() > 0 and torch.allclose(*slopes, rtol=0.01) else None
+    return nat if slopes.min() > 0 and slopes[0].allclose(slopes[1], rtol=0.01) else None
 
 
 def _drawn(

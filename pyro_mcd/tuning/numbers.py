@@ -17,7 +17,7 @@ ENSEMBLE, ENSEMBLE_WEIGHTS = 4, 200_000
 SMOOTH: Changes = {"hidden": (64, 64), "activation": "silu", "gate": 1.0}
 DEEP: Changes = {"hidden": (64, 64, 64), "activation": "relu", "gate": None}
 FEWEST_BINS, MOST_BINS, BINNED_INPUTS = 8, 64, 256
-BINNED_RATES = 0.0025, 0.01
+BINNED_RATES = 0.0003, 0.0025, 0.01
 
 # The noise from which a search starts, and all that it tries.
 FIRST_NOISE, ROBUST_NOISE = "heteroscedastic", "heteroscedastic-t"

@@ -85,7 +85,7 @@ def choose(
             f"This network is expensive to train, so the search is cut to {len(grid)} candidates "
             f"of {plan.short} steps on one fold. The fit then takes {start.steps} steps."
         )
-    searching = replace(engine, share_noise=True, reuse=SEARCH_REUSE if plan.is_cheap else 1)
+    searching = replace(engine, share_noise=True, reuse=SEARCH_REUSE if plan.has_all_stages else 1)
     validator = Validator(problem, plan, free, seed, searching, progress)
     clock = time.perf_counter()
     try:

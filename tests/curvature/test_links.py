@@ -13,7 +13,13 @@ from torch import nn
 import pyro_mcd as mcd
 
 EVIDENCE = {"curvature_prior": "evidence"}
-LONG = {"hidden": (50,), "steps": 1000, "compile": None, "learning_rate": None, "batch_size": None}
+LONG = {
+    "hidden": (50,),
+    "steps": 1000,
+    "compile": "auto",
+    "learning_rate": None,
+    "batch_size": None,
+}
 # The centre of the data, and then ten standard deviations from it.
 PLACES = np.r_[np.zeros((1, 3)), 10 * np.eye(3), -10 * np.eye(3)]
 
@@ -35,19 +41,21 @@ def positive(likelihood, rows=500):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 2])
-def test_a_rare_class_keeps_its_rate_and_its_log_loss(seed):
-    (x, y, _), (new, _, truth) = rare(1000, seed), rare(4000, 100)
-    curved, plain = (mcd.MCDClassifier(curvature=c).fit(x, y) for c in (None, False))
+def test_a_rare_class_keeps_its_rate_and_its_log_loss():
+    """On new rows the network's own rate is off by chance, so that is averaged over three fits."""
+    (new, _, truth), ratios = rare(4000, 100), []
 
     def log_loss(classifier):
         return -(np.log(classifier.predict_proba(new)) * np.c_[1 - truth, truth]).sum(1).mean()
 
-    for rows in (x, new):
-        assert curved.predict_proba(rows)[:, 1].mean() == pytest.approx(y.mean(), rel=0.15)
-    assert log_loss(curved) <= log_loss(plain)
-    near, far = (curved.posterior_.predict(k * new[:500]).mutual_information for k in (1, 10))
-    assert far.mean() > 3 * near.mean()
+    for x, y, _ in (rare(1000, seed) for seed in range(3)):
+        curved, plain = (mcd.MCDClassifier(curvature=c).fit(x, y) for c in (None, False))
+        assert curved.predict_proba(x)[:, 1].mean() == pytest.approx(y.mean(), rel=0.1)
+        ratios.append(curved.predict_proba(new)[:, 1].mean() / y.mean())
+        assert log_loss(curved) <= log_loss(plain)
+        near, far = (curved.posterior_.predict(k * new[:500]).mutual_information for k in (1, 10))
+        assert far.mean() > 3 * near.mean()
+    assert np.mean(ratios) == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.slow

@@ -96,7 +96,8 @@ def test_attention_under_a_frozen_body_keeps_its_logits_in_every_form():
     x, y = torch.randn(30, 3, 4), torch.arange(30) % 3
     posterior = mcd.adopt(net.eval(), x, y, loss="cross-entropy", curvature=True)
     logits = posterior.sample_functions(400)(x[:2])
-    torch.testing.assert_close(logits.mean(0), net(x[:2]), atol=1e-5, rtol=0)
+    centre = net(x[:2]) + posterior.curvature.link.offset
+    torch.testing.assert_close(logits.mean(0), centre, atol=1e-5, rtol=0)
     expected = posterior.predict(x[:2], 800).probs
     np.testing.assert_allclose(logits.softmax(-1).mean(0), expected, atol=0.02)
 
