@@ -1,29 +1,41 @@
-"""Gradient boosting with uncertainty. Each gives its seconds to fit, and a mean and a variance.
+"""Gradient boosting with uncertainty. A regressor gives its seconds, a mean and a variance.
 
 Like `fit`, each chooses its length on a fifth of the rows, and then trains on all of them.
 """
 
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 Timed = tuple[float, tuple[np.ndarray, np.ndarray]]
-MOST_TREES, PATIENCE = 3000, 100
+MOST_TREES, PATIENCE, RATE = 3000, 100, 0.03
+QUIET = {"verbose": False, "allow_writing_files": False, "thread_count": 1}
 
 
 def catboost(x: np.ndarray, y: np.ndarray, x_new: np.ndarray) -> Timed:
     from catboost import CatBoostRegressor
 
-    def model(trees: int) -> CatBoostRegressor:
-        quiet = {"verbose": False, "allow_writing_files": False, "thread_count": 1}
-        return CatBoostRegressor(trees, 0.03, loss_function="RMSEWithUncertainty", **quiet)
+    start = time.perf_counter()
+    fitted = _refitted(partial(CatBoostRegressor, loss_function="RMSEWithUncertainty"), x, y)
+    return time.perf_counter() - start, tuple(fitted.predict(x_new).T)
 
-    start, cut = time.perf_counter(), len(y) // 5
-    trial = model(MOST_TREES).fit(
+
+def catboost_classes(x: np.ndarray, y: np.ndarray, x_new: np.ndarray) -> np.ndarray:
+    """The probabilities of the sorted labels."""
+    from catboost import CatBoostClassifier
+
+    return _refitted(CatBoostClassifier, x, y).predict_proba(x_new)
+
+
+def _refitted(model: Callable[..., Any], x: np.ndarray, y: np.ndarray) -> Any:
+    cut = len(y) // 5
+    trial = model(MOST_TREES, RATE, **QUIET).fit(
         x[cut:], y[cut:], eval_set=(x[:cut], y[:cut]), early_stopping_rounds=PATIENCE
     )
-    fitted = model(trial.get_best_iteration() + 1).fit(x, y)
-    return time.perf_counter() - start, tuple(fitted.predict(x_new).T)
+    return model(trial.get_best_iteration() + 1, RATE, **QUIET).fit(x, y)
 
 
 def ngboost(x: np.ndarray, y: np.ndarray, x_new: np.ndarray) -> Timed:
@@ -41,4 +53,4 @@ def ngboost(x: np.ndarray, y: np.ndarray, x_new: np.ndarray) -> Timed:
     return seconds, (normal.loc, normal.scale**2)
 
 
-BOOSTERS = {"CatBoost with uncertainty": catboost, "NGBoost": ngboost}
+BOOSTERS = {"CatBoost": catboost, "NGBoost": ngboost}

@@ -1,148 +1,184 @@
-"""Test scores on nine UCI regression sets, beside published results.
+"""Test scores and CPU time on tables, beside CatBoost, a linear model and published results.
 
-    python benchmarks/uci.py --jobs 2                  # downloads and checks the data
-    python benchmarks/uci.py --jobs 2 --gaps           # holds out the middle third of each feature
-    python benchmarks/uci.py --data FOLDER --sets yacht energy --methods dropout
+    python benchmarks/tables.py --data FOLDER --short          # the first splits of every table
+    python benchmarks/tables.py --data FOLDER --jobs 2         # every split
+    python benchmarks/tables.py --suites uci gaps --methods dropout mean-field NGBoost
+    python benchmarks/tables.py --data FOLDER --short --methods plain "plain without length"
 
-Each finished split is appended to --results, so a stopped run carries on where it was.
+Each finished split is appended to --results, so a stopped run carries on where it was. The last
+form takes one stage out of the search. docs/results.md says what the folder holds.
 """
 
 import argparse
 import json
 import os
 import time
+import warnings
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import torch
-from boosters import BOOSTERS
+from boosters import BOOSTERS, catboost_classes
 from joblib import Parallel, delayed
 from peers import PEERS
 from scipy.stats import norm
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import BayesianRidge, LogisticRegressionCV
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from uci_data import PUBLISHED, PUBLISHED_ON_GAPS, SETS, gap_test_rows, load, split
+from table_data import SUITES, Table, tables
+from uci_data import PUBLISHED, PUBLISHED_ON_GAPS, SETS
 
 import pyro_mcd as mcd
 
-METHODS = "plain", "dropout", "mean-field"
 DRAWS = 1000
-
-Split = tuple[np.ndarray, np.ndarray]
-
-
-def options(method: str, name: str) -> dict[str, Any]:
-    if method == "plain":
-        return {}
-    # The classic network of the published protocol.
-    return {"guide": method, "hidden": (100 if name == "protein" else 50,), "ensemble": 1}
+SCORES = "log-likelihood", "RMSE", "90% coverage", "seconds"
+# The short form takes two splits of each table, or one if it has this many rows.
+LARGE_ROWS = 4000
+# A linear model's and CatBoost's are the only methods but ours that take labels.
+FOR_ANY_TARGET = "plain", "CatBoost", "linear"
 
 
-def run(method: str, name: str, index: int, table: np.ndarray, rows: Split) -> dict[str, Any]:
+def run(method: str, table: Table, split: int) -> dict[str, Any]:
     torch.set_num_threads(1)
-    train, test = (table[side] for side in rows)
-    start, y = time.perf_counter(), test[:, -1]
-    if method in PEERS | BOOSTERS:
-        normal = peer_prediction(method, train, test[:, :-1], index)
-        seconds, settings = time.perf_counter() - start, ""
-        mean, log_density, pit = normal.mean(), normal.logpdf(y), normal.cdf(y)
-    else:
+    warnings.simplefilter("ignore")
+    score = _ours if method.startswith(("plain", "dropout", "mean-field")) else _theirs
+    key = {"suite": table.suite, "set": table.name, "method": method, "split": split}
+    return key | score(method, table, *table.splits[split], split)
+
+
+def _ours(method: str, table: Table, train: Any, test: Any, seed: int) -> dict[str, Any]:
+    guide, _, left_out = method.partition(" without ")
+    # A named guide gets the classic network of the published protocol.
+    classic = {"guide": guide, "hidden": (100 if table.name == "protein" else 50,), "ensemble": 1}
+    options = {} if guide == "plain" else classic
+    start, y = time.process_time(), table.y[test]
+    with _search_without(left_out):
         posterior = mcd.fit(
-            train[:, :-1], train[:, -1], seed=index, progress=False, **options(method, name)
+            table.x.iloc[train], table.y[train], seed=seed, progress=False, **options
         )
-        seconds, settings = time.perf_counter() - start, repr(posterior.settings)
-        prediction = posterior.predict(test[:, :-1], draws=DRAWS)
-        mean, log_density, pit = prediction.mean, prediction.log_prob(y), prediction.pit(y)
+    found = {"seconds": time.process_time() - start, "settings": repr(posterior.settings)}
+    found["search"] = json.loads(posterior.tuning.table.to_json(orient="records"))
+    prediction = posterior.predict(table.x.iloc[test], draws=DRAWS)
+    if posterior.classes is not None:
+        return found | {"log-likelihood": prediction.log_prob(y).mean()}
+    return found | _of_numbers(prediction.log_prob(y), prediction.mean - y, prediction.pit(y))
+
+
+def _search_without(name: str) -> Any:
+    if not name:
+        return warnings.catch_warnings()
+    from pyro_mcd.tuning import stages
+
+    kept = tuple(stage for stage in stages.STAGES if stage.name != name)
+    if len(kept) == len(stages.STAGES):
+        raise ValueError(f"the search has no stage {name!r}")
+    return patch.object(stages, "STAGES", kept)
+
+
+def _theirs(method: str, table: Table, train: Any, test: Any, seed: int) -> dict[str, Any]:
+    # A booster holds out the first rows, and some splits are in the file's order.
+    train, start = np.random.default_rng(seed).permutation(train), time.process_time()
+    x, y, truth = pd.get_dummies(table.x).to_numpy(float), table.y[train], table.y[test]
+    if method not in BOOSTERS:
+        x = make_pipeline(SimpleImputer(), StandardScaler()).fit(x[train]).transform(x)
+    if table.suite == "classes":
+        if method == "linear":
+            model = LogisticRegressionCV(scoring="neg_log_loss", max_iter=300).fit(x[train], y)
+            probs = model.predict_proba(x[test])
+        else:
+            probs = catboost_classes(x[train], y, x[test])
+        right = probs[np.arange(len(test)), np.searchsorted(np.unique(y), truth)]
+        return {"seconds": time.process_time() - start, "log-likelihood": np.log(right).mean()}
+    normal = _normal(method, x[train], y, x[test], seed)
+    found = {"seconds": time.process_time() - start}
+    return found | _of_numbers(normal.logpdf(truth), normal.mean() - truth, normal.cdf(truth))
+
+
+def _normal(method: str, x: np.ndarray, y: np.ndarray, x_new: np.ndarray, seed: int) -> Any:
+    if method in BOOSTERS:
+        _, (mean, variance) = BOOSTERS[method](x, y, x_new)
+        return norm(mean, np.sqrt(variance))
+    standard = (y - y.mean()) / y.std()
+    if method == "linear":
+        mean, std = BayesianRidge().fit(x, standard).predict(x_new, return_std=True)
+    else:
+        mean, variance = PEERS[method](*map(torch.tensor, (x, standard, x_new)), seed)
+        mean, std = mean.numpy(), variance.sqrt().numpy()
+    return norm(y.mean() + y.std() * mean, y.std() * std)
+
+
+def _of_numbers(log_density: np.ndarray, errors: np.ndarray, pit: np.ndarray) -> dict[str, float]:
     return {
-        "method": method,
-        "set": name,
-        "split": index,
         "log-likelihood": log_density.mean(),
-        "RMSE": np.sqrt(np.mean((mean - y) ** 2)),
-        "90% coverage": np.mean((pit >= 0.05) & (pit <= 0.95)),
-        "seconds": seconds,
-        "settings": settings,
+        "RMSE": np.sqrt(np.mean(errors**2)),
+        "90% coverage": np.mean(abs(pit - 0.5) <= 0.45),
     }
 
 
-def peer_prediction(method: str, train: np.ndarray, x_new: np.ndarray, seed: int) -> Any:
-    if method in BOOSTERS:
-        # They hold out the first rows, and a gap split's rows are in the file's order.
-        train = np.random.default_rng(seed).permutation(train)
-        _, (mean, variance) = BOOSTERS[method](train[:, :-1], train[:, -1], x_new)
-        return norm(mean, np.sqrt(variance))
-    scaler, centre, unit = StandardScaler(), train[:, -1].mean(), train[:, -1].std()
-    x, y = scaler.fit_transform(train[:, :-1]), (train[:, -1] - centre) / unit
-    mean, variance = PEERS[method](*map(torch.tensor, (x, y, scaler.transform(x_new))), seed)
-    return norm(centre + unit * mean.numpy(), unit * variance.sqrt().numpy())
+def report(results: pd.DataFrame) -> str:
+    """A Markdown table for each suite and score: the mean ± its standard error over the splits."""
+    parts = []
+    for suite, rows in results.groupby("suite", sort=False):
+        published = {"uci": PUBLISHED, "gaps": PUBLISHED_ON_GAPS}.get(suite, {})
+        groups = rows.groupby(["set", "method"], sort=False)
+        for score in (score for score in SCORES if score in rows and rows[score].notna().any()):
+            cells = groups[score].agg(_cell).unstack(sort=False)
+            for label, values in published.get(score, {}).items():
+                cells[label] = pd.Series(values.split(), index=list(SETS))
+            parts.append(_markdown(f"{suite}: {score}", cells))
+        parts.append(_markdown(f"{suite}: splits", groups.size().astype(str).unstack(sort=False)))
+    return "\n\n".join(parts)
 
 
-def splits(name: str, rows: int, gaps: bool, folder: Path | None) -> list[Split]:
-    if not gaps:
-        return [split(rows, index) for index in range(SETS[name].splits)]
-    return [
-        (np.delete(np.arange(rows), test), np.array(test)) for test in gap_test_rows(name, folder)
-    ]
+def _cell(values: pd.Series) -> str:
+    if values.name == "seconds":
+        return f"{values.mean():.1f}"
+    digits = max(3, 1 - int(np.floor(np.log10(values.mean())))) if values.name == "RMSE" else 3
+    error = f" ± {values.sem():.{digits}f}" if len(values) > 1 else ""
+    return f"{values.mean():.{digits}f}{error}".replace("-", "−")
 
 
-def report(results: pd.DataFrame, gaps: bool) -> str:
-    """One Markdown table per score: mean ± standard error over splits."""
-    lines = []
-    for score, published in (PUBLISHED_ON_GAPS if gaps else PUBLISHED).items():
-        rows = {}
-        for method, group in results.groupby("method"):
-            summary = group.groupby("set")[score].agg(["mean", "sem"])
-            rows[f"**{method}**"] = {n: _cell(score, *row) for n, row in summary.iterrows()}
-        rows |= {label: dict(zip(SETS, v.split(), strict=True)) for label, v in published.items()}
-        lines += _markdown(score, rows)
-    counts = results.groupby(["method", "set"]).size()
-    rows = {m: counts[m].astype(str).to_dict() for m in counts.index.unique("method")}
-    return "\n".join(lines + _markdown("splits", rows))
-
-
-def _cell(score: str, mean: float, error: float) -> str:
-    digits = {"log-likelihood": 2, "90% coverage": 3}.get(score)
-    digits = digits or max(2, 1 - int(np.floor(np.log10(mean))))
-    return f"{mean:.{digits}f} ± {error:.{digits}f}".replace("-", "−")
-
-
-def _markdown(title: str, rows: dict[str, dict[str, str]]) -> list[str]:
-    table = [[title, *SETS], ["---"] * (len(SETS) + 1)]
-    table += [[label, *(cells.get(name, "") for name in SETS)] for label, cells in rows.items()]
-    return [*(f"| {' | '.join(row)} |" for row in table), ""]
+def _markdown(title: str, cells: pd.DataFrame) -> str:
+    rows = [[title, *cells], ["---"] * (cells.shape[1] + 1), *cells.fillna("").itertuples()]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, default=os.environ.get("PYRO_MCD_UCI"))
-    parser.add_argument("--results", type=Path, help="results/uci.jsonl, or results/gaps.jsonl")
-    parser.add_argument("--gaps", action="store_true", help="the gap splits, not the standard ones")
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    parser.add_argument("--methods", nargs="+", choices=[*METHODS, *PEERS, *BOOSTERS])
-    parser.add_argument("--splits", type=int, default=20, help="at most this many per set")
+    parser.add_argument("--data", type=Path, default=os.environ.get("PYRO_MCD_DATA"))
+    parser.add_argument("--results", type=Path, default=Path("results/tables.jsonl"))
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--sets", nargs="+", help="the names of some tables")
+    others = ", ".join(["dropout", "mean-field", "NGBoost", *PEERS])
+    parser.add_argument("--methods", nargs="+", default=FOR_ANY_TARGET, help=f"also {others}")
+    parser.add_argument("--short", action="store_true", help="only the first splits")
+    parser.add_argument("--splits", type=int, help="at most this many of each table")
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
 
-    args.results = args.results or Path(f"results/{'gaps' if args.gaps else 'uci'}.jsonl")
-    methods = args.methods or [*METHODS, *(PEERS if args.gaps else BOOSTERS)]
     args.results.parent.mkdir(parents=True, exist_ok=True)
     args.results.touch()
     done = [json.loads(line) for line in args.results.read_text().splitlines()]
-    finished = {(row["method"], row["set"], row["split"]) for row in done}
-    tables = {name: load(name, args.data) for name in args.sets}
-    jobs = [
-        delayed(run)(method, name, index, table, rows)
-        for name, table in tables.items()
-        for method in methods
-        for index, rows in enumerate(splits(name, len(table), args.gaps, args.data)[: args.splits])
-        if (method, name, index) not in finished
-    ]
+    finished = {(row["suite"], row["set"], row["method"], row["split"]) for row in done}
+    jobs = []
+    for table in (t for suite in args.suites for t in tables(suite, args.data, args.sets)):
+        count = (1 if len(table.y) >= LARGE_ROWS else 2) if args.short else args.splits
+        jobs += [
+            delayed(run)(method, table, split)
+            for method in args.methods
+            if table.suite != "classes" or method.startswith(FOR_ANY_TARGET)
+            for split in range(len(table.splits))[:count]
+            if (table.suite, table.name, method, split) not in finished
+        ]
     for row in Parallel(args.jobs, batch_size=1, return_as="generator_unordered")(jobs):
         done.append(row)
         with args.results.open("a") as file:
             print(json.dumps(row), file=file)
-    print(report(pd.DataFrame(done), args.gaps))
+    print(report(pd.DataFrame(done)))
 
 
 if __name__ == "__main__":
