@@ -1,7 +1,7 @@
 """Fitting a curvature's `Link` to the draws of the training rows."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,9 +24,8 @@ ITERATIONS, CONVERGED = 100, 1e-3
 # A logarithm's limit is this many times the spread of all but the most doubtful training rows.
 LIMIT_SPREADS, DOUBTFUL_SHARE, LEAST_LIMIT = 3.0, 0.1, 0.5
 
-Observe = Callable[[Tensor], Any]
 
-
+@torch.no_grad()
 def with_links(
     member: Member, rows: Sequence[Examples], columns: int, scales: Sequence[float], draws: int
 ) -> Member:
@@ -36,14 +35,13 @@ def with_links(
     if (nat := nat_of(member.model, curvature.outputs)) is None:
         return member
     outputs, shifts, weights = _drawn(member, rows, columns, draws)
-    observe, informed = member.model.observation, curvature.outputs
     if member.model.kind in ("class", "binary"):
         is_binary = member.model.kind == "binary"
         plain = _probs(outputs, is_binary).mean(0)
         wanted = torch.einsum("e,eck->ck", weights, plain)
         links = [Link(_offset(outputs + c * shifts, weights, wanted, is_binary)) for c in scales]
     else:
-        links = [_of_logs(outputs, c * shifts, weights, observe, informed, nat) for c in scales]
+        links = [_of_logs(outputs, c * shifts, weights, member, nat) for c in scales]
     return replace(
         member, curvature=replace(curvature, links=dict(zip(scales, links, strict=True)))
     )
@@ -133,22 +131,20 @@ def _offset(logits: Tensor, weights: Tensor, wanted: Tensor, is_binary: bool) ->
     return logs[0] - logs[0] @ wanted[0] / wanted.sum()
 
 
-def _of_logs(
-    outputs: Tensor,
-    shifts: Tensor,
-    weights: Tensor,
-    observe: Observe,
-    informed: Tensor,
-    nat: Tensor,
-) -> Link:
+def _of_logs(outputs: Tensor, shifts: Tensor, weights: Tensor, member: Member, nat: Tensor) -> Link:
+    def observe(values: Tensor) -> Any:
+        return member.model.observation(values.double().to(member.model.device))
+
+    assert member.curvature is not None
+    informed = member.curvature.outputs
     spread = shifts.square().mean(0).sqrt().quantile(1 - DOUBTFUL_SHARE, 0)
     typical = weights @ outputs.mean(0) / weights.sum()
     limit = (LIMIT_SPREADS * spread).clamp_min(LEAST_LIMIT)
     link = Link(torch.zeros_like(typical), limit, typical, nat)
     # A logarithm with Gaussian noise has a Gaussian posterior, whose mean needs no correction.
-    if not isinstance(observe(outputs[:1].double()), LeanLogNormal):
+    if not isinstance(observe(outputs[:1]), LeanLogNormal):
         plain, shifted = (
-            weights.double() @ observe(each.double()).mean.mean(0)
+            weights.double() @ observe(each).mean.mean(0).cpu()
             for each in (outputs, link.moved(outputs, shifts))
         )
         link.offset[informed] = (plain / shifted).log().float().nan_to_num(0) * nat[informed]
