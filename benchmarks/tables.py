@@ -33,6 +33,7 @@ from table_data import SUITES, Table, tables
 from uci_data import PUBLISHED, PUBLISHED_ON_GAPS, SETS
 
 import pyro_mcd as mcd
+from pyro_mcd.tuning import stages
 
 DRAWS = 1000
 SCORES = "log-likelihood", "RMSE", "90% coverage", "seconds"
@@ -69,12 +70,8 @@ def _ours(method: str, table: Table, train: Any, test: Any, seed: int) -> dict[s
 
 
 def _search_without(name: str) -> Any:
-    if not name:
-        return warnings.catch_warnings()
-    from pyro_mcd.tuning import stages
-
     kept = tuple(stage for stage in stages.STAGES if stage.name != name)
-    if len(kept) == len(stages.STAGES):
+    if name and len(kept) == len(stages.STAGES):
         raise ValueError(f"the search has no stage {name!r}")
     return patch.object(stages, "STAGES", kept)
 
@@ -131,7 +128,17 @@ def report(results: pd.DataFrame) -> str:
                 cells[label] = pd.Series(values.split(), index=list(SETS))
             parts.append(_markdown(f"{suite}: {score}", cells))
         parts.append(_markdown(f"{suite}: splits", groups.size().astype(str).unstack(sort=False)))
+        if (searched := rows[rows.method == "plain"]).size:
+            gains = pd.DataFrame(map(_gains, searched.search), index=searched.set)
+            cells = gains.groupby("set", sort=False).mean().map("{:.3f}".format, "ignore")
+            parts.append(_markdown(f"{suite}: held-out gain", cells))
     return "\n\n".join(parts)
+
+
+def _gains(search: list[dict[str, Any]]) -> pd.Series:
+    """How far each stage but the first raised the best score on the search's own held-out rows."""
+    best = pd.DataFrame(search).groupby("stage", sort=False).log_density.max()
+    return best.cummax().diff().iloc[1:]
 
 
 def _cell(values: pd.Series) -> str:

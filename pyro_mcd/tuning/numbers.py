@@ -15,6 +15,7 @@ ENSEMBLE, ENSEMBLE_WEIGHTS = 4, 200_000
 
 # The networks, and how many bins the inputs share.
 SMOOTH: Changes = {"hidden": (64, 64), "activation": "silu", "gate": 1.0}
+CLASSIC: Changes = {"hidden": (50,), "activation": "relu", "gate": None}
 DEEP: Changes = {"hidden": (64, 64, 64), "activation": "relu", "gate": None}
 FEWEST_BINS, MOST_BINS, BINNED_INPUTS = 8, 64, 256
 BINNED_RATES = 0.0003, 0.0025, 0.01

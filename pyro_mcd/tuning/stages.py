@@ -88,11 +88,12 @@ def _noise(search: Search) -> list[Settings]:
 
 
 def _architecture(search: Search) -> list[Settings]:
-    if not (search.may_choose("hidden") and search.validator.plan.large):
+    if not search.may_choose("hidden"):
         return []
-    deep = search.changed(search.best(), numbers.DEEP)
-    rate = default_learning_rate(deep, search.validator.problem)
-    return [search.changed(deep, {"learning_rate": rate})]
+    network = numbers.DEEP if search.validator.plan.large else numbers.CLASSIC
+    other = search.changed(search.best(), network)
+    rate = default_learning_rate(other, search.validator.problem)
+    return [search.changed(other, {"learning_rate": rate})]
 
 
 def _bins(search: Search) -> list[Settings]:

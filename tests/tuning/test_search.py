@@ -29,6 +29,7 @@ def test_what_is_set_is_used_as_given_and_the_rest_is_shown(line):
     assert (settings.lengthscale, settings.learning_rate, len(posterior.members)) == (0.7, 0.03, 3)
     assert len(posterior.history) == 3 * 8
     assert not {"lengthscale", "learning_rate", "steps"} & set(table)
+    assert table.hidden.nunique() == 2
     assert table.likelihood.nunique() == 4
     (chosen,) = table[table.chosen].itertuples()
     assert (chosen.drop_rate, chosen.hidden) == (settings.drop_rate, settings.hidden)
