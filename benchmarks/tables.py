@@ -144,7 +144,7 @@ def _gains(search: list[dict[str, Any]]) -> pd.Series:
 def _cell(values: pd.Series) -> str:
     if values.name == "seconds":
         return f"{values.mean():.1f}"
-    digits = max(3, 1 - int(np.floor(np.log10(values.mean())))) if values.name == "RMSE" else 3
+    digits = max(0, 2 - int(np.floor(np.log10(values.mean())))) if values.name == "RMSE" else 3
     error = f" ± {values.sem():.{digits}f}" if len(values) > 1 else ""
     return f"{values.mean():.{digits}f}{error}".replace("-", "−")
 
