@@ -643,7 +643,8 @@ class Posterior:
 
         Here w is a draw from the guide, J is the Jacobian of the network's outputs at its mean
         weights, and Λ is the likelihood's Fisher information about those outputs. The noise stays
-        as it was fitted, whereas `fit` with `curvature=True` also tunes it again.
+        as it was fitted, whereas `fit` with `curvature=True` also tunes it again. Logits and
+        log means also get an offset, so that δ does not raise the mean of a rare class or a count.
 
         For a hand-written model, the curvature of its own prior stands in place of λI. The sites
         that dropout does not drop then take their whole spread from δ, and none from the guide.

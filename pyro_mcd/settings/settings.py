@@ -199,8 +199,8 @@ class Settings:
     curvature_prior: float | str | None = keyword(
         "the prior precision λ of that covariance. Give a number, or 'lengthscale' for l², or "
         "'evidence' to find it from the training rows. The default is 'lengthscale' if you have "
-        "set l, and 'evidence' otherwise. For a classifier, l = 1 is "
-        "usually far too wide a prior here, so give 'evidence' with it.",
+        "set l, and 'evidence' otherwise. A prior that you name here is used at its full width, "
+        "even if that bends a classifier's probabilities.",
         _check_curvature_prior,
     )
     curvature_scale: float | None = keyword(

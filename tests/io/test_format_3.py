@@ -44,6 +44,20 @@ def test_a_model_remembers_its_codes_for_missing_values():
     check(mcd.load(FOLDER / "missing.safetensors"), CODED, "missing")
 
 
+def test_a_classifier_remembers_the_offsets_of_its_curvature():
+    posterior = mcd.load(FOLDER / "link.safetensors")
+    expected = json.loads((FOLDER / "later.json").read_text())["link"]
+    np.testing.assert_allclose(posterior.predict(X[:4], 50).probs, expected, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:MCLMC has not converged")
+def test_chains_remember_their_draws_and_where_they_stand():
+    posterior = mcd.load(FOLDER / "chains.safetensors")
+    expected = json.loads((FOLDER / "later.json").read_text())["chains"]
+    np.testing.assert_allclose(posterior.predict(X[:4], 50).std, expected, rtol=1e-4)
+    assert posterior.train_further(X, X[:, 0] + np.cos(X[:, 1]), steps=8).settings.samples == 14
+
+
 def test_a_checkpoint_remembers_its_units_its_scores_and_its_stop(tmp_path):
     path = shutil.copy(FOLDER / "stopped.safetensors", tmp_path)
     posterior = stopped_fit(path, lambda step, scores: False)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoNormal
-from pyro_mcd.methods.nuts.potentials import NetworkPotential
+from pyro_mcd.methods.sampling.potentials import NetworkPotential
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
