@@ -106,8 +106,10 @@ SCIPY = {
 def mixture_logpdf(f, y):
     offsets, spreads, logits = np.split(f[:, 3:].reshape(-1, 3, 12), 3, -1)
     means = f[:, :3, None] + NOISE * (offsets + np.linspace(-1, 1, 4))
-    densities = stats.norm.pdf(y[..., None], means, NOISE * np.exp(4 * np.tanh(spreads / 4)))
-    return np.log((special.softmax(logits, -1) * densities).sum(-1))
+    scales, weights = NOISE * np.exp(4 * np.tanh(spreads / 4)), special.softmax(logits, -1)
+    body = (weights * stats.norm.pdf(y[..., None], means, scales)).sum(-1)
+    tail = stats.norm.pdf(y, (weights * means).sum(-1), 10 * (weights * scales).sum(-1))
+    return np.log(0.999 * body + 0.001 * tail)
 
 
 @pytest.mark.usefixtures("float64")
