@@ -100,7 +100,7 @@ def _runners(work: Work, forms: Forms, announce: Announce) -> Iterator[Runner]:
     lacks_compiler = False
     if forms.replayed and work.results.is_cpu and work.results.dtype == torch.float32:
         with suppress(UnsupportedError):
-            replayed = Replayed(work.step, work.results, work.inputs, work.state)
+            replayed = Replayed(work.step, work.results, work.inputs, work.state, work.signature)
             if not kernels.cache_info().currsize:
                 announce("waiting for the compiler, about 2 s")
             if kernels() is not None:

@@ -6,35 +6,20 @@ Every private torch API that inductor needs is used in this file only.
 import copy
 import functools
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from pyro_mcd._utils.notices import notify
+from pyro_mcd.inference.engine.reuse import reused
 
 Step = Callable[..., Tensor]
-T = TypeVar("T")
 
 # Torch reports a step that it cannot trace or compile by these; inductor's are RuntimeErrors.
 FAILURES = RuntimeError, AssertionError, OSError
-
-_KEPT_STEPS = 64
-_kept: OrderedDict[Hashable, Any] = OrderedDict()
-
-
-def _reused(key: Hashable, inputs: Sequence[Tensor], make: Callable[[], T]) -> T:
-    layout = tuple((t.shape, t.stride(), t.dtype, t.device) for t in inputs)
-    key = key, layout, torch.get_num_threads(), torch.is_autocast_enabled(inputs[0].device.type)
-    if key not in _kept:
-        _kept[key] = make()
-        if len(_kept) > _KEPT_STEPS:
-            _kept.popitem(last=False)
-    _kept.move_to_end(key)
-    return _kept[key]
 
 
 def accelerated(
@@ -64,9 +49,7 @@ def first_line(error: Exception) -> str:
 
 def trace(step: Step, inputs: Sequence[Tensor], signature: Hashable | None) -> GraphModule:
     """The graph of a step. Steps with one `signature` and the same inputs' shapes share it."""
-    if signature is None:
-        return _trace(step, inputs)
-    return _reused(signature, inputs, lambda: _trace(step, inputs))
+    return reused("traced", signature, inputs, lambda: _trace(step, inputs))
 
 
 def _trace(step: Step, inputs: Sequence[Tensor]) -> GraphModule:
@@ -100,7 +83,7 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Step:
     """Fuse a traced step into kernels, or return the result of doing so before."""
     constants = (getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr"))
     key = graph.code, tuple(tuple(constant.flatten().tolist()) for constant in constants)
-    return _reused(key, inputs, lambda: _compile(copy.deepcopy(graph), inputs))
+    return reused("compiled", key, inputs, lambda: _compile(copy.deepcopy(graph), inputs))
 
 
 def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Step:

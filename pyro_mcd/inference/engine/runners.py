@@ -1,7 +1,8 @@
 """The forms in which a step can run. All give the same results, up to rounding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import ClassVar, Protocol
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from pyro_mcd.inference.engine.compiler import Step
 from pyro_mcd.inference.engine.native.program import Program
+from pyro_mcd.inference.engine.reuse import reused
 
 
 class Runner(Protocol):
@@ -50,11 +52,17 @@ class Replayed:
     is_native: ClassVar[bool] = True
 
     def __init__(
-        self, step: Step, results: Tensor, inputs: Sequence[Tensor], state: Sequence[Tensor]
+        self,
+        step: Step,
+        results: Tensor,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor],
+        signature: Hashable | None,
     ) -> None:
         own = state if results.shape[1] == 1 else [tensor[0] for tensor in state]
         examples = [*(part[0, 0] for part in (results, *inputs)), *own]
-        self._program = Program(lambda result, *rest: result.copy_(step(*rest)), examples)
+        record = partial(Program, lambda result, *rest: result.copy_(step(*rest)), examples)
+        self._program = reused("recorded", signature, examples, record)
 
     def run(
         self, results: Tensor, inputs: Sequence[Tensor], state: Sequence[Tensor]
