@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 import torch
 from pyro.infer.autoguide import AutoLowRankMultivariateNormal, AutoNormal
-from pyro_mcd.methods.sampling.potentials import NetworkPotential
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import pyro_mcd as mcd
+from pyro_mcd.methods.sampling.potentials import NetworkPotential
 
 
 @pytest.fixture
