@@ -3,10 +3,11 @@
     python benchmarks/tables.py --data FOLDER --short          # the first splits of every table
     python benchmarks/tables.py --data FOLDER --jobs 2         # every split
     python benchmarks/tables.py --suites uci gaps --methods dropout mean-field NGBoost
-    python benchmarks/tables.py --data FOLDER --short --methods plain "plain without length"
+    python benchmarks/tables.py --data FOLDER --validate --methods plain "plain without length"
 
 Each finished split is appended to --results, so a stopped run carries on where it was. The last
-form takes one stage out of the search. docs/results.md says what the folder holds.
+form takes one stage out of the search, and never reads a test row. docs/results.md says what the
+folder holds.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from peers import PEERS
 from scipy.stats import norm
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import BayesianRidge, LogisticRegressionCV
+from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from table_data import SUITES, Table, tables
@@ -43,12 +45,15 @@ LARGE_ROWS = 4000
 FOR_ANY_TARGET = "plain", "CatBoost", "linear"
 
 
-def run(method: str, table: Table, split: int) -> dict[str, Any]:
+def run(method: str, table: Table, split: int, validate: bool) -> dict[str, Any]:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     score = _ours if method.startswith(("plain", "dropout", "mean-field")) else _theirs
     key = {"suite": table.suite, "set": table.name, "method": method, "split": split}
-    return key | score(method, table, *table.splits[split], split)
+    train, test = table.splits[split]
+    if validate:
+        train, test = train_test_split(train, test_size=0.2, random_state=split)
+    return key | score(method, table, train, test, split)
 
 
 def _ours(method: str, table: Table, train: Any, test: Any, seed: int) -> dict[str, Any]:
@@ -62,7 +67,6 @@ def _ours(method: str, table: Table, train: Any, test: Any, seed: int) -> dict[s
             table.x.iloc[train], table.y[train], seed=seed, progress=False, **options
         )
     found = {"seconds": time.process_time() - start, "settings": repr(posterior.settings)}
-    found["search"] = json.loads(posterior.tuning.table.to_json(orient="records"))
     prediction = posterior.predict(table.x.iloc[test], draws=DRAWS)
     if posterior.classes is not None:
         return found | {"log-likelihood": prediction.log_prob(y).mean()}
@@ -128,17 +132,18 @@ def report(results: pd.DataFrame) -> str:
                 cells[label] = pd.Series(values.split(), index=list(SETS))
             parts.append(_markdown(f"{suite}: {score}", cells))
         parts.append(_markdown(f"{suite}: splits", groups.size().astype(str).unstack(sort=False)))
-        if (searched := rows[rows.method == "plain"]).size:
-            gains = pd.DataFrame(map(_gains, searched.search), index=searched.set)
-            cells = gains.groupby("set", sort=False).mean().map("{:.3f}".format, "ignore")
-            parts.append(_markdown(f"{suite}: held-out gain", cells))
+    if (ablated := results[results.method.str.contains(" without ")]).size:
+        parts.append(_markdown("what a stage gains", _gains(results, ablated)))
     return "\n\n".join(parts)
 
 
-def _gains(search: list[dict[str, Any]]) -> pd.Series:
-    """How far each stage but the first raised the best score on the search's own held-out rows."""
-    best = pd.DataFrame(search).groupby("stage", sort=False).log_density.max()
-    return best.cummax().diff().iloc[1:]
+def _gains(results: pd.DataFrame, ablated: pd.DataFrame) -> pd.DataFrame:
+    """Each fit's score with a stage, less that of the same split and seed without it."""
+    whole = ablated.assign(stage=ablated.method, method=ablated.method.str.split().str[0])
+    pairs = whole.merge(results, on=["suite", "set", "method", "split"], suffixes=(" without", ""))
+    gains = (pairs["log-likelihood"] - pairs["log-likelihood without"]).rename("gain")
+    by_set = gains.groupby([pairs.set, pairs.stage], sort=False).agg(_cell).unstack(sort=False)
+    return pd.concat([by_set, gains.groupby(pairs.stage).agg(_cell).to_frame("all").T])
 
 
 def _cell(values: pd.Series) -> str:
@@ -157,16 +162,18 @@ def _markdown(title: str, cells: pd.DataFrame) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, default=os.environ.get("PYRO_MCD_DATA"))
-    parser.add_argument("--results", type=Path, default=Path("results/tables.jsonl"))
+    parser.add_argument("--results", type=Path, help="a file of JSON lines")
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--sets", nargs="+", help="the names of some tables")
     others = ", ".join(["dropout", "mean-field", "NGBoost", *PEERS])
     parser.add_argument("--methods", nargs="+", default=FOR_ANY_TARGET, help=f"also {others}")
     parser.add_argument("--short", action="store_true", help="only the first splits")
     parser.add_argument("--splits", type=int, help="at most this many of each table")
+    parser.add_argument("--validate", action="store_true", help="score a fifth of training rows")
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
 
+    args.results = args.results or Path(f"results/tables{'-validate' * args.validate}.jsonl")
     args.results.parent.mkdir(parents=True, exist_ok=True)
     args.results.touch()
     done = [json.loads(line) for line in args.results.read_text().splitlines()]
@@ -175,7 +182,7 @@ def main() -> None:
     for table in (t for suite in args.suites for t in tables(suite, args.data, args.sets)):
         count = (1 if len(table.y) >= LARGE_ROWS else 2) if args.short else args.splits
         jobs += [
-            delayed(run)(method, table, split)
+            delayed(run)(method, table, split, args.validate)
             for method in args.methods
             if table.suite != "classes" or method.startswith(FOR_ANY_TARGET)
             for split in range(len(table.splits))[:count]

@@ -18,6 +18,7 @@ from pyro_mcd._utils.global_state import threads
 from pyro_mcd.guides.named import GUIDES
 from pyro_mcd.inference.engine import choice, compiler
 from pyro_mcd.inference.engine.native.library import kernels
+from pyro_mcd.inference.engine.native.program import Program
 from pyro_mcd.inference.engine.native.rewrites import REWRITES
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
@@ -70,13 +71,27 @@ def test_every_guide_and_likelihood_trains_as_it_does_eagerly(
         "lengthscale": "learned" if guide == "mean-field" else 2.0,
         "steps": 4,
     }
-    fast, eager = (
-        quick_fit(x, labels.get(likelihood, y), compile=flag, **options) for flag in (True, False)
-    )
+    y = labels.get(likelihood, y)
+    # The step is recorded on other rows and settings, none of which it may keep.
+    other = {"learning_rate": 0.1, "kl_warmup": 0.2, "seed": 5, "compile": True}
+    other |= {} if guide == "mean-field" else {"lengthscale": 0.5}
+    other |= {"drop_rate": 0.3} if GUIDES[guide].rates else {}
+    quick_fit(x[:66] ** 3, y[4:], **options | other)
+    monkeypatch.delattr(Program, "__init__")
+    fast, eager = (quick_fit(x, y, compile=flag, **options) for flag in (True, False))
     assert (fast.records[0].mode, eager.records[0].mode) == ("compiled", "eager")
     np.testing.assert_allclose(fast.history, eager.history, rtol=2e-4)
     for first, second in zip(fast.members[-1], eager.members[-1], strict=True):
         torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:The likelihood:pyro_mcd.Notice")
+@pytest.mark.usefixtures("only_replayed")
+def test_a_recorded_step_serves_later_fits_of_its_shape(quick_fit, line, monkeypatch):
+    quick_fit(*line(80, 1), likelihood=mcd.Gaussian(tau=9.0), drop_rate=0.3, steps=2, compile=True)
+    monkeypatch.delattr(Program, "__init__")
+    fit = functools.partial(quick_fit, *line(), likelihood=mcd.Gaussian(tau=1.0), compile=True)
+    assert_as_eager(functools.partial(fit, steps=8), "compiled")
 
 
 @pytest.mark.slow
