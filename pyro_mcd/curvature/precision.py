@@ -10,7 +10,7 @@ from torch import Tensor
 from pyro_mcd.curvature.gauss_newton import Spectrum
 
 # The evidence sees only functions like those that the rows have shown, and its λ proves too firm
-# away from them. docs/tuning.md says where this share comes from.
+# away from them. docs/results.md says where this share comes from.
 EVIDENCE_SHARE = 0.25
 BISECTIONS, MOST_VALUES, BIN_WIDTH = 40, 2**16, 0.01
 
