@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import uci_data
+from sklearn.datasets import make_friedman1
 from sklearn.model_selection import train_test_split
 
 SUITES = "uci", "gaps", "classes", "others"
-CLASS_SPLITS = AIRFOIL_SPLITS = 5
+RANDOM_SPLITS = 5
 
 
 class Table(NamedTuple):
@@ -54,13 +55,16 @@ def _classes(folder: Path) -> Iterator[Table]:
         y = x.pop("target").to_numpy().astype(str)
         for column in x.columns[[int(place) for place in categories.split()]]:
             x[column] = [f"code {code}" for code in x[column]]
-        yield Table("classes", name, x, y, _random_splits(len(y), 1 / 3, CLASS_SPLITS, y))
+        yield Table("classes", name, x, y, _random_splits(len(y), 1 / 3, RANDOM_SPLITS, y))
 
 
 def _others(folder: Path) -> Iterator[Table]:
     values = np.loadtxt(folder / "sampling/airfoil.data")
-    splits = _random_splits(len(values), 0.2, AIRFOIL_SPLITS)
+    splits = _random_splits(len(values), 0.2, RANDOM_SPLITS)
     yield Table("others", "airfoil", pd.DataFrame(values[:, :-1]), values[:, -1], splits)
+    inputs, logs = make_friedman1(1000, noise=1.0, random_state=0)
+    splits = _random_splits(len(logs), 0.2, RANDOM_SPLITS)
+    yield Table("others", "skewed", pd.DataFrame(inputs), np.exp(logs / 4), splits)
     x = pd.read_csv(folder / "ames.csv", keep_default_na=False).drop(columns="rownames")
     y = x.pop("Sale_Price").to_numpy(float)
     by_age, old = np.argsort(x["Year_Built"].to_numpy(), kind="stable"), round(0.8 * len(y))

@@ -128,15 +128,6 @@ def _longer(search: Search) -> list[Settings]:
     return [longer] if gain > numbers.STILL_LEARNING else []
 
 
-def _ensemble(search: Search) -> list[Settings]:
-    """The best short run again, to be mixed, unless a long one is ahead even as a single fit."""
-    validator = search.validator
-    leader = ranked([replace(result, mixed=None) for result in validator.results])[0].settings
-    short = search.best(lambda result: result.settings.steps == validator.plan.short)
-    is_wanted = search.equal_budget or leader.steps == short.steps
-    return [short] if is_wanted and "steps" in validator.free else []
-
-
 class Stage(NamedTuple):
     """One that `repeats` goes on until it proposes nothing new. One that `mixes` tries ensembles.
 
@@ -159,7 +150,6 @@ STAGES = (
     Stage("bins", _bins, lambda search, proposals: len(proposals)),
     Stage("length", _length, mixes=True),
     Stage("longer", _longer, mixes=True),
-    Stage("ensemble", _ensemble, mixes=True),
 )
 
 
