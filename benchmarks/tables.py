@@ -125,13 +125,13 @@ def report(results: pd.DataFrame) -> str:
     parts = []
     for suite, rows in results.groupby("suite", sort=False):
         published = {"uci": PUBLISHED, "gaps": PUBLISHED_ON_GAPS}.get(suite, {})
-        groups = rows.groupby(["set", "method"], sort=False)
+        groups = rows.groupby(["set", "method"])
         for score in (score for score in SCORES if score in rows and rows[score].notna().any()):
-            cells = groups[score].agg(_cell).unstack(sort=False)
+            cells = groups[score].agg(_cell).unstack()
             for label, values in published.get(score, {}).items():
                 cells[label] = pd.Series(values.split(), index=list(SETS))
             parts.append(_markdown(f"{suite}: {score}", cells))
-        parts.append(_markdown(f"{suite}: splits", groups.size().astype(str).unstack(sort=False)))
+        parts.append(_markdown(f"{suite}: splits", groups.size().astype(str).unstack()))
     if (ablated := results[results.method.str.contains(" without ")]).size:
         parts.append(_markdown("what a stage gains", _gains(results, ablated)))
     return "\n\n".join(parts)
@@ -142,7 +142,7 @@ def _gains(results: pd.DataFrame, ablated: pd.DataFrame) -> pd.DataFrame:
     whole = ablated.assign(stage=ablated.method, method=ablated.method.str.split().str[0])
     pairs = whole.merge(results, on=["suite", "set", "method", "split"], suffixes=(" without", ""))
     gains = (pairs["log-likelihood"] - pairs["log-likelihood without"]).rename("gain")
-    by_set = gains.groupby([pairs.set, pairs.stage], sort=False).agg(_cell).unstack(sort=False)
+    by_set = gains.groupby([pairs.set, pairs.stage]).agg(_cell).unstack()
     return pd.concat([by_set, gains.groupby(pairs.stage).agg(_cell).to_frame("all").T])
 
 
