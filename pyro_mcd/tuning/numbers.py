@@ -98,5 +98,3 @@ RMSE_TOLERANCE, LOG_RMSE_TOLERANCE = 1.1, 2.0
 SATURATED_RATE = 0.05
 # A long run that gains this many nats per row on the short ones is tried this many times as long.
 STILL_LEARNING, LONGER = 0.25, 3
-# The nats per row that mixing two fits must gain, for the final fit to be an ensemble.
-ENSEMBLE_GAIN = 0.002

@@ -119,7 +119,8 @@ def _final_settings(
     best: Result, given: Settings, validator: Validator, steps: int | None
 ) -> Settings:
     settings, free = best.settings, validator.free
-    mixes = "ensemble" in free and _mixing_helps(best)
+    # Members differ most away from the data, so held-out rows cannot show all that mixing gains.
+    mixes = "ensemble" in free and best.mixed is not None
     members = validator.plan.ensemble if mixes else settings.ensemble
     score = best.mixed if best.mixed and members != 1 else best.single
     settings = replace(settings, ensemble=members, steps=steps or settings.steps)
@@ -146,11 +147,6 @@ def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:
     cost = step_multiplications(start.schedule.batch_size, problem) * start.schedule.steps
     # A fit that has been cut to the budget leaves none for a search.
     return "This network is too expensive to tune" if cost > 0.9 * FIT_MULTIPLICATIONS else None
-
-
-def _mixing_helps(result: Result) -> bool:
-    mixed, single = result.mixed, result.single
-    return mixed is not None and mixed.log_density > single.log_density + numbers.ENSEMBLE_GAIN
 
 
 def _table(results: list[Result], best: Result, free: set[str]) -> pd.DataFrame:

@@ -82,7 +82,9 @@ def test_other_guides_networks_and_likelihoods_are_tuned_too(line, options):
 
 def test_classifiers_are_tuned(line):
     x, y = line()
-    table = mcd.fit(x, y > 0, hidden=(4,), **FEW).tuning.table
+    posterior = mcd.fit(x, y > 0, hidden=(4,), **FEW)
+    assert len(posterior.members) == 4
+    table = posterior.tuning.table
     mixed = table[table.ensemble == 2]
     assert table.log_density[table.chosen].item() == mixed.log_density.max()
 
