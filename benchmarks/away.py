@@ -5,7 +5,6 @@ python benchmarks/away.py --cases digits   # telling unseen digits from seen one
 """
 
 import argparse
-import json
 import warnings
 from functools import partial
 from itertools import product
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
+from resumable import results_of
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
 
@@ -85,6 +84,11 @@ def digits(case: str, guide: str | None, seed: int) -> dict[str, Any]:
     }
 
 
+def run(case: str, guide: str, seed: int) -> dict[str, Any]:
+    score = digits if case == "digits" else regression
+    return score(case, None if guide == "plain" else guide, seed)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     cases = [*REGRESSIONS, "digits"]
@@ -94,19 +98,13 @@ def main() -> None:
     args = parser.parse_args()
     warnings.simplefilter("ignore", mcd.Notice)
 
-    args.results.parent.mkdir(parents=True, exist_ok=True)
-    args.results.touch()
-    done = [json.loads(line) for line in args.results.read_text().splitlines()]
-    for case, guide, seed in product(args.cases, args.guides, range(FEW_ROW_SEEDS)):
-        if seed >= SEEDS and "row" not in case:
-            continue
-        row = {"case": case, "guide": guide, "seed": seed}
-        if not any(row.items() <= each.items() for each in done):
-            run = digits if case == "digits" else regression
-            done.append(row | run(case, None if guide == "plain" else guide, seed))
-            with args.results.open("a") as file:
-                print(json.dumps(done[-1]), file=file)
-    scores = pd.DataFrame(done).drop(columns=["seed", "settings"]).groupby(["case", "guide"])
+    jobs = [
+        {"case": case, "guide": guide, "seed": seed}
+        for case, guide in product(args.cases, args.guides)
+        for seed in range(FEW_ROW_SEEDS if "row" in case else SEEDS)
+    ]
+    rows = results_of(run, jobs, args.results)
+    scores = rows.drop(columns=["seed", "settings"]).groupby(["case", "guide"])
     print(scores.agg(["mean", "sem"]).round(3).to_string(na_rep=""))
 
 

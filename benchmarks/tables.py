@@ -11,10 +11,10 @@ folder holds.
 """
 
 import argparse
-import json
 import os
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -23,8 +23,8 @@ import numpy as np
 import pandas as pd
 import torch
 from boosters import BOOSTERS, catboost_classes
-from joblib import Parallel, delayed
 from peers import PEERS
+from resumable import results_of
 from scipy.stats import norm
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import BayesianRidge, LogisticRegressionCV
@@ -41,19 +41,21 @@ DRAWS = 1000
 SCORES = "log-likelihood", "RMSE", "90% coverage", "seconds"
 # The short form takes two splits of each table, or one if it has this many rows.
 LARGE_ROWS = 4000
-# A linear model's and CatBoost's are the only methods but ours that take labels.
-FOR_ANY_TARGET = "plain", "CatBoost", "linear"
+# The methods that take no labels.
+REGRESSORS = "NGBoost", *PEERS
 
 
-def run(method: str, table: Table, split: int, validate: bool) -> dict[str, Any]:
+def run(
+    folder: Path | None, suite: str, name: str, method: str, split: int, validate: bool
+) -> dict[str, Any]:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    score = _ours if method.startswith(("plain", "dropout", "mean-field")) else _theirs
-    key = {"suite": table.suite, "set": table.name, "method": method, "split": split}
+    table = next(tables(suite, folder, [name]))
     train, test = table.splits[split]
     if validate:
         train, test = train_test_split(train, test_size=0.2, random_state=split)
-    return key | score(method, table, train, test, split)
+    score = _theirs if method in (*REGRESSORS, "CatBoost", "linear") else _ours
+    return score(method, table, train, test, split)
 
 
 def _ours(method: str, table: Table, train: Any, test: Any, seed: int) -> dict[str, Any]:
@@ -125,7 +127,7 @@ def report(results: pd.DataFrame) -> str:
     parts = []
     for suite, rows in results.groupby("suite", sort=False):
         published = {"uci": PUBLISHED, "gaps": PUBLISHED_ON_GAPS}.get(suite, {})
-        groups = rows.groupby(["set", "method"])
+        groups = rows.groupby(["name", "method"])
         for score in (score for score in SCORES if score in rows and rows[score].notna().any()):
             cells = groups[score].agg(_cell).unstack()
             for label, values in published.get(score, {}).items():
@@ -140,9 +142,9 @@ def report(results: pd.DataFrame) -> str:
 def _gains(results: pd.DataFrame, ablated: pd.DataFrame) -> pd.DataFrame:
     """Each fit's score with a stage, less that of the same split and seed without it."""
     whole = ablated.assign(stage=ablated.method, method=ablated.method.str.split().str[0])
-    pairs = whole.merge(results, on=["suite", "set", "method", "split"], suffixes=(" without", ""))
+    pairs = whole.merge(results, on=["suite", "name", "method", "split"], suffixes=(" without", ""))
     gains = (pairs["log-likelihood"] - pairs["log-likelihood without"]).rename("gain")
-    by_set = gains.groupby([pairs.set, pairs.stage]).agg(_cell).unstack()
+    by_set = gains.groupby([pairs["name"], pairs.stage]).agg(_cell).unstack()
     return pd.concat([by_set, gains.groupby(pairs.stage).agg(_cell).to_frame("all").T])
 
 
@@ -162,37 +164,30 @@ def _markdown(title: str, cells: pd.DataFrame) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, default=os.environ.get("PYRO_MCD_DATA"))
-    parser.add_argument("--results", type=Path, help="a file of JSON lines")
+    parser.add_argument("--results", type=Path, default=Path("results/tables.jsonl"))
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--sets", nargs="+", help="the names of some tables")
-    others = ", ".join(["dropout", "mean-field", "NGBoost", *PEERS])
-    parser.add_argument("--methods", nargs="+", default=FOR_ANY_TARGET, help=f"also {others}")
+    others = f"also any guide's name, {', '.join(REGRESSORS)}"
+    parser.add_argument(
+        "--methods", nargs="+", default=["plain", "CatBoost", "linear"], help=others
+    )
     parser.add_argument("--short", action="store_true", help="only the first splits")
     parser.add_argument("--splits", type=int, help="at most this many of each table")
     parser.add_argument("--validate", action="store_true", help="score a fifth of training rows")
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
 
-    args.results = args.results or Path(f"results/tables{'-validate' * args.validate}.jsonl")
-    args.results.parent.mkdir(parents=True, exist_ok=True)
-    args.results.touch()
-    done = [json.loads(line) for line in args.results.read_text().splitlines()]
-    finished = {(row["suite"], row["set"], row["method"], row["split"]) for row in done}
     jobs = []
     for table in (t for suite in args.suites for t in tables(suite, args.data, args.sets)):
         count = (1 if len(table.y) >= LARGE_ROWS else 2) if args.short else args.splits
+        job = {"suite": table.suite, "name": table.name, "validate": args.validate}
         jobs += [
-            delayed(run)(method, table, split, args.validate)
+            job | {"method": method, "split": split}
             for method in args.methods
-            if table.suite != "classes" or method.startswith(FOR_ANY_TARGET)
+            if table.suite != "classes" or method not in REGRESSORS
             for split in range(len(table.splits))[:count]
-            if (table.suite, table.name, method, split) not in finished
         ]
-    for row in Parallel(args.jobs, batch_size=1, return_as="generator_unordered")(jobs):
-        done.append(row)
-        with args.results.open("a") as file:
-            print(json.dumps(row), file=file)
-    print(report(pd.DataFrame(done)))
+    print(report(results_of(partial(run, args.data), jobs, args.results, args.jobs)))
 
 
 if __name__ == "__main__":
