@@ -6,8 +6,8 @@
     python benchmarks/tables.py --data FOLDER --validate --methods plain "plain without length"
 
 Each finished split is appended to --results, so a stopped run carries on where it was. The last
-form takes one stage out of the search, and never reads a test row. docs/results.md says what the
-folder holds.
+form takes one stage or rule out of the search, and never reads a test row. docs/results.md says
+what the folder holds.
 """
 
 import argparse
@@ -35,7 +35,7 @@ from table_data import SUITES, Table, tables
 from uci_data import PUBLISHED, PUBLISHED_ON_GAPS, SETS
 
 import pyro_mcd as mcd
-from pyro_mcd.tuning import stages
+from pyro_mcd.tuning import numbers, stages
 
 DRAWS = 1000
 SCORES = "log-likelihood", "RMSE", "90% coverage", "seconds"
@@ -43,6 +43,16 @@ SCORES = "log-likelihood", "RMSE", "90% coverage", "seconds"
 LARGE_ROWS = 4000
 # The methods that take no labels.
 REGRESSORS = "NGBoost", *PEERS
+# The numbers that switch off each of the search's rules.
+RULES = {
+    "ensemble": {"ENSEMBLE": 1},
+    "look-ahead": {"RUNGS_AHEAD": 1},
+    "RMSE bound": {"RMSE_TOLERANCE": np.inf, "LOG_RMSE_TOLERANCE": np.inf},
+    "saturation": {"SATURATED_RATE": np.inf},
+    "coverage bound": {"MOST_COVERED": 1.0},
+    "offset bound": {"MOST_OFFSET": np.inf},
+    "tolerances": {"CURVATURE_TOLERANCE": 0.0, "LABEL_TOLERANCE": 0.0, "NOISE_TOLERANCE": 0.0},
+}
 
 
 def run(
@@ -76,9 +86,11 @@ def _ours(method: str, table: Table, train: Any, test: Any, seed: int) -> dict[s
 
 
 def _search_without(name: str) -> Any:
+    if name in RULES:
+        return patch.multiple(numbers, **RULES[name])
     kept = tuple(stage for stage in stages.STAGES if stage.name != name)
     if name and len(kept) == len(stages.STAGES):
-        raise ValueError(f"the search has no stage {name!r}")
+        raise ValueError(f"the search has no stage or rule {name!r}")
     return patch.object(stages, "STAGES", kept)
 
 
@@ -135,7 +147,7 @@ def report(results: pd.DataFrame) -> str:
             parts.append(_markdown(f"{suite}: {score}", cells))
         parts.append(_markdown(f"{suite}: splits", groups.size().astype(str).unstack()))
     if (ablated := results[results.method.str.contains(" without ")]).size:
-        parts.append(_markdown("what a stage gains", _gains(results, ablated)))
+        parts.append(_markdown("what each gains", _gains(results, ablated)))
     return "\n\n".join(parts)
 
 

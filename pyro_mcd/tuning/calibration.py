@@ -24,31 +24,17 @@ from pyro_mcd.predictive.draws import Block, Draws, NonFiniteOutputError
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.building import prior_units
 from pyro_mcd.settings.settings import Settings
+from pyro_mcd.tuning import numbers
 from pyro_mcd.tuning.held_out import Fold
 from pyro_mcd.tuning.links import nat_of, with_links
 
-NOISE_SCALES = 1.0, 0.5, 0.6, 0.7, 0.85, 1.15, 1.3, 1.5, 1.75, 2.0, 2.5, 3.0, 5.0
-# In order of preference: the theory's own scale, and then those nearest to it.
-CURVATURE_SCALES = 1.0, 0.7, 1.5, 0.5, 2.5, 0.3, 4.0, 0.15, 8.0, 0.05, 0.01
-# Through a softmax or an exponential, the curvature is never widened. It is narrowed until no
-# offset of its link is over this many nats, since an offset is right only on average.
-LINKED_SCALES, MOST_OFFSET = (1.0, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0.08, 0.04, 0.01), 0.4
-# Factors on the noise scale that was best without curvature, the widest first.
-NOISE_FACTORS = 1.3, 1.2, 1.1, 1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25
-# What each choice may cost on the scored rows, in nats per row, to be safer away from them.
-CURVATURE_TOLERANCE, NOISE_TOLERANCE = 0.03, 0.01
-# Held-out labels allow it less, since a log loss is small. A named curvature that costs the
-# training labels the second of these is reported.
-LABEL_TOLERANCE, REPORTED_COST = 0.005, 0.05
-# The noise is not widened to the point where more than this share is in the 90% intervals.
-MOST_COVERED = 0.91
-# Narrowing the noise narrows the curvature too, so later rounds may only make up for that.
-ROUNDS, NARROWING_ROUNDS = 8, 2
 SCORED_ROWS, DRAWS, RANK = 1200, 48, 512
 # A link is fitted and judged on up to this many training rows, and this many activations.
 LINK_ROWS, LINK_ACTIVATIONS = 1000, 2**26
 # The built-in network's draws are cheap, and the offset of a rare class needs many.
 LINK_DRAWS, BUILT_IN_LINK_DRAWS = 32, 128
+# A curvature that the user named is reported if it costs the training labels this many nats.
+REPORTED_COST = 0.05
 NOISE_ITERATIONS = 5
 # With few rows, the curvature's prior spreads the function at most this many times the noise.
 WIDEST_PRIOR = 2.0
@@ -154,10 +140,10 @@ def calibrate_on_folds(
 
     spectra = [[(m, spectrum(m, rows)) for m in members] for (rows, _), members in fitted]
     batches = [held_out(rows) for (_, rows), _ in fitted]
-    factors: tuple[float, ...] = NOISE_FACTORS if noise_is_free else (1.0,)
+    factors: tuple[float, ...] = numbers.NOISE_FACTORS if noise_is_free else (1.0,)
     noise = settings.noise_scale or 1.0
-    for round_ in range(ROUNDS):
-        if round_ == NARROWING_ROUNDS:
+    for round_ in range(numbers.ROUNDS):
+        if round_ == numbers.NARROWING_ROUNDS:
             factors = tuple(factor for factor in factors if factor >= 1)
         curved = [
             [replace(member, curvature=Curvature.of(own, prior, noise)) for member, own in fold]
@@ -169,7 +155,7 @@ def calibrate_on_folds(
                 own = link_rows(fold[0], problem.batches(rows, seed), seed)
                 fold[:] = linked(fold, own, problem.columns, settings, scales, DRAWS)
         scales = _with_small_offsets([member for fold in curved for member in fold], scales)
-        tolerance = LABEL_TOLERANCE if _has_labels(curved[0][0]) else None
+        tolerance = numbers.LABEL_TOLERANCE if _has_labels(curved[0][0]) else None
         noises, groups = [noise * factor for factor in factors], zip(curved, batches, strict=True)
         scale, place = _choose(groups, problem.columns, scales, noises, DRAWS, seed, tolerance)
         noise = float(f"{noises[place]:.3g}")
@@ -202,7 +188,7 @@ def open_scales(settings: Settings, member: Member, given: Collection[str]) -> S
     """Those from which the curvature's scale is chosen, in order of preference."""
     if settings.curvature_scale or is_fixed(settings, member, given):
         return [settings.curvature_scale or 1.0]
-    return LINKED_SCALES if needs_link(member) else CURVATURE_SCALES
+    return numbers.LINKED_SCALES if needs_link(member) else numbers.CURVATURE_SCALES
 
 
 def needs_link(member: Member) -> bool:
@@ -273,7 +259,8 @@ def _has_labels(member: Member) -> bool:
 def _with_small_offsets(members: Sequence[Member], scales: Sequence[float]) -> Sequence[float]:
     def is_small(scale: float) -> bool:
         links = [m.curvature.links[scale] for m in members if m.curvature and m.curvature.links]
-        return sum(float(link.offset.abs().max()) for link in links) <= MOST_OFFSET * len(links)
+        total = sum(float(link.offset.abs().max()) for link in links)
+        return total <= numbers.MOST_OFFSET * len(links)
 
     return [*filter(is_small, scales)] or scales[-1:]
 
@@ -307,10 +294,10 @@ def _choose(
     losses = at_best_noise[means.amax(1).argmax()] - at_best_noise
     # Few rows cannot show that a scale is wrong, so by default a standard error is excused too.
     errors = losses.std(1, correction=0) / math.sqrt(losses.shape[1])
-    excused = errors.clamp_min(CURVATURE_TOLERANCE) if tolerance is None else tolerance
+    excused = errors.clamp_min(numbers.CURVATURE_TOLERANCE) if tolerance is None else tolerance
     first = int((losses.mean(1) <= excused).int().argmax())
     *wider, narrowest = (
-        (means[first] >= means[first].max() - NOISE_TOLERANCE).nonzero()[:, 0].tolist()
+        (means[first] >= means[first].max() - numbers.NOISE_TOLERANCE).nonzero()[:, 0].tolist()
     )
 
     def coverage(noise: float) -> float:
@@ -323,7 +310,7 @@ def _choose(
             inside.append(covered.flatten(1).nanmean(1))
         return float((torch.cat(inside) * weights).nansum() / weights.sum())
 
-    modest = (place for place in wider if coverage(noises[place]) <= MOST_COVERED)
+    modest = (place for place in wider if coverage(noises[place]) <= numbers.MOST_COVERED)
     return scales[first], next(modest, narrowest)
 
 

@@ -65,27 +65,24 @@ def further(centre: Settings, free: set[str]) -> Iterator[Settings]:
     seen, frontier = {repr(centre)}, deque([centre])
     while frontier:
         settings = frontier.popleft()
-        changes, rate = list(moves(settings, free - {"learning_rate"})), settings.learning_rate
-        if "learning_rate" in free and rate:
-            changes += [{"learning_rate": float(f"{rate * f:.3g}")} for f in (0.7, 1.4)]
-        for near in (replace(settings, **change) for change in changes):
+        for near in (replace(settings, **move) for move in _moves(settings, free)):
             if repr(near) not in seen:
                 seen.add(repr(near))
                 frontier.append(near)
                 yield near
 
 
-def moves(best: Settings, free: set[str]) -> Iterator[Changes]:
+def _moves(best: Settings, free: set[str]) -> Iterator[Changes]:
     """One step up and down in each free setting, the most influential first."""
     if "drop_rate" in free and isinstance(best.drop_rate, tuple):
         first, later = best.drop_rate
         yield from ({"drop_rate": (first, rate)} for rate in _beside(later, numbers.HIDDEN_RATES))
         yield from ({"drop_rate": (rate, later)} for rate in _beside(first, numbers.INPUT_RATES))
-    if "learning_rate" in free and best.learning_rate:
-        yield {"learning_rate": best.learning_rate / 2}
     for name, values in numbers.NEIGHBOURS.items():
         if name in free and (name != "gate" or best.lengthscale != "learned"):
             yield from ({name: value} for value in _beside(getattr(best, name), values))
+    if "learning_rate" in free and best.learning_rate:
+        yield from ({"learning_rate": float(f"{best.learning_rate * f:.3g}")} for f in (0.7, 1.4))
 
 
 def _beside(value: Any, values: Sequence[float]) -> list[float]:

@@ -8,9 +8,8 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.folds import grouped_folds, stratified_folds
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.tuning.numbers import MAX_SEARCH_ROWS, MAX_VALIDATION_ROWS
 
-MAX_VALIDATION_ROWS = 3000
-MAX_SEARCH_ROWS = 100_000
 LONE_CELLS = 3
 
 # Training rows, or None for a loader's; and validation rows, or None for the user's own.

@@ -6,6 +6,7 @@ Changes = dict[str, Any]
 
 # How much validation and training a problem gets.
 MIN_ROWS_TO_TUNE, FOUR_FOLD_ROWS, LARGE_ROWS = 20, 600, 4000
+MAX_SEARCH_ROWS, MAX_VALIDATION_ROWS = 100_000, 3000
 # The short and the long run, for fewer rows than `LARGE_ROWS` and for more.
 STEPS, LARGE_STEPS = (1000, 4000), (2000, 10_000)
 # A network with more weights than this gets fewer folds in proportion, and a shorter long run.
@@ -16,7 +17,6 @@ ENSEMBLE, ENSEMBLE_WEIGHTS = 4, 200_000
 # The networks, and how many bins the inputs share.
 SMOOTH: Changes = {"hidden": (64, 64), "activation": "silu", "gate": 1.0}
 CLASSIC: Changes = {"hidden": (50,), "activation": "relu", "gate": None}
-DEEP: Changes = {"hidden": (64, 64, 64), "activation": "relu", "gate": None}
 FEWEST_BINS, MOST_BINS, BINNED_INPUTS = 8, 64, 256
 BINNED_RATES = 0.0003, 0.0025, 0.01
 
@@ -82,7 +82,7 @@ SCHEDULE_GRID: list[Changes] = [
     for share in (0.5, 0.1)
 ]
 
-# The values among which a setting has its neighbours.
+# Equal budgets are topped up with the neighbours of a setting, among these values.
 HIDDEN_RATES = 0.0001, 0.0003, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35
 INPUT_RATES = 0.0, 0.01, 0.05, 0.15
 NEIGHBOURS = {
@@ -98,3 +98,20 @@ RMSE_TOLERANCE, LOG_RMSE_TOLERANCE = 1.1, 2.0
 SATURATED_RATE = 0.05
 # A long run that gains this many nats per row on the short ones is tried this many times as long.
 STILL_LEARNING, LONGER = 0.25, 3
+
+# Each candidate is scored at the best of these factors on its noise.
+NOISE_SCALES = 1.0, 0.5, 0.6, 0.7, 0.85, 1.15, 1.3, 1.5, 1.75, 2.0, 2.5, 3.0, 5.0
+# The winner's curvature, in order of preference: the theory's own scale, and then those nearest it.
+CURVATURE_SCALES = 1.0, 0.7, 1.5, 0.5, 2.5, 0.3, 4.0, 0.15, 8.0, 0.05, 0.01
+# Through a softmax or an exponential, the curvature is never widened. It is narrowed until no
+# offset of its link is over this many nats, since an offset is right only on average.
+LINKED_SCALES, MOST_OFFSET = (1.0, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0.08, 0.04, 0.01), 0.4
+# Factors on the noise scale that was best without curvature, the widest first.
+NOISE_FACTORS = 1.3, 1.2, 1.1, 1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25
+# What each choice may cost on the scored rows, in nats per row, to be safer away from them.
+# Held-out labels allow the curvature less, since a log loss is small.
+CURVATURE_TOLERANCE, LABEL_TOLERANCE, NOISE_TOLERANCE = 0.03, 0.005, 0.01
+# The noise is not widened to the point where more than this share is in the 90% intervals.
+MOST_COVERED = 0.91
+# Narrowing the noise narrows the curvature too, so later rounds may only make up for that.
+ROUNDS, NARROWING_ROUNDS = 8, 2

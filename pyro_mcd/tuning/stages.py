@@ -70,15 +70,6 @@ def _grid(search: Search) -> list[Settings]:
     return list(rungs.values())[max(0, place - 1) : place + 1 + numbers.RUNGS_AHEAD]
 
 
-def _refine(search: Search) -> list[Settings]:
-    """The neighbours of the best, for a search that has no ladder to climb."""
-    plan, best = search.validator.plan, search.best()
-    if search.climbs or not plan.has_all_stages:
-        return []
-    moves = islice(candidates.moves(best, search.validator.free), plan.replicas)
-    return [best, *(replace(best, **move) for move in moves)]
-
-
 def _noise(search: Search) -> list[Settings]:
     if not search.may_choose("likelihood"):
         return []
@@ -88,10 +79,10 @@ def _noise(search: Search) -> list[Settings]:
 
 
 def _architecture(search: Search) -> list[Settings]:
-    if not search.may_choose("hidden"):
+    """On few rows, a smaller network can be the better one."""
+    if not search.may_choose("hidden") or search.validator.plan.large:
         return []
-    network = numbers.DEEP if search.validator.plan.large else numbers.CLASSIC
-    other = search.changed(search.best(), network)
+    other = search.changed(search.best(), numbers.CLASSIC)
     rate = default_learning_rate(other, search.validator.problem)
     return [search.changed(other, {"learning_rate": rate})]
 
@@ -106,6 +97,7 @@ def _bins(search: Search) -> list[Settings]:
 
 
 def _length(search: Search) -> list[Settings]:
+    """A short run can score better, but the final fit has more rows and members to overfit less."""
     validator, best = search.validator, search.best()
     long = replace(best, steps=validator.plan.long)
     if "steps" not in validator.free:
@@ -144,7 +136,6 @@ class Stage(NamedTuple):
 STAGES = (
     Stage("scale", _scale),
     Stage("grid", _grid, lambda search, proposals: len(proposals), repeats=True),
-    Stage("refine", _refine, lambda search, proposals: search.validator.plan.replicas),
     Stage("noise", _noise, lambda search, proposals: len(numbers.NOISES) + 1),
     Stage("architecture", _architecture),
     Stage("bins", _bins, lambda search, proposals: len(proposals)),

@@ -15,7 +15,8 @@ from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.predictive.member import Member, trained_members
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
-from pyro_mcd.tuning.calibration import NOISE_SCALES, Score, held_out_score
+from pyro_mcd.tuning.calibration import Score, held_out_score
+from pyro_mcd.tuning.numbers import NOISE_SCALES
 from pyro_mcd.tuning.plan import Plan
 
 VALIDATION_DRAWS, FEWER_DRAWS = 64, 16

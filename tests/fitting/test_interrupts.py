@@ -36,7 +36,7 @@ def check_loads(posterior, x, path, **own):
     ("options", "stages"),
     [
         ({}, {"grid", "noise", "architecture", "length"}),
-        ({"guide": "mean-field", "hidden": (3,)}, {"grid", "refine", "noise", "length"}),
+        ({"guide": "mean-field", "hidden": (3,)}, {"grid", "noise", "length"}),
         ({"guide": AutoNormal, "hidden": (3,)}, {"grid"}),
         ({"net": nn.Linear(3, 1)}, {"grid"}),
     ],

@@ -11,9 +11,10 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
-from pyro_mcd.tuning.calibration import NOISE_SCALES, Score, held_out_score
+from pyro_mcd.tuning.calibration import Score, held_out_score
 from pyro_mcd.tuning.held_out import validation_folds
 from pyro_mcd.tuning.misfit import has_random_folds, report_misfit
+from pyro_mcd.tuning.numbers import NOISE_SCALES
 from pyro_mcd.tuning.search import Choice
 from pyro_mcd.tuning.validation import FEWER_DRAWS
 
