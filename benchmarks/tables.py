@@ -47,10 +47,10 @@ REGRESSORS = "NGBoost", *PEERS
 RULES = {
     "ensemble": {"ENSEMBLE": 1},
     "look-ahead": {"RUNGS_AHEAD": 1},
-    "RMSE bound": {"RMSE_TOLERANCE": np.inf, "LOG_RMSE_TOLERANCE": np.inf},
     "saturation": {"SATURATED_RATE": np.inf},
     "coverage bound": {"MOST_COVERED": 1.0},
     "offset bound": {"MOST_OFFSET": np.inf},
+    "allowance": {"CHOICES": 0},
     "tolerances": {"CURVATURE_TOLERANCE": 0.0, "LABEL_TOLERANCE": 0.0, "NOISE_TOLERANCE": 0.0},
 }
 

@@ -91,9 +91,6 @@ NEIGHBOURS = {
     "kl_warmup": (0.25, 0.5, 0.75, 1.0),
 }
 
-# A candidate may not buy its density with an RMSE this much above the best one's. Where the
-# targets are log-normal, a few rows set the RMSE, so it says less.
-RMSE_TOLERANCE, LOG_RMSE_TOLERANCE = 1.1, 2.0
 # A classifier that needs this hidden rate has learned what its rows hold, and gets no long run.
 SATURATED_RATE = 0.05
 # A long run that gains this many nats per row on the short ones is tried this many times as long.
@@ -115,3 +112,6 @@ CURVATURE_TOLERANCE, LABEL_TOLERANCE, NOISE_TOLERANCE = 0.03, 0.005, 0.01
 MOST_COVERED = 0.91
 # Narrowing the noise narrows the curvature too, so later rounds may only make up for that.
 ROUNDS, NARROWING_ROUNDS = 8, 2
+# The held-out rows choose the candidate, its noise and its curvature, and so flatter them. As in
+# Akaike's final prediction error, each choice widens the noise by one part in the number of rows.
+CHOICES = 3

@@ -16,7 +16,7 @@ from pyro_mcd.tuning import candidates, numbers
 from pyro_mcd.tuning.calibration import calibrate_on_folds
 from pyro_mcd.tuning.misfit import has_random_folds, report_misfit
 from pyro_mcd.tuning.plan import FIT_MULTIPLICATIONS, Plan, step_multiplications, with_defaults
-from pyro_mcd.tuning.stages import Search, ranked, run_stages
+from pyro_mcd.tuning.stages import Search, best_of, run_stages
 from pyro_mcd.tuning.validation import Result, Validator
 
 # About how many times a compiled step is used: by a full search, and, over the splits of a
@@ -98,7 +98,7 @@ def choose(
         settings = _final_settings(best, given, validator, None if tunes_steps else start.steps)
     except KeyboardInterrupt:
         if validator.results:
-            best = ranked(validator.results)[0]
+            best = best_of(validator.results)
             fits, settings = best.members, best.settings
         elif validator.latest:
             settings, fits = validator.latest[0], [validator.latest[1]]
@@ -132,11 +132,15 @@ def _final_settings(
     if "likelihood" not in free and has_random_folds(problem):
         groups = [(rows, members) for (_, rows), members in fitted if rows is not None]
         report_misfit(settings, problem, groups, held_out=True)
-    if not settings.curvature or settings.model is not None:  # Its own prior sets its scale.
-        return settings
     noise_is_free, named = "noise_scale" in free, given.names_set
-    spread = calibrate_on_folds(settings, problem, fitted, named, noise_is_free, validator.seed)
-    return candidates.changed(settings, spread, free | {"curvature_scale"})
+    if settings.curvature and settings.model is None:  # A Pyro model's own prior sets its scale.
+        spread = calibrate_on_folds(settings, problem, fitted, named, noise_is_free, validator.seed)
+        settings = candidates.changed(settings, spread, free | {"curvature_scale"})
+    if not noise_is_free or settings.noise_scale is None:
+        return settings
+    scored = sum(batch.y.numel() for _, rows in folds for batch in problem.held_out(rows))
+    widened = settings.noise_scale * (1 + numbers.CHOICES / scored)
+    return replace(settings, noise_scale=float(f"{widened:.3g}"))
 
 
 def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:

@@ -1,7 +1,7 @@
 """The search, as a list of stages. Each proposes settings, given the results so far."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Search:
 
     def best(self, where: Callable[[Result], bool] = lambda result: True) -> Settings:
         results = [result for result in self.validator.results if where(result)]
-        return ranked(results)[0].settings if results else self.start
+        return best_of(results).settings if results else self.start
 
     def changed(self, settings: Settings, changes: Changes) -> Settings:
         return candidates.changed(settings, changes, self.validator.free)
@@ -42,7 +42,7 @@ class Search:
         plan, free, results = self.validator.plan, self.validator.free, self.validator.results
         pool = [r for r in results if "steps" in free or r.settings.steps == plan.long] or results
         most = max(len(result.members) for result in pool)
-        return ranked([result for result in pool if len(result.members) == most])[0]
+        return best_of(result for result in pool if len(result.members) == most)
 
 
 def _scale(search: Search) -> list[Settings]:
@@ -171,18 +171,5 @@ def _untried(search: Search, stage: Stage, members: int) -> list[Settings]:
     return [*fresh.values(), *islice(unseen, max(0, stage.budget(search, proposals) - len(fresh)))]
 
 
-def ranked(results: Sequence[Result]) -> list[Result]:
-    """Best first, by log density, with those that give away RMSE after all the others."""
-
-    def in_logs(result: Result) -> bool:
-        return result.settings.likelihood in numbers.LOG_NOISES
-
-    rmses = [result.single.rmse for result in results if not in_logs(result)]
-    least = min((rmse for rmse in rmses if rmse >= 0), default=math.inf)
-
-    def merit(result: Result) -> tuple[bool, float]:
-        tolerance = numbers.LOG_RMSE_TOLERANCE if in_logs(result) else numbers.RMSE_TOLERANCE
-        density = (result.mixed or result.single).log_density
-        return density > -math.inf and not result.single.rmse > least * tolerance, density
-
-    return sorted(results, key=merit, reverse=True)
+def best_of(results: Iterable[Result]) -> Result:
+    return max(results, key=lambda result: (result.mixed or result.single).log_density)

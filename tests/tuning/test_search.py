@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 from pyro.infer.autoguide import AutoNormal
+from scipy import stats
+from scipy.special import expit
 from torch import nn
 
 import pyro_mcd as mcd
@@ -158,10 +160,26 @@ def test_prices_in_a_wide_table_get_log_normal_noise():
     assert posterior.settings.likelihood.endswith("log-normal")
 
 
-def test_density_may_not_be_bought_with_rmse():
-    scores = [Score(), Score(-1.0, 1.0), Score(-0.5, 1.5), Score(-0.9, 1.05)]
-    ranked = stages.ranked([Result("", Settings(), score, None, []) for score in scores])
-    assert [result.single.log_density for result in ranked] == [-0.9, -1.0, -0.5, -np.inf]
+@pytest.mark.parametrize(("rows", "factor"), [(3, 2.0), (30, 1.1), (600, 1.0)])
+def test_few_held_out_rows_widen_the_noise_that_they_chose(line, rows, factor):
+    options = {"guide": "dropout", "hidden": (4,), "drop_rate": 0.01, "likelihood": "gaussian"}
+    posterior = mcd.fit(*line(), validation=line(rows, 1), ensemble=1, **options, **FEW)
+    best = posterior.tuning.table.query("chosen").noise_scale.item()
+    assert posterior.settings.noise_scale == pytest.approx(factor * best, rel=0.011)
+
+
+@pytest.mark.slow
+def test_a_target_with_two_modes_gets_their_density_and_their_mean():
+    """Student-t noise has a lower RMSE after a short run, but its mean leaves out a mode."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 5))
+    share, noise = expit(x[:, 1] - 2), 0.1 * rng.normal(size=3000)
+    y = np.sin(x[:, 0]) + noise + 4 * (rng.random(3000) < share)
+    prediction = mcd.fit(x[:800], y[:800], guide="dropout").predict(x[800:], 100)
+    low, high = (stats.norm(np.sin(x[:, 0]) + mode, 0.1).pdf(y) for mode in (0, 4))
+    truth = np.log((1 - share) * low + share * high)[800:].mean()
+    assert prediction.log_prob(y[800:]).mean() > truth - 0.5
+    assert prediction.mean.mean() == pytest.approx(y[800:].mean(), abs=0.25)
 
 
 @pytest.mark.slow
