@@ -62,7 +62,7 @@ def unet() -> None:
     y = (images > 0.5) * (1 + digits % 2)[:, None, None]
     options = {"drop_rate": 0.02, "lengthscale": 1.0, "learning_rate": 0.005, "batch_size": 16}
     torch.manual_seed(0)
-    posterior = mcd.fit(x[:4000], y[:4000], net=UNet(3), epochs=4, **options)
+    posterior = mcd.fit(x[:4000], y[:4000], net=UNet(3), epochs=12, **options)
     prediction = posterior.predict(x[4000:4500], draws=20)
     wrong, ink = prediction.labels != y[4000:4500], y[4000:4500] > 0
     for name, pixels in {"all pixels": ink | ~ink, "ink": ink}.items():

@@ -229,6 +229,8 @@ def scale_on_training_rows(
     scales = _with_small_offsets(members, scales)
     if len(scales) == 1 or not _has_labels(members[0]):
         return scales[0]
+    if members[0].model.is_dense:  # Its draws are not kept, so each scale runs the network again.
+        rows = list(_first(rows, LINK_ROWS // len(scales)))
     unweighted = [each._replace(weights=None) for each in rows]
     return _choose([(members, unweighted)], columns, scales, [1.0], LINK_DRAWS, 0)[0]
 
