@@ -35,8 +35,8 @@ def compare(
     r"""Cross-validate several guides, and rank them by their log density on held-out rows.
 
     Every guide gets the same splits and seeds. Whatever you leave unset is tuned inside each
-    training split, and each guide may try the same number of candidates. A guide that diverges on
-    any split gets no score.
+    training split, and each guide may try the same number of candidates. The verdict says if what
+    you set leaves one with fewer. A guide that diverges on any split gets no score.
 
     A guide's difference from the best is taken on each of the K splits. Because the splits share
     training rows, its standard error has the correction of Nadeau and Bengio:

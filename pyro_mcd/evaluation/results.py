@@ -15,7 +15,13 @@ from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.evaluation.reference import Distances, shares_the_model
 from pyro_mcd.evaluation.splits import Split
-from pyro_mcd.evaluation.verdict import Ranking, describe_distances, describe_joint, describe_lead
+from pyro_mcd.evaluation.verdict import (
+    Ranking,
+    describe_budgets,
+    describe_distances,
+    describe_joint,
+    describe_lead,
+)
 from pyro_mcd.guides.named import SAMPLERS
 from pyro_mcd.io import arviz_versions
 from pyro_mcd.io.arviz_data import input_dataset
@@ -98,6 +104,11 @@ class Results:
             describe_lead(self.best, n, d) for n, d in self.differences.items() if n != self.best
         ]
         yield from leads + failures or [f"{self.best} is the only guide."]
+        trained = {n: s for n in self._trials if (s := self._settings(n)).traits.method == "svi"}
+        yield from describe_budgets(
+            {name: int(self.table["candidates"][name]) for name in trained},
+            {name: settings.ensemble or 1 for name, settings in trained.items()},
+        )
         if leads and _UNEQUAL_MASKS not in self.notices:
             gains = {n: fmean(t.joint_gain for t in ts) for n, ts in self._trials.items()}
             yield from describe_joint(self._joint, gains)

@@ -88,6 +88,15 @@ def describe_lead(best: str, other: str, difference: Estimate) -> str:
     return f"{best} predicts better than {other}, by {size}."
 
 
+def describe_budgets(candidates: Mapping[str, int], members: Mapping[str, int]) -> Iterator[str]:
+    if len(set(candidates.values())) > 1:
+        each = [
+            f"{guide} tried {count}" + f" (and mixes {members[guide]} fits)" * (members[guide] > 1)
+            for guide, count in candidates.items()
+        ]
+        yield f"Your settings leave the guides unequal numbers of candidates: {_listed(each)}."
+
+
 def describe_joint(ranking: Ranking, gains: Mapping[str, float]) -> Iterator[str]:
     """`gains` has each guide's `JointScores.gain`."""
     best, by_verdict = ranking.best, dict[str, list[str]]()

@@ -115,11 +115,20 @@ def test_a_dask_cluster_matches_a_serial_run(line, fixed):
 )
 def test_every_guide_gets_the_same_budget(line, options):
     guides = ["dropout", "mean-field", "map", "concrete-dropout", "mixture"]
-    table = mcd.compare(
+    comparison = mcd.compare(
         *line(40), guides, splits=[(range(32), range(32, 40))], draws=4, steps=45, **options
-    ).table
+    )
+    table = comparison.table
+    assert "unequal" not in comparison.verdict
     assert table.candidates.nunique() == table.tuning_steps.nunique() == 1
     assert table.candidates.min() >= 8
+
+
+def test_the_verdict_says_when_the_settings_leave_one_guide_nothing_to_tune(line):
+    options = {"hidden": (4,), "lengthscale": 1.0, "likelihood": "gaussian", "compile": False}
+    split = [(range(32), range(32, 40))]
+    verdict = mcd.compare(*line(40), splits=split, draws=4, steps=5, **options).verdict
+    assert "dropout tried 9 (and mixes 4 fits) and mean-field tried 0." in verdict
 
 
 def test_workers_share_out_the_threads(line, fixed, monkeypatch):
