@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -88,7 +88,8 @@ class _Estimator(BaseEstimator):
             *["hidden"] * (self.net is not None),
         ):
             del settings[name]
-        if isinstance(self.likelihood, str) and self.likelihood == "auto":
+        # Left open, a classifier's likelihood would take labels such as 0.0 and 1.0 for numbers.
+        if self.likelihood == "auto" or (self.likelihood is None and is_classifier(self)):
             settings["likelihood"] = likelihood
         if isinstance(self.lengthscale, str) and self.lengthscale == "auto":
             settings["lengthscale"] = 1.0
@@ -207,7 +208,7 @@ class MCDClassifier(ClassifierMixin, _Estimator):
     Args:
         hidden, net, activation: the network, as for `MCDRegressor`.
         guide, curvature, drop_rate, lengthscale, ensemble: the posterior, as for `MCDRegressor`.
-        likelihood: a name or a `Likelihood`. "auto" is categorical.
+        likelihood: a name or a `Likelihood`. "auto" and None are categorical.
         steps, batch_size, learning_rate, standardise: the training, as for `MCDRegressor`.
         draws, device, random_state: as for `MCDRegressor`.
 

@@ -16,6 +16,13 @@ def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.parametrize("labels", [(0.0, 1.0), (10, 30)])
+def test_a_classifier_with_an_open_likelihood_still_classifies(line, labels):
+    x, y = line()
+    y = np.where(y > 0, *labels)
+    assert mcd.MCDClassifier(likelihood=None, **QUICK).fit(x, y).score(x, y) > 0.8
+
+
 def test_a_pipeline_gives_the_posteriors_spread(line):
     x, y = line()
     pipeline = make_pipeline(StandardScaler(), mcd.MCDRegressor(**QUICK)).fit(x, y)
