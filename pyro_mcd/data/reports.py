@@ -1,4 +1,4 @@
-"""Notices about cells that lie far from the others in their column."""
+"""Notices about cells that lie far from the others in their column, or never differ from them."""
 
 from collections.abc import Iterator
 
@@ -32,6 +32,17 @@ def report_far_cells(data: Dataset, *, all_kept: bool = True) -> None:
     if data.target_outliers:
         noise = " Only Student-t noise leaves a fit unmoved by such targets." * all_kept
         notify(f"{_described(data, 'y')} {advice}{noise}")
+
+
+def report_constant_target(data: Dataset) -> None:
+    """A hand-written model may state its own noise, so it is left alone."""
+    if data.targets.kind != "real" or data.targets.as_given or data.epochs or data.y.dim() != 2:
+        return
+    table = pd.DataFrame(data.y.cpu().numpy(), columns=data.targets.names or None)
+    if names := [repr(name) for name in table.columns[table.nunique() == 1]]:
+        where = f" in column {_listed(names)}" * (table.shape[1] > 1)
+        if len(data.distinct_rows) > 1:
+            notify(f"y has only one value{where}, so the width of its intervals means nothing.")
 
 
 def far_rows(data: Dataset) -> Array:

@@ -9,13 +9,16 @@ import pandas as pd
 import torch
 from torch.utils.data import DataLoader
 
-from pyro_mcd._utils.notices import collected_notices
+from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.rows import RowError, rows_among
 from pyro_mcd.data.arrays import Array, as_array, as_numbers, check_same_rows, index_of, is_several
 from pyro_mcd.data.dataset import Dataset, StreamedDataset
 from pyro_mcd.data.pairing import rows_of, split_off
 from pyro_mcd.data.reading import read_rows
 from pyro_mcd.data.tables.missing import Codes, as_codes, codes_read_with, without_codes
+
+# Weights below this on average have probably been normalised.
+LEAST_MEAN_WEIGHT = 0.1
 
 
 def training_rows(
@@ -59,6 +62,12 @@ def _weighted(read: Callable[[Any, Any], Dataset], x: Any, y: Any, sample_weight
     """Rows of weight zero are set aside before `read` sees them."""
     weights = checked_weights(x, sample_weight)
     kept = np.flatnonzero(weights)
+    if weights.sum() < LEAST_MEAN_WEIGHT * len(kept):
+        notify(
+            f"sample_weight says how many times each row counts, so these {len(kept)} rows count "
+            f"as {weights.sum():.3g}, and the prior may outweigh them. If the weights are only "
+            "relative, divide them by their mean."
+        )
     x, y = split_off(x, y)
     check_same_rows(y, len(weights), index_of(x))
     with rows_among(kept):

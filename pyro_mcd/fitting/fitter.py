@@ -16,7 +16,7 @@ from pyro_mcd.data.inputs import output_shape
 from pyro_mcd.data.own_units import answers_in_own_units
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.reading import Gather, read_rows
-from pyro_mcd.data.reports import report_far_cells
+from pyro_mcd.data.reports import report_constant_target, report_far_cells
 from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.data.units import input_scaling, target_scaling
 from pyro_mcd.inference.engine.shard import Shard
@@ -79,6 +79,7 @@ class Fitter:
                 problem = problem_for(settings.model, data, self.device)
         self.method.check(settings, problem, self.options)
         report_far_cells(data)
+        report_constant_target(data)
         return replace(problem, seed=seed)
 
     def _for_network(self, data: Dataset) -> Problem:

@@ -123,7 +123,10 @@ def test_constant_columns_simply_work(quick_fit, line):
     columns = np.zeros(100), np.full(100, 1e5), np.resize([0.3, 0.1 + 0.2], 100)
     means = [quick_fit(np.c_[x, c], y).predict(np.c_[x, 1.01 * c]).mean for c in columns]
     np.testing.assert_array_equal(means, [means[0]] * 3)
-    constant = quick_fit(x, np.full(100, 1e-6), steps=150).predict(x)
+    with pytest.warns(mcd.Notice, match="y has only one value, so"):
+        constant = quick_fit(x, np.full(100, 1e-6), steps=150).predict(x)
+    with pytest.warns(mcd.Notice, match="only one value in column 1,"):
+        quick_fit(x, np.c_[y, np.ones(100)], steps=2)
     np.testing.assert_allclose(constant.interval(), 1e-6, rtol=0.5)
 
 

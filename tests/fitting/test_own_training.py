@@ -27,6 +27,11 @@ def test_whole_weights_are_copies_of_the_rows(line, options):
     pd.testing.assert_frame_equal(*(p.predict(x[1:], 20).to_frame() for p in (weighted, copies)))
 
 
+def test_normalised_weights_are_reported(quick_fit, line):
+    with pytest.warns(mcd.Notice, match="these 100 rows count as 1,"):
+        quick_fit(*line(), sample_weight=np.full(100, 0.01), steps=2)
+
+
 @pytest.mark.filterwarnings("ignore:.*fits these targets poorly")
 @pytest.mark.parametrize("batch_size", [60, 8])
 def test_any_weights_give_the_weighted_closed_form(line, batch_size):

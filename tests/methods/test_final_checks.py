@@ -38,7 +38,7 @@ def rmse(posterior, line):
 
 @pytest.mark.parametrize(
     ("times", "members", "ending"),
-    [(1, 2, "half the learning rate.$"), (2, 1, "1 that are still poor are left out")],
+    [(1, 2, "half the learning rate.$"), (2, 1, "leaves out the 1 that stayed poor")],
 )
 def test_a_bad_member_is_trained_again_or_left_out(spoil, line, times, members, ending):
     calls = spoil(times)

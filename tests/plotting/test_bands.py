@@ -116,7 +116,7 @@ def test_a_date_is_plotted_against_the_dates(shop):
     assert (axes.get_xlabel(), axes.get_ylabel()) == ("date (every 7 days)", "sales")
     days = pd.DatetimeIndex(dates.num2date(axes.lines[0].get_xdata())).tz_localize(None)
     assert set(days.day_name()) == {"Monday"}
-    assert days[0] < pd.Timestamp(table.date.min()) < pd.Timestamp(table.date.max()) < days[-1]
+    assert days[0] < pd.to_datetime(table.date).min() < pd.to_datetime(table.date).max() < days[-1]
     assert isinstance(axes.xaxis.get_major_formatter(), dates.ConciseDateFormatter)
 
     # With one row, the other features are that row's own.

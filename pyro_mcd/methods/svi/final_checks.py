@@ -89,7 +89,7 @@ def without_poor_members(
     if not sound:
         message += " No fit is sound: try another seed, or a lower learning_rate."
     elif len(sound) < len(trained):
-        message += f" The {len(trained) - len(sound)} that are still poor are left out."
+        message += f" The fit leaves out the {len(trained) - len(sound)} that stayed poor."
     notify(message)
     return sound or trained
 
