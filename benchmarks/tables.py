@@ -47,6 +47,7 @@ REGRESSORS = "NGBoost", *PEERS
 RULES = {
     "ensemble": {"ENSEMBLE": 1},
     "look-ahead": {"RUNGS_AHEAD": 1},
+    "RMSE penalty": {"RMSE_PENALTY": 0.0},
     "saturation": {"SATURATED_RATE": np.inf},
     "coverage bound": {"MOST_COVERED": 1.0},
     "offset bound": {"MOST_OFFSET": np.inf},

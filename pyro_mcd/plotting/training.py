@@ -112,7 +112,7 @@ def plot_tuning(posterior: Posterior) -> Figure:
     table = posterior.tuning.table
     floor = table.log_density.max() - TUNING_RANGE
     reading = "Each row is a candidate, in the order tried. Further right is better, but a "
-    reading += "short run is not chosen once a mixture of long ones has been tried."
+    reading += "poor RMSE counts against a candidate, and a later stage can replace it."
     if (table.log_density < floor).any():
         reading += f" Scores more than {TUNING_RANGE:g} below the best are drawn at that limit."
     table = table.assign(log_density=table.log_density.clip(lower=floor))

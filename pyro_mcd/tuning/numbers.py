@@ -1,5 +1,6 @@
 """Every number of the search. docs/results.md has what each stage gains."""
 
+import math
 from typing import Any
 
 Changes = dict[str, Any]
@@ -91,6 +92,9 @@ NEIGHBOURS = {
     "kl_warmup": (0.25, 0.5, 0.75, 1.0),
 }
 
+# A candidate's density counts half if its RMSE is this many times the best one's. Where the targets
+# are log-normal, a few rows set the RMSE, so it says less.
+RMSE_PENALTY, RMSE_TOLERANCE, LOG_RMSE_TOLERANCE = math.log(2), 1.1, 2.0
 # A classifier that needs this hidden rate has learned what its rows hold, and gets no long run.
 SATURATED_RATE = 0.05
 # A long run that gains this many nats per row on the short ones is tried this many times as long.

@@ -1,7 +1,7 @@
 """The search, as a list of stages. Each proposes settings, given the results so far."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
@@ -42,7 +42,7 @@ class Search:
         plan, free, results = self.validator.plan, self.validator.free, self.validator.results
         pool = [r for r in results if "steps" in free or r.settings.steps == plan.long] or results
         most = max(len(result.members) for result in pool)
-        return best_of(result for result in pool if len(result.members) == most)
+        return best_of([result for result in pool if len(result.members) == most])
 
 
 def _scale(search: Search) -> list[Settings]:
@@ -171,5 +171,18 @@ def _untried(search: Search, stage: Stage, members: int) -> list[Settings]:
     return [*fresh.values(), *islice(unseen, max(0, stage.budget(search, proposals) - len(fresh)))]
 
 
-def best_of(results: Iterable[Result]) -> Result:
-    return max(results, key=lambda result: (result.mixed or result.single).log_density)
+def best_of(results: Sequence[Result]) -> Result:
+    """By log density, less a penalty for a poor RMSE, since a density can hide an absurd mean."""
+
+    def in_logs(result: Result) -> bool:
+        return result.settings.likelihood in numbers.LOG_NOISES
+
+    rmses = [result.single.rmse for result in results if not in_logs(result)]
+    least = min((rmse for rmse in rmses if rmse >= 0), default=math.inf)
+
+    def merit(result: Result) -> float:
+        tolerance = numbers.LOG_RMSE_TOLERANCE if in_logs(result) else numbers.RMSE_TOLERANCE
+        penalty = numbers.RMSE_PENALTY if result.single.rmse > least * tolerance else 0.0
+        return (result.mixed or result.single).log_density - penalty
+
+    return max(results, key=merit)

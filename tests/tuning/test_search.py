@@ -160,6 +160,13 @@ def test_prices_in_a_wide_table_get_log_normal_noise():
     assert posterior.settings.likelihood.endswith("log-normal")
 
 
+@pytest.mark.parametrize(("density", "wins"), [(-0.5, False), (0.0, True)])
+def test_only_a_far_better_density_makes_up_for_a_poor_rmse(density, wins):
+    scores = [Score(), Score(-1.0, 1.0), Score(density, 1.5), Score(-0.9, 1.05)]
+    best = stages.best_of([Result("", Settings(), score, None, []) for score in scores])
+    assert best.single.log_density == (density if wins else -0.9)
+
+
 @pytest.mark.parametrize(("rows", "factor"), [(3, 2.0), (30, 1.1), (600, 1.0)])
 def test_few_held_out_rows_widen_the_noise_that_they_chose(line, rows, factor):
     options = {"guide": "dropout", "hidden": (4,), "drop_rate": 0.01, "likelihood": "gaussian"}
