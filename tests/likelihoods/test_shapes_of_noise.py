@@ -172,8 +172,9 @@ def test_the_search_finds_the_shape_and_its_settings_repeat_the_fit(name):
     x, y, _ = rows(name, 300)
     posterior = mcd.fit(x, y, guide="dropout", steps=400, **FIXED)
     assert posterior.settings.likelihood.endswith(name)
-    again = mcd.fit(x, y, **vars(posterior.settings))
-    np.testing.assert_allclose(again.predict(x, 8).std, posterior.predict(x, 8).std, rtol=1e-3)
+    # A search is compiled however short it is, and an eager step would round differently.
+    again = mcd.fit(x, y, compile=True, **vars(posterior.settings))
+    np.testing.assert_allclose(again.predict(x, 8).std, posterior.predict(x, 8).std, rtol=1e-6)
 
 
 @pytest.mark.slow
