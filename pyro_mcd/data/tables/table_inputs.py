@@ -34,7 +34,7 @@ class TableInputs:
     are_real: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, table: pd.DataFrame) -> Self:
+    def of(cls, table: pd.DataFrame, y: Tensor | None = None) -> Self:
         """From training rows that have been through `checked_table`."""
         tidy = {name: tidied(table[name]) for name in table}
         reasons = {name: why_useless(cells) for name, cells in tidy.items()}
