@@ -13,8 +13,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from pyro_mcd._utils.writing import PathLike, replacing
-
-FORMAT_VERSION = 3
+from pyro_mcd.io.migrations import FORMAT_VERSION, migrate
 
 
 def digest(text: str, tensors: Iterable[Tensor]) -> str:
@@ -40,6 +39,7 @@ def write_file(path: PathLike, kind: str, content: Any, tensors: Mapping[str, Te
 
 
 def read_file(path: PathLike, kind: str) -> tuple[Any, dict[str, Tensor]]:
+    """In today's format, whichever it was written in."""
     Path(path).open("rb").close()  # Its errors name the file and the cause.
     try:
         with safe_open(os.fspath(path), "pt") as file:
@@ -51,7 +51,9 @@ def read_file(path: PathLike, kind: str) -> tuple[Any, dict[str, Tensor]]:
     text = metadata.get("content", "")
     if digest(text, tensors.values()) != metadata.get("sha256"):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")
-    return json.loads(text), tensors
+    content = json.loads(text)
+    migrate(kind, int(metadata["format_version"]), content, tensors)
+    return content, tensors
 
 
 def _check_format(path: PathLike, kind: str, metadata: Mapping[str, str]) -> None:

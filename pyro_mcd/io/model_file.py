@@ -8,7 +8,7 @@ import torch
 from pyro_mcd import __version__
 from pyro_mcd._utils.plain import Plain, plain, prefixed, within
 from pyro_mcd._utils.writing import PathLike
-from pyro_mcd.io import format_1, schemas
+from pyro_mcd.io import schemas
 from pyro_mcd.io.container import read_file, write_file
 from pyro_mcd.io.saved_guide import guide_class
 from pyro_mcd.io.saved_hand_written import of_hand_written, to_hand_written
@@ -60,8 +60,7 @@ def write_model(fit: Fit, path: PathLike) -> None:
 def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
     """`code` has the user's `net`, `model`, `likelihood` and `guide`, each of which may be None."""
     content, tensors = read_file(path, "model")
-    own, content = _own_code(path, content, **code), format_1.missing_content(content) | content
-    format_1.name_any_noise(content, own)
+    own = _own_code(path, content, **code)
     settings, inputs = _settings(content, own), schemas.to_inputs(content["inputs"])
     given, example = Settings(**own), inputs.example()
     read = to_member if given.model is None else to_hand_written
@@ -69,7 +68,7 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
         schemas.RECORD.read(
             values,
             terms=tensors[f"history/{index}"].numpy(),
-            validation=dict(values.get("validation", ())),
+            validation=dict(values["validation"]),
         )
         for index, values in enumerate(content["records"])
     ]
@@ -82,7 +81,7 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
     for index, values in enumerate(content["curvatures"]):
         curvature = schemas.to_curvature(values, within(tensors, f"curvature/{index}/"), device)
         members[index] = replace(members[index], curvature=curvature)
-    missing = tuple(content.get("missing", ()))
+    missing = tuple(content["missing"])
     common = Fit(
         settings=settings,
         inputs=replace(inputs, missing=missing),

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded
-from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.plain import Plain, Tensors, as_tuple, named_tensors, prefixed, within
 from pyro_mcd.guides.uses import Rows
 from pyro_mcd.io.saved_guide import to_guide
 from pyro_mcd.io.schemas import of_likelihood, to_likelihood
-from pyro_mcd.likelihoods.mixture_density import MixtureDensity
 from pyro_mcd.models.batch import Batch, floats_as, parts, rebuilt, to_device
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import copied, evaluating
@@ -48,7 +46,6 @@ def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
         "likelihood": of_likelihood(model.likelihood),
         "guide": described,
         "layout": model.layout,
-        "by_element": True,
         "replaced_dropout": model.replaced_dropout,
     }
     return content, tensors
@@ -60,17 +57,8 @@ def to_member(
     """`own` holds the network, likelihood and guide, where they are the user's own code."""
     with seeded(0, device):
         model = _model(content, own)
-        model.layout = content.get("layout") and Layout(*content["layout"])
-        if (
-            model.layout
-            and not content.get("by_element")
-            and isinstance(model.likelihood, MixtureDensity)
-        ):
-            notify(
-                "This file's mixture density was trained with the components of neighbouring "
-                "elements mixed up, so its intervals are wrong. Fit it again."
-            )
-        model.replaced_dropout = as_tuple(content.get("replaced_dropout"))
+        model.layout = content["layout"] and Layout(*content["layout"])
+        model.replaced_dropout = as_tuple(content["replaced_dropout"])
         names = {key: name for name, key in _KEYS.items()}
         _fill(model, _renamed(within(tensors, "model/"), names), content["guide"]["kind"] == "rows")
         model.to(device).eval().reports_dropout = False

@@ -75,8 +75,6 @@ def of_likelihood(likelihood: str | Likelihood | None) -> Any:
 def to_likelihood(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    if value["name"] == "mixture-density":  # Earlier releases trained it without a tail.
-        value = {"has_tail": False} | value
     return likelihood_class(value["name"])(**{k: v for k, v in value.items() if k != "name"})
 
 
@@ -115,7 +113,7 @@ def of_curvature(curvature: Curvature) -> tuple[Plain, Tensors]:
 
 def to_curvature(values: Plain, tensors: Tensors, device: torch.device) -> Curvature:
     placed = {name: tensors[name].to(device) for name in _CURVATURE_TENSORS}
-    sites, link = dict(values.get("sites", [])), within(tensors, "link/")
+    sites, link = dict(values["sites"]), within(tensors, "link/")
     placed["outputs"] = tensors["outputs"]
     return _CURVATURE.read(values, **placed, sites=sites, links={1.0: Link(**link)} if link else {})
 
@@ -150,7 +148,7 @@ def to_targets(content: Plain) -> Targets:
     labels = content["targets"]["classes"]
     classes = labels and np.array(list(map(_to_label, labels)), dtype=content["class_type"])
     layout = content["layout"] and _LAYOUT.read(content["layout"])
-    others = {"ignore_index": content["ignore_index"], "as_given": content.get("as_given", False)}
+    others = {"ignore_index": content["ignore_index"], "as_given": content["as_given"]}
     return _TARGETS.read(content["targets"], classes=classes, layout=layout, **others)
 
 

@@ -108,8 +108,6 @@ def test_a_model_with_the_users_network_loads():
 
 @pytest.mark.parametrize("name", ["checkpoint", *half_finished()])
 def test_a_checkpoint_resumes(tmp_path, monkeypatch, name):
-    if name == "checkpoint_network" and "bias=" not in repr(nn.BatchNorm1d(1)):
-        pytest.skip("a network is recognised by how it prints, and this torch prints it otherwise")
     resumed, resume = [], Trainer.resume
 
     def spy(self, terms, state):

@@ -182,7 +182,7 @@ class Trap:
         (lambda p: p.write_bytes(p.read_bytes()[:-4] + b"flip"), "damaged"),
         (lambda p: p.write_bytes(pickle.dumps(Trap(p.with_name("ran")))), "not a pyro_mcd model"),
         (lambda p: save_file({"w": torch.ones(1)}, p), "another program"),
-        (lambda p: rewrite(p, format_version="4"), "newer than this release"),
+        (lambda p: rewrite(p, format_version="99"), "newer than this release"),
         (lambda p: rewrite(p, format="pyro_mcd checkpoint"), "checkpoint, not a model"),
     ],
 )

@@ -61,7 +61,7 @@ class SampledFit(Fit):
         )
 
     def sample_stats(self, count: int, seed: int) -> Tensors:
-        if not (self.stats and self.chains):  # Earlier releases saved none.
+        if not (self.stats and self.chains):
             return {}
         places = self.chains.spread(count, spawn_seed(seed, 0))
         # A divergence at a draw that is left out shows at the one before it.

@@ -1,0 +1,72 @@
+"""The steps that bring a file of any released format to today's. Nothing else knows of releases.
+
+Each step changes the content and the tensors in place. It writes out the values that it fills in,
+so that no later change of a default alters what an old file means.
+"""
+
+from collections.abc import Callable
+
+from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.plain import Plain, Tensors
+
+FORMAT_VERSION = 4
+
+
+def migrate(kind: str, version: int, content: Plain, tensors: Tensors) -> None:
+    for start in range(version, FORMAT_VERSION):
+        if step := _STEPS[kind].get(start):
+            step(content, tensors)
+
+
+def _model_1_to_2(content: Plain, tensors: Tensors) -> None:
+    # Settings that no search tried count as the user's, unless nothing was trained.
+    tried = content["tuning"]["table"] if content["tuning"] else ()
+    given = [k for k, value in content["settings"].items() if value is not None and k not in tried]
+    content["given"] = given if content["records"] else []
+    content["curvatures"] = []
+    for member in content["members"]:
+        # After an interrupted search, this stand-in was taken for the user's code.
+        if member["likelihood"] == {"own": "AnyNoise"}:
+            member["likelihood"] = {"name": "any-noise"}
+
+
+def _model_2_to_3(content: Plain, tensors: Tensors) -> None:
+    content.update(missing=[], as_given=False)
+    # Only the later files of format 2 have these.
+    content.setdefault("layout", None)
+    content.setdefault("ignore_index", -100)
+    for record in content["records"]:
+        record.setdefault("validation", [])
+    for member in content["members"]:
+        member.setdefault("layout", None)
+        member.setdefault("replaced_dropout", None)
+        for factor in member["guide"].get("factors", {}).values():
+            factor.setdefault("role", "weight" if factor["rows"][0] else "bias")
+            factor.setdefault("point", False)
+    for curvature in content["curvatures"]:
+        curvature["sites"] = []
+    for holder in (content["settings"], *content["members"]):
+        if _is_mixture_density(holder):
+            holder["likelihood"]["has_tail"] = False
+    if any(_is_mixture_density(member) and member["layout"] for member in content["members"]):
+        notify(
+            "This file's mixture density was trained with the components of neighbouring "
+            "elements mixed up, so its intervals are wrong. Fit it again."
+        )
+
+
+def _is_mixture_density(holder: Plain) -> bool:
+    likelihood = holder.get("likelihood")
+    return isinstance(likelihood, dict) and likelihood.get("name") == "mixture-density"
+
+
+def _model_3_to_4(content: Plain, tensors: Tensors) -> None:
+    for member in content["members"]:
+        member.pop("by_element", None)
+
+
+# By the kind of file, and the format from which each step starts.
+_STEPS: dict[str, dict[int, Callable[[Plain, Tensors], None]]] = {
+    "model": {1: _model_1_to_2, 2: _model_2_to_3, 3: _model_3_to_4},
+    "checkpoint": {},
+}
