@@ -1,24 +1,27 @@
-"""Files that f5547bb wrote, and all that it predicted from them. Never rewrite them."""
+"""Files that f5547bb and c340e9d wrote, and all that they predicted. Never rewrite them."""
 
 import shutil
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.infer.autoguide import AutoNormal
 from safetensors.numpy import load_file
 from torch import nn
 
 import pyro_mcd as mcd
 
-FOLDER = Path(__file__).with_name("format_2") / "released"
+FOLDER, THIRD = (Path(__file__).with_name(f"format_{n}") / "released" for n in (2, 3))
 X = np.arange(120).reshape(40, 3) ** 2 % 97 / 32 - 1.5
 Y = X[:, 0] - X[:, 1] * X[:, 2]
 LABELS, COUNTS = np.digitize(Y, [-0.5, 0.5]), np.round(np.exp(Y))
-STEPS = X.reshape(8, 3, 5)
+STEPS, ROW = X.reshape(8, 3, 5), np.arange(40)
 
 
 def perceptron(outputs):
@@ -39,6 +42,54 @@ def linear(observation):
     return {"model": model}
 
 
+def hidden_layer(x, y):
+    weights = pyro.sample("weights", dist.Normal(0.0, 1.0).expand([3, 2]).to_event(2))
+    spread = pyro.sample("spread", dist.LogNormal(0.0, 0.5))
+    with pyro.plate("data", len(x)):
+        pyro.sample("y", dist.Normal((x @ weights).tanh().sum(-1), spread), obs=y)
+
+
+class Laplace(mcd.Likelihood):
+    def __init__(self):
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.zeros(()))
+
+    def forward(self, output):
+        return dist.Laplace(output, self.log_scale.exp())
+
+
+class Wide(mcd.AutoMeanField):
+    def __init__(self, model):
+        super().__init__(model, init_scale=0.1)
+
+
+def table(**columns):
+    return pd.DataFrame({"size": np.where(ROW % 6 == 1, np.nan, X[:, 0]), **columns})
+
+
+TIMES = pd.Timestamp("2024-03-20") + pd.to_timedelta(11 * ROW, "h")
+TABLES = {
+    "labels": table(
+        answer=np.array(["Yes", "no", "yes", "NO", None])[ROW % 5],
+        town=np.array(["Leeds", "leeds ", "York", "YORK", None, "Hull.", "hull"])[ROW % 7],
+        maker=np.where(ROW % 3, [f"maker {chr(65 + n % 4)}" for n in ROW], [f"x{n}y" for n in ROW]),
+        grade=pd.Categorical(np.array(["a", "A", "b"])[ROW % 3]),
+        sold=ROW % 4 == 0,
+    ),
+    "names": table(name=[f"{chr(97 + n % 26)}{chr(97 + n // 26)}q" for n in ROW]),
+    "dates": table(
+        plain=TIMES.where(ROW % 8 != 2),
+        zoned=TIMES.tz_localize("UTC").tz_convert("Europe/Berlin"),
+        spelled=(TIMES + pd.to_timedelta(23 * ROW, "D")).strftime("%d %B %Y"),
+        offset=TIMES.strftime("%Y-%m-%dT%H:%M:%S+02:00"),
+    ),
+    "clocks": table(
+        opens=[None if n % 9 == 3 else f"{n % 24:02}:{7 * n % 60:02}" for n in ROW],
+        lasts=[f"{n}:{11 * n % 60:02}:{13 * n % 60:02}" for n in ROW],
+        waits=pd.to_timedelta(ROW**2, "s"),
+        price=[f"USD {n * n % 17}.50" for n in ROW],
+    ),
+}
 # The rows, and the user's own code, of each file.
 CASES = {
     "ensemble": (X, Y, {}),
@@ -63,6 +114,30 @@ CASES = {
         linear(lambda f, s: dist.Categorical(logits=torch.stack([-f, s + 0 * f, f], -1))),
     ),
 }
+OF_GUIDES = "dropout", "mean-field", "concrete-dropout", "mixture", "map", "laplace", "mclmc"
+THIRD_CASES = CASES | {
+    **dict.fromkeys([*OF_GUIDES, "low_rank", "diagonal", "tuned", "learned_prior"], (X, Y, {})),
+    **{f"table_{name}": (rows, Y, {}) for name, rows in TABLES.items()},
+    "table_classes": (TABLES["labels"], np.array(["low", "Mid", "HIGH"])[LABELS], {}),
+    "adopted": (X, Y, {"net": nn.Sequential(perceptron(4), nn.Dropout(0.2), nn.Linear(4, 1))}),
+    "model_nuts": (X, Y, linear(dist.Normal)),
+    "model_auto_normal": (X, Y, linear(dist.Normal) | {"guide": AutoNormal}),
+    "auto_normal": (X, Y, {"guide": AutoNormal}),
+    "own_likelihood": (X, Y, {"likelihood": Laplace()}),
+    "own_guide": (X, Y, {}),
+    "own_guide_passed": (X, Y, {"guide": Wide}),
+}
+GUIDES = {
+    "dropout": lambda model: mcd.AutoDropout(model, 0.2),
+    "mean_field": mcd.AutoMeanField,
+    "concrete": mcd.AutoConcreteDropout,
+    "mixture": mcd.AutoMixture,
+    "subclass": Wide,
+}
+MODELS = {
+    "network": lambda: mcd.BNN(perceptron(1), "learned", "student-t"),
+    "model": lambda: hidden_layer,
+}
 # Each was stopped after 100 steps.
 HALF_FINISHED = {
     "network": {"guide": "dropout+curvature", "drop_rate": 0.1, "lengthscale": 1.0},
@@ -72,7 +147,8 @@ HALF_FINISHED = {
 
 
 def results(posterior, x, y):
-    x, y = 1.5 * x[:5], y[:5]
+    if not isinstance(x, pd.DataFrame):
+        x, y = 1.5 * x[:5], y[:5]
     prediction = posterior.predict(x, draws=12, seed=3)
     found = {name: getattr(prediction, name)(y) for name in ("log_prob", "log_likelihoods")}
     found |= {name: getattr(prediction, name)() for name in ("mean_draws", "sample")}
@@ -89,9 +165,26 @@ def results(posterior, x, y):
     return {name: np.array(values, dtype=float, order="C") for name, values in found.items()}
 
 
-def check(posterior, case, name, tolerance):
-    expected = load_file(FOLDER / "predictions.safetensors")
-    for result, values in results(posterior, *CASES[case][:2]).items():
+def seeded_run(model, guide):
+    """A draw of the guide, and the log joint there."""
+    rows = torch.tensor(X).float(), torch.tensor(Y).float()
+    guide.setup(*rows)
+    torch.manual_seed(5)
+    trace = pyro.poutine.trace(guide).get_trace(*rows)
+    found = {name: trace.nodes[name]["value"] for name in trace.stochastic_nodes}
+    replayed = pyro.poutine.trace(pyro.poutine.replay(model, trace)).get_trace(*rows)
+    found["log_joint"] = replayed.log_prob_sum()[None]
+    return {name: value.detach().numpy() for name, value in found.items() if name != "data"}
+
+
+def check(posterior, case, name, tolerance, folder=FOLDER):
+    compare(results(posterior, *THIRD_CASES[case][:2]), folder, name, tolerance)
+
+
+def compare(found, folder, name, tolerance):
+    expected = load_file(folder / "predictions.safetensors")
+    assert set(found) == {key.split("/")[1] for key in expected if key.startswith(f"{name}/")}
+    for result, values in found.items():
         np.testing.assert_allclose(
             values, expected[f"{name}/{result}"], tolerance, tolerance, err_msg=result, strict=True
         )
@@ -104,9 +197,30 @@ def without_link(posterior):
     return mcd.Posterior(replace(posterior._fit, members=[replace(member, curvature=curvature)]))
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_file_predicts_what_it_did(case):
-    check(mcd.load(FOLDER / f"{case}.safetensors", **CASES[case][2]), case, case, 1e-4)
+@pytest.mark.parametrize(
+    ("version", "case"), [*((2, case) for case in CASES), *((3, case) for case in THIRD_CASES)]
+)
+def test_a_file_predicts_what_it_did_and_again_once_saved_anew(version, case, tmp_path):
+    folder, code = {2: FOLDER, 3: THIRD}[version], THIRD_CASES[case][2]
+    posterior = mcd.load(folder / f"{case}.safetensors", **code)
+    posterior.save(tmp_path / "anew")
+    with warnings.catch_warnings(action="ignore" if case.startswith("table") else None):
+        check(posterior, case, case, 1e-4, folder)
+        check(mcd.load(tmp_path / "anew", **code), case, case, 1e-4, folder)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("name", GUIDES)
+def test_a_state_dict_gives_the_draws_and_the_density_that_it_did(name, kind):
+    def state(file):
+        return {key: torch.tensor(v) for key, v in load_file(THIRD / f"{file}.state").items()}
+
+    model = MODELS[kind]()
+    if kind == "network":
+        model.load_state_dict(state("bnn"))
+    guide = GUIDES[name](model)
+    guide.load_state_dict(state(f"{kind}_{name}"))
+    compare(seeded_run(model, guide), THIRD, f"state_{kind}_{name}", 1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:(Training ended before|y holds 3 distinct)")
