@@ -108,6 +108,9 @@ def test_a_model_with_the_users_network_loads():
 
 @pytest.mark.parametrize("name", ["checkpoint", *half_finished()])
 def test_a_checkpoint_resumes(tmp_path, monkeypatch, name):
+    # The release knew a network by how it printed, which differs between torch's versions.
+    printed = "4, eps=1e-05, momentum=0.1, affine=True, bias=True, track_running_stats=True"
+    monkeypatch.setattr(nn.BatchNorm1d, "extra_repr", lambda _: printed)
     resumed, resume = [], Trainer.resume
 
     def spy(self, terms, state):
