@@ -294,6 +294,7 @@ def test_a_default_fit_says_once_that_it_has_no_compiler(quick_fit, line, monkey
     if lacking == "compiler":
         monkeypatch.setenv("CXX", "/no/such/compiler")
     else:
+        monkeypatch.setenv("XDG_CACHE_HOME", "/no/such/cache")
         monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
     with pytest.warns(mcd.Notice, match="No C.. compiler.*/no/such") as caught:
         fits = [quick_fit(*line(), guide="dropout") for _ in range(2)]

@@ -3,10 +3,15 @@
 Every private torch API that inductor needs is used in this file only.
 """
 
+import atexit
 import copy
 import functools
+import os
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +19,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from pyro_mcd._utils.notices import notify
+from pyro_mcd.inference.engine.code_cache import is_private, private_cache
 from pyro_mcd.inference.engine.reuse import reused
 
 Step = Callable[..., Tensor]
@@ -94,8 +100,28 @@ def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Step:
         # A C++ wrapper puts all kernels in one file, which halves the time to compile them.
         options = {"size_asserts": False, "compile_threads": 1, "cpp_wrapper": inputs[0].is_cpu}
         options["fallback_random"] = True  # A network's own noise is then the eager step's.
+        options |= _private_folders()
         compiled: Any = _inductor.compile(graph, list(inputs), options=options)
     return compiled
+
+
+def _private_folders() -> dict[str, bool]:
+    """Move inductor's cache if others can write to it. Gives the options that this takes."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    if not is_private(Path(cache_dir())):
+        try:
+            folder = private_cache() / "inductor"
+            folder.mkdir(0o700, exist_ok=True)
+        except OSError:
+            folder = Path(tempfile.mkdtemp())
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        # It stays set, since a GPU's kernels are loaded when they first run.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    # Inductor keeps compiled headers in its default folder, wherever the rest is.
+    headers = Path(default_cache_dir())
+    headers.mkdir(0o700, exist_ok=True)
+    return {} if is_private(headers) else {"cpp_cache_precompile_headers": False}
 
 
 @functools.cache
