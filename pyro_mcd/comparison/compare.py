@@ -8,7 +8,6 @@ from pyro_mcd._utils.checks import check_count, check_fraction
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.comparison.comparison import Comparison
-from pyro_mcd.data.training_rows import training_rows
 from pyro_mcd.evaluation.experiment import Experiment, Guides
 from pyro_mcd.evaluation.splits import RangeSplit, make_splits
 
@@ -104,8 +103,7 @@ def compare(
     if isinstance(splits, TimeSeriesSplit) and groups is None and time_ordered is False:
         time_ordered = True
     with in_turn(), collected_notices() as notices:
-        data = training_rows(
-            experiment.dataset,
+        data = experiment.dataset(
             x,
             y,
             sample_weight=sample_weight,

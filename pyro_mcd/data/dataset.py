@@ -13,6 +13,7 @@ from torch import Tensor
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dependence import Dependence
+from pyro_mcd.data.fingerprint import digest_of, fingerprint_of
 from pyro_mcd.data.folds import first_copies
 from pyro_mcd.data.inputs import ArrayInputs
 from pyro_mcd.data.outliers import Outliers, find_outliers
@@ -20,7 +21,7 @@ from pyro_mcd.data.scaling import Moments
 from pyro_mcd.data.stream import Stream
 from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.models.batch import Batch, Epochs, parts, shuffled_rows, take
+from pyro_mcd.models.batch import Batch, Epochs, parts, rebuilt, shuffled_rows, take
 from pyro_mcd.models.layout import has_target, is_observed
 
 Inputs = ArrayInputs | TableInputs
@@ -43,26 +44,26 @@ class Examples(NamedTuple):
 class Dataset:
     """Checked rows in the user's units. `rows` is a DataFrame, or tensors.
 
-    `kept` has the rows' positions among the `given_rows`, if some were set aside, and `index` is
-    the user's own for those, if they had one.
+    `positions` says where each row was among the `given_rows`, and `index` is the user's own for
+    those, if they had one.
     """
 
     rows: Any
     y: Tensor
     inputs: Inputs
     targets: Targets
-    kept: Array | None = None
-    given_rows: int | None = None
-    dependence: Dependence = field(default_factory=Dependence)
-    weights: Tensor | None = None
-    validation: "Dataset | None" = None
+    positions: Array
+    given_rows: int
     index: pd.Index | None = None
+    weights: Tensor | None = None
+    dependence: Dependence = field(default_factory=Dependence)
+    validation: "Dataset | None" = None
     # Like the set of classes, these describe the target, so every split has them from the whole.
     whole_is_positive: bool = True
     whole_has_gaps: bool = False
 
     def __len__(self) -> int:
-        return len(self.y)
+        return len(self.positions)
 
     @cached_property
     def x(self) -> Batch:
@@ -124,15 +125,19 @@ class Dataset:
     def distinct_rows(self) -> Array:
         return np.flatnonzero(self.first_copies == np.arange(len(self)))
 
-    def identifying_tensors(self) -> list[Tensor]:
+    @cached_property
+    def digest(self) -> str:
         """What a checkpoint knows these rows by."""
+        weights = [] if self.weights is None else [self.weights]
+        return digest_of([*self.identifying_tensors(), *weights])
+
+    def identifying_tensors(self) -> list[Tensor]:
         order = [torch.tensor(v) for v in vars(self.dependence).values() if v is not None]
         return [*parts(self.x), self.y, *order]
 
-    @property
-    def positions(self) -> Array:
-        """Where each row was among those that the user gave."""
-        return np.arange(len(self)) if self.kept is None else self.kept
+    def fixed_rows(self, count: int) -> Examples:
+        """At most so many, which are the same in every run and every process."""
+        return Examples(self.x, self.y).take(slice(None, None, -(-len(self) // count)))
 
     @property
     def row_labels(self) -> pd.Index:
@@ -156,8 +161,7 @@ class Dataset:
             self,
             rows=self.rows.iloc[rows] if is_frame else take(self.rows, rows),
             y=self.y[rows],
-            kept=self.positions[rows],
-            given_rows=self.given_rows or len(self),
+            positions=self.positions[rows],
             dependence=self.dependence.take(rows),
             weights=None if self.weights is None else self.weights[rows],
             whole_is_positive=self.is_positive,
@@ -174,12 +178,6 @@ class Dataset:
             count, label = (~labelled).sum(), self.targets.ignore_index
             notify(f"{count} rows are labelled {label}, and set aside.")
         return self.take(np.flatnonzero(labelled))
-
-    def depending(self, x: Any, groups: Any, time_ordered: Any) -> Self:
-        """With the groups or the order of `x`, from which these rows were made."""
-        rows = self.given_rows or len(self)
-        dependence = Dependence.of(x, self.positions, rows, groups, time_ordered)
-        return replace(self, dependence=dependence)
 
     def repeated(self, relearns: bool = True) -> Self:
         """With whole-number weights turned into so many copies, unless those would be too many."""
@@ -198,7 +196,7 @@ class Dataset:
         if not isinstance(self.inputs, TableInputs):
             return data
         with collected_notices():
-            inputs = replace(TableInputs.of(data.rows), missing=self.inputs.missing)
+            inputs = replace(TableInputs.of(data.rows, data.y), missing=self.inputs.missing)
         if changed := sorted(set(inputs.names) ^ set(self.inputs.names)):
             notify(f"The columns {changed} are used in some training splits and not in others.")
         validation = data.validation and replace(data.validation, inputs=inputs)
@@ -207,15 +205,11 @@ class Dataset:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StreamedDataset(Dataset):
-    """A loader's `count` rows, of which `rows` is the first batch. So is `y`, if it is dense."""
+    """A loader's distinct rows, of which `rows` is the first batch. So is `y`, if it is dense."""
 
     stream: Stream
-    count: int
     x_moments: Moments | None
     y_moments: Moments | None
-
-    def __len__(self) -> int:
-        return self.count
 
     @property
     def epochs(self) -> Epochs:
@@ -226,7 +220,7 @@ class StreamedDataset(Dataset):
             yield self.inputs.encode(x), self.targets.encode(y)
 
     def batches(self, seed: int) -> Iterator[Examples]:
-        for x, y in self.stream.whole():
+        for x, y in self.stream.each_row_once():
             examples = Examples(self.inputs.encode(x), self.targets.encode(y))
             if (kept := has_target(examples.y)).any():
                 yield examples.take(kept)
@@ -257,8 +251,18 @@ class StreamedDataset(Dataset):
         if self.targets.layout is None:
             return [self.y.sort(0).values]
         mean = [self.y_moments.mean.item()] if self.y_moments else []
-        return [torch.tensor([self.count, *mean], dtype=torch.float32)]
+        return [torch.tensor([len(self), *mean], dtype=torch.float32)]
 
-    def with_labels(self) -> Self:
-        """Training masks the rows that have none."""
-        return self
+    @cached_property
+    def digest(self) -> str:
+        return self._fingerprint[0]
+
+    def fixed_rows(self, count: int) -> Examples:
+        *x, y = self._fingerprint[1]
+        return Examples(rebuilt(self.rows, x), y).take(slice(count))
+
+    @cached_property
+    def _fingerprint(self) -> tuple[str, list[Tensor]]:
+        return fingerprint_of(
+            self.stream, lambda x, y: [*parts(self.inputs.encode(x)), self.targets.encode(y)]
+        )

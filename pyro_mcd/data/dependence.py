@@ -5,11 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.rows import RowError
-from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of
-from pyro_mcd.data.pairing import split_off
+from pyro_mcd.data.arrays import Array, as_array, check_same_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,19 +18,16 @@ class Dependence:
     times: Array | None = None
 
     @classmethod
-    def of(cls, x: Any, kept: Array, rows: int, groups: Any, time_ordered: Any) -> Self:
-        """For the rows at `kept`, among the `rows` of `x`."""
+    def of(cls, groups: Any, time_ordered: Any, kept: Array, count: int, index: Any) -> Self:
+        """For the rows at `kept`, among `count` rows that may have an `index`."""
         if groups is None and time_ordered is False:
             return cls()
-        if isinstance(x, DataLoader):
-            raise ValueError("groups and time_ordered need arrays: a DataLoader is not split")
         if groups is not None and time_ordered is not False:
             raise ValueError("give groups or time_ordered, not both")
         if time_ordered is True:
             return cls(times=np.arange(len(kept)))
         name, given = ("time_ordered", time_ordered) if groups is None else ("groups", groups)
-        given = split_off(x, given)[1]
-        check_same_rows(given, rows, index_of(x), name)
+        check_same_rows(given, count, index, name)
         values = pd.Series(as_array(name, given).ravel()[kept]).infer_objects()
         if values.isna().any():
             raise RowError(f"{name} has a missing value at", kept[values.isna().argmax()], "")

@@ -7,57 +7,44 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.global_state import seeded
-from pyro_mcd._utils.notices import collected_notices
-from pyro_mcd._utils.rows import rows_among
-from pyro_mcd.data.arrays import as_array, check_same_rows, index_of
+from pyro_mcd.data.arrays import as_array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.inputs import ArrayInputs
-from pyro_mcd.data.pairing import known_targets, split_off, without_target
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.data.reading import read_rows
 from pyro_mcd.data.targets import Targets, holds_labels
 from pyro_mcd.likelihoods.base import Kind
-from pyro_mcd.models.batch import count_examples, take, to_device
+from pyro_mcd.models.batch import to_device
 from pyro_mcd.models.hand_written.checks import MisfitError, checked, explained, tried_out
 from pyro_mcd.models.hand_written.model import CallSignature, HandWritten
 
 
-def dataset_for(
+def encoders_for(
     function: Callable[..., Any],
     x: Any,
     y: Any,
+    device: torch.device,
     *,
-    trained: bool = False,
-    device: torch.device | None = None,
-) -> Dataset:
+    trained: bool,
+    lacks_targets: bool,
+) -> tuple[ArrayInputs, Targets]:
     """Integers stay integers, unless the model fails on them."""
-    if isinstance(x, DataLoader) or y is None:
-        raise ValueError("model= needs x and y as arrays, and takes no DataLoader")
-    x, y = split_off(x, y)
-    x, errors = without_target(x, y), []
-    array, device = as_array("y", y), device or torch.device("cpu")
-    with collected_notices():  # Reading the rows says it again.
-        known, kept = known_targets(y)
+    array, errors = as_array("y", y), []
     kind: Kind = "class" if array[:1].size == 1 else "binary"
-    labels = Targets.of(known, kind) if holds_labels(y) else None
-    with rows_among(kept):
-        numbers = (labels or Targets.of(known, "real")).encode(known).double().to(device)
+    labels = Targets.of(y, kind) if holds_labels(y) else None
+    numbers = (labels or Targets.of(y, "real")).encode(y).double().to(device)
     for inputs in ArrayInputs.candidates(x):
-        rows = inputs.encode(x)
-        check_same_rows(y, count_examples(rows), index_of(x))
-        rows = to_device(rows if kept is None else take(rows, kept), device)
+        rows = to_device(inputs.encode(x), device)
         signature = CallSignature(inputs.flat, array.ndim == 1)
         try:
             model = tried_out(function, rows, numbers, signature, trained=trained)
         except MisfitError as error:
             errors.append(error)
             continue
-        if kept is not None:
+        if lacks_targets:
             _check_nothing_is_lost(model)
-        return read_rows(x, y, encoders=(inputs, _targets(known, labels, model)))
+        return inputs, _targets(y, labels, model)
     raise errors[-1]
 
 

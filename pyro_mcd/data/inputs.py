@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from pyro_mcd._utils.limits import MAX_COLUMNS, check_limit
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.rows import rows_among
 from pyro_mcd.data.arrays import (
@@ -57,9 +58,10 @@ class ArrayInputs:
     @classmethod
     def of(cls, x: Any, net: nn.Module | None = None) -> Self:
         """Integers become floats unless `net` runs on them as they are, as an embedding does."""
-        refuse_graphs(x)
         if not is_several(x):
             array, forms = as_array("x", x), cls.candidates(x)
+            if net is None:
+                check_limit("columns", array[:1].size, MAX_COLUMNS, "leave some out, or pass net=")
             if net is None or len(forms) == 1:
                 return forms[-1]
             return _first_that_runs(forms, array[:2], copied(net))[0]
@@ -107,8 +109,7 @@ class ArrayInputs:
             floats = cls((Part(array.shape[1:] or (1,)),), names, flat=array.ndim == 1)
             return [*(cls((part,), names) for part in _candidate_types(array)[:-1]), floats]
         keys = tuple(x) if isinstance(x, Mapping) else None
-        arrays = [as_array(label, part) for label, part in _labelled(x, keys).items()]
-        choices = itertools.product(*map(_candidate_types, arrays))
+        choices = itertools.product(*map(_candidate_types, _arrays(x).values()))
         return [cls(choice, None, keys, True) for choice in choices]
 
     @property
@@ -221,11 +222,22 @@ def _first_that_runs(
     return forms[likeliest], errors[likeliest]
 
 
+def count_rows(x: Any) -> int:
+    refuse_graphs(x)
+    if not is_several(x):
+        return len(x if isinstance(x, pd.DataFrame) else as_array("x", x))
+    _check_lengths(arrays := _arrays(x))
+    return len(next(iter(arrays.values())))
+
+
 def _first_rows(x: Any) -> dict[str, Array]:
-    keys = tuple(x) if isinstance(x, Mapping) else None
-    arrays = {label: as_array(label, part) for label, part in _labelled(x, keys).items()}
-    _check_lengths(arrays)
+    _check_lengths(arrays := _arrays(x))
     return {label: array[:2] for label, array in arrays.items()}
+
+
+def _arrays(x: Any) -> dict[str, Array]:
+    keys = tuple(x) if isinstance(x, Mapping) else None
+    return {label: as_array(label, part) for label, part in _labelled(x, keys).items()}
 
 
 def _check_lengths(parts: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""A table and its target, however the two were given."""
+"""Inputs with their targets and weights, however those were given."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,8 @@ import pandas as pd
 from pandas.api.extensions import ExtensionArray
 
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of, is_several
+from pyro_mcd._utils.rows import RowError
+from pyro_mcd.data.arrays import Array, as_array, as_numbers, check_same_rows, is_several
 from pyro_mcd.data.tables.missing import Codes, without_codes
 from pyro_mcd.data.tables.table_inputs import match_columns
 
@@ -49,26 +50,38 @@ def rows_of(values: Any, rows: Array) -> Any:
     return (values if isinstance(values, ExtensionArray) else as_array("x", values))[rows]
 
 
-def known_targets(y: Any) -> tuple[Any, Array | None]:
-    """The rows that have some of their target and, unless that is all of them, their positions."""
-    values = as_array("y", y)
-    if not (missing := pd.isna(values).reshape(len(values), -1).all(1)).any():
-        return y, None
-    if missing.all():
+def checked_weights(weights: Any, count: int, index: pd.Index | None) -> Array | None:
+    """For `count` rows with this index. A single number is the weight of each."""
+    if weights is None:
+        return None
+    weights = np.full(count, float(weights)) if np.ndim(weights) == 0 else weights
+    check_same_rows(weights, count, index, "sample_weight")
+    weights = as_numbers("sample_weight", as_array("sample_weight", weights), None)
+    if weights.ndim != 1:
+        raise ValueError(f"sample_weight must be one number per row, but has shape {weights.shape}")
+    if (weights < 0).any():
+        raise RowError("sample_weight is negative at", (weights < 0).argmax(), "")
+    if not weights.any():
+        raise ValueError("sample_weight is zero for every row")
+    return np.asarray(weights, np.float64)
+
+
+def has_targets(y: Any, among: Array) -> Array:
+    """Which of the rows that this mask keeps have some of their target."""
+    missing = among & pd.isna(as_array("y", y)).reshape(len(among), -1).all(1)
+    if missing.sum() == among.sum():
         raise ValueError("y is missing in every row")
-    notify(f"{missing.sum()} of {len(values)} rows have no target, and are set aside.")
-    kept = np.flatnonzero(~missing)
-    return rows_of(y, kept), kept
-
-
-def with_targets(table: pd.DataFrame, y: Any) -> tuple[pd.DataFrame, Any, Array | None]:
-    check_same_rows(y, len(table), index_of(table))
-    y, kept = known_targets(y)
-    return table if kept is None else table.iloc[kept], y, kept
+    if missing.any():
+        notify(f"{missing.sum()} of {among.sum()} rows have no target, and are set aside.")
+    return np.asarray(among & ~missing)
 
 
 def labelled(x: Any, y: Any, missing: Codes = ()) -> tuple[Any, Any]:
     """Rows to score a fitted model on, taken as `fit` takes them."""
     x, y = split_off(x, y)
     y = without_codes(y, missing)
-    return with_targets(x, y)[:2] if isinstance(x, pd.DataFrame) and y is not None else (x, y)
+    if y is None or not isinstance(x, pd.DataFrame):
+        return x, y
+    check_same_rows(y, len(x), x.index)
+    kept = np.flatnonzero(has_targets(y, np.full(len(x), True)))
+    return x.iloc[kept], rows_of(y, kept)

@@ -1,132 +1,130 @@
-"""The user's x and y as a `Dataset`."""
+"""The user's x and y as a `Dataset`: the rows, one mask of those kept, and their encoders."""
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.global_state import seeded
-from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.rows import rows_among
-from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of
-from pyro_mcd.data.dataset import Dataset, Inputs, StreamedDataset
-from pyro_mcd.data.dense import TargetOptions, find_dense_targets
-from pyro_mcd.data.inputs import ArrayInputs, output_shape
-from pyro_mcd.data.pairing import known_targets, split_off, with_targets, without_target
+from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of, is_several
+from pyro_mcd.data.dataset import Dataset, StreamedDataset
+from pyro_mcd.data.dependence import Dependence
+from pyro_mcd.data.inputs import ArrayInputs, count_rows
+from pyro_mcd.data.pairing import checked_weights, has_targets, rows_of, split_off, without_target
+from pyro_mcd.data.reader import Reader
 from pyro_mcd.data.scaling import Moments
-from pyro_mcd.data.stream import DEFAULT_KEY, Stream
-from pyro_mcd.data.tables.missing import without_codes
-from pyro_mcd.data.tables.sanity_checks import check_totals, rows_above_summaries
-from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
-from pyro_mcd.data.targets import Targets
-from pyro_mcd.models.batch import ROW_BY_ROW, Batch, count_examples, take
+from pyro_mcd.data.stream import Gather, Stream, array_inputs
+from pyro_mcd.data.tables.missing import as_codes, codes_read_with, without_codes
+from pyro_mcd.data.tables.summaries import summary_rows
+from pyro_mcd.models.batch import ROW_BY_ROW
 
-# From one process's value to those of all the processes.
-Gather = Callable[[Any], list[Any]]
-# How an earlier fit encodes its rows.
-Encoders = tuple[Inputs, Targets]
+# Weights below this on average have probably been normalised.
+LEAST_MEAN_WEIGHT = 0.1
 
 
 def read_rows(
     x: Any,
     y: Any,
-    options: TargetOptions = TargetOptions(),  # noqa: B008  (it is immutable)
-    net: nn.Module | None = None,
+    reader: Reader = Reader(),  # noqa: B008  (it is immutable)
     *,
-    encoders: Encoders | None = None,
+    validation: Any = None,
     gather: Gather | None = None,
+    **about_rows: Any,
 ) -> Dataset:
-    """Rows whose targets are read by these `options` for `net`, or as an earlier fit read its."""
-    inputs, targets = encoders or (None, None)
-    if isinstance(x, DataLoader):
-        if not isinstance(y, str | None):
-            raise ValueError("a DataLoader holds its own targets: leave y out, or give its key")
-        return _of_stream(Stream(x, y or DEFAULT_KEY), options, net, inputs, targets, gather)
+    """Checked, with errors that name each row as the user does. The keywords are `fit`'s."""
+    if not isinstance(x, DataLoader):
+        data = _of_arrays(x, y, reader, **about_rows)
+    elif given := [name for name, v in about_rows.items() if v is not None and v is not False]:
+        raise ValueError(f"{given[0]} needs arrays or a DataFrame, and not a DataLoader")
+    elif reader.model is not None:
+        raise ValueError("model= needs x and y as arrays, and takes no DataLoader")
+    else:
+        data = _of_stream(Stream.of(x, y, gather), reader)
+    return data if validation is None else replace(data, validation=_validation(validation, data))
+
+
+def _of_arrays(
+    x: Any,
+    y: Any,
+    reader: Reader,
+    *,
+    sample_weight: Any = None,
+    groups: Any = None,
+    time_ordered: Any = False,
+    missing: Any = None,
+) -> Dataset:
     if y is None:
         raise ValueError("y is missing; it may be left out only if x is a DataLoader")
-    x, y = split_off(x, y)
-    if targets is None:
-        x = without_target(x, y)
-    else:
-        y = without_codes(y, targets.missing)
-    if isinstance(inputs, TableInputs) or (inputs is None and _is_table(x, net)):
-        return _of_table(x, y, options, net, inputs, targets)
-    inputs = inputs or ArrayInputs.of(x, net)
-    rows = inputs.encode(x)
-    given = _paired_rows(rows, y, index_of(x))
-    targets = targets or find_dense_targets(y, options, net, rows)
-    y, kept = known_targets(y)
-    rows = rows if kept is None else take(rows, kept)
-    with rows_among(kept):
-        targets = targets or _columns(y, options, net, rows)
-        return Dataset(rows, targets.encode(y), inputs, targets, kept, given)
+    x, groups = split_off(x, groups)
+    x, weights = split_off(x, sample_weight)
+    count, own_index = _paired_rows(x, split_off(x, y)[1]), index_of(x)
+    index = index_of(y) if own_index is None else own_index
+    codes = reader.targets.missing if reader.targets else as_codes(missing)
+    gapped = without_codes(x, codes)
+    # Only a DataFrame may have gaps, so a table that gets its first ones becomes one.
+    if gapped is not x and reader.inputs is None and not is_several(x) and np.ndim(x) < 3:
+        gapped = gapped if isinstance(gapped, pd.DataFrame) else pd.DataFrame(gapped)
+    times, codes = split_off(gapped, time_ordered)[1], (*codes, *codes_read_with(gapped))
+    x, y = split_off(gapped, y)
+    y = without_codes(y, codes)
+    x = x if reader.inputs else without_target(x, y)
+
+    with rows_among(index):
+        weights = checked_weights(weights, count, own_index)
+        keeps = np.full(count, True) if weights is None else weights > 0
+        if own_index is not None and x.ndim == 2:
+            keeps &= ~summary_rows(x, y)
+        kept = np.flatnonzero(has_targets(y, keeps))
+        if len(kept) < count:
+            x, y = rows_of(x, kept), rows_of(y, kept)
+        if weights is not None:
+            _report_small_weights(weights := torch.tensor(weights[kept]))
+
+        with rows_among(kept):
+            rows, encoded, inputs, targets = reader.encoded(x, y, len(kept) < keeps.sum())
+        if reader.inputs is None:
+            inputs, targets = replace(inputs, missing=codes), replace(targets, missing=codes)
+        data = Dataset(rows, encoded, inputs, targets, kept, count, index, weights).with_labels()
+        dependence = Dependence.of(groups, times, data.positions, count, own_index)
+    return replace(data, dependence=dependence)
 
 
-def _paired_rows(rows: Batch, y: Any, index: pd.Index | None) -> int:
+def _paired_rows(x: Any, y: Any) -> int:
     """How many there are, if y has as many."""
-    count = count_examples(rows)
-    if not isinstance(rows, Tensor) and count != (targets := len(as_array("y", y))):
+    count = count_rows(x)
+    if is_several(x) and count != (targets := len(as_array("y", y))):
         raise ValueError(f"x and y differ in length: {count} rows and {targets}. {ROW_BY_ROW}")
-    check_same_rows(y, count, index)
+    check_same_rows(y, count, index_of(x))
     return count
 
 
-def _of_table(
-    x: Any,
-    y: Any,
-    options: TargetOptions,
-    net: nn.Module | None,
-    fitted: TableInputs | None,
-    targets: Targets | None,
-) -> Dataset:
-    given = len(x)
-    if not fitted and (rows := rows_above_summaries(x)) < given:
-        check_same_rows(y, given, index_of(x))
-        x, y = x.iloc[:rows], y.iloc[:rows] if hasattr(y, "iloc") else y[:rows]
-    table, y, kept = with_targets(fitted.read(x) if fitted else checked_table(x), y)
-    inputs = fitted or TableInputs.of(table)
-    with rows_among(kept):
-        targets = targets or find_dense_targets(y, options, net, inputs.example())
-        targets = targets or _columns(y, options, net, inputs.example())
-        encoded = targets.encode(y)
-    for column in inputs.columns if fitted else ():
-        column.check_range(table[column.name])
-    for name in inputs.names:
-        check_totals(table[name])
-    if targets.classes is None and encoded.dim() == 2:
-        columns = pd.DataFrame(encoded.numpy(), table.index, targets.names)
-        for _, values in columns.rename(columns={0: "y"}).items():
-            check_totals(values)
-    return Dataset(table, encoded, inputs, targets, kept, given)
+def _report_small_weights(weights: Tensor) -> None:
+    if weights.mean() < LEAST_MEAN_WEIGHT:
+        notify(
+            f"sample_weight says how many times each row counts, so these {len(weights)} rows "
+            f"count as {weights.sum():.3g}, and the prior may outweigh them. If the weights are "
+            "only relative, divide them by their mean."
+        )
 
 
-def _of_stream(
-    stream: Stream,
-    options: TargetOptions,
-    net: nn.Module | None,
-    inputs: Inputs | None,
-    targets: Targets | None,
-    gather: Gather | None,
-) -> Dataset:
+def _of_stream(stream: Stream, reader: Reader) -> Dataset:
     """One pass counts the rows, and finds the classes and the units. Only targets are kept."""
-    if isinstance(inputs, TableInputs):
-        raise ValueError("the model was fitted on a DataFrame, so it cannot take a DataLoader")
-    if stream.is_ordered:
-        notify("The loader does not shuffle. If its rows are in some order, set shuffle=True.")
+    inputs, targets = reader.inputs and array_inputs(reader.inputs), reader.targets
     labels: list[Array] = []
     first, x_moments, y_moments, count = None, None, None, 0
     with seeded(0):
-        for x, y in stream.every_row():
-            inputs = inputs or ArrayInputs.of(x, net)
+        for x, y in stream.each_row_once():
+            inputs = inputs or ArrayInputs.of(x, reader.net)
             rows = inputs.encode(x)
-            count += _paired_rows(rows, y, None)
+            count += _paired_rows(rows, y)
             if first is None:
-                first = rows
-                targets = targets or find_dense_targets(y, options, net, rows, streamed=True)
+                first, targets = rows, targets or reader.dense_targets(y, rows, streamed=True)
             dense = targets if targets is not None and targets.layout is not None else None
             if dense is None or not labels:
                 labels.append(as_array("y", y).copy())
@@ -142,33 +140,21 @@ def _of_stream(
             "the network return (rows, length, 1)."
         )
     y = np.concatenate(labels)
-    if gather is not None and stream.is_sharded:
-        count = len(stream.loader.dataset)  # type: ignore[arg-type]
-        x_moments, y_moments = (_joined(gather(each)) for each in (x_moments, y_moments))
-        # The sampler hands out rows in turn, and repeats a few at the end to come out even.
-        y = y if dense else np.stack(gather(y), 1).reshape(-1, *y.shape[1:])[:count]
-    targets = targets or _columns(y, options, net, first)
-    found: dict[str, Any] = {"count": count, "x_moments": x_moments, "y_moments": y_moments}
-    return StreamedDataset(first, targets.encode(y), inputs, targets, stream=stream, **found)
-
-
-def _columns(y: Any, options: TargetOptions, net: nn.Module | None, rows: Batch) -> Targets:
-    """A network may have outputs for classes that these rows lack."""
-    targets = Targets.of(y, options.kind, options.ignore_index)
-    if net is None or targets.kind != "class":
-        return targets
-    return targets.widened(y, output_shape(net, rows)[-1])
-
-
-def _joined(each: Sequence[Moments | None]) -> Moments | None:
-    found = [moments for moments in each if moments is not None]
-    return reduce(Moments.joined, found) if found else None
-
-
-def _is_table(x: Any, net: nn.Module | None) -> bool:
-    """A user's network gets a complete, numeric DataFrame as it is, with every column."""
-    if not isinstance(x, pd.DataFrame):
-        return False
-    return (
-        net is None or any(t.kind not in "biuf" for t in x.dtypes) or bool(x.isna().any(axis=None))
+    targets = targets or reader.column_targets(y, first)
+    found: dict[str, Any] = {"stream": stream, "x_moments": x_moments, "y_moments": y_moments}
+    return StreamedDataset(
+        first, targets.encode(y), inputs, targets, np.arange(count), count, **found
     )
+
+
+def _validation(validation: Any, data: Dataset) -> Dataset:
+    if isinstance(validation, DataLoader):
+        validation = validation, data.stream.key if isinstance(data, StreamedDataset) else None
+    if not isinstance(validation, tuple | list) or len(validation) != 2:
+        raise ValueError("validation must be a pair (x, y), or a DataLoader")
+    x, y = validation
+    try:
+        with collected_notices():  # Held-out rows are bound to hold the odd far value.
+            return read_rows(x, y, Reader(inputs=data.inputs, targets=data.targets))
+    except ValueError as error:
+        raise ValueError(f"in validation: {error}") from error

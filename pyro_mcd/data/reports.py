@@ -8,8 +8,7 @@ from torch import Tensor
 
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.rows import row_name
-from pyro_mcd.data.arrays import Array
-from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.dataset import Dataset, StreamedDataset
 from pyro_mcd.data.outliers import Outliers, repeated_far_values
 from pyro_mcd.data.tables.cells import Cells
 from pyro_mcd.data.tables.table_inputs import TableInputs
@@ -17,7 +16,10 @@ from pyro_mcd.data.tables.table_inputs import TableInputs
 DESCRIBED_COLUMNS, NAMED_COLUMNS = 3, 50
 
 
-def report_far_cells(data: Dataset, *, all_kept: bool = True) -> None:
+def report_rows(data: Dataset) -> None:
+    """Of rows that are about to be trained on. None is set aside."""
+    if isinstance(data, StreamedDataset) and data.stream.is_ordered:
+        notify("The loader does not shuffle. If its rows are in some order, set shuffle=True.")
     for code in _suspected_codes(data):
         names = [name for name, cells in _numeric_columns(data) if (cells == code).any()]
         shown = str(code).removesuffix(".0")
@@ -25,33 +27,20 @@ def report_far_cells(data: Dataset, *, all_kept: bool = True) -> None:
             f"{shown} repeats, far from the other values. It stands in {_listed(names)}. If it is "
             f"a code for a missing value, fit with missing=[{shown}]."
         )
-    advice = "If that is a slip, or a code for a missing value, correct it."
-    advice = f"The rows are kept. {advice}" if all_kept else advice
+    advice = "The rows are kept. If that is a slip, or a code for a missing value, correct it."
     if data.input_outliers:
         notify(f"{_described(data, 'x')} {advice}")
     if data.target_outliers:
-        noise = " Only Student-t noise leaves a fit unmoved by such targets." * all_kept
-        notify(f"{_described(data, 'y')} {advice}{noise}")
-
-
-def report_constant_target(data: Dataset) -> None:
-    """A hand-written model may state its own noise, so it is left alone."""
+        noise = "Only Student-t noise leaves a fit unmoved by such targets."
+        notify(f"{_described(data, 'y')} {advice} {noise}")
+    # A hand-written model may state its own noise, so a constant target is its own affair.
     if data.targets.kind != "real" or data.targets.as_given or data.epochs or data.y.dim() != 2:
         return
     table = pd.DataFrame(data.y.cpu().numpy(), columns=data.targets.names or None)
-    if names := [repr(name) for name in table.columns[table.nunique() == 1]]:
+    names = [repr(name) for name in table.columns[table.nunique() == 1]]
+    if names and len(data.distinct_rows) > 1:
         where = f" in column {_listed(names)}" * (table.shape[1] > 1)
-        if len(data.distinct_rows) > 1:
-            notify(f"y has only one value{where}, so the width of its intervals means nothing.")
-
-
-def far_rows(data: Dataset) -> Array:
-    """Those with a cell that `report_far_cells` speaks of."""
-    rows = [each.rows for each in (*data.input_outliers, *data.target_outliers)]
-    for code in _suspected_codes(data):
-        rows += [cells.index[cells == code].to_numpy() for _, cells in _numeric_columns(data)]
-    given = data.positions[np.concatenate([np.arange(0), *rows])]
-    return np.flatnonzero(np.isin(data.positions, given))
+        notify(f"y has only one value{where}, so the width of its intervals means nothing.")
 
 
 def _described(data: Dataset, side: str) -> str:

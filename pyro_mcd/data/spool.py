@@ -1,6 +1,7 @@
-"""A private copy of a loader's inputs, which need not fit in memory."""
+"""A private copy of a loader's inputs, in its data set's order. It need not fit in memory."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from tempfile import SpooledTemporaryFile
 from typing import Any
 from weakref import finalize
@@ -8,9 +9,14 @@ from weakref import finalize
 import numpy as np
 import torch
 
+from pyro_mcd._utils.global_state import seeded
+from pyro_mcd.data.fingerprint import row_hashes
+from pyro_mcd.data.inputs import ArrayInputs
+from pyro_mcd.data.stream import drawn_indices, joined, loader_of
 from pyro_mcd.models.batch import Batch, count_examples, each, parts, rebuilt
 
 BYTES_IN_MEMORY = 2**28
+_UNMATCHED = "so predictions could not be matched with the data set's rows"
 
 
 class Spool:
@@ -36,3 +42,36 @@ class Spool:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spool, (list(self),)
+
+
+@seeded(0)  # A loader draws from torch's global generator, even if it is in order.
+def spooled(loader: Any, inputs: ArrayInputs) -> Spool:
+    """The inputs alone, whether or not the batches have targets."""
+
+    def encode(batch: Any) -> Batch:
+        if isinstance(batch, list | tuple):
+            spread = inputs.several and inputs.keys is None and hasattr(batch[0], "shape")
+            batch = batch[: len(inputs.parts)] if spread else batch[0]
+        return inputs.encode(batch)
+
+    batches = drawn_indices(loader, 0)
+    if batches and not np.array_equal(joined(batches), np.arange(len(loader.dataset))):
+        raise ValueError(
+            f"the loader's sampler does not give each row once and in order, {_UNMATCHED}. Make "
+            "it with shuffle=False and no sampler, on a Subset if you want only some rows."
+        )
+    spool = Spool(map(encode, loader_of(loader, batches)))
+    if not spool.rows:
+        raise ValueError("the loader is empty")
+    first = row_hashes(parts(next(iter(spool)))).tolist()
+    if not batches:  # Rows that come without indices must at least start the same way again.
+        again = islice(map(encode, loader_of(loader, None)), 1)
+        if any(row_hashes(parts(x)).tolist() != first for x in again):
+            raise ValueError(f"the data set shuffles or changes its rows, {_UNMATCHED}")
+    elif loader.batch_sampler is not None:
+        (x,) = map(encode, loader_of(loader, [batches[0][::-1]]))
+        backward = row_hashes(parts(x)).tolist()[::-1]
+        sorts = len(first) == len(batches[0]) and sorted(backward) == sorted(first)
+        if spool.rows < len(loader.dataset) or (sorts and backward != first):
+            raise ValueError(f"the loader's collate_fn sorts or drops rows, {_UNMATCHED}")
+    return spool

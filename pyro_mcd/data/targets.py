@@ -19,6 +19,7 @@ from pyro_mcd.data.arrays import (
     in_fitted_order,
     index_of,
 )
+from pyro_mcd.data.one_hot import class_indices, hot_places, one_hot_axis
 from pyro_mcd.data.tables.cells import spelled_numbers, spells_numbers
 from pyro_mcd.data.tables.missing import Codes, without_codes
 from pyro_mcd.likelihoods.base import Kind
@@ -59,13 +60,18 @@ class Targets:
         if len(empty := np.flatnonzero(pd.isna(table).all(0))):
             column = names[empty[0]] if names else int(empty[0])
             raise ValueError(f"y is missing in every row of the column {column!r}")
+        if kind in (None, "class") and one_hot_axis(table):
+            is_named = isinstance(y, pd.DataFrame) and y.columns.is_unique and y.columns.nlevels < 2
+            classes = np.array(y.columns) if is_named else np.arange(table.shape[1])
+            check_limit("classes", len(classes), MAX_CLASSES, "is y an identifier?")
+            return cls("class", len(classes), True, None, classes, ignore_index)
         kind = kind or _infer_kind(y, table, ignore_index)
         if kind in ("real", "count"):
             return cls(kind, table.shape[1], flat, names, None)
         if kind == "class" and table.shape[1] > 1:
             raise ValueError(
-                f"a categorical likelihood takes one column of labels, got {table.shape[1]}; "
-                "use likelihood='bernoulli' for several yes-or-no columns"
+                f"a categorical likelihood takes one column of labels, got {table.shape[1]} that "
+                "are not one-hot; use likelihood='bernoulli' for several yes-or-no columns"
             )
         classes = _classes(y, table[~pd.isna(table)])
         if classes.dtype.kind in "iuf" and len(classes) > 2:
@@ -114,6 +120,11 @@ class Targets:
             return self._encode_columns(y)
 
     def _encode_columns(self, y: Any) -> Tensor:
+        is_named = self.names and self.names[0] in (column_names(y) or ())
+        if self.kind == "class" and not (self.as_given or is_named):
+            assert self.classes is not None
+            if (indices := class_indices(y, self.classes)) is not None:
+                return torch.from_numpy(indices)
         array = as_array("y", in_fitted_order("y", y, self.names))
         expected = 1 if self.kind == "class" else self.columns
         if array.ndim > 2 or array[:1].size != expected:
@@ -144,6 +155,11 @@ class Targets:
         return torch.from_numpy(numbers)
 
     def _encode_dense(self, array: Array, layout: Layout) -> Tensor:
+        axis = layout.axis
+        if self.kind == "class" and axis and array.ndim == layout.axes + 2 - layout.shares_axis:
+            places = hot_places(array, axis) if array.shape[axis] == layout.width else None
+            if places is not None:
+                return torch.from_numpy(np.expand_dims(places, [axis] * layout.shares_axis))
         if array.ndim != layout.axes + 1 or array.dtype.kind not in "biuf":
             raise ValueError(
                 f"y must be numbers with {layout.axes + 1} axes, but has the shape {array.shape} "
@@ -210,7 +226,21 @@ def holds_labels(y: Any) -> bool:
     """Whether its type alone says so."""
     cells = as_array("y", y).ravel()
     held = pd.api.types.infer_dtype(cells[~pd.isna(cells)])
-    return _categories(y) is not None or held in ("string", "bytes", "boolean")
+    types = y.dtypes if isinstance(y, pd.DataFrame) else [getattr(y, "dtype", None)]
+    is_categorical = all(isinstance(dtype, pd.CategoricalDtype) for dtype in types)
+    return is_categorical or held in ("string", "bytes", "boolean")
+
+
+def check_one_kind(y: Any, kind: Kind | None) -> None:
+    """A likelihood treats all columns alike. One that is named may take booleans for numbers."""
+    if not isinstance(y, pd.DataFrame) or kind in ("class", "binary"):
+        return
+    labels = [n for n, c in y.items() if holds_labels(c) and not (kind and c.dtype.kind == "b")]
+    if 0 < len(labels) < y.shape[1]:
+        raise ValueError(
+            f"y holds labels in the columns {labels}, and numbers in the others. Fit the two kinds "
+            "apart, or convert the columns to one type."
+        )
 
 
 def _infer_kind(y: Any, table: Array, ignore_index: int) -> Kind:

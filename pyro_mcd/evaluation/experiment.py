@@ -96,7 +96,7 @@ class Experiment:
         }
         return type(self)(fitters)
 
-    def dataset(self, x: Any, y: Any) -> Dataset:
+    def dataset(self, x: Any, y: Any, **about_rows: Any) -> Dataset:
         if isinstance(x, DataLoader):
             raise ValueError(
                 "a comparison splits the rows, so it needs arrays and not a DataLoader"
@@ -111,11 +111,10 @@ class Experiment:
         reader = min(
             self.fitters.values(),
             key=lambda f: (f.settings.model is None, f.settings.net is None, not f.settings.kind),
-        )
-        if reader.settings.model is None:
-            target_options = reader.settings.target_options._replace(kind=next(iter(kinds), None))
-            return read_rows(x, y, target_options, reader.settings.net)
-        if kinds - {(data := reader.read(x, y)).targets.kind}:
+        ).reader
+        options = reader.options._replace(kind=next(iter(kinds), None))
+        data = read_rows(x, y, replace(reader, options=options), **about_rows)
+        if kinds - {data.targets.kind}:
             raise ValueError(
                 f"the model treats y as {data.targets.kind} and a likelihood as {kinds.pop()}, "
                 "so their log densities cannot be compared"

@@ -181,7 +181,7 @@ def as_table(x: Any) -> pd.DataFrame:
 def make_splits(splits: Any, data: Dataset, seed: int) -> list[Split]:
     """From a number of folds, a scikit-learn splitter, or pairs of training and test rows."""
     rows, kept, groups = len(data), data.positions, data.dependence.groups
-    given = data.given_rows or rows
+    given = data.given_rows
     if hasattr(splits, "split") and not isinstance(splits, str):
         table = data.table if data.inputs.is_table else np.zeros((rows, 1))
         labels = None if data.targets.layout else data.labels.reshape(rows, -1).squeeze()

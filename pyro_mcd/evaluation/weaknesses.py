@@ -12,7 +12,6 @@ from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.folds import stratified_folds
-from pyro_mcd.data.training_rows import training_rows
 from pyro_mcd.evaluation.experiment import Experiment, Guides
 from pyro_mcd.evaluation.results import Results
 from pyro_mcd.evaluation.splits import (
@@ -83,7 +82,7 @@ def check_uncertainty(
         raise ValueError(f"repeats can be at most {FOLDS}, got {repeats}")
     experiment = Experiment.of(guides, options)
     with in_turn():
-        data = training_rows(experiment.dataset, x, y)
+        data = experiment.dataset(x, y)
     if len(data) < FEWEST_ROWS:
         raise ValueError(f"these checks need at least {FEWEST_ROWS} rows, got {len(data)}")
     table = as_table(data.table)

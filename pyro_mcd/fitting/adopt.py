@@ -4,26 +4,19 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.checks import check_choice, check_count, check_positive
 from pyro_mcd._utils.devices import resolve_device
-from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.turns import in_turn
-from pyro_mcd.data.arrays import as_array, column_names
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.data.dense import TargetOptions, check_not_inputs, dense_targets
 from pyro_mcd.data.inputs import output_shape
-from pyro_mcd.data.pairing import split_off
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.reader import Reader
 from pyro_mcd.data.reading import read_rows
 from pyro_mcd.data.scaling import Scaling
-from pyro_mcd.data.stream import DEFAULT_KEY, Stream
-from pyro_mcd.data.targets import Targets
 from pyro_mcd.family.weight_decay import Loss, WeightDecay
 from pyro_mcd.guides.dropout import AutoDropout
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
@@ -90,7 +83,7 @@ def adopt(
     Args:
         net: the trained network. It is copied.
         x, y: rows in the form that the network took in training, or a `DataLoader` of them.
-            Classes are the indices of the network's outputs.
+            Classes are the indices of the network's outputs, or are one-hot.
         weight_decay: that of the optimiser, which is SGD or Adam. AdamW's is not an L2 penalty.
             With `curvature` you may leave it out.
         loss: the training loss, which is "mse", "squared-error", "half-squared-error" or
@@ -142,7 +135,7 @@ def adopt(
     if (tau is not None) + (lengthscale is not None) > (kind == "real"):
         raise ValueError("give tau or lengthscale, not both, and only for a regression")
     options = Settings(net=net, class_axis=class_axis, ignore_index=ignore_index).target_options
-    data = as_trained_on(net, x, y, options._replace(kind=kind))
+    data = read_rows(x, y, Reader(options._replace(kind=kind), net, trained=True))
     layout, width = data.targets.layout, output_shape(net, data.x)[-1]
     problem = Problem.for_network(data, net, (None, Scaling.unchanged()), resolve_device(device))
     roles = assign_roles(_unfrozen(net))
@@ -237,33 +230,6 @@ def _rates(
     if unmatched:
         notify(f"This dropout does not drop the rows of one weight, and is left off: {unmatched}.")
     return rates, None
-
-
-def as_trained_on(net: nn.Module, x: Any, y: Any, options: TargetOptions) -> Dataset:
-    """Rows whose labels are the indices of the network's outputs, whichever of them occur."""
-    if options.kind in ("real", "count"):
-        return read_rows(x, y, options, net)
-    with seeded(0):
-        first = (
-            next(Stream(x, y or DEFAULT_KEY).epoch(0), None)
-            if isinstance(x, DataLoader)
-            else split_off(x, y)
-        )
-    if first is None or first[1] is None:
-        return read_rows(x, y, options, net)  # This raises the error for an empty or missing y.
-    labels = as_array("y", first[1])
-    inputs = read_rows(first[0], np.zeros(len(labels)), TargetOptions("real"), net)
-    output = output_shape(net, inputs.x)
-    kind: Kind = "binary" if math.prod(output[1:]) == labels[:1].size else "class"
-    if max(len(output), labels.ndim) > 2:
-        targets = dense_targets(labels, output, options._replace(kind=kind))
-        check_not_inputs(take(inputs.x, slice(8)), targets.encode(labels[:8]), targets)
-    else:
-        classes = np.arange(2 if kind == "binary" else output[-1])
-        names = column_names(first[1])
-        targets = Targets(kind, output[-1], labels.ndim == 1, names, classes, options.ignore_index)
-    with collected_notices():  # Nothing trains, so the order of a loader is of no account.
-        return read_rows(x, y, encoders=(inputs.inputs, targets))
 
 
 def _fitted_tau(posterior: Posterior, data: Dataset) -> float:

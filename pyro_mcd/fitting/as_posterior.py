@@ -16,8 +16,9 @@ from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.dense import TargetOptions
-from pyro_mcd.data.for_model import dataset_for, problem_for
-from pyro_mcd.fitting.adopt import as_trained_on
+from pyro_mcd.data.for_model import problem_for
+from pyro_mcd.data.reader import Reader
+from pyro_mcd.data.reading import read_rows
 from pyro_mcd.fitting.given_draws import given_draws
 from pyro_mcd.guides.base import RowGuide
 from pyro_mcd.guides.fitted import FittedGuide
@@ -96,12 +97,13 @@ def as_posterior(
         options = TargetOptions(
             own.likelihood.kind, width, own.class_axis, IGNORED if ignored is None else ignored
         )
-        data = as_trained_on(own.net, x, y, options)
+        data = read_rows(x, y, Reader(options, own.net, trained=True))
         own.layout = data.targets.layout
         described: dict[str, Any] = {"net": own.net, "likelihood": own.likelihood}
     else:
         device = y.device if isinstance(y, torch.Tensor) else torch.device("cpu")
-        data, described = dataset_for(model, x, y, trained=True, device=device), {"model": model}
+        data = read_rows(x, y, Reader(model=model, trained=True, device=device))
+        described = {"model": model}
         found = problem_for(model, data, device, trained=True).hand_written
         assert found is not None
         own = found

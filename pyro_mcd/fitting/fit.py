@@ -1,13 +1,12 @@
 """`fit`: any network in one call."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
 from typing import Any
 
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import Dataset, StreamedDataset
-from pyro_mcd.data.training_rows import training_rows
+from pyro_mcd.data.reading import read_rows
 from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.io.checkpoint_file import Checkpoint, how_it_began, identity_of
@@ -87,7 +86,8 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         If you name no likelihood, floats are regressed, and strings, booleans and categoricals are
         classified. Integers are classified if they have two distinct values, or if they number up
         to 20 classes from 0 or 1, with no gap and at least two rows per class on average. Other
-        integers are regressed. A `Notice` says which way integers were read.
+        integers are regressed. A `Notice` says which way integers were read. Columns that hold a
+        single one among zeros in every row are one-hot labels, and are classified.
 
         Each likelihood expects certain targets, and certain outputs from your own network:
 
@@ -101,7 +101,8 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
           They take what "gaussian" and "heteroscedastic" take, for the targets' logarithms.
         - "mixture-density" is for real targets with skewed noise or several modes. It takes 13
           outputs for each column.
-        - "categorical" is for one column of labels, and takes one logit for each class.
+        - "categorical" is for one column of labels, or one-hot ones, and takes one logit for each
+          class.
         - "bernoulli" is for one or more columns of two labels, and takes one logit for each.
         - "poisson" and "negative-binomial" are for counts, and take one log mean for each column.
           The second allows for counts that vary more than Poisson's do.
@@ -136,9 +137,7 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
     if options.distributed:
         shard = Shard.join(fitter.device)
     about_rows = {name: keywords[name] for name in _ABOUT_ROWS if name in keywords}
-    data = training_rows(
-        partial(fitter.read, gather=shard.gather if shard else None), x, y, **about_rows
-    )
+    data = read_rows(x, y, fitter.reader, gather=shard.gather if shard else None, **about_rows)
     if shard is not None:
         shard = replace(
             shard, presharded=isinstance(data, StreamedDataset) and data.stream.is_sharded

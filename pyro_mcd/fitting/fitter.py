@@ -11,12 +11,12 @@ from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd._utils.rows import rows_among
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.dense import dense_targets
-from pyro_mcd.data.for_model import dataset_for, problem_for
+from pyro_mcd.data.for_model import problem_for
 from pyro_mcd.data.inputs import output_shape
 from pyro_mcd.data.own_units import answers_in_own_units
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.data.reading import Gather, read_rows
-from pyro_mcd.data.reports import report_constant_target, report_far_cells
+from pyro_mcd.data.reader import Reader
+from pyro_mcd.data.reports import report_rows
 from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.data.units import input_scaling, target_scaling
 from pyro_mcd.inference.engine.shard import Shard
@@ -60,11 +60,10 @@ class Fitter:
         )
         return resolve_device(device, distributed=self.options.distributed)
 
-    def read(self, x: Any, y: Any, gather: Gather | None = None) -> Dataset:
+    @property
+    def reader(self) -> Reader:
         settings = self.settings
-        if settings.model is not None:
-            return dataset_for(settings.model, x, y, device=self.device)
-        return read_rows(x, y, settings.target_options, settings.net, gather=gather)
+        return Reader(settings.target_options, settings.net, settings.model, device=self.device)
 
     @torch.inference_mode(False)
     def problem(self, data: Dataset, seed: int) -> Problem:
@@ -78,8 +77,7 @@ class Fitter:
             else:
                 problem = problem_for(settings.model, data, self.device)
         self.method.check(settings, problem, self.options)
-        report_far_cells(data)
-        report_constant_target(data)
+        report_rows(data)
         return replace(problem, seed=seed)
 
     def _for_network(self, data: Dataset) -> Problem:

@@ -13,8 +13,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
 from pyro_mcd._utils.limits import MAX_NUMBERS, check_limit
+from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array
-from pyro_mcd.data.training_rows import checked_weights
+from pyro_mcd.data.pairing import checked_weights
+from pyro_mcd.data.targets import check_one_kind
 from pyro_mcd.fitting.fit import fit
 from pyro_mcd.settings.settings import has_curvature, takes
 
@@ -49,7 +51,7 @@ class _Estimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
+        tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
 
     def _validated(self, x: Any, y: Any = "no_validation", **checks: Any) -> Any:
@@ -63,9 +65,8 @@ class _Estimator(BaseEstimator):
             y = validate_data(self, y=y, **checks) if reset else y
             x = validate_data(self, x, reset=reset, skip_check_array=True)
         else:
-            valid = validate_data(
-                self, x, y, reset=reset, accept_sparse="csr", dtype=np.float64, **checks
-            )
+            checks |= {"accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
+            valid = validate_data(self, x, y, reset=reset, dtype=np.float64, **checks)
             x, y = valid if reset else (valid, y)
         if hasattr(x, "toarray"):
             check_limit("rows × inputs", math.prod(x.shape), MAX_NUMBERS, "use fewer categories")
@@ -73,12 +74,17 @@ class _Estimator(BaseEstimator):
         return x, y
 
     def _fit(self, x: Any, y: Array, sample_weight: Any, likelihood: str) -> Self:
-        weights = None if sample_weight is None else checked_weights(x, np.asarray(sample_weight))
+        weights = checked_weights(sample_weight, len(x), None)
+        self._medians = None
         if not self._takes_tables:
             # In one order, a weight of 2 gives exactly what the row twice does, wherever it stood.
             codes = np.unique(y, axis=0 if y.ndim > 1 else None, return_inverse=True)[1]
             order = np.lexsort([codes.ravel(), *x.T])
             x, y, weights = x[order], y[order], None if weights is None else weights[order]
+            if np.isnan(x).any():
+                x = pd.DataFrame(x)
+            else:  # `fit` gets an array, which can have no gaps in new rows either.
+                self._medians = np.median(x if weights is None else x[weights > 0], 0)
         settings = self.get_params(deep=False)
         for name in (
             "draws",
@@ -116,6 +122,9 @@ class _Estimator(BaseEstimator):
     def _predict(self, x: Any, *results: str) -> list[Array]:
         check_is_fitted(self)
         x = self._validated(x)[0]
+        if self._medians is not None and (gaps := np.isnan(x)).any():
+            notify(f"X has {gaps.sum()} gap(s), and training had none. Medians stand in for them.")
+            x = np.where(gaps, self._medians, x)
         prediction = self.posterior_.predict(x, self.draws, self.seed_)
         return [getattr(prediction, result) for result in results]
 
@@ -170,13 +179,14 @@ class MCDRegressor(RegressorMixin, _Estimator):
 
         Args:
             X: the inputs, of shape (rows, features). They may be an array, a sparse matrix, or a
-                DataFrame, which may have categories, dates and gaps.
+                DataFrame with categories and dates. Each may have gaps.
             y: the targets, of shape (rows,) or (rows, columns).
-            sample_weight: how many times each row counts, of shape (rows,).
+            sample_weight: how many times each row counts, as one number or of shape (rows,).
 
         Returns:
             The estimator itself.
         """
+        check_one_kind(y, "real")
         X, y = self._validated(X, y, y_numeric=True, multi_output=True)
         return self._fit(X, y.astype(np.float64), sample_weight, "gaussian")
 
@@ -233,9 +243,9 @@ class MCDClassifier(ClassifierMixin, _Estimator):
 
         Args:
             X: the inputs, of shape (rows, features). They may be an array, a sparse matrix, or a
-                DataFrame, which may have categories, dates and gaps.
+                DataFrame with categories and dates. Each may have gaps.
             y: the labels, of shape (rows,).
-            sample_weight: how many times each row counts, of shape (rows,).
+            sample_weight: how many times each row counts, as one number or of shape (rows,).
 
         Returns:
             The estimator itself.

@@ -2,7 +2,6 @@
 
 import pkgutil
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +16,7 @@ from pyro_mcd._utils.devices import model_device, resolve_device
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.limits import check_numbers, check_work
 from pyro_mcd._utils.notices import collected_notices, notify
+from pyro_mcd._utils.rows import rows_among
 from pyro_mcd._utils.turns import in_turn, takes_turns
 from pyro_mcd._utils.writing import PathLike
 from pyro_mcd.curvature.covariance import Curvature
@@ -24,21 +24,21 @@ from pyro_mcd.data.arrays import Array, index_of
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.inputs import ArrayInputs
 from pyro_mcd.data.pairing import labelled
+from pyro_mcd.data.reader import Reader
 from pyro_mcd.data.reading import read_rows
-from pyro_mcd.data.spool import Spool
-from pyro_mcd.data.stream import Stream
-from pyro_mcd.data.training_rows import training_rows
+from pyro_mcd.data.reports import report_rows
+from pyro_mcd.data.spool import spooled
+from pyro_mcd.data.stream import array_inputs
 from pyro_mcd.guides.named import is_estimator
 from pyro_mcd.io.arviz_data import to_arviz
 from pyro_mcd.io.model_file import read_model, write_model
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.methods.base import Fit
 from pyro_mcd.models.batch import count_examples, parts, to_device
-from pyro_mcd.models.bnn import as_network
+from pyro_mcd.models.bnn import BNN, as_network
 from pyro_mcd.models.hand_written.model import NoPriorDrawsError
 from pyro_mcd.models.roles import Layers
 from pyro_mcd.posterior.conformal import Conformal
-from pyro_mcd.posterior.new_rows import checked_new_rows
 from pyro_mcd.posterior.plain_network import plain_network
 from pyro_mcd.posterior.pyro_program import WholePosterior
 from pyro_mcd.predictive.draws import NonFiniteOutputError
@@ -312,8 +312,8 @@ class Posterior:
             p(y \mid x) \approx \frac{1}{T} \sum_{t=1}^{T} p(y \mid x, w_t), \quad w_t \sim q
 
         Args:
-            x: the new rows, in the form that `fit` was given, or a `DataLoader` of arrays. The
-                columns of a DataFrame are matched by name.
+            x: the new rows, in the form that `fit` was given, or a `DataLoader` of arrays that
+                keeps its data set's order. The columns of a DataFrame are matched by name.
             draws: T, the number of draws. Each is one set of weights for all the rows.
             seed: the seed of the draws. The same seed gives the same prediction.
 
@@ -581,10 +581,10 @@ class Posterior:
     ) -> "Posterior":
         """Train a copy of this posterior for more steps, on the same rows or on more.
 
-        The rows are taken for the whole data set, so include the old rows with the new. Columns,
-        classes and units stay as they were fitted. Any curvature is worked out again. An outlier
-        that this posterior cannot explain is set aside, with a notice. The chains of "mclmc" go on
-        sampling, and keep their draws if the rows are the same.
+        The rows are taken for the whole data set, so include the old rows with the new. Every row
+        counts, as in `fit`. Columns, classes and units stay as they were fitted, so a label that
+        the first fit has no input for is refused. Any curvature is worked out again. The chains of
+        "mclmc" go on sampling, and keep their draws if the rows are the same.
 
         Args:
             x, y, sample_weight: all the training rows, as for `fit`.
@@ -611,9 +611,10 @@ class Posterior:
         given = Settings(steps=steps, batch_size=batch_size, learning_rate=learning_rate)
         data = self._rows(x, y, sample_weight)
         seed = check_count("seed", seed, minimum=0)
-        # Training sees no curvature, which is wide enough to explain any far input.
-        plain = replace(self._fit, members=[replace(m, curvature=None) for m in self._fit.members])
-        data = checked_new_rows(data, plain, Posterior(plain).predict)
+        if self.members and isinstance(self.model, BNN):
+            with rows_among(data.row_labels):
+                self.model.likelihood.check_targets(data.y)
+        report_rows(data)
         return Posterior(self._fit.trained_further(data, given, seed, progress))
 
     @torch.inference_mode(False)
@@ -711,20 +712,15 @@ class Posterior:
         write_model(self._fit, path)
 
     def _rows(self, x: Any, y: Any, sample_weight: Any) -> Dataset:
-        read = partial(read_rows, encoders=(self.inputs, self.targets))
-        return training_rows(read, x, y, sample_weight=sample_weight).repeated(relearns=False)
+        reader = Reader(inputs=self.inputs, targets=self.targets)
+        return read_rows(x, y, reader, sample_weight=sample_weight).repeated(relearns=False)
 
     def _predict(self, x: Any, draws: int, seed: int, *, prior: bool) -> Prediction:
         draws, seed = check_count("draws", draws), check_count("seed", seed, minimum=0)
         check_work(draws, len(x) if hasattr(x, "shape") and len(x.shape) else 1)
         if isinstance(x, DataLoader):
-            if not isinstance(self.inputs, ArrayInputs):
-                raise ValueError(
-                    "the model was fitted on a DataFrame, so it cannot take a DataLoader"
-                )
-            chunks: Any = Spool(Stream(x).inputs(self.inputs))
-            if not (rows := chunks.rows):
-                raise ValueError("the loader is empty")
+            chunks: Any = spooled(x, array_inputs(self.inputs))
+            rows = chunks.rows
         else:
             chunks = [self.inputs.encode(x)]
             rows = count_examples(chunks[0])

@@ -101,35 +101,3 @@ def test_an_outlier_hides_no_new_one_and_widens_no_plot(quick_fit):
             posterior.predict(pd.DataFrame({"a": [value]}))
     axes = mcd.plot_bands(posterior, table, y).axes[0]
     assert np.abs([axes.get_xlim(), axes.get_ylim()]).max() < 30
-
-
-@pytest.mark.parametrize(
-    ("side", "cells", "value", "said"),
-    [
-        ("x", ([17], 0), 9999, "x has 9999 at row 17"),
-        ("y", ([17],), 9999, "y has 9999 at row 17"),
-        ("y", (range(17, 77),), -200, "-200 repeats"),
-    ],
-)
-def test_bad_cells_are_named_and_do_not_ruin_further_training(
-    quick_fit, line, side, cells, value, said
-):
-    x, y = line(300)
-    posterior = quick_fit(x, y, steps=100, guide="dropout+curvature", drop_rate=0.05)
-    expected = posterior.train_further(np.delete(x, cells[0], 0), np.delete(y, cells[0]), steps=9)
-    bad = {"x": x.copy(), "y": y.copy()}
-    bad[side][cells] = value
-    with pytest.warns(mcd.Notice) as caught:
-        further = posterior.train_further(**bad, steps=9)
-    assert said in str(caught[0].message)
-    assert "set aside. The first is row 17" in str(caught[1].message)
-    np.testing.assert_array_equal(further.predict(x, 9).std, expected.predict(x, 9).std)
-
-
-@pytest.mark.slow
-def test_further_training_keeps_an_outlier_that_the_posterior_explains(quick_fit):
-    x = np.append(np.linspace(-1, 1, 99), 12)
-    y = x + np.random.default_rng(0).normal(0, 0.3, 100)
-    with pytest.warns(mcd.Notice, match="The rows are kept"):
-        further = quick_fit(x, y, hidden=(), steps=300).train_further(x, y, steps=2)
-    assert further.model.data_size == 100

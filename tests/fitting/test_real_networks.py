@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_mcd as mcd
 from pyro_mcd._utils.notices import collected_notices
+from pyro_mcd.data.reading import read_rows
 from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
@@ -123,7 +124,7 @@ def test_targets_keep_their_units_only_if_the_network_has_them(
     for _ in range(5):
         fitter = Fitter.of({"net": make()})
         with collected_notices():
-            assert fitter.problem(fitter.read(x, y), 0).in_own_units == keeps_units
+            assert fitter.problem(read_rows(x, y, fitter.reader), 0).in_own_units == keeps_units
 
 
 def test_a_checkpoint_keeps_the_units_in_which_it_began(quick_fit, tmp_path):
