@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import pyro_mcd as mcd
-from pyro_mcd.guides.base import RowGuide
+from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.guides.external import ExternalGuide
 from pyro_mcd.inference.engine.choice import runner_for
 from pyro_mcd.inference.engine.trainer import Engine, Trainer
@@ -76,7 +76,7 @@ def ours(
     for seed in range(case.replicas):
         model = mcd.BNN(network(case), 1.0, likelihood, data_size=case.rows).to(case.device)
         made = guide(model)
-        made = made if isinstance(made, RowGuide) else ExternalGuide(made)
+        made = made if isinstance(made, AutoFamily) else ExternalGuide(made)
         replicas.append(Replica(model, made, x, y, seed))
     with pyro.validation_enabled(False):
         schedules = [Schedule(MAX_STEPS, case.batch, LEARNING_RATE)] * case.replicas

@@ -31,7 +31,7 @@ from speed import COMPILED, EAGER, race
 
 import pyro_mcd as mcd
 from pyro_mcd.family.noise import TorchNoise
-from pyro_mcd.guides.named import GUIDES
+from pyro_mcd.guides.named import TRAINED, guide_class
 from pyro_mcd.inference.elbo import elbo_terms
 from pyro_mcd.inference.layer_uses import per_example_uses
 from pyro_mcd.likelihoods.base import as_likelihood
@@ -68,14 +68,14 @@ def _loss_and_gradient(pair: torch.nn.ModuleList, x: torch.Tensor, y: torch.Tens
 def loss_and_gradient(device: str) -> None:
     """Each against the CPU's, for the same noise, which is drawn on the CPU."""
     errors = {}
-    for guide, name in product([n for n, traits in GUIDES.items() if traits.path], LIKELIHOODS):
+    for guide, name in product(TRAINED, LIKELIHOODS):
         torch.manual_seed(0)
         likelihood, x = as_likelihood(name), torch.randn(32, 5)
         y = (x[:, 0] > 0).long() if likelihood.kind == "class" else (x[:, :1] > 0).float()
         y = y + 1 if likelihood.kind == "real" else y  # Some take only positive targets.
         net = MLP([5, 16, 2 if likelihood.kind == "class" else likelihood.width(1)], "silu", True)
         model = mcd.BNN(net, 1.0, likelihood, data_size=100)
-        pair = torch.nn.ModuleList([model, GUIDES[guide].guide_class(model)])
+        pair = torch.nn.ModuleList([model, guide_class(guide)(model)])
         with pyro.validation_enabled(False):
             moved = _loss_and_gradient(copy.deepcopy(pair).to(device), x.to(device), y.to(device))
             own = _loss_and_gradient(pair, x, y)

@@ -23,7 +23,7 @@ from scipy.special import expit
 from scipy.stats import bernoulli, truncnorm
 
 import pyro_mcd as mcd
-from pyro_mcd.guides.named import GUIDES
+from pyro_mcd.guides.named import TRAINED
 
 HIDDEN, BATCHES, BATCH, ANCHORS, DRAWS = (50, 50), 500, 10, 2, 1000
 SHORT = {"inputs": (2, 10), "rows_per_input": (3, 10, 30), "temperature": (0.1,)}
@@ -32,7 +32,6 @@ FULL = {
     "rows_per_input": (1, 10, 100, 1000),
     "temperature": (0.01, 0.1, 0.5),
 }
-TRAINED = [name for name, traits in GUIDES.items() if traits.method == "svi"]
 TRUE_PRIOR = "mclmc, true prior"
 METHODS = [*TRAINED, "dropout+curvature", "laplace", "mclmc", TRUE_PRIOR, "plain"]
 

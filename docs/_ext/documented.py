@@ -9,18 +9,24 @@ import pyro_mcd
 RETURNED = ("pyro_mcd.posterior.conformal.Conformal",)
 NAMES = (*(f"pyro_mcd.{name}" for name in pyro_mcd.__all__), *RETURNED)
 # Only the library calls their constructors.
-NOT_CONSTRUCTED = ("pyro_mcd.Posterior", "pyro_mcd.Prediction", "pyro_mcd.Comparison", *RETURNED)
+NOT_CONSTRUCTED = (
+    *(f"pyro_mcd.{name}" for name in ("Posterior", "Prediction", "Comparison", "Site")),
+    *RETURNED,
+)
 
 _GUIDE = "distributions", "drop_rates", "forward", "median", "quantiles", "setup", "summary"
 # Most methods of these classes serve the library, so those that serve the user are listed.
 _ONLY = {
     "AutoConcreteDropout": (*_GUIDE, "collapsed_rates", "rescale"),
     "AutoDropout": (*_GUIDE, "rescale"),
+    "AutoFamily": _GUIDE,
     "AutoMeanField": _GUIDE,
     "AutoMixture": (*_GUIDE, "rescale"),
     "BNN": ("forward", "summary"),
     "Comparison": ("distances", "reference", "report", "scores", "to_arviz"),
-    "RowMixture": ("log_prob", "mean", "quantile", "rsample", "separation", "variance"),
+    "Family": ("forward",),
+    "Site": ("row_dim", "row_shape"),
+    "RowMixture": ("entropy", "log_prob", "mean", "quantile", "rsample", "separation", "variance"),
 }
 
 

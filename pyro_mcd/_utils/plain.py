@@ -1,7 +1,8 @@
 """What files hold: JSON values, and tensors by name."""
 
+import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -23,6 +24,15 @@ def _as_builtin(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     raise TypeError(f"a {type(value).__name__} cannot be saved: {value!r}")
+
+
+def constructor_arguments(cls: type, args: Sequence[Any], kwargs: Plain) -> Plain | None:
+    """Those of this call after the first, by name, or None if they are not plain values."""
+    names = list(inspect.signature(cls.__init__).parameters)[2:] if args[1:] else []  # type: ignore[misc]
+    try:
+        return plain(dict(zip(names, args[1:], strict=False)) | kwargs)
+    except TypeError:
+        return None
 
 
 def within(tensors: Mapping[str, Tensor], prefix: str) -> Tensors:

@@ -21,7 +21,6 @@ from pyro_mcd.evaluation.reference import settled, with_reference
 from pyro_mcd.evaluation.results import Trial
 from pyro_mcd.evaluation.splits import Split
 from pyro_mcd.fitting.fitter import Fitter
-from pyro_mcd.guides.dropout import AutoDropout
 from pyro_mcd.guides.named import is_estimator
 from pyro_mcd.models.rows import REGISTERED
 from pyro_mcd.predictive.scores import score_rows
@@ -218,11 +217,7 @@ def _fitter(shared: Mapping[str, Any], own: Mapping[str, Any]) -> Fitter:
     if unknown := sorted({*shared, *own} - _SETTINGS - _OPTIONS):
         raise TypeError(f"compare got unknown keywords: {unknown}")
     guide = own.get("guide")
-    # A class that takes a rate keeps the option, so that `Settings` refuses it in plain words.
-    rated = isinstance(guide, type) and issubclass(guide, AutoDropout)
-    kept = _OPTIONS | {
-        name for name in _SETTINGS if takes(guide, name) or (rated and name == "drop_rate")
-    }
+    kept = _OPTIONS | {name for name in _SETTINGS if takes(guide, name)}
     options = {name: value for name, value in shared.items() if name in kept} | dict(own)
     if not has_curvature(options):
         options = {k: v for k, v in options.items() if k in own or not k.startswith("curvature_")}

@@ -1,47 +1,37 @@
-"""A Gaussian mapped onto a constrained support, for sites such as a noise scale."""
+"""A distribution mapped onto a constrained support, for sites such as a noise scale."""
 
 from collections.abc import Sequence
-from statistics import NormalDist
-from typing import Any
 
 import pyro.distributions as dist
+import torch
 from torch import Tensor
 from torch.distributions import (
     Distribution,
     IndependentTransform,
     LogNormal,
-    Normal,
     Transform,
     TransformedDistribution,
     kl_divergence,
     register_kl,
 )
 
-from pyro_mcd.family.kl import fall_back_to_sampling, unwrap
+from pyro_mcd.family.drawing import draw, quantile_of, unwrap
+from pyro_mcd.family.kl import fall_back_to_sampling
 from pyro_mcd.family.noise import Noise
 
 
-class ConstrainedNormal(dist.TransformedDistribution):
-    """A Gaussian pushed through the `biject_to` transform of its prior's support."""
-
-    @property
-    def loc(self) -> Tensor:
-        """The Gaussian's mean."""
-        return self._normal.loc
-
-    @property
-    def _normal(self) -> Any:
-        return unwrap(self.base_dist)
+class Constrained(dist.TransformedDistribution):
+    """A distribution pushed through the `biject_to` transform of its prior's support."""
 
     def draw(self, noise: Noise, sample_shape: Sequence[int] = ()) -> Tensor:
-        shape = (*sample_shape, *self.base_dist.shape())
-        return self.transforms[0](self.loc + self._normal.scale * noise.normal(shape, self.loc))
+        return self.transforms[0](draw(self.base_dist, noise, sample_shape))
 
     def quantile(self, level: float) -> Tensor:
-        """Of each element. For a joint support, such as a simplex, the Gaussian's is mapped."""
-        normal, (transform,) = self._normal, self.transforms
+        """Of each element. For a joint support, such as a simplex, the free one's is mapped."""
+        (transform,) = self.transforms
+        rising, falling = (quantile_of(self.base_dist, each) for each in (level, 1 - level))
         sign = transform.sign if _is_elementwise(transform) else 1
-        return transform(normal.loc + sign * normal.scale * NormalDist().inv_cdf(level))
+        return transform(rising.where(torch.as_tensor(sign).to(rising) > 0, falling))
 
 
 def _is_elementwise(transform: Transform) -> bool:
@@ -50,12 +40,12 @@ def _is_elementwise(transform: Transform) -> bool:
     return not transform.domain.event_dim
 
 
-@register_kl(ConstrainedNormal, Distribution)
-@register_kl(ConstrainedNormal, TransformedDistribution)
-def constrained_kl(q: ConstrainedNormal, prior: Distribution) -> Tensor:
+@register_kl(Constrained, Distribution)
+@register_kl(Constrained, TransformedDistribution)
+def constrained_kl(q: Constrained, prior: Distribution) -> Tensor:
     """Exact against a log-normal prior, because a KL is unchanged by a shared bijection."""
     base = unwrap(prior)
     if not isinstance(base, LogNormal):
         fall_back_to_sampling(base)
-    kl = kl_divergence(unwrap(q.base_dist), Normal(base.loc, base.scale))
-    return kl.reshape(*kl.shape[: kl.dim() - len(q.event_shape)], -1).sum(-1)
+    normal = dist.Normal(base.loc, base.scale).expand(prior.batch_shape + prior.event_shape)
+    return kl_divergence(q.base_dist, normal.to_event(len(q.event_shape)))

@@ -1,14 +1,15 @@
 """The KL divergence of a row mixture from a Gaussian prior, registered with torch."""
 
+from contextlib import suppress
 from typing import NoReturn
 
 import torch
-from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Normal, register_kl
+from torch.distributions import Distribution, Normal, kl_divergence, register_kl
 
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.family.entropy import bernoulli_entropy, overlap_entropy, twice_scale_kl
+from pyro_mcd.family.drawing import unwrap
+from pyro_mcd.family.entropy import twice_scale_kl
 from pyro_mcd.family.prior import CentredNormal
 from pyro_mcd.family.row_mixture import RowMixture
 
@@ -26,7 +27,14 @@ def row_mixture_kl(q: RowMixture, prior: Distribution) -> Tensor:
             f"the prior's event shape {tuple(prior.event_shape)} is not the row mixture's "
             f"{tuple(q.event_shape)}; declare its rows with .expand(...).to_event(...)"
         )
-    centre, scale = _gaussian_parameters(prior)
+    if isinstance(prior, CentredNormal):
+        centre, scale = None, prior.scale
+    elif isinstance(base := unwrap(prior), Normal):
+        centre, scale = base.loc, base.scale
+    else:
+        return _gaussian_kl(q, base).expand(
+            torch.broadcast_shapes(q.batch_shape, prior.batch_shape)
+        )
     p = q.row_rate
     precision = scale.pow(-2)
     offset = q.loc if centre is None else q.loc - centre
@@ -36,10 +44,7 @@ def row_mixture_kl(q: RowMixture, prior: Distribution) -> Tensor:
     if q.drops:
         if centre is not None:
             kl = _add_squares(kl, q, p * precision, centre)
-        entropy = bernoulli_entropy(p)
-        if q.kl == "exact":
-            entropy = entropy - overlap_entropy(q.separation(), p)
-        kl = kl - q.sum_events(entropy, factor=1 / q.row_length)
+        kl = kl - q.mask_entropy()
     if q.batch_shape or prior.batch_shape:
         kl = kl.expand(torch.broadcast_shapes(q.batch_shape, prior.batch_shape))
     return kl
@@ -52,20 +57,12 @@ def fall_back_to_sampling(prior: Distribution) -> NoReturn:
     raise NotImplementedError(message)
 
 
-def unwrap(distribution: Distribution) -> Distribution:
-    """The distribution inside any wrappers that change only its shape."""
-    while isinstance(distribution, Independent | ExpandedDistribution):
-        distribution = distribution.base_dist
-    return distribution
-
-
-def _gaussian_parameters(prior: Distribution) -> tuple[Tensor | None, Tensor]:
-    if isinstance(prior, CentredNormal):
-        return None, prior.scale
-    base = unwrap(prior)
-    if not isinstance(base, Normal):
-        fall_back_to_sampling(base)
-    return base.loc, base.scale
+def _gaussian_kl(q: RowMixture, prior: Distribution) -> Tensor:
+    """Where nothing is dropped, torch may know the KL from another prior, such as a Laplace."""
+    if not (q.drops or prior.event_shape):
+        with suppress(NotImplementedError):
+            return q.sum_events(kl_divergence(Normal(q.loc, q.scale, False), prior))
+    fall_back_to_sampling(prior)
 
 
 def _add_squares(total: Tensor, q: RowMixture, weight: Tensor, values: Tensor) -> Tensor:

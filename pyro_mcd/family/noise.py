@@ -1,11 +1,14 @@
 """Where a draw gets its randomness."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
+
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Noise(Protocol):
@@ -44,3 +47,14 @@ class TorchNoise:
             return sample(shape, dtype=dtype, device=to)
         device = self.generator.device
         return sample(shape, generator=self.generator, dtype=dtype, device=device).to(to)
+
+
+class EvenNoise:
+    """Values that are spread as the variates are, and are the same on every machine."""
+
+    def uniform(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        places = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64)
+        return (places * GOLDEN_RATIO % 1).view(tuple(shape)).to(like)
+
+    def normal(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return torch.special.ndtri(self.uniform(shape, torch.empty(0).double())).to(like)

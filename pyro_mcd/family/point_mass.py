@@ -11,10 +11,6 @@ from pyro_mcd.family.noise import Noise
 class PointMass(dist.Delta):
     """Pyro's `Delta`, with the methods of this package's other distributions."""
 
-    @property
-    def loc(self) -> Tensor:
-        return self.v
-
     def draw(self, noise: Noise, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.v.expand((*sample_shape, *self.v.shape))
 

@@ -7,6 +7,7 @@ Each function takes `weights` of shape (..., L), and `locs` and `scales` that br
 import math
 
 import torch
+from pyro.distributions.util import is_validation_enabled
 from torch import Tensor
 
 from pyro_mcd._utils.checks import check_positive
@@ -49,7 +50,9 @@ def mixture_entropy(weights: Tensor, locs: Tensor, scales: Tensor) -> Tensor:
     return (weights * entropies).sum(-1) + _weight_entropy(weights)
 
 
-def mixture_kl(weights: Tensor, locs: Tensor, scales: Tensor, lengthscale: float = 1.0) -> Tensor:
+def mixture_kl(
+    weights: Tensor, locs: Tensor, scales: Tensor, lengthscale: float | Tensor = 1.0
+) -> Tensor:
     r"""Approximate the KL divergence of a mixture of diagonal Gaussians from a Gaussian prior.
 
     This is Proposition 4 of Gal's thesis. The bound becomes exact as the components cease to
@@ -66,7 +69,7 @@ def mixture_kl(weights: Tensor, locs: Tensor, scales: Tensor, lengthscale: float
         weights: π, a tensor of shape (..., L) that sums to 1 along its last axis.
         locs: the components' means, of shape (..., L, K).
         scales: their standard deviations, which broadcast with `locs`.
-        lengthscale: l, the prior's length-scale.
+        lengthscale: l, the prior's length-scale. A tensor must broadcast with `locs`.
 
     Returns:
         The lower bound in nats, as a tensor of shape (...).
@@ -79,7 +82,8 @@ def mixture_kl(weights: Tensor, locs: Tensor, scales: Tensor, lengthscale: float
         >>> mcd.mixture_kl(weights, locs, scales)
         tensor(2.1144)
     """
-    check_positive("lengthscale", lengthscale)
+    if not isinstance(lengthscale, Tensor):
+        check_positive("lengthscale", lengthscale)
     locs, scales = _checked(weights, locs, scales)
     kls = ((lengthscale * locs).square() + twice_scale_kl(lengthscale * scales)).sum(-1) / 2
     return (weights * kls).sum(-1) - _weight_entropy(weights)
@@ -130,6 +134,8 @@ def _checked(weights: Tensor, locs: Tensor, scales: Tensor) -> tuple[Tensor, Ten
             f"weights must have shape (..., L) and locs (..., L, K), "
             f"got {tuple(weights.shape)} and {tuple(locs.shape)}"
         )
+    if not is_validation_enabled():  # Training turns it off, since a compiled step reads no value.
+        return locs, scales
     if not ((weights >= 0).all() and ((weights.sum(-1) - 1).abs() < 1e-5).all()):
         raise ValueError("weights must be non-negative and sum to 1")
     if not (scales > 0).all():

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.special import ndtr
 
 from pyro_mcd._utils.checks import check_choice, check_count, check_positive, check_rate
+from pyro_mcd.family.entropy import bernoulli_entropy, overlap_entropy
 from pyro_mcd.family.noise import Noise, TorchNoise
 
 KLForm = Literal["analytic", "exact"]
@@ -254,6 +255,24 @@ class RowMixture(TorchDistribution):
         # Where a row spans a batch axis, each of its parts gets an equal share.
         shares = self.sum_events(rows, factor=1 / self.row_length) - normaliser
         return shares.expand(value.shape[: value.dim() - len(self.event_shape)])
+
+    def entropy(self) -> Tensor:
+        """Give the entropy, in the form that `kl` names.
+
+        Returns:
+            A tensor with one value for each event. The analytic form is an upper bound.
+        """
+        gaussians = self.sum_events(self.scale.log() + (1 + math.log(2 * math.pi)) / 2)
+        return (gaussians + self.mask_entropy() if self.drops else gaussians).expand(
+            self.batch_shape
+        )
+
+    def mask_entropy(self) -> Tensor:
+        """What the masks add to each event's entropy: H(p) for each row, less any overlap."""
+        entropy = bernoulli_entropy(p := self.row_rate)
+        if self.kl == "exact":
+            entropy = entropy - overlap_entropy(self.separation(), p)
+        return self.sum_events(entropy, factor=1 / self.row_length)
 
     def separation(self) -> Tensor:
         """Measure how many standard deviations lie between each row's two Gaussians, ‖m / σ‖.

@@ -20,9 +20,9 @@ from pyro_mcd.data.for_model import problem_for
 from pyro_mcd.data.reader import Reader
 from pyro_mcd.data.reading import read_rows
 from pyro_mcd.fitting.given_draws import given_draws
-from pyro_mcd.guides.base import RowGuide
+from pyro_mcd.guides.auto import AutoFamily
+from pyro_mcd.guides.family import is_family
 from pyro_mcd.guides.fitted import FittedGuide
-from pyro_mcd.guides.named import registered_name
 from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.methods.svi.method import SVIFit
 from pyro_mcd.methods.svi.pyro_laplace import pyros_covariance
@@ -117,7 +117,8 @@ def as_posterior(
     else:
         with seeded(check_count("seed", seed, minimum=0), own.device):
             fitted, covariance = _copied(guide, own, rows, data, check_count("draws", draws))
-    settings = Settings(guide=registered_name(fitted) or type(fitted), **described)
+    has_one = type(fitted) is AutoFamily and is_family(fitted.family)
+    settings = Settings(guide=fitted.family if has_one else type(fitted), **described)
     posterior = Posterior(
         SVIFit(
             settings=settings,
@@ -150,7 +151,7 @@ def _copied(
         first = draw()
         if missing := [site for site in model.sites if site not in first]:
             raise ValueError(f"the guide does not sample the model's sites {missing}")
-        if isinstance(guide, RowGuide):
+        if isinstance(guide, AutoFamily):
             return copy.deepcopy(guide, {id(guide.model): model}), None
         check_numbers("the guide's draws", draws, model.weight_count)
         with torch.no_grad():

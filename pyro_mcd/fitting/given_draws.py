@@ -25,7 +25,7 @@ def given_draws(
     if isinstance(model, HandWritten):
         examples = model.typical_values()
     else:
-        examples = {site.name: site.initial for site in model.latent_sites()}
+        examples = {site.name: site.start for site in model.latent_sites()}
         noise = {n: p for n, p in point_estimates(model).items() if n.startswith("likelihood.")}
         examples |= {name: value for name, value in noise.items() if name in draws}
         if lacking := sorted(noise.keys() - draws.keys()):

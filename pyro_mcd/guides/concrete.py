@@ -2,8 +2,6 @@
 
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.guides.dropout import AutoDropout
-from pyro_mcd.guides.factor import Factor
-from pyro_mcd.guides.sites import Site
 
 COLLAPSED_RATE = 0.002
 
@@ -44,10 +42,7 @@ class AutoConcreteDropout(AutoDropout):
         True
     """
 
-    def dropped_factor(self, site: Site, rate: float) -> Factor:
-        return Factor(
-            site, self._scale, learn_scale=False, drop_rate=rate, learn_rate=rate > 0, kl=self._kl
-        )
+    learns_drop_rate = True
 
     def collapsed_rates(self) -> dict[str, float]:
         """Find the learned rates that have fallen so low that they give almost no uncertainty.
@@ -55,7 +50,7 @@ class AutoConcreteDropout(AutoDropout):
         Returns:
             A dict from the name of each site whose learned rate is below 0.002 to that rate.
         """
-        learned = {factor.site.name for factor in self._factors() if factor.learn_rate}
+        learned = {site for site, family in self.families().items() if family.learn_rate}
         return {s: p for s, p in self.drop_rates().items() if s in learned and p < COLLAPSED_RATE}
 
     def report_on_training(self) -> None:

@@ -1,23 +1,23 @@
 """Dropout as a guide."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pyro_mcd._utils.checks import check_choice, check_known, check_positive, check_rate
+from pyro_mcd._utils.checks import check_choice, check_known, check_positive
 from pyro_mcd._utils.notices import notify
-from pyro_mcd._utils.plain import Tensors
+from pyro_mcd._utils.plain import within
 from pyro_mcd.family.row_mixture import KLForm
-from pyro_mcd.guides.base import DEFAULT_SCALE, LATENT_SCALE, RowGuide
-from pyro_mcd.guides.factor import Factor
+from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.guides.roles import ROLES, SiteRole
+from pyro_mcd.guides.row_family import DEFAULT_SCALE, LATENT_SCALE, RowFamily
 from pyro_mcd.guides.sites import Initialiser, Site
 from pyro_mcd.guides.uses import Rows
 
 DEFAULT_RATE = 0.05
 
 
-class AutoDropout(RowGuide):
+class AutoDropout(AutoFamily):
     r"""MC dropout as a guide for any Pyro model.
 
     Each row w of a network's weight matrices follows a `RowMixture`, whose mean m is trained while
@@ -45,9 +45,7 @@ class AutoDropout(RowGuide):
             overrides the guide's own choice.
         roles: a mapping from a site's name to "weight", "bias" or "latent". It overrides the
             guide's own choice.
-        create_plates: a function of the model's arguments that returns its plates, as for Pyro's
-            autoguides. It is needed if the model is given the rows that a plate subsamples.
-        init_loc_fn: a function that gives each site its starting value, as for Pyro's autoguides.
+        create_plates, init_loc_fn: as for `AutoFamily`.
 
     Examples:
         >>> import pyro_mcd as mcd
@@ -64,6 +62,8 @@ class AutoDropout(RowGuide):
         3
     """
 
+    has_drop_rate = True
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -76,83 +76,79 @@ class AutoDropout(RowGuide):
         create_plates: Callable[..., Any] | None = None,
         init_loc_fn: Initialiser | None = None,
     ) -> None:
-        super().__init__(model, create_plates, init_loc_fn)
-        self._roles = dict(roles or {})
+        self._roles, self._row_dims = dict(roles or {}), dict(row_dims or {})
         for name, role in self._roles.items():
             check_choice(f"roles[{name!r}]", role, ROLES)
         check_choice("kl", kl, ("analytic", "exact"))
-        self._rates: dict[str, float] = {}
-        self._default_rate = DEFAULT_RATE
-        if isinstance(drop_rate, Mapping):
-            self._rates = {k: check_rate(f"drop_rate[{k!r}]", v) for k, v in drop_rate.items()}
-        else:
-            self._default_rate = check_rate("drop_rate", drop_rate)
-        self._scale = check_positive("scale", scale)
-        self._kl: KLForm = kl
-        self._row_dims = dict(row_dims or {})
-        self._setup_if_declared()
+        self._scale, self._kl = check_positive("scale", scale), kl
+        super().__init__(
+            model, RowFamily, drop_rate, create_plates=create_plates, init_loc_fn=init_loc_fn
+        )
 
-    def make_factors(self, sites: list[Site]) -> list[Factor]:
+    def check_sites(self, sites: Sequence[Site]) -> None:
+        super().check_sites(sites)
         names = [site.name for site in sites]
-        check_known("drop_rate", self._rates, names)
         check_known("row_dims", self._row_dims, names)
         check_known("roles", self._roles, names)
-        factors = [self._factor(site) for site in sites]
-        if self._default_rate and not self._rates and not any(f.drops for f in factors):
+        if self.usual_rate and not any(self._as_asked(site)[1] for site in sites):
             notify(
                 f"AutoDropout found no weight matrix among the sites {names}, so nothing is "
                 "dropped. To drop a site, name it: drop_rate={name: rate}."
             )
-        return factors
 
-    def _factor(self, site: Site) -> Factor:
-        rate = self._rates.get(site.name)
-        asked = bool(rate) or site.name in self._row_dims
+    def family_for(self, site: Site) -> RowFamily:
+        usual = DEFAULT_RATE if self.usual_rate is None else self.usual_rate
+        site, drops = self._as_asked(site)
+        return self._for_role(site, self.named_rates.get(site.name, usual) if drops else None)
+
+    def _as_asked(self, site: Site) -> tuple[Site, bool]:
+        """With the role and the rows that the user gave it, and whether it is dropped."""
+        asked = bool(self.named_rates.get(site.name)) or site.name in self._row_dims
         role = self._roles.get(site.name, "weight" if asked else site.role)
         if role != "latent" and site.is_bound:
             raise ValueError(f"cannot drop site {site.name!r}: it is constrained or subsampled")
         if role != "weight" and asked:
             raise ValueError(f"site {site.name!r} has the role {role!r}, so it cannot be dropped")
-        site = replace(site, role=role)
-        if role == "latent":
-            return Factor(site, LATENT_SCALE, learn_scale=True)
-        if site.name in self._row_dims:
-            site = replace(site, rows=Rows(self._given_rows(site)))
-        if role == "bias" or not (site.rows.dims or asked):
-            return self.bias_factor(site)
-        return self.dropped_factor(site, self._default_rate if rate is None else rate)
+        rows = Rows(self._given_rows(site)) if site.name in self._row_dims else site.rows
+        return replace(site, role=role, rows=rows), role == "weight" and bool(rows.dims or asked)
 
-    def factor_for_state(self, factor: Factor, saved: Tensors) -> Factor:
-        site = replace(factor.site, initial=factor.loc.detach())
-        if site.is_bound or (site.role == "weight" and site.rows.dims):
-            return factor
-        if saved.keys() & {"drop_rate", "rate_logit"}:
-            rate = DEFAULT_RATE if "rate_logit" in saved else 0.0
-            earlier = self.dropped_factor(replace(site, role="weight"), rate)
-        else:
-            earlier = self.bias_factor(replace(site, role="bias"))
-        if earlier.state_dict().keys() != saved.keys():
-            return factor
-        earlier.loc = factor.loc  # An optimiser may hold it already.
-        return earlier
+    def _for_role(self, site: Site, rate: float | None) -> RowFamily:
+        if site.role == "latent":
+            return RowFamily(site, LATENT_SCALE, learn_scale=True)
+        return RowFamily(
+            site,
+            self._scale,
+            learn_scale=self.learns_scales,
+            drop_rate=rate,
+            learn_rate=self.learns_drop_rate and bool(rate),
+            kl="analytic" if rate is None else self._kl,
+        )
 
-    def dropped_factor(self, site: Site, rate: float) -> Factor:
-        return Factor(site, self._scale, learn_scale=False, drop_rate=rate, kl=self._kl)
-
-    def bias_factor(self, site: Site) -> Factor:
-        return Factor(site, self._scale, learn_scale=False)
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+        """A site that could have either role takes the one with which it was saved."""
+        for key, family in list[Any](self.factors.items()):
+            saved, site = within(state_dict, f"{prefix}factors.{key}.").keys(), family.site
+            is_matrix = site.role == "weight" and site.rows.dims
+            if saved == family.state_dict().keys() or site.is_bound or is_matrix:
+                continue
+            rate = DEFAULT_RATE if "rate_logit" in saved else 0.0 if "drop_rate" in saved else None
+            other = self._for_role(replace(site, role="bias" if rate is None else "weight"), rate)
+            if other.state_dict().keys() == saved:
+                other.loc = family.loc  # An optimiser may hold it already.
+                self.factors[key] = other
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def rescale(self) -> None:
         """Divide the kept rows by 1 − p, in place, as `nn.Dropout` does.
 
         The mean of each weight then equals what its kept value was before.
         """
-        rates = self.drop_rates()
-        for factor in self._factors():
-            factor.loc.data /= 1 - rates.get(factor.site.name, 0.0)
+        families = self.families()
+        for site, rate in self.drop_rates().items():
+            families[site].get_parameter("loc").data /= 1 - rate
 
     def _given_rows(self, site: Site) -> tuple[int, ...]:
-        given, ndim = self._row_dims[site.name], site.initial.dim()
+        given, ndim = self._row_dims[site.name], site.start.dim()
         dims = (given,) if isinstance(given, int) else tuple(given)
         if not all(-ndim <= dim < ndim for dim in dims):
             raise ValueError(f"row_dims[{site.name!r}] is {given}, but the site has {ndim} axes")

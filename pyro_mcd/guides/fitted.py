@@ -46,9 +46,9 @@ class FittedGuide(nn.Module):
         return [(values if t is None else t.inv(values)).mean(0) for t, values in pairs]
 
     @property
-    def is_point(self) -> bool:
-        """Whether all its draws are the same, to within rounding."""
-        return False
+    def has_spread(self) -> bool:
+        """Whether its draws differ by more than rounding."""
+        return True
 
     def drop_rates(self) -> dict[str, float]:
         """The current rate of each site that has one."""
@@ -65,5 +65,5 @@ class FittedGuide(nn.Module):
         """Notify the user of anything that training has done and that they should know."""
 
     def saved_form(self) -> tuple[Plain, Tensors]:
-        """Its part of a model file. The content's "kind" says how `io.saved_member` reads it."""
+        """Its part of a model file. The content's "kind" says how `io.saved_guide` reads it."""
         raise NotImplementedError

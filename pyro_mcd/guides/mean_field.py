@@ -1,15 +1,16 @@
 """The mean-field Gaussian guide."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pyro_mcd._utils.checks import check_positive
-from pyro_mcd.guides.base import DEFAULT_SCALE, LATENT_SCALE, RowGuide
-from pyro_mcd.guides.factor import Factor
+from pyro_mcd.guides.auto import AutoFamily
+from pyro_mcd.guides.row_family import DEFAULT_SCALE, LATENT_SCALE, RowFamily
 from pyro_mcd.guides.sites import Initialiser, Site
 
 
-class AutoMeanField(RowGuide):
+class AutoMeanField(AutoFamily):
     r"""A guide that gives every weight an independent Gaussian.
 
     .. math::
@@ -24,7 +25,7 @@ class AutoMeanField(RowGuide):
         model: a Pyro model, which may be a function, a `PyroModule` or a `BNN`.
         init_scale: the starting value of every σ. By default it is 0.001 for a network's weights
             and biases, and 0.1 for other latent variables.
-        create_plates, init_loc_fn: as for `AutoDropout`.
+        create_plates, init_loc_fn: as for `AutoFamily`.
 
     Examples:
         >>> import pyro_mcd as mcd
@@ -41,6 +42,8 @@ class AutoMeanField(RowGuide):
         3
     """
 
+    learns_scales = True
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -49,13 +52,11 @@ class AutoMeanField(RowGuide):
         create_plates: Callable[..., Any] | None = None,
         init_loc_fn: Initialiser | None = None,
     ) -> None:
-        super().__init__(model, create_plates, init_loc_fn)
-        self._scale = init_scale if init_scale is None else check_positive("init_scale", init_scale)
-        self._setup_if_declared()
-
-    def make_factors(self, sites: list[Site]) -> list[Factor]:
-        return [Factor(site, self._scale or _start(site), learn_scale=True) for site in sites]
+        scale = None if init_scale is None else check_positive("init_scale", init_scale)
+        family = partial(_gaussian, scale=scale)
+        super().__init__(model, family, create_plates=create_plates, init_loc_fn=init_loc_fn)
 
 
-def _start(site: Site) -> float:
-    return LATENT_SCALE if site.role == "latent" else DEFAULT_SCALE
+def _gaussian(site: Site, scale: float | None) -> RowFamily:
+    usual = LATENT_SCALE if site.role == "latent" else DEFAULT_SCALE
+    return RowFamily(site, scale or usual, learn_scale=True)

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pyro_mcd.guides.base import DEFAULT_SCALE
 from pyro_mcd.guides.dropout import DEFAULT_RATE, AutoDropout
-from pyro_mcd.guides.factor import Factor
 from pyro_mcd.guides.roles import SiteRole
-from pyro_mcd.guides.sites import Initialiser, Site
+from pyro_mcd.guides.row_family import DEFAULT_SCALE
+from pyro_mcd.guides.sites import Initialiser
 
 
 class AutoMixture(AutoDropout):
@@ -44,6 +43,8 @@ class AutoMixture(AutoDropout):
         True True
     """
 
+    learns_drop_rate = learns_scales = True
+
     def __init__(
         self,
         model: Callable[..., Any],
@@ -59,16 +60,9 @@ class AutoMixture(AutoDropout):
             model,
             drop_rate,
             scale=init_scale,
+            kl="exact",
             row_dims=row_dims,
             roles=roles,
             create_plates=create_plates,
             init_loc_fn=init_loc_fn,
         )
-
-    def dropped_factor(self, site: Site, rate: float) -> Factor:
-        return Factor(
-            site, self._scale, learn_scale=True, drop_rate=rate, learn_rate=rate > 0, kl="exact"
-        )
-
-    def bias_factor(self, site: Site) -> Factor:
-        return Factor(site, self._scale, learn_scale=True)

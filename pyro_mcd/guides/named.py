@@ -1,43 +1,35 @@
 """The guides that have a name. It imports no torch, so that the command line's help is quick."""
 
 import pkgutil
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, fields
+from typing import Any
 
 
 @dataclass(frozen=True)
 class GuideTraits:
-    """What fitting, tuning, comparing and loading need to know of a guide.
+    """What fitting, tuning and comparing need to know of a guide.
 
-    Attributes:
-        path: its class, as "module:name" in this package. An exact method has none.
-        method: the key in `methods.registry.METHODS` of what fits it.
-        rates: whether it has drop rates, and whether a search or the ELBO sets them.
-        learns_scales: whether it learns σ, and so regularises itself.
-        is_point: whether it is a point estimate, which has no finite KL.
+    `method` is the key in `methods.registry.METHODS` of what fits it. The others are the attributes
+    of its class that `Family` describes. Of a function that makes a guide, nothing is assumed.
     """
 
-    path: str | None = None
     method: str = "svi"
-    rates: Literal["tuned", "learned"] | None = None
+    has_drop_rate: bool = False
+    learns_drop_rate: bool = False
     learns_scales: bool = False
     is_point: bool = False
 
-    @property
-    def guide_class(self) -> Any:
-        return self.path and pkgutil.resolve_name(f"{__package__}.{self.path}")
 
-
-GUIDES = {
-    "dropout": GuideTraits("dropout:AutoDropout", rates="tuned"),
-    "mean-field": GuideTraits("mean_field:AutoMeanField", learns_scales=True),
-    "concrete-dropout": GuideTraits("concrete:AutoConcreteDropout", rates="learned"),
-    "mixture": GuideTraits("mixture:AutoMixture", rates="learned", learns_scales=True),
-    "map": GuideTraits("point:AutoPoint", is_point=True),
-    "gp": GuideTraits(method="gp"),
-    "nuts": GuideTraits(method="nuts"),
-    "mclmc": GuideTraits(method="mclmc"),
+# Each class, as "module:name" in this package.
+TRAINED = {
+    "dropout": "dropout:AutoDropout",
+    "mean-field": "mean_field:AutoMeanField",
+    "concrete-dropout": "concrete:AutoConcreteDropout",
+    "mixture": "mixture:AutoMixture",
+    "map": "point:AutoPoint",
 }
+# Each of the others is the name of its own method.
+GUIDES = *TRAINED, "gp", "nuts", "mclmc"
 SAMPLERS = "mclmc", "nuts"
 
 
@@ -46,14 +38,20 @@ SUFFIX, ALIASES = "+curvature", {"laplace": "map+curvature"}
 
 
 def guide_names() -> list[str]:
-    trained = [name for name, traits in GUIDES.items() if traits.method == "svi"]
-    return [*GUIDES, *(name + SUFFIX for name in trained), *ALIASES]
+    return [*GUIDES, *(name + SUFFIX for name in TRAINED), *ALIASES]
+
+
+def guide_class(guide: Any) -> Any:
+    """The class that a trained guide's name stands for. Anything else stands for itself."""
+    path = TRAINED.get(guide) if isinstance(guide, str) else None
+    return pkgutil.resolve_name(f"{__package__}.{path}") if path else guide
 
 
 def split_name(guide: Any) -> tuple[Any, bool]:
-    """The guide itself, and whether its name asks for curvature. None is dropout."""
+    """The guide itself, by its name if it has one, and whether that asks for curvature."""
     if not isinstance(guide, str):
-        return "dropout" if guide is None else guide, False
+        names = (name for name in TRAINED if guide is guide_class(name))
+        return "dropout" if guide is None else next(names, guide), False
     guide = ALIASES.get(guide, guide)
     return guide.removesuffix(SUFFIX), guide.endswith(SUFFIX)
 
@@ -64,12 +62,13 @@ def is_estimator(guide: Any) -> bool:
 
 
 def traits_of(guide: Any) -> GuideTraits:
-    """Of a name, an estimator, or a function that makes a guide, of which nothing is assumed."""
     if is_estimator(guide):
-        return GuideTraits(method="estimator")
-    guide = split_name(guide)[0]
-    return GUIDES.get(guide, GuideTraits()) if isinstance(guide, str) else GuideTraits()
-
-
-def registered_name(guide: Any) -> str | None:
-    return next((name for name, each in GUIDES.items() if type(guide) is each.guide_class), None)
+        return GuideTraits("estimator")
+    guide = guide_class(split_name(guide)[0])
+    if isinstance(guide, str):
+        return GuideTraits(guide if guide in GUIDES else "svi")
+    cls, fixed = getattr(guide, "func", guide), getattr(guide, "keywords", {})
+    traits = {each.name: getattr(cls, each.name, False) for each in fields(GuideTraits)[1:]}
+    # A `partial` may have settled the rate.
+    traits["has_drop_rate"] &= "drop_rate" not in fixed
+    return GuideTraits("svi", **traits)

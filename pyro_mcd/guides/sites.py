@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch.distributions import Transform, biject_to, constraints, identity_tran
 
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.family.kl import unwrap
+from pyro_mcd.family.drawing import unwrap
 from pyro_mcd.guides.roles import ROLES, FlowRecorder, SiteRole
 from pyro_mcd.guides.uses import Rows, layer_rows
 
@@ -41,21 +41,49 @@ class Plate:
 
 @dataclass(frozen=True)
 class Site:
-    """A latent site. `initial` and `event_dims` describe it on the unconstrained scale.
+    """One random parameter of a model, as a `Family` or a prior's function is given it.
 
-    `reads_inputs` says of a weight that no other weight comes before it.
+    Attributes:
+        name: its name in the model, such as "net.0.weight".
+        start: its first values, on the unconstrained scale. They also give its shape and type.
+        role: "weight", "bias" or "latent".
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import torch
+        >>> weight, bias = mcd.BNN(torch.nn.Linear(3, 2)).latent_sites()
+        >>> weight.name, weight.start.shape, weight.row_dim, weight.row_shape
+        ('net.weight', torch.Size([2, 3]), -2, (1, 3))
     """
 
     name: str
-    initial: Tensor
+    start: Tensor = field(repr=False)
     event_dims: int
     rows: Rows = Rows()  # noqa: RUF009  (it is immutable)
     transform: Transform | None = None
     plates: tuple[Plate, ...] = ()
     scaled_by_model: bool = False
     role: SiteRole = "weight"
+    # Whether it is a weight that no other weight comes before.
     reads_inputs: bool = False
     has_gaussian_prior: bool = False
+    # Where each of its values must lie, on the scale of `start`, if not anywhere.
+    support: Any = None
+
+    @property
+    def row_dim(self) -> int | tuple[int, ...] | None:
+        """The axis along which a row extends, which is all the weights that leave one input.
+
+        A convolution's rows extend along several axes, which come as a tuple. A bias has None.
+        """
+        dims = self.rows.dims
+        return dims[0] if len(dims) == 1 else dims or None
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """The shape of one number for each row, which broadcasts with the site."""
+        sizes = enumerate(self.start.shape, -self.start.dim())
+        return tuple(1 if dim in self.rows.dims else size for dim, size in sizes)
 
     @property
     def subsampled(self) -> bool:
@@ -248,10 +276,14 @@ def _random_initial(prior: Any, median: Tensor, row_dims: tuple[int, ...]) -> Te
 
 def _transform(support: Any) -> Transform | None:
     """The map from real numbers onto `support`, or None if it is the real numbers."""
-    base = support
-    while hasattr(base, "base_constraint"):
-        base = base.base_constraint
-    return None if base is constraints.real else biject_to(support)
+    return None if innermost(support) is constraints.real else biject_to(support)
+
+
+def innermost(support: Any) -> Any:
+    """Without the wrappers that only join values into events."""
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return support
 
 
 def _sampled_attributes(model: Callable[..., Any]) -> set[str]:

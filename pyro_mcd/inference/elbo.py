@@ -5,6 +5,7 @@ and never reads a tensor's value, so it can be vectorised and traced.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pyro.distributions.util import scale_and_mask
@@ -13,9 +14,9 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import kl_divergence
 
-from pyro_mcd.family.constrained import ConstrainedNormal
+from pyro_mcd._utils.notices import collected_notices
+from pyro_mcd.family.drawing import draw, unwrap
 from pyro_mcd.family.noise import Noise, TorchNoise
-from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.guides.sites import POINT_PRIOR
 from pyro_mcd.inference.per_example import LayerUse, UndrawnWeight
 
@@ -66,8 +67,8 @@ class _GuideRun(Messenger):
         if name in self.per_example:
             use = self.per_example[name]
             message["value"] = UndrawnWeight(q, use, self.noise, self.example_noise)
-        elif isinstance(q, RowMixture | ConstrainedNormal):
-            message["value"] = q.draw(self.noise)
+        elif q.has_rsample and message["value"] is None:
+            message["value"] = draw(q, self.noise)
         elif not (site_is_subsample(message) or q.has_rsample):
             raise ValueError(f"the guide's site {name!r} is not reparameterised")
 
@@ -100,20 +101,33 @@ class _ModelRun(Messenger):
             return
         if site is None:
             raise ValueError(f"the guide does not sample the model's site {message['name']!r}")
-        self.kls.append(_kl(site, message))
+        self.kls.append(_total_kl(site, message["fn"]))
 
     def _postprocess_message(self, message: Message) -> None:
         """Nothing to do, and the default spends time looking for a method."""
 
 
-def _kl(guide_site: Message, model_site: Message) -> Tensor:
+def _total_kl(site: Message, prior: Any) -> Tensor:
+    """The guide's scale and mask apply to the whole of it, whether or not it is sampled."""
+    q, value = site["fn"], site["value"]
     # Pyro's KL from a `Delta` leaves out its Jacobian term, so that one is sampled too.
-    if not hasattr(guide_site["fn"], "log_density"):
-        try:
-            return _total(kl_divergence(guide_site["fn"], model_site["fn"]), guide_site)
-        except NotImplementedError:
-            pass
-    return _log_prob(guide_site) - _log_prob(model_site)
+    if not hasattr(q, "log_density"):
+        with suppress(NotImplementedError), collected_notices():
+            return _total(kl_divergence(q, prior), site)
+    if isinstance(value, UndrawnWeight):
+        value = draw(q, value.shared)
+    return _total(_negative_entropy(site, value), site) - _total(prior.log_prob(value), site)
+
+
+def _negative_entropy(site: Message, value: Tensor) -> Tensor:
+    """A narrow mixture's sampled log q has a gradient that is nearly all noise."""
+    q = site["fn"]
+    with suppress(NotImplementedError):
+        return -q.entropy() if hasattr(unwrap(q), "mask_entropy") else q.log_prob(value)
+    raise ValueError(
+        f"the guide's distribution for site {site['name']!r} needs a log_prob, or a KL from its "
+        "prior that is registered with torch.distributions.register_kl"
+    )
 
 
 def _log_prob(site: Message) -> Tensor:

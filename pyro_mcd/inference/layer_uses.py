@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_mcd.family.row_mixture import RowMixture
-from pyro_mcd.guides.base import DEFAULT_SCALE
+from pyro_mcd._utils.global_state import seeded
+from pyro_mcd.guides.family import Family
+from pyro_mcd.guides.row_family import DEFAULT_SCALE
 from pyro_mcd.guides.uses import CONVOLUTIONS, Use, UseRecorder, layer_rows
-from pyro_mcd.inference.per_example import LayerUse
+from pyro_mcd.inference.per_example import LayerUse, as_row_mixture
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, count_examples, take
 from pyro_mcd.models.bnn import BNN
@@ -37,15 +38,13 @@ def per_example_uses(model: Model, guide: Any, x: Batch) -> dict[str, LayerUse]:
     for buffer, value in zip(model.buffers(), saved, strict=True):
         buffer.copy_(value)
     found, differentiated = {}, takes_gradients(model.net)
-    for name, q in guide.distributions().items():
-        if isinstance(q, RowMixture) and len(fewer[name]) == len(more[name]):
+    for name, family in guide.families().items():
+        if len(fewer[name]) == len(more[name]):
             pairs = zip(fewer[name], more[name], strict=True)
             axes = {_example_axis(few, many, reach.get(id(many))) for few, many in pairs}
             axis = axes.pop() if len(axes) == 1 else None
-            if axis is not None and (layer_use := _layer_use(q, more[name], axis)):
-                # Noise that is drawn on a layer's outputs has the wrong gradient in its inputs.
-                once = layer_use.once and (layer_use.function == "embedding" or not differentiated)
-                found[name] = layer_use._replace(once=once)
+            if axis is not None and (use := _layer_use(family, more[name], axis, differentiated)):
+                found[name] = use
     return found
 
 
@@ -82,14 +81,36 @@ def _example_axis(fewer: Use, more: Use, gradient: Tensor | None) -> int | None:
     return None if sum(touched) > touched[_FOLLOWED] else axis
 
 
-def _layer_use(q: RowMixture, uses: Sequence[Use], axis: int) -> LayerUse | None:
-    first, role = uses[0], _WEIGHT if q.loc.dim() > 1 else _BIAS
+def _layer_use(
+    family: Family, uses: Sequence[Use], axis: int, differentiated: bool
+) -> LayerUse | None:
+    first, role = uses[0], _WEIGHT if family.site.start.dim() > 1 else _BIAS
     if any((use.function, use.position) != (first.function, role) for use in uses):
         return None
-    if q.drops and (q.row_dims, q.groups) != layer_rows(uses):
+    looks_up = first.function == "embedding"
+    once = len(uses) == 1 and (looks_up or len(first.input_shape) == 2)
+    # Noise that is drawn on a layer's outputs has the wrong gradient in its inputs.
+    on_outputs = once and (looks_up or not differentiated)
+    if family.per_example is not None and (first.function, role) == ("linear", _WEIGHT):
+        return _own_use(family, first) if on_outputs and not axis else None
+    q = as_row_mixture(family())
+    if q is None or (q.drops and (q.drop_rate.dim() or (q.row_dims, q.groups) != layer_rows(uses))):
         return None
-    once = len(uses) == 1 and (first.function == "embedding" or len(first.input_shape) == 2)
-    narrow = q.scale.dim() == 0 and (q.scale.is_meta or bool(q.scale <= DEFAULT_SCALE))
-    if not once and (first.function == "embedding" or (narrow and not q.drops)):
+    if q.scale.dim() and q.scale.shape != q.loc.shape:
         return None
-    return LayerUse(first.function, axis, once, narrow)
+    is_fixed = not (q.scale.dim() or q.scale.requires_grad)
+    narrow = is_fixed and (q.scale.is_meta or bool(q.scale <= DEFAULT_SCALE))
+    if not once and (looks_up or (narrow and not q.drops)):
+        return None
+    return LayerUse(first.function, axis, on_outputs, narrow)
+
+
+def _own_use(family: Any, use: Use) -> LayerUse:
+    with torch.no_grad(), seeded(0, use.output.device):
+        shape = family.per_example(use.output.new_ones(use.input_shape)).shape
+    if shape != use.output.shape:
+        raise ValueError(
+            f"per_example for site {family.site.name!r} gives the shape {tuple(shape)}, but "
+            f"x @ w.T has {tuple(use.output.shape)}"
+        )
+    return LayerUse("linear", 0, once=True, narrow=False, own=family.per_example)

@@ -7,10 +7,13 @@ its gradient less noisy. The network is not changed: it is handed weights that a
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.distributions import Normal
 from torch.nn import functional
 
+from pyro_mcd.family.drawing import unwrap, with_noise
 from pyro_mcd.family.noise import Noise
 from pyro_mcd.family.row_mixture import RowMixture
 from pyro_mcd.guides.uses import CONVOLUTIONS
@@ -24,12 +27,23 @@ class LayerUse(NamedTuple):
         axis: the axis of that function's input along which the examples lie.
         once: whether an example meets it in one call and, in a linear layer, at one position.
         narrow: whether its σ is fixed and negligible beside the noise of its masks.
+        own: its family's `per_example`, if that draws it.
     """
 
     function: str
     axis: int
     once: bool
     narrow: bool
+    own: Callable[[Tensor], Tensor] | None = None
+
+
+def as_row_mixture(q: Any) -> RowMixture | None:
+    """The form in which this module can draw a distribution itself, if it has one."""
+    if type(inner := unwrap(q)) in (Normal, dist.Normal):
+        return RowMixture(
+            inner.loc, inner.scale, 0.0, row_dims=(), event_dims=0, validate_args=False
+        )
+    return inner if isinstance(inner, RowMixture) else None
 
 
 class UndrawnWeight:
@@ -38,9 +52,12 @@ class UndrawnWeight:
     Every shape that is asked of `examples` has the examples along its first axis.
     """
 
-    def __init__(self, q: RowMixture, use: LayerUse, shared: Noise, examples: Noise) -> None:
-        self.q, self.use, self.shared, self.examples = q, use, shared, examples
-        self.shape, self.dtype, self.device = q.loc.shape, q.loc.dtype, q.loc.device
+    def __init__(self, q: Any, use: LayerUse, shared: Noise, examples: Noise) -> None:
+        self.q: Any = as_row_mixture(q)
+        self.use, self.shared, self.examples = use, shared, examples
+        self.shape = q.batch_shape + q.event_shape
+        if self.q is not None:
+            self.dtype, self.device = self.q.loc.dtype, self.q.loc.device
         self._used = False
         self._drawn: dict[str, Tensor] = {}
 
@@ -94,7 +111,7 @@ def _changed_use() -> RuntimeError:
 
 def _linear(input: Tensor, weight: Any, bias: Any = None) -> Tensor:
     once = isinstance(weight, UndrawnWeight) and weight.use.once
-    if once and (not isinstance(bias, UndrawnWeight) or bias.use.once):
+    if once and weight.use.own is None and (not isinstance(bias, UndrawnWeight) or bias.use.once):
         return _linear_once(input, weight, bias)
     return _at_every_position(functional.linear, -1, input, weight, bias)
 
@@ -149,6 +166,10 @@ def _at_every_position(
 def _with_own_weights(
     layer: Callable[..., Tensor], channel: int, input: Tensor, weight: UndrawnWeight, bias: Any
 ) -> Tensor:
+    if weight.use.own is not None:
+        weight.take()
+        output = with_noise(weight.examples, weight.use.own, input)
+        return output if bias is None else output + bias
     q = weight.q
     kept = input * q.keep(weight.by_unit("mask", input, channel)) if q.drops else input
     if weight.use.narrow:

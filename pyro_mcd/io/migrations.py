@@ -63,6 +63,32 @@ def _is_mixture_density(holder: Plain) -> bool:
 def _model_3_to_4(content: Plain, tensors: Tensors) -> None:
     for member in content["members"]:
         member.pop("by_element", None)
+        _name_classes(member["guide"])
+
+
+def _name_classes(guide: Plain) -> None:
+    if guide["kind"] != "rows":
+        guide["class"] = {"samples": "pyro_mcd.SampleGuide"}.get(guide["kind"], "")
+        return
+    # A subclass of the user's had no name, and the base class holds its families.
+    guide["class"] = (
+        "pyro_mcd."
+        + {
+            "dropout": "AutoDropout",
+            "mean-field": "AutoMeanField",
+            "concrete-dropout": "AutoConcreteDropout",
+            "mixture": "AutoMixture",
+            "map": "AutoPoint",
+            None: "AutoFamily",
+        }[guide.pop("name")]
+    )
+    guide["kind"], guide["families"] = "families", {}
+    for site, factor in guide.pop("factors").items():
+        arguments = {name: factor[name] for name in ("learn_scale", "learn_rate", "kl")}
+        arguments["scale"] = 0.0 if factor["point"] else 1.0
+        arguments["drop_rate"] = 0.5 if factor["drops"] else None
+        family = {"class": "pyro_mcd.RowFamily", "arguments": arguments}
+        guide["families"][site] = family | {"rows": factor["rows"], "role": factor["role"]}
 
 
 # By the kind of file, and the format from which each step starts.

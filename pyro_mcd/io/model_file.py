@@ -8,9 +8,10 @@ import torch
 from pyro_mcd import __version__
 from pyro_mcd._utils.plain import Plain, plain, prefixed, within
 from pyro_mcd._utils.writing import PathLike
+from pyro_mcd.guides.named import split_name
 from pyro_mcd.io import schemas
 from pyro_mcd.io.container import read_file, write_file
-from pyro_mcd.io.saved_guide import guide_class
+from pyro_mcd.io.saved_guide import OURS, classes_of_the_user
 from pyro_mcd.io.saved_hand_written import of_hand_written, to_hand_written
 from pyro_mcd.io.saved_member import of_member, to_member
 from pyro_mcd.methods.base import Fit
@@ -95,31 +96,30 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
 
 
 def _own_code(path: PathLike, content: Plain, **given: Any) -> dict[str, Any]:
-    settings, members = content["settings"], content["members"]
-    likelihood = settings["likelihood"]
-    needed = {
-        "net": settings["net"],
-        "model": settings.get("model"),
-        "likelihood": isinstance(likelihood, dict) and likelihood.get("own"),
-        "guide": members and members[0]["guide"]["kind"] == "own" and settings["guide"]["own"],
-    }
+    settings = content["settings"]
+    needed = {name: _own_name(settings.get(name)) for name in given}
+    needed |= {name: settings.get(name) for name in ("net", "model")}
+    guide = content["members"][0]["guide"] if content["members"] else None
+    if guide is not None and guide["kind"] != "own":
+        needed["guide"] = ", ".join(classes_of_the_user(guide))
     for name, value in given.items():
         if needed[name] and value is None:
             raise ValueError(
                 f"{path} was fitted with a {name} of your own ({needed[name]}), whose code a file "
                 f"cannot hold: in Python, pass it, as in load(path, {name}=...)"
             )
-        if (
-            value is not None
-            and not needed[name]
-            and not (name == "guide" and isinstance(settings["guide"], dict))
-        ):
+        is_same = name == "guide" and split_name(value)[0] == settings[name]
+        if value is not None and not (needed[name] or _own_name(settings.get(name)) or is_same):
             raise ValueError(f"{path} holds its own {name}, so leave {name}= out")
     return {name: value for name, value in given.items() if value is not None}
 
 
+def _own_name(saved: Any) -> str | None:
+    return saved.get("own") if isinstance(saved, dict) else None
+
+
 def _settings(content: Plain, own: Plain) -> Settings:
-    if isinstance(content["settings"]["guide"], dict) and "guide" not in own:
+    if _own_name(content["settings"]["guide"]) and "guide" not in own:
         # A function made one of this library's guides, and its class can stand for it.
-        own = {"guide": guide_class(content["members"][0]["guide"]), **own}
+        own = {"guide": OURS[content["members"][0]["guide"]["class"]], **own}
     return schemas.to_settings(content["settings"], **own)

@@ -6,7 +6,7 @@ from torch import Tensor
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.plain import Plain, Schema, Tensors, prefixed, within
 from pyro_mcd.guides.fitted import FittedGuide
-from pyro_mcd.io.saved_guide import to_guide
+from pyro_mcd.io.saved_guide import of_guide, to_guide
 from pyro_mcd.models.batch import Batch, to_device
 from pyro_mcd.models.hand_written.checks import explained
 from pyro_mcd.models.hand_written.model import CallSignature, HandWritten
@@ -21,7 +21,7 @@ def of_hand_written(
     model: HandWritten, guide: FittedGuide, example: Batch
 ) -> tuple[Plain, Tensors]:
     """With a draw's density on made-up rows, by which `load` knows the model again."""
-    described, of_guide = guide.saved_form()
+    described, guides = of_guide(guide)
     x, y = to_device(example, model.device), model.example[1]
     y = y.new_ones(2, *y.shape[1:])
     drawn = guide.sampler(list(model.sites), 1, 0)(range(1))
@@ -34,7 +34,7 @@ def of_hand_written(
     tensors |= prefixed(dict(zip(model.own.names, model.own.leaves, strict=True)), "model/")
     size = None if model.data_size is None else int(model.data_size)
     content = {"hand_written": _SIGNATURE.write(model.signature), "rows": size, "guide": described}
-    return content, tensors | prefixed(of_guide, "guide/")
+    return content, tensors | prefixed(guides, "guide/")
 
 
 def to_hand_written(

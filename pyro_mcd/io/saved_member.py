@@ -1,6 +1,7 @@
 """One Pyro model and guide as JSON values and named tensors, and back."""
 
 from functools import partial
+from typing import Any
 
 import pyro
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.plain import Plain, Tensors, as_tuple, named_tensors, prefixed, within
 from pyro_mcd.guides.uses import Rows
-from pyro_mcd.io.saved_guide import to_guide
+from pyro_mcd.io.saved_guide import fixed_draw, of_guide, to_guide
 from pyro_mcd.io.schemas import of_likelihood, to_likelihood
 from pyro_mcd.models.batch import Batch, floats_as, parts, rebuilt, to_device
 from pyro_mcd.models.bnn import BNN
@@ -29,12 +30,12 @@ _KEYS = {"input_compression": "input_pull"}
 def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
     model, guide = member.network, member.guide
     net = model.net
-    described, of_guide = guide.saved_form()
+    described, guides = of_guide(guide)
     own, weights = named_tensors(model), model.initial_weights()
-    if described["kind"] == "rows":  # The initial weights have had their use.
+    if described["kind"] == "families":  # The initial weights have had their use.
         own = {name: tensor for name, tensor in own.items() if name not in model.sites}
-        weights = [of_guide[f"{site}/loc"] for site in model.sites]
-    tensors = prefixed(of_guide, "guide/") | prefixed(_renamed(own, _KEYS), "model/")
+        weights = _centres(guide, model)
+    tensors = prefixed(guides, "guide/") | prefixed(_renamed(own, _KEYS), "model/")
     if (arguments := model.runner.saved_arguments()) is None:
         tensors |= _fingerprint(model, weights, example)
     content = {
@@ -60,7 +61,11 @@ def to_member(
         model.layout = content["layout"] and Layout(*content["layout"])
         model.replaced_dropout = as_tuple(content["replaced_dropout"])
         names = {key: name for name, key in _KEYS.items()}
-        _fill(model, _renamed(within(tensors, "model/"), names), content["guide"]["kind"] == "rows")
+        _fill(
+            model,
+            _renamed(within(tensors, "model/"), names),
+            content["guide"]["kind"] == "families",
+        )
         model.to(device).eval().reports_dropout = False
         guide = to_guide(
             content["guide"],
@@ -69,9 +74,8 @@ def to_member(
             own,
             partial(_example_pair, model, example),
         )
-        if content["guide"]["kind"] == "rows":
-            for site, weight in zip(model.sites, model.initial_weights(), strict=True):
-                weight.copy_(tensors[f"guide/{site}/loc"])
+        if content["guide"]["kind"] == "families":
+            torch._foreach_copy_(model.initial_weights(), _centres(guide, model))
     if "example/output" in tensors:
         inputs = [tensors[f"example/{place}"] for place in range(len(parts(example)))]
         found = _fingerprint(model, model.initial_weights(), rebuilt(example, inputs)).get(
@@ -85,6 +89,15 @@ def to_member(
                 "check its activations and its forward method"
             )
     return Member(model, guide)
+
+
+def _centres(guide: Any, model: BNN) -> list[Tensor]:
+    """Weights that the guide's tensors alone decide, to stand for the network's own."""
+    families = guide.families()
+    found = (
+        families[site].gaussian_parameters() or [fixed_draw(families[site])] for site in model.sites
+    )
+    return [each[0].detach() for each in found]
 
 
 def _renamed(tensors: Tensors, names: dict[str, str]) -> Tensors:

@@ -56,11 +56,6 @@ class Likelihood(nn.Module):
         shares = self._warmup_in_training, self.warmup_reached
         return next((share for share in shares if share is not None), 1.0)
 
-    @property
-    def warmth(self) -> Tensor | float:
-        """The name under which subclasses of the first release read `noise_warmup`."""
-        return self.noise_warmup
-
     @contextmanager
     def warming_up(self, share: Tensor) -> Iterator[None]:
         self._warmup_in_training = share

@@ -16,7 +16,25 @@ START_NOISE = 0.3
 
 
 class LocationScale(Likelihood):
-    """Real targets. It trains on standardised ones, and then answers in the user's units."""
+    """The base of likelihoods for real targets that have a location and a learned scale of noise.
+
+    A subclass defines `family(location, scale)`, which returns a Pyro distribution. `fit` trains
+    it on standardised targets, and it then answers in your units. The noise is tuned as that of
+    the built-in likelihoods is, and the samplers give it the same weak prior.
+
+    Args:
+        outputs: how many noise levels a bare `BNN` learns. `fit` learns one for each column.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import pyro.distributions as dist
+        >>> import torch
+        >>> class Laplacian(mcd.LocationScale):
+        ...     def family(self, location, scale):
+        ...         return dist.Laplace(location, scale)
+        >>> Laplacian()(torch.ones(1, 1)).mean
+        tensor([[1.]])
+    """
 
     standardises_targets = True
     centre: Tensor | None

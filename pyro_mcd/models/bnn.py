@@ -16,11 +16,13 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from pyro_mcd._utils.checks import check_count, check_known, check_positive
+from pyro_mcd._utils.devices import generator_for
+from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.plain import Tensors, named_tensors, prefixed
+from pyro_mcd.family.drawing import with_noise
+from pyro_mcd.family.noise import TorchNoise
 from pyro_mcd.family.prior import CentredNormal
-from pyro_mcd.family.row_mixture import RowMixture
-from pyro_mcd.guides.base import independent_sampler
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.params import local_param
 from pyro_mcd.guides.sites import POINT_PRIOR, Initialiser, Site, find_sites
@@ -248,18 +250,20 @@ class BNN(Model):
         return torch.stack([prior.log_prob(value) for prior, value in pairs]).sum()
 
     def prior_sampler(self, seed: int) -> Sampler:
-        scales = self.log_prior_scales.exp() if self.learns_prior else self.fixed_prior_scales
-        sites = [
-            RowMixture(torch.zeros_like(weight), scale, 0.0, row_dims=())
-            for weight, scale in zip(self.initial_weights(), scales.detach().clone(), strict=True)
-        ]
-        return independent_sampler(sites, seed)
+        with poutine.block(), torch.no_grad():
+            priors, count, device = [*self.priors().values()], self.weight_count, self.device
+
+        def draw(draws: range) -> list[Tensor]:
+            own = spawn_seed(seed, draws.start)
+            noise = TorchNoise(generator_for(count, device, own))
+            with seeded(own, device):
+                return [with_noise(noise, prior.sample, (len(draws),)) for prior in priors]
+
+        return draw
 
     def initial_weights(self) -> list[Tensor]:
         """The network's own value of each site, from which a guide starts."""
         return self._weights.values()
-
-    starts = initial_weights  # Its name in the first release.
 
     @property
     def weight_count(self) -> int:
@@ -269,7 +273,7 @@ class BNN(Model):
         weights = dict(zip(self.sites, self.initial_weights(), strict=True))
         if initialiser is not None:
             found = find_sites(self._sample_weights, (), {}, initialiser)
-            weights = {site.name: site.initial.to(weights[site.name]) for site in found}
+            weights = {site.name: site.start.to(weights[site.name]) for site in found}
         return [
             Site(
                 name,

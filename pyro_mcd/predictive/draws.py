@@ -215,7 +215,7 @@ class MemberDraws:
         self._noise = {name: tensor.detach().clone() for name, tensor in own.items()}
         self._noise_draws = {} if prior else member.guide.likelihood_draws(count, seed)
         self._point = None
-        if member.guide.is_point and not (prior or self.model.is_hand_written):
+        if not (member.guide.has_spread or prior or self.model.is_hand_written):
             self._point = [w[None] for w in member.guide.mean_weights(list(self.model.sites))]
         self._shifts = sites.shifts if member.curvature and member.curvature.outputs.any() else None
         self._links = member.curvature.links if member.curvature else {}

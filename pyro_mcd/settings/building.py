@@ -14,9 +14,12 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.guides.base import RowGuide
+from pyro_mcd.guides.auto import AutoFamily
+from pyro_mcd.guides.dropout import AutoDropout
 from pyro_mcd.guides.external import ExternalGuide
+from pyro_mcd.guides.family import is_family
 from pyro_mcd.guides.fitted import FittedGuide
+from pyro_mcd.guides.named import guide_class
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.models.base import Model
@@ -138,18 +141,21 @@ def _network(settings: Settings, x: Any, width: int, reset: bool) -> nn.Module:
     return net
 
 
+def has_families(guide: Any) -> bool:
+    """Whether it is known to make an `AutoFamily`, whose fits can train as replicas."""
+    cls = guide_class(guide)
+    return is_family(cls) or (isinstance(cls, type) and issubclass(cls, AutoFamily))
+
+
 def _guide(settings: Settings, model: Model, problem: Problem) -> FittedGuide:
-    if callable(settings.guide):
-        guide = settings.guide(model)
-        if not callable(guide):
-            raise TypeError(f"guide(model) must return a Pyro guide, got {guide!r}")
-        return guide if isinstance(guide, RowGuide) and guide.is_set_up else ExternalGuide(guide)
-    if not settings.traits.rates:
-        return settings.traits.guide_class(model)
-    guide = settings.traits.guide_class(model, _rates(settings, model, problem))
-    if settings.net is not None:
+    make = guide_class(settings.guide)
+    rates = {"drop_rate": _rates(settings, model, problem)} if settings.traits.has_drop_rate else {}
+    guide = AutoFamily(model, make, **rates) if is_family(make) else make(model, **rates)
+    if not callable(guide):
+        raise TypeError(f"guide(model) must return a Pyro guide, got {guide!r}")
+    if rates and settings.net is not None and isinstance(guide, AutoDropout):
         guide.rescale()  # It may be trained, and should not start by shrinking.
-    return guide
+    return guide if isinstance(guide, AutoFamily) and guide.is_set_up else ExternalGuide(guide)
 
 
 def _rates(settings: Settings, model: Any, problem: Problem) -> Any:

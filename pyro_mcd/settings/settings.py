@@ -71,7 +71,7 @@ def _check_layers(name: str, layers: Any) -> None:
 
 def _check_guide(name: str, guide: Any) -> None:
     if isinstance(guide, nn.Module):
-        raise TypeError("guide must be a name, or a function from a model to a new guide")
+        raise TypeError("guide must be a name, a class, or a function from a model to a new guide")
     if is_estimator(guide) and isinstance(guide, type):
         raise TypeError(f"an estimator must be an instance, as in {guide.__name__}()")
     if not (callable(guide) or is_estimator(guide)):
@@ -109,7 +109,8 @@ class Settings:
 
     guide: Guide = keyword(
         f"the approximation to fit, which is one of {', '.join(map(repr, GUIDES))}. It may instead "
-        "be a function from a model to a guide, such as Pyro's `AutoNormal`. A name gives exactly "
+        "be your own subclass of `Family`, or a function from a model to a guide, such as Pyro's "
+        "`AutoNormal`. A name gives exactly "
         "that guide, without curvature. A name such as 'dropout+curvature' adds the curvature, "
         "and 'laplace' means 'map+curvature'. By default the guide is dropout, and it has "
         "curvature unless you give `net` or `model`. "
@@ -351,7 +352,7 @@ class Settings:
 def takes(guide: Guide | None, setting: str) -> bool:
     """Whether a setting means anything to a guide."""
     traits = traits_of(guide)
-    if setting == "drop_rate" and not traits.rates:
+    if setting == "drop_rate" and not traits.has_drop_rate:
         return False
     return traits.method in Settings.__dataclass_fields__[setting].metadata["methods"]
 

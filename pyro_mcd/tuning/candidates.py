@@ -13,7 +13,8 @@ from pyro_mcd.tuning.numbers import Changes
 
 def free_settings(given: Settings, real_targets: bool) -> set[str]:
     """The settings that a search may change. Empty if the user set all that call for one."""
-    free = {"drop_rate"} if given.traits.rates == "tuned" and given.drop_rate is None else set()
+    tunes_rate = given.traits.has_drop_rate and not given.traits.learns_drop_rate
+    free = {"drop_rate"} if tunes_rate and given.drop_rate is None else set()
     if given.model is not None:
         schedule = {n for n in ("learning_rate", "kl_warmup") if getattr(given, n) is None}
         return free or (schedule if "learning_rate" in schedule else set())

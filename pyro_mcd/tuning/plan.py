@@ -13,6 +13,7 @@ from pyro_mcd.inference.engine.trainer import EXPENSIVE_MULTIPLICATIONS
 from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND
 from pyro_mcd.models.batch import count_examples, parts
 from pyro_mcd.models.hand_written.model import HandWritten
+from pyro_mcd.settings.building import has_families
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import numbers
 from pyro_mcd.tuning.held_out import Fold, validation_folds
@@ -31,7 +32,7 @@ NORMALISED_DROP_RATE = 0.005
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A search's budget: the same for every guide that is given by name.
+    """A search's budget: the same for every guide that is given by name or by class.
 
     Attributes:
         folds: the training and validation rows of each fold.
@@ -59,7 +60,7 @@ class Plan:
     def of(cls, given: Settings, problem: Problem, seed: int) -> Self:
         rows = problem.size
         large = rows >= numbers.LARGE_ROWS
-        is_named = isinstance(given.guide, str)
+        is_named = has_families(given.guide)
         has_all_stages = given.is_built_in and is_named and not problem.epochs
         weights = _weights(given, problem) if has_all_stages else numbers.CHEAP_WEIGHTS
         most = 1 if large else 4 if rows <= numbers.FOUR_FOLD_ROWS else 2
@@ -108,7 +109,7 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
     if given.curvature:
         own = given.lengthscale not in (None, "learned")
         defaults["curvature_prior"] = "lengthscale" if own else "evidence"
-    if given.traits.rates:
+    if given.traits.has_drop_rate:
         normalised = given.layers != "last" and _is_large_and_normalised(given.net)
         defaults["drop_rate"] = NORMALISED_DROP_RATE if normalised else DEFAULT_RATE
     return given.filled(defaults)
@@ -124,7 +125,7 @@ def _model_defaults(given: Settings, model: HandWritten, rows: int) -> dict[str,
         "learning_rate": 0.02,
         "kl_warmup": 0.5 if model.matrices else 0.0,
     }
-    if given.traits.rates and model.matrices:
+    if given.traits.has_drop_rate and model.matrices:
         defaults["drop_rate"] = DEFAULT_RATE
     return defaults
 

@@ -68,7 +68,7 @@ def test_a_diverging_guide_gets_no_score(line, fixed):
     [
         ({"guides": ["dropout", "dropout"]}, "repeat"),
         ({"guides": []}, "empty"),
-        ({"guides": ["dropout", mcd.AutoDropout], "drop_rate": 0.4}, "no meaning"),
+        ({"guides": ["map", mcd.AutoMeanField], "drop_rate": 0.4}, "no meaning"),
         ({"splits": 1}, "at least 2"),
         ({"splits": 60}, "too few"),
         ({"guides": {"a": {"likelihood": "poisson"}, "b": {"likelihood": "gaussian"}}}, "compared"),

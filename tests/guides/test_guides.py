@@ -114,7 +114,7 @@ def test_the_kl_is_analytic_so_no_seed_changes_it(make_guide, particles):
 
 @pytest.mark.parametrize(
     "prior",
-    [dist.Laplace(0.0, 1.0), dist.Normal(0.0, 1.0).mask(torch.tensor(True)), dist.Gamma(2.0, 1.0)],
+    [dist.Cauchy(0.0, 1.0), dist.Normal(0.0, 1.0).mask(torch.tensor(True)), dist.Gamma(2.0, 1.0)],
 )
 def test_a_sampled_kl_is_reported(prior):
     def model():

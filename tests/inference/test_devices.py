@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_mcd as mcd
 from pyro_mcd._utils import devices
-from pyro_mcd.guides.base import RowGuide
-from pyro_mcd.guides.named import GUIDES
+from pyro_mcd.guides.auto import AutoFamily
+from pyro_mcd.guides.named import TRAINED, guide_class
 from pyro_mcd.inference.engine import compiler, cuda_graph, shard
 from pyro_mcd.inference.engine.trainer import Engine, Trainer
 from pyro_mcd.inference.replica import Replica
@@ -50,14 +50,14 @@ class OnlyMeta(TorchDispatchMode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("likelihood", LIKELIHOODS)
-@pytest.mark.parametrize("guide", [name for name, traits in GUIDES.items() if traits.path])
+@pytest.mark.parametrize("guide", TRAINED)
 def test_a_step_has_no_cpu_constant_and_reads_no_value(guide, likelihood):
     kind, count = as_likelihood(likelihood).kind, 1 + (len(guide) + len(likelihood)) % 2
     x = torch.zeros(8, 3, device="meta")
     y = x[:, 0].long() if kind == "class" else x[:, :1]
     net = MLP([3, 4, 2 if kind == "class" else as_likelihood(likelihood).width(1)], "silu", True)
     models = [mcd.BNN(net, 1.0, likelihood, data_size=8).to("meta") for _ in range(count)]
-    fits = [Replica(model, GUIDES[guide].guide_class(model), x, y, 0) for model in models]
+    fits = [Replica(model, guide_class(guide)(model), x, y, 0) for model in models]
     with pyro.validation_enabled(False):
         trainer = Trainer(fits, [Schedule(2, 4)] * count, Engine(compile=False))
         results, inputs = next(trainer.trials(1))
@@ -156,14 +156,14 @@ def test_only_a_large_network_draws_on_its_gpu(monkeypatch):
 
 def test_a_loaders_batches_share_one_drawing_of_the_weights(quick_fit, line, monkeypatch):
     x, y = line()
-    posterior, sampler, calls = quick_fit(x, y), RowGuide.sampler, []
+    posterior, sampler, calls = quick_fit(x, y), AutoFamily.sampler, []
 
     def counting(*args):
         return lambda group: calls.append(group) or sampler(*args)(group)
 
     monkeypatch.setattr(member, "WEIGHT_BUDGET", 5 * posterior.model.weight_count)
     expected = posterior.predict(x, 10).std
-    monkeypatch.setattr(RowGuide, "sampler", counting)
+    monkeypatch.setattr(AutoFamily, "sampler", counting)
     found = posterior.predict(DataLoader(TensorDataset(torch.tensor(x)), 7), 10).std
     assert calls == [range(5), range(5, 10)]
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)

@@ -15,7 +15,7 @@ from torch import nn
 
 import pyro_mcd as mcd
 from pyro_mcd._utils.global_state import threads
-from pyro_mcd.guides.named import GUIDES
+from pyro_mcd.guides.named import TRAINED, traits_of
 from pyro_mcd.inference.engine import choice, compiler
 from pyro_mcd.inference.engine.native.library import kernels
 from pyro_mcd.inference.engine.native.program import Program
@@ -29,7 +29,6 @@ from pyro_mcd.methods.sampling import nuts
 from pyro_mcd.models.mlp import MLP
 
 pytestmark = pytest.mark.skipif(kernels() is None, reason="needs a C++ compiler")
-TRAINED = [name for name, traits in GUIDES.items() if traits.method == "svi"]
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +74,7 @@ def test_every_guide_and_likelihood_trains_as_it_does_eagerly(
     # The step is recorded on other rows and settings, none of which it may keep.
     other = {"learning_rate": 0.1, "kl_warmup": 0.2, "seed": 5, "compile": True}
     other |= {} if guide == "mean-field" else {"lengthscale": 0.5}
-    other |= {"drop_rate": 0.3} if GUIDES[guide].rates else {}
+    other |= {"drop_rate": 0.3} if traits_of(guide).has_drop_rate else {}
     quick_fit(x[:66] ** 3, y[4:], **options | other)
     monkeypatch.delattr(Program, "__init__")
     fast, eager = (quick_fit(x, y, compile=flag, **options) for flag in (True, False))

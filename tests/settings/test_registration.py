@@ -1,4 +1,4 @@
-"""What docs/development.md says of adding a guide, a likelihood or a keyword."""
+"""Keywords and names are each declared once."""
 
 import ast
 import inspect
@@ -7,12 +7,10 @@ import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import pyro_mcd as mcd
-from pyro_mcd import guides, likelihoods
-from pyro_mcd.guides.named import GUIDES, GuideTraits
+from pyro_mcd.guides.named import GUIDES
 from pyro_mcd.io import schemas
 from pyro_mcd.likelihoods.named import LIKELIHOODS
 from pyro_mcd.settings.keywords import keyword
@@ -20,28 +18,6 @@ from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 
 ROOT = Path(__file__).parents[2]
-
-
-def documented_file(name):
-    return (ROOT / "docs/development.md").read_text().split(f"# {name}\n")[1].split("```")[0]
-
-
-@pytest.mark.slow
-def test_a_guide_and_a_likelihood_are_a_file_and_a_line_each(monkeypatch, tmp_path, line):
-    (tmp_path / "wide.py").write_text(documented_file("guides/wide.py"))
-    (tmp_path / "laplacian.py").write_text(documented_file("likelihoods/laplacian.py"))
-    for package in (guides, likelihoods):
-        monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
-    monkeypatch.setitem(GUIDES, "wide", GuideTraits("wide:AutoWide"))
-    monkeypatch.setitem(LIKELIHOODS, "laplacian", "laplacian:Laplacian")
-    x, y = line()
-    options = {"hidden": (3,), "likelihood": "laplacian", "steps": 3, "splits": 2}
-    posterior = mcd.compare(x, y, ["wide"], **options).posteriors["wide"][0]
-    posterior.save(tmp_path / "model")
-    loaded = mcd.load(tmp_path / "model")
-    assert type(loaded.guide).__name__ == "AutoWide"
-    assert type(loaded.model.likelihood).__name__ == "Laplacian"
-    np.testing.assert_array_equal(loaded.predict(x).interval(), posterior.predict(x).interval())
 
 
 def test_fit_shows_and_describes_every_keyword():

@@ -176,7 +176,7 @@ class ModelPotential(Potential):
 
     def __init__(self, model: Model, problem: Problem, precise: bool = False) -> None:
         super().__init__(model, problem)
-        self._shapes = {name: tuple(site.initial.shape) for name, site in model.sites.items()}
+        self._shapes = {name: tuple(site.start.shape) for name, site in model.sites.items()}
 
     def starts(self, fits: Sequence[Replica]) -> Tensor:
         factors: list[Any] = [list(fit.guide.get_submodule("factors").children()) for fit in fits]

@@ -6,7 +6,6 @@ correlated. Newton's step is the same in any units, so it both measures and clos
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.curvature.joint import LogJoint, derivatives, flattened
 from pyro_mcd.curvature.sites import CoveredSites
 from pyro_mcd.data.dataset import Dataset, Examples
-from pyro_mcd.guides.base import RowGuide
+from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.predictive.member import Member
 
@@ -56,7 +55,7 @@ class _Elbo:
         offsets = torch.cat([(free[n] - sites.centre[n]).reshape(PAIRS, -1) for n in names], 1)
         draws = [{n: values[draw // 2] for n, values in free.items()} for draw in range(2 * PAIRS)]
         joint = LogJoint(model, data)
-        if guide.is_point or (offsets == offsets[0]).all():
+        if not guide.has_spread or (offsets == offsets[0]).all():
             return cls(joint, sites, draws[:1], torch.zeros_like(offsets[:1]), is_point=True)
         return cls(joint, sites, draws, torch.stack([offsets, -offsets], 1).flatten(0, 1), False)
 
@@ -106,8 +105,14 @@ def settle(member: Member, data: Dataset, seed: int, may_move: bool) -> None:
     elbo = _Elbo.of(member, names, data, seed)
     means = flattened(elbo.sites.weights)
     distances = elbo.distances(means)
-    can_move = may_move and isinstance(guide, RowGuide) and len(means) <= MOST_NUMBERS
-    if can_move and distances.max() > CLOSED and _moved_to_optimum(elbo, means, guide):
+    families = guide.families() if isinstance(guide, AutoFamily) else {}
+    free = [
+        pair
+        for name in names
+        if name in families and (pair := families[name].gaussian_parameters())
+    ]
+    can_move = may_move and len(free) == len(names) and len(means) <= MOST_NUMBERS
+    if can_move and distances.max() > CLOSED and _moved_to_optimum(elbo, means, free):
         return
     parts = zip(names, elbo.sites.split(distances), strict=True)
     if unsettled := [name for name, part in parts if (part > REPORTED).any()]:
@@ -130,12 +135,11 @@ def _latent_sites(model: HandWritten, member: Member) -> list[str]:
     ]
 
 
-def _moved_to_optimum(elbo: _Elbo, means: Tensor, guide: Any) -> bool:
+def _moved_to_optimum(elbo: _Elbo, means: Tensor, free: list[tuple[Tensor, Tensor | None]]) -> bool:
     """At the optimum of a Gaussian factor, σ⁻² is the expected precision."""
-    factors = [guide.factors_by_site()[name] for name in elbo.sites.uses]
     # Zero marks a σ that the guide does not learn.
     scales = flattened(
-        [f.log_scale.detach().exp() if f.learn_scale else torch.zeros_like(f.loc) for f in factors]
+        [torch.zeros_like(loc) if logs is None else logs.detach().exp() for loc, logs in free]
     )
     for _ in range(MOST_STEPS):
         steps, deviations, precisions = elbo.newton(means)
@@ -153,8 +157,8 @@ def _moved_to_optimum(elbo: _Elbo, means: Tensor, guide: Any) -> bool:
         return False
     with torch.no_grad():
         split = elbo.sites.split
-        for factor, loc, scale in zip(factors, split(means), split(scales), strict=True):
-            factor.loc.copy_(loc)
-            if factor.learn_scale:
-                factor.log_scale.copy_(scale.log())
+        for (loc, logs), mean, scale in zip(free, split(means), split(scales), strict=True):
+            loc.copy_(mean)
+            if logs is not None:
+                logs.copy_(scale.log())
     return True

@@ -17,7 +17,7 @@ from torch.distributions import Exponential, Gamma, Normal, Transform
 from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd._utils.plain import Tensors
-from pyro_mcd.guides.base import RowGuide
+from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.sites import Initialiser, Message, Site, find_sites, is_computed
 from pyro_mcd.likelihoods.base import Kind
@@ -137,7 +137,7 @@ class HandWritten(Model):
 
     @property
     def weight_count(self) -> int:
-        return sum(site.initial.numel() for site in self.sites.values())
+        return sum(site.start.numel() for site in self.sites.values())
 
     @property
     def matrices(self) -> list[Site]:
@@ -313,7 +313,7 @@ class HandWritten(Model):
         return map(self._named, zip(*values, strict=True))
 
     def typical_values(self) -> Tensors:
-        return {name: constrained(site, site.initial) for name, site in self.sites.items()}
+        return {name: constrained(site, site.start) for name, site in self.sites.items()}
 
     def prior_sampler(self, seed: int) -> Sampler:
         def draw(draws: range) -> list[Tensor]:
@@ -345,7 +345,7 @@ class HandWritten(Model):
         }
 
     def summary_under(self, guide: FittedGuide, per_example: Sequence[str] | None) -> pd.DataFrame:
-        if isinstance(guide, RowGuide):
+        if isinstance(guide, AutoFamily):
             return guide.summary()
         rows = {
             name: {"shape": tuple(value.shape), "role": self.sites[name].role}

@@ -14,7 +14,7 @@ from torch.distributions import constraints, transform_to
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from pyro_mcd.guides.base import RowGuide
+from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.guides.params import local_param
 
 _TABLES = "_params", "_param_to_name", "_constraints"
@@ -53,7 +53,7 @@ def trained_guide(
         }
 
     untrained = ValueError("the guide has not been trained, or Pyro's parameter store was cleared")
-    if isinstance(guide, RowGuide) and not guide.is_set_up and not guide.state_dict():
+    if isinstance(guide, AutoFamily) and not guide.is_set_up and not guide.state_dict():
         raise untrained
     with private_store(inherits=True) as store:
         known, holds_own = set(store.keys()), isinstance(guide, nn.Module) and guide.state_dict()

@@ -1,41 +1,70 @@
-"""What every guide of the row-mixture family shares: setup, plates and state."""
+"""A guide for any Pyro model, made of one `Family` for each latent site."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Self, cast
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Self, cast
 
 import pandas as pd
 import pyro
 import torch
-from pyro import poutine
 from pyro.infer.autoguide import AutoGuide
 from pyro.poutine.runtime import _inspect
 from torch import Tensor, nn
 from torch.distributions import Transform
 
-from pyro_mcd._utils.checks import check_fraction
+from pyro_mcd._utils.checks import check_fraction, check_known, check_rate
 from pyro_mcd._utils.devices import generator_for
-from pyro_mcd._utils.global_state import spawn_seed
+from pyro_mcd._utils.global_state import seeded, spawn_seed
+from pyro_mcd._utils.names import class_name
 from pyro_mcd._utils.notices import notify
-from pyro_mcd._utils.plain import Plain, Tensors, named_tensors, prefixed, within
+from pyro_mcd._utils.plain import Plain, Tensors, named_tensors, prefixed
+from pyro_mcd.family.drawing import draw, mean_of, quantile_of
 from pyro_mcd.family.noise import TorchNoise
-from pyro_mcd.guides.factor import NEGLIGIBLE_SCALE, Factor
+from pyro_mcd.guides.family import Family
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
-from pyro_mcd.guides.named import registered_name
+from pyro_mcd.guides.params import local_param
+from pyro_mcd.guides.site_distribution import at_site, check_family
 from pyro_mcd.guides.sites import Initialiser, Site, find_sites
 
-DEFAULT_SCALE = 1e-3
-# Where the learned scale of a latent variable starts, as in Pyro's `AutoNormal`.
-LATENT_SCALE = 0.1
 
+class AutoFamily(FittedGuide, AutoGuide):
+    """A guide for any Pyro model, which gives each latent site an independent `Family`.
 
-class RowGuide(FittedGuide, AutoGuide):
-    """An independent `Factor` for each latent site of a model. Subclasses choose the factors.
+    The built-in guides are subclasses of it. The parameters live on the guide and not in Pyro's
+    store, so save them with `state_dict`. The guide of a `BNN` has them at once. Any other gets
+    them on its first call, or from `setup`.
 
-    The parameters live on this module, never in Pyro's global store. A model with a
-    `latent_sites` method, such as a `BNN`, gets them at once; any other gets them on the first
-    call, or from `setup`.
+    Args:
+        model: a Pyro model, which may be a function, a `PyroModule` or a `BNN`.
+        family: a subclass of `Family`, or any function from a `Site` to a family.
+        drop_rate: for a family that takes one, the rate of all the matrices, or a mapping by site
+            name. Other sites get 0.
+        create_plates: a function of the model's arguments that returns its plates, as for Pyro's
+            autoguides. It is needed if the model is given the rows that a plate subsamples.
+        init_loc_fn: a function that gives each site its starting value, as for Pyro's autoguides.
+
+    Examples:
+        >>> import pyro_mcd as mcd
+        >>> import pyro, torch
+        >>> class Wide(mcd.Family):
+        ...     def __init__(self, site):
+        ...         super().__init__(site)
+        ...         self.loc = torch.nn.Parameter(site.start.clone())
+        ...
+        ...     def forward(self):
+        ...         return pyro.distributions.Laplace(self.loc, 0.1)
+        >>> guide = mcd.AutoFamily(mcd.BNN(torch.nn.Linear(3, 2)), Wide)
+        >>> guide()["net.weight"].shape
+        torch.Size([2, 3])
     """
+
+    # What `fit` may assume of a subclass. `Family` describes them.
+    has_drop_rate: ClassVar[bool] = False
+    learns_drop_rate: ClassVar[bool] = False
+    learns_scales: ClassVar[bool] = False
+    is_point: ClassVar[bool] = False
 
     is_pure = True
 
@@ -46,16 +75,30 @@ class RowGuide(FittedGuide, AutoGuide):
     def __init__(
         self,
         model: Callable[..., Any],
+        family: Callable[..., Family],
+        drop_rate: float | Mapping[str, float] | None = None,
+        *,
         create_plates: Callable[..., Any] | None = None,
         init_loc_fn: Initialiser | None = None,
     ) -> None:
         if not callable(model):
             raise TypeError(f"model must be a Pyro model, which is callable, got {model!r}")
+        if isinstance(family, nn.Module) or not callable(family):
+            raise TypeError(f"family must be a subclass of Family, got {family!r}")
         super().__init__(model, create_plates=create_plates)
-        self.init_loc_fn = init_loc_fn
+        self.family, self.init_loc_fn = family, init_loc_fn
+        # The rates that were given by name, and that of any other matrix.
+        self.named_rates: dict[str, float] = {}
+        self.usual_rate: float | None = None
+        if isinstance(drop_rate, Mapping):
+            self.named_rates = {k: check_rate(f"drop_rate[{k!r}]", v) for k, v in drop_rate.items()}
+        elif drop_rate is not None:
+            self.usual_rate = check_rate("drop_rate", drop_rate)
         self.factors = nn.ModuleDict()
         self.is_set_up = False
         self._waiting_state: dict[str, Any] | None = None
+        if hasattr(model, "latent_sites"):
+            self._build(model.latent_sites(init_loc_fn))
 
     def __getstate__(self) -> dict[str, Any]:
         # Pyro's own forgets the model. A list that holds this guide sets `master` again.
@@ -64,8 +107,14 @@ class RowGuide(FittedGuide, AutoGuide):
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
 
-    def make_factors(self, sites: list[Site]) -> list[Factor]:
-        raise NotImplementedError
+    def family_for(self, site: Site) -> Family:
+        if self.usual_rate is None and not self.named_rates:
+            return self.family(site)
+        usual = self.usual_rate if site.role == "weight" and site.rows.dims else None
+        return self.family(site, drop_rate=self.named_rates.get(site.name, usual or 0.0))
+
+    def check_sites(self, sites: Sequence[Site]) -> None:
+        check_known("drop_rate", self.named_rates, [site.name for site in sites])
 
     def setup(self, *args: Any, **kwargs: Any) -> Self:
         """Create the guide's parameters, if they do not exist yet.
@@ -95,19 +144,24 @@ class RowGuide(FittedGuide, AutoGuide):
             self._build(sites)
         return self
 
-    def _setup_if_declared(self) -> None:
-        if hasattr(self.model, "latent_sites"):
-            self._build(self.model.latent_sites(self.init_loc_fn))
-
     def _build(self, sites: list[Site]) -> None:
-        with torch.inference_mode(False):
-            for factor in self.make_factors(sites):
-                # Module names cannot hold a dot, or be a method's name such as "values".
-                self.factors["/" + factor.site.name.replace(".", "/")] = factor
+        self.check_sites(sites)
+        for site in sites:
+            self.put(site, self.family_for)
         self.is_set_up = True
         if self._waiting_state is not None:
             state, self._waiting_state = self._waiting_state, None
             self.load_state_dict(state)
+
+    @torch.inference_mode(False)
+    def put(self, site: Site, make: Callable[[Site], Family]) -> Family:
+        """Give a site the family that `make` builds, on its own copy of the starting values."""
+        family = make(replace(site, start=site.start.detach().clone()))
+        check_family(family, site)
+        family.site = replace(family.site, start=site.start)
+        # Module names cannot hold a dot, or be a method's name such as "values".
+        self.factors["/" + site.name.replace(".", "/")] = family
+        return family
 
     def _check_plates_and_scales(self, sites: list[Site]) -> None:
         for site in sites:
@@ -140,20 +194,19 @@ class RowGuide(FittedGuide, AutoGuide):
             given = self.create_plates(*args, **kwargs)
             plates = {p.name: p for p in ([given] if isinstance(given, pyro.plate) else given)}
         values = {}
-        for factor in self._factors():
-            site = factor.site
-            if not site.plates:
-                values[site.name] = pyro.sample(site.name, factor.forward())
+        for name, family in self.families().items():
+            if not family.site.plates:
+                values[name] = _sample(family)
                 continue
-            for plate in site.plates:
+            for plate in family.site.plates:
                 if plate.name not in plates:
                     plates[plate.name] = pyro.plate(
                         plate.name, plate.size, plate.batch_size, dim=plate.dim
                     )
             with ExitStack() as stack:
-                for plate in site.plates:
+                for plate in family.site.plates:
                     stack.enter_context(plates[plate.name])
-                values[site.name] = pyro.sample(site.name, factor.forward())
+                values[name] = _sample(family)
         return values
 
     def distributions(self) -> dict[str, Any]:
@@ -170,9 +223,7 @@ class RowGuide(FittedGuide, AutoGuide):
             >>> type(q).__name__, q.sample().shape
             ('RowMixture', torch.Size([2, 3]))
         """
-        self._require_setup()
-        with poutine.block():
-            return {factor.site.name: factor.forward() for factor in self._factors()}
+        return {name: at_site(family(), family.site) for name, family in self.families().items()}
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Give the posterior median of every element of every site.
@@ -216,8 +267,10 @@ class RowGuide(FittedGuide, AutoGuide):
         levels = [check_fraction("a quantile", float(level)) for level in quantiles]
         if args or kwargs:
             self.setup(*args, **kwargs)
-        self._require_setup()
-        return {f.site.name: f.quantiles(levels) for f in self._factors()}
+        return {
+            name: torch.stack([quantile_of(q, level) for level in levels])
+            for name, q in self._snapshots().items()
+        }
 
     def summary(self) -> pd.DataFrame:
         """Show which distribution each site has been given.
@@ -233,8 +286,16 @@ class RowGuide(FittedGuide, AutoGuide):
             >>> guide.summary()["family"].to_dict()
             {'net.weight': 'row mixture', 'net.bias': 'Gaussian'}
         """
-        self._require_setup()
-        rows = {factor.site.name: factor.describe() for factor in self._factors()}
+        rows = {
+            name: {
+                "shape": tuple(family.site.start.shape),
+                "plates": tuple(plate.name for plate in family.site.plates),
+                "role": family.site.role,
+                **family.describe(),
+                "drop_rate": family.current_drop_rate() or 0.0,
+            }
+            for name, family in self.families().items()
+        }
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("site")
 
     def drop_rates(self) -> dict[str, float]:
@@ -250,63 +311,72 @@ class RowGuide(FittedGuide, AutoGuide):
             >>> guide.drop_rates()
             {'net.weight': 0.25}
         """
+        rates = {name: family.current_drop_rate() for name, family in self.families().items()}
+        return {name: rate for name, rate in rates.items() if rate is not None}
+
+    def families(self) -> dict[str, Family]:
+        """By their sites' names."""
         self._require_setup()
-        return {f.site.name: f.snapshot().drop_rate.item() for f in self._factors() if f.drops}
+        return {f.site.name: f for f in cast(Iterator[Family], self.factors.values())}
+
+    def _snapshots(self) -> dict[str, Any]:
+        return {name: at_site(f.snapshot(), f.site) for name, f in self.families().items()}
 
     def sampler(self, sites: Sequence[str], count: int, seed: int) -> Sampler:
-        snapshots = {factor.site.name: factor.snapshot() for factor in self._factors()}
-        return independent_sampler([snapshots[site] for site in sites], seed)
+        snapshots = self._snapshots()
+        return self._seeded([partial(draw, snapshots[site]) for site in sites], seed, stacked=True)
 
     def one_by_one(
         self, sites: Sequence[str], count: int, seed: int
     ) -> Callable[[int], list[Tensor]]:
-        factors = self.factors_by_site()
-        each = [factors[site].drawer() for site in sites]
-        like = [factors[site].loc for site in sites]
+        families = self.families()
+        sampler = self._seeded([families[site].drawer() for site in sites], seed, stacked=False)
+        return lambda number: sampler(range(number, number + 1))
 
-        def draw(number: int) -> list[Tensor]:
-            weights = sum(loc.numel() for loc in like)
-            noise = TorchNoise(generator_for(weights, like[0].device, spawn_seed(seed, number)))
-            return [drawer(noise) for drawer in each]
+    def _seeded(self, drawers: list[Callable[..., Tensor]], seed: int, stacked: bool) -> Sampler:
+        """It uses none of Pyro's handlers, and leaves torch's global generators as they are."""
+        weights = sum(family.site.start.numel() for family in self.families().values())
+        device = next(iter(named_tensors(self).values()), torch.empty(0)).device
 
-        return draw
+        def sample(draws: range) -> list[Tensor]:
+            own = spawn_seed(seed, draws.start)
+            noise, shape = (
+                TorchNoise(generator_for(weights, device, own)),
+                [(len(draws),)] * stacked,
+            )
+            with seeded(spawn_seed(own, 0), device):  # For the samplers that take no `Noise`.
+                return [drawer(noise, *shape) for drawer in drawers]
+
+        return sample
 
     def mean_weights(self, sites: Sequence[str]) -> list[Tensor]:
-        means = {factor.site.name: factor.snapshot().mean for factor in self._factors()}
-        return [means[site] for site in sites]
+        families = self.families()
+        return [mean_of(families[site].snapshot()) for site in sites]
 
     def centres(self, transforms: Mapping[str, Transform | None]) -> list[Tensor]:
-        factors = self.factors_by_site()
-        return [
-            factors[site].snapshot().mean if t is None else factors[site].loc.detach().clone()
-            for site, t in transforms.items()
-        ]
-
-    def factors_by_site(self) -> dict[str, Factor]:
-        return {factor.site.name: factor for factor in self._factors()}
+        return self.mean_weights(list(transforms))
 
     @property
-    def is_point(self) -> bool:
-        spreads = (f.learn_scale or f.scale > NEGLIGIBLE_SCALE for f in self._factors())
-        return not (any(spreads) or any(self.drop_rates().values()))
+    def has_spread(self) -> bool:
+        return any(f.has_spread() or f.current_drop_rate() for f in self.families().values())
 
     def latent_parameters(self) -> list[tuple[Tensor, Tensor]]:
-        return [
-            (f.loc, f.log_scale)
-            for f in self._factors()
-            if f.site.role == "latent" and f.site.transform is None and f.learn_scale
-        ]
+        free = (f for f in self.families().values() if f.site.role == "latent")
+        pairs = (f.gaussian_parameters() for f in free if f.site.transform is None)
+        return [(pair[0], pair[1]) for pair in pairs if pair and pair[1] is not None]
 
     def saved_form(self) -> tuple[Plain, Tensors]:
-        factors: Plain = {}
+        families: Plain = {}
         tensors: Tensors = {}
-        for factor in self._factors():
-            factors[factor.site.name] = factor.config()
-            tensors |= prefixed(named_tensors(factor), f"{factor.site.name}/")
-        return {"kind": "rows", "name": registered_name(self), "factors": factors}, tensors
-
-    def _factors(self) -> Iterator[Factor]:
-        return cast(Iterator[Factor], iter(self.factors.values()))
+        for name, family in self.families().items():
+            families[name] = {
+                "class": class_name(type(family)),
+                "arguments": family.saved_arguments(),
+                "rows": family.site.rows,
+                "role": family.site.role,
+            }
+            tensors |= prefixed(named_tensors(family), f"{name}/")
+        return {"kind": "families", "families": families}, tensors
 
     def _require_setup(self) -> None:
         if not self.is_set_up:
@@ -321,7 +391,6 @@ class RowGuide(FittedGuide, AutoGuide):
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
         if self.is_set_up:
-            self._take_saved_families(state_dict, prefix)
             super()._load_from_state_dict(state_dict, prefix, *rest)
             return
         # Taking the entries out of the (already copied) state keeps torch from calling them
@@ -330,27 +399,19 @@ class RowGuide(FittedGuide, AutoGuide):
         keys = [key for key in state if key.startswith(prefix)]
         self._waiting_state = {key.removeprefix(prefix): state.pop(key).clone() for key in keys}
 
-    def _take_saved_families(self, state: Mapping[str, Any], prefix: str) -> None:
-        """A saved guide stays what it was, though the first release took most sites for weights."""
-        for key, factor in zip(list(self.factors), list(self._factors()), strict=True):
-            saved = within(state, f"{prefix}factors.{key}.")
-            if "loc" in saved and saved.keys() != factor.state_dict().keys():
-                self.factors[key] = self.factor_for_state(factor, saved)
-
-    def factor_for_state(self, factor: Factor, saved: Tensors) -> Factor:
-        """One that can load `saved`, where `factor` cannot; or else `factor`, which will say so."""
-        return factor
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + k: v for k, v in (self._waiting_state or {}).items()})
 
 
-def independent_sampler(sites: Sequence[Any], seed: int) -> Sampler:
-    """It uses neither Pyro's handlers nor torch's global generator."""
-    weights, device = sum(q.loc.numel() for q in sites), sites[0].loc.device
-
-    def draw(draws: range) -> list[Tensor]:
-        noise = TorchNoise(generator_for(weights, device, spawn_seed(seed, draws.start)))
-        return [q.draw(noise, (len(draws),)) for q in sites]
-
-    return draw
+def _sample(family: Family) -> Tensor:
+    """Pyro sees the parameters, and a plate picks the rows of those that have the site's shape."""
+    site, picked = family.site, {}
+    for name, parameter in family.named_parameters():
+        by_row = site.subsampled and parameter.shape == site.start.shape
+        value = local_param(
+            f"guide.{site.name}.{name}", parameter, site.event_dims if by_row else None
+        )
+        if by_row:
+            picked[name] = value
+    q = torch.func.functional_call(family, picked, ()) if picked else family.forward()
+    return pyro.sample(site.name, at_site(q, site))

@@ -1,0 +1,66 @@
+"""From a family's distribution to the one that its site needs, and the checks on the way."""
+
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch.distributions import Distribution
+
+from pyro_mcd._utils.names import name_of
+from pyro_mcd.family.constrained import Constrained
+from pyro_mcd.family.drawing import unwrap
+from pyro_mcd.family.point_mass import PointMass
+from pyro_mcd.guides.family import Family
+from pyro_mcd.guides.sites import Site, innermost
+
+
+def at_site(q: Any, site: Site) -> Any:
+    """A Pyro distribution with the site's event shape, on the site's support."""
+    if isinstance(q, dist.Delta):  # A point's mode is that of the constrained values.
+        point = q.v if site.transform is None else site.transform(q.v)
+        return PointMass(point, event_dim=site.event_dims + point.dim() - q.v.dim())
+    if (lacking := site.event_dims - len(q.event_shape)) or not callable(q):
+        q = dist.Independent(q, lacking)
+    return q if site.transform is None else Constrained(q, [site.transform.with_cache()])
+
+
+def check_family(family: Any, site: Site) -> None:
+    """Refuse what could not stand at this site."""
+    if not isinstance(family, Family):
+        raise TypeError(f"site {site.name!r} needs a Family, but got {family!r}")
+    whose = f"{name_of(family)}'s distribution for site {site.name!r}"
+    with torch.no_grad():
+        q = family()
+    if not isinstance(q, Distribution):
+        raise TypeError(f"{whose} must be a torch or Pyro distribution, got a {name_of(q)}")
+    if not q.has_rsample:
+        raise ValueError(f"{whose} is a {name_of(unwrap(q))}, which has no rsample to train it by")
+    if (shape := tuple(q.batch_shape + q.event_shape)) != site.start.shape:
+        raise ValueError(f"{whose} has the shape {shape}, but needs {tuple(site.start.shape)}")
+    if len(q.event_shape) > site.event_dims:
+        raise ValueError(f"{whose} joins values that the model's plates declare independent")
+    if _leaves(q, site.support):
+        raise ValueError(
+            f"{whose} leaves the prior's support, {site.support}, so their KL is infinite. "
+            "Give a prior that covers all real numbers, or a family that stays inside it."
+        )
+
+
+def _leaves(q: Distribution, support: Any) -> bool:
+    """Whether it allows far values, or those just beyond a bound, that the support does not."""
+    if support is None:
+        return False
+    try:
+        own = innermost(q.support)
+    except NotImplementedError:
+        return True
+    outside = [
+        (getattr(support, "lower_bound", None), -1),
+        (getattr(support, "upper_bound", None), 1),
+    ]
+    return any(
+        own.check(torch.as_tensor(bound) + side * distance).any()
+        for bound, side in outside
+        if bound is not None
+        for distance in (1e-4, 1e4)
+    )
