@@ -104,19 +104,25 @@ class Scaling:
         self, found: Sequence[Outliers], table: Tensor, weights: Tensor | None, knee_factor: float
     ) -> "Scaling":
         """Set by the ordinary cells, with a knee `knee_factor` times as far out as those go."""
-        if not found:
-            return self
         centre, unit = self.centre.clone(), self.unit.clone()
-        compression = unit.new_tensor([[1.0], [0.0], [0.0]]).repeat(1, len(unit))
-        for column, rows, low, high in found:
+        for column, _, low, high in found:
             values = table[:, column].double()
             kept = (values >= low) & (values <= high)
             others = Moments.of(values[kept, None], None if weights is None else weights[kept])
-            centre[column], unit[column] = mean, spread = others.mean[0], others.std[0]
-            near, far = (values[rows] - mean).abs().aminmax()
+            centre[column], unit[column] = others.mean[0], others.std[0]
+        return Scaling(centre, unit).compressing(found, table, knee_factor)
+
+    def compressing(self, found: Sequence[Outliers], table: Any, knee_factor: float) -> "Scaling":
+        if not found:
+            return self
+        none = self.unit.new_tensor([[1.0], [0.0], [0.0]]).repeat(1, len(self.unit))
+        compression = none if self.compression is None else self.compression.clone()
+        for column, rows, low, high in found:
+            mean, spread = self.centre[column], self.unit[column]
+            near, far = (table[rows, column].double() - mean).abs().aminmax()
             knee = knee_factor * max(high - mean, mean - low)
             compression[:, column] = torch.stack([knee, near / MARGIN, far * MARGIN]) / spread
-        return Scaling(centre, unit, compression)
+        return Scaling(self.centre, self.unit, compression)
 
     def copied_to(self, device: torch.device) -> tuple[Any, Any, Any]:
         parts = self.centre, self.unit, self.compression

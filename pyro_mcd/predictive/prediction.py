@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -577,8 +577,9 @@ class Prediction:
         self._classes = self._passes.over(compute)
 
     def _by_draw(self, function: Callable[[Mixture], Tensor]) -> Tensor:
-        size = len(self) * self._passes.row_size()
-        check_numbers("a result for each draw", self._passes.draws.count, size)
+        check = partial(check_numbers, "a result for each draw", self._passes.draws.count)
+        check(len(self) * self._targets.columns)  # The exact size takes a block's work to find.
+        check(len(self) * self._passes.row_size())
         (values,) = self._passes.over(lambda block: [function(block.mixture).transpose(0, 1)])
         return values.transpose(0, 1)
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from pyro import poutine
 from torch import Tensor, nn
 
 from pyro_mcd._utils.global_state import seeded
-from pyro_mcd._utils.limits import MAX_COLUMNS, check_limit
+from pyro_mcd._utils.limits import MAX_COLUMNS, MAX_NUMBERS, check_limit
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.scaling import Scaling
@@ -129,6 +130,8 @@ def _network(settings: Settings, x: Any, width: int, reset: bool) -> nn.Module:
         gate, bins = settings.gate is not None, settings.bins or 0
         if bins:
             check_limit("binned inputs", widths[0] * bins, MAX_COLUMNS, "use fewer bins")
+        weights = sum(a * b for a, b in pairwise([widths[0] * (1 + bins), *widths[1:]]))
+        check_limit("the network's weights", weights, MAX_NUMBERS, "make hidden narrower")
         mlp: Any = MLP(widths, settings.activation or "relu", gate, bins, x.dtype).to(x.dtype)
         if bins:
             mlp[0].place(x)

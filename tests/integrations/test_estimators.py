@@ -1,6 +1,7 @@
 import numpy as np
+import pandas as pd
 import pytest
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -55,3 +56,19 @@ def test_categories_may_come_encoded_and_sparse_or_as_they_are(orchard):
         assert np.std(estimator.fit(x, y).predict(x) - group_means) < 0.5
     classifier = mcd.MCDClassifier(**QUICK).fit(table.drop(columns="watered"), x.watered)
     assert classifier.predict_proba(table.drop(columns="watered")[:3]).shape == (3, 2)
+
+
+@pytest.mark.parametrize("form", [np.asarray, pd.DataFrame])
+def test_a_gap_may_fall_in_any_fold(line, form):
+    x, y = line(60)
+    x[7, 1] = np.nan
+    with pytest.warns(mcd.Notice, match="Medians stand in"):
+        scores = cross_val_score(mcd.MCDRegressor(**QUICK), form(x), y, cv=3, error_score="raise")
+    assert scores.min() > 0.7
+
+
+def test_one_number_is_the_weight_of_every_row(line):
+    x, y = line(20)
+    one, each = (mcd.MCDRegressor(**QUICK).fit(x, y, weight) for weight in (2, [2] * 20))
+    assert one.posterior_.model.data_size == 40
+    np.testing.assert_array_equal(one.predict(x), each.predict(x))

@@ -12,6 +12,8 @@ from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.data.units import INPUT_KNEE, input_scaling
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Record
@@ -20,6 +22,7 @@ from pyro_mcd.methods.svi.pyro_laplace import with_pyros_covariance
 from pyro_mcd.methods.svi.settled import settle
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.model import HandWritten
+from pyro_mcd.predictive.draws import Draws
 from pyro_mcd.predictive.member import Member, trained_members
 from pyro_mcd.settings.building import replica_of
 from pyro_mcd.settings.settings import Settings
@@ -29,6 +32,8 @@ from pyro_mcd.tuning.search import FINAL_REUSE, Choice
 # Starting again at the full rate would undo much of what the first schedule's decay achieved.
 RATE_SHARE = 0.3
 FEWEST_SHARE = 0.5
+# Training finds the smaller changes itself.
+NOISE_FACTORS, NOISE_DRAWS = (1.0, *(1.4**power for power in range(2, 30))), 4
 
 
 @torch.inference_mode(False)
@@ -53,6 +58,7 @@ def train_further(
             f"{data.total_weight:.0f} alone forgets them. Pass the old rows with the new."
         )
     problem, *_ = [Problem.resumed(data, member.model) for member in members]
+    problem = replace(problem, x_scaling=_adapted(problem.x_scaling, data))
     if isinstance(first, HandWritten) and not first.signature.takes_batches:
         given, fitted = (replace(each, batch_size=len(data)) for each in (given, fitted))
     cost = problem.profile.multiplications if problem.profile and not first.is_built_in else None
@@ -81,8 +87,38 @@ def train_further(
     else:
         for member in members:
             settle(member, data, seed, may_move=given.steps is None)
+            _widen_noise(member, problem, seed)
         check_set_noise(trained_members(replicas, records), Choice(fitted, Engine(), None), problem)
     return [finished(*each, problem, fitted) for each in zip_longest(members, records)]
+
+
+def _adapted(scaling: Scaling | None, data: Dataset) -> Scaling | None:
+    """The same for the rows that were fitted, and as `fit` would make it for the others.
+
+    So a column that was constant gets a unit once it varies, and new outliers are compressed.
+    """
+    if scaling is None or (fresh := input_scaling(data, None, True, True)) is None:
+        return scaling
+    scaling = replace(scaling, unit=fresh.unit.where(scaling.unit.isinf(), scaling.unit))
+    return scaling.compressing(data.input_outliers, data.x, INPUT_KNEE)
+
+
+def _widen_noise(member: Member, problem: Problem, seed: int) -> None:
+    """Adam is too slow to take it as far as rows that are unlike the old ones may need."""
+    if (likelihood := member.model.noise) is None:
+        return
+    draws, columns = Draws([member], NOISE_DRAWS, seed), problem.columns
+    total = torch.zeros(len(NOISE_FACTORS), columns, dtype=torch.float64)
+    for x, y, weights in problem.batches(None, seed):
+        for block in draws.blocks([x], columns, together=True):
+            with block.running():
+                targets = block.masks(y[block.rows].cpu())
+                for place, factor in enumerate(NOISE_FACTORS):
+                    terms = block.mixture.with_noise_scale(factor).element_log_probs(targets).cpu()
+                    terms = terms.where(targets.is_observed, 0).reshape(len(terms), -1, columns)
+                    counts = 1 if weights is None else weights[block.rows, None]
+                    total[place] += (terms.sum(1) * counts).sum(0)
+    likelihood.scale_noise(problem.like.new_tensor(NOISE_FACTORS)[total.argmax(0)])
 
 
 def finished(member: Member, record: Record | None, problem: Problem, settings: Settings) -> Member:
