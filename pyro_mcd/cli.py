@@ -1,17 +1,17 @@
 """The `pyro-mcd` command. Slow imports wait until a command runs."""
 
-import inspect
+import io
 import os
 import shlex
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from pyro_mcd._utils.flags import with_flags
 from pyro_mcd._utils.notices import DivergenceError, Notice
 from pyro_mcd._utils.writing import check_writable
 from pyro_mcd.guides.named import GUIDES
@@ -23,6 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     help="MC dropout as variational inference, and whether to trust it.",
+    epilog="In a message, x is the table, y is its target, and drop_rate=0 is --drop-rate 0.",
 )
 
 
@@ -71,8 +72,9 @@ def compare(
     out: Annotated[Path, Option(help="Folder for the report, table, plots and ArviZ files.")],
     data: Annotated[Path | None, Argument(help=f"{DATA} Without it, the diabetes data.")] = None,
     target: Annotated[str | None, Option(help="The column to predict.")] = None,
-    guides: Annotated[
-        str | None, Option(help=f"Joined by commas; dropout,mean-field by default. {GUIDE_NAMES}")
+    guide: Annotated[
+        str | None,
+        Option("--guides", help=f"Joined by commas; dropout,mean-field by default. {GUIDE_NAMES}"),
     ] = None,
     reference: Annotated[
         str | None,
@@ -104,7 +106,7 @@ def compare(
     seed: int = 0,
     device: Device = "auto",
     compile: Compile = None,
-    jobs: Annotated[int, Option(help="Worker processes; -1 for one per core.")] = 2,
+    n_jobs: Annotated[int, Option("--jobs", help="Worker processes; -1 for one per core.")] = 2,
     drop: Drop = None,
     categorical: Categorical = None,
     numeric: Numeric = None,
@@ -122,8 +124,11 @@ def compare(
         raise ValueError("give at most one of --groups, --time-ordered and --gap")
     if away is None and (away_from or away_to):
         raise ValueError("--away-from and --away-to need --away, which names their column")
-    if data is None and guides is None:
-        guides, reference = "dropout,mean-field,dropout+curvature", reference or "mclmc"
+    if data is None and guide is None:
+        guide, reference = "dropout,mean-field,dropout+curvature", reference or "mclmc"
+    if data is None and not groups:
+        away = away or "bmi"
+    names = [name.strip() for name in (guide or "dropout,mean-field").split(",")]
     widths = _widths(hidden or ("auto" if reference else "50"))
     usual: dict[str, Any] = {"hidden": widths, "ensemble": ensemble}
     os.environ["MPLBACKEND"] = "agg"
@@ -131,20 +136,21 @@ def compare(
     from sklearn.datasets import load_diabetes
 
     import pyro_mcd as mcd
-    from pyro_mcd.comparison.output import write_comparison
+    from pyro_mcd.comparison.output import ResultsFolder
     from pyro_mcd.data.file_roles import TableFile
     from pyro_mcd.data.tables.missing import as_codes
     from pyro_mcd.data.tables.table_inputs import match_columns
     from pyro_mcd.settings.settings import takes
 
+    folder = ResultsFolder(out, [data] if data else [])
+    fitted = [*names, reference] if reference else names
+    folder.check(fitted, has_distances=bool(reference), has_away=away is not None)
     if data is None:
         x, y = load_diabetes(return_X_y=True, as_frame=True, scaled=False)
         y = y.rename("diabetes progression")
-        away = away or (None if groups else "bmi")
     else:
         file = TableFile(data, encoding, separator, decimal, date_order, sheet, as_codes(missing))
         x, y = file.for_fitting(str(target), drop or (), categorical or (), numeric or ())
-    check_writable(out / "report.html")
     splitter: Any = splits
     if gap:
         splitter = mcd.GapSplit([x.columns[place] for place in match_columns(x, gap)])
@@ -153,8 +159,6 @@ def compare(
         column = x.iloc[:, match_columns(x, [away])[0]]
         parse = pd.Timestamp if column.dtype.kind == "M" else float
         further = mcd.RangeSplit(column.name, *(end and parse(end) for end in (away_from, away_to)))
-    names = [name.strip() for name in (guides or "dropout,mean-field").split(",")]
-    print(f"Predicting {y.name} from {x.shape[1]} columns and {len(x)} rows.\n")
     comparison = mcd.compare(
         x,
         y,
@@ -166,7 +170,7 @@ def compare(
         missing=missing,
         time_ordered=time_ordered,
         seed=seed,
-        n_jobs=jobs,
+        n_jobs=n_jobs,
         likelihood=likelihood,
         activation=activation,
         drop_rate=drop_rate,
@@ -181,9 +185,9 @@ def compare(
         compile="auto" if compile is None else compile,
         **{key: value for key, value in usual.items() if any(takes(name, key) for name in names)},
     )
-    print(comparison, flush=True)
-    written = write_comparison(comparison, out, shlex.join(["pyro-mcd", *sys.argv[1:]]))
-    print(f"\nWrote {out / 'report.html'} and {len(written) - 1} more files")
+    count = folder.write(comparison, shlex.join(["pyro-mcd", *sys.argv[1:]]))
+    print(f"Predicted {y.name} from {x.shape[1]} columns and {len(x)} rows.\n\n{comparison}")
+    print(f"\nWrote {folder.report} and {count - 1} more files")
 
 
 @app.command()
@@ -224,7 +228,9 @@ def fit(
 ) -> None:
     """Fit a model to a table, and save it."""
     widths = _widths(hidden)
-    _check_output(out, data, checkpoint)
+    outputs = [out] if checkpoint is None else [out, checkpoint]
+    for place, path in enumerate(outputs):
+        check_writable(path, [data, *outputs[:place], *outputs[place + 1 :]])
     import pyro_mcd as mcd
     from pyro_mcd.data.file_roles import TableFile
     from pyro_mcd.data.tables.missing import as_codes
@@ -278,7 +284,7 @@ def predict(
     sheet: Sheet = None,
 ) -> None:
     """Predict a table's rows with a saved model."""
-    _check_output(out, data, model)
+    check_writable(out, [data, model])
     import pyro_mcd as mcd
     from pyro_mcd.data.file_roles import TableFile
     from pyro_mcd.data.tables.missing import as_codes
@@ -300,30 +306,31 @@ def _widths(text: str) -> tuple[int, ...] | None:
     return tuple(map(int, text.split(",")))
 
 
-def _check_output(out: Path, *others: Path | None) -> None:
-    if any(other is not None and other.resolve() == out.resolve() for other in others):
-        raise ValueError(f"--out would overwrite {out}, which this command reads")
-    check_writable(out)
-
-
-def _reworded(message: object) -> str:
-    """On one line, and with the flags of the command that is running."""
-    command: Any = {"fit": fit, "compare": compare}.get(sys.argv[1], predict)
-    keywords = inspect.signature(command).parameters
-    flags = {name: "--" + name.replace("_", "-") for name in keywords}
-    if command is compare:
-        flags |= {"guide": "--guides", "n_jobs": "--jobs"}
-    return with_flags(" ".join(str(message).splitlines()), flags)
+def _one_line(message: object) -> str:
+    """The library's message, and then the flags of the keywords in it."""
+    line = " ".join(str(message).splitlines())
+    # Elsewhere than at the start, a plain word such as "missing" is only a word.
+    words = [w for place, w in enumerate(line.split()) if not place or "=" in w or "_" in w]
+    keywords = {word.partition("=")[0].strip(".,:;()") for word in words}
+    commands = vars(typer.main.get_command(app))["commands"]
+    options = [p for name in sys.argv[1:2] if name in commands for p in commands[name].params]
+    flags = [p.opts[0] for p in options if p.name in keywords and p.opts[0] not in line]
+    return f"{line} [{', '.join(flags)}]" if flags else line
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any) -> None:
-    print(f"{'note' if category is Notice else 'warning'}: {_reworded(message)}", file=sys.stderr)
+    with suppress(OSError):  # A console that has gone is no reason to lose the work.
+        print(
+            f"{'note' if category is Notice else 'warning'}: {_one_line(message)}", file=sys.stderr
+        )
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning  # type: ignore[assignment]
         try:
             app()
         except (ValueError, OSError, DivergenceError) as error:
-            sys.exit(f"error: {_reworded(error)}")
+            sys.exit(f"error: {_one_line(error)}")

@@ -6,7 +6,6 @@ import pytest
 
 import pyro_mcd as mcd
 from pyro_mcd import cli
-from pyro_mcd._utils.flags import with_flags
 
 QUICK = ["--steps=20", "--splits=2", "--jobs=1", "--drop-rate=0.05", "--lengthscale=1"]
 
@@ -41,33 +40,17 @@ def test_compare_writes_the_librarys_table_and_its_files(
         (["absent.csv", "--target=y"], "absent.csv"),
         (["absent.csv"], "--target"),
         (["--hidden=wide"], "--hidden"),
-        (["--guides=dropuot"], "--guides must be one of"),
-        (["--drop-rate=2"], "--drop-rate is the probability"),
-        (["--guides=gp", "--steps=2"], "--steps has no meaning"),
-        (["--splits=1"], "--splits must be"),
-        (["--jobs=0"], "--jobs"),
+        (["--guides=dropuot"], "[--guides]"),
+        (["--drop-rate=2"], "[--drop-rate]"),
+        (["--guides=gp", "--steps=2"], "[--steps]"),
+        (["--splits=1"], "[--splits]"),
+        (["--jobs=0"], "[--jobs]"),
     ],
 )
 def test_a_users_error_is_one_line(monkeypatch, tmp_path, arguments, cause):
     message = run(monkeypatch, "compare", "--out", tmp_path, *arguments)
     assert cause in message
     assert "\n" not in message
-
-
-@pytest.mark.parametrize(
-    ("python", "command_line"),
-    [
-        ("y holds 2. Pass likelihood='poisson'.", "the target holds 2. Pass --likelihood poisson."),
-        ("pass missing=[-200, 9.5].", "pass --missing -200 --missing 9.5."),
-        ("raise samples and tree_depth.", "raise --samples and --tree-depth."),
-        ("give a flag (in Python, convert it)", "give a flag"),
-        ("a fit's column 'tree_depth' has missing samples", None),
-        ("tree_depth.csv and runs/tree_depth are empty", None),
-    ],
-)
-def test_keywords_become_flags_but_the_users_names_stay(python, command_line):
-    flags = {name: f"--{name}" for name in ("likelihood", "missing", "samples")}
-    assert with_flags(python, flags | {"tree_depth": "--tree-depth"}) == (command_line or python)
 
 
 FIT = ["--hidden=8", "--steps=20", "--drop-rate=0.05", "--lengthscale=1"]
@@ -94,7 +77,6 @@ def test_fit_and_predict_keep_the_rows_and_match_the_library(monkeypatch, tmp_pa
     assert list(found.pop("tag")) == list(new.tag)
     assert list(found) == ["mean", "std", "epistemic_std", "aleatoric_std", "lower", "upper"]
     pd.testing.assert_frame_equal(found, expected)
-    assert "would overwrite" in run(monkeypatch, "predict", "model", "new.csv", "--out=new.csv")
     assert "not a pyro_mcd model" in run(monkeypatch, "predict", "old.csv", "new.csv", "--out=x")
 
 
@@ -108,7 +90,7 @@ def test_a_notice_leads_to_the_flag_for_codes_which_the_model_remembers(
     orchard().to_csv("coded.csv", index=False, na_rep="-200")
     fit = ["--target=crop", "--likelihood=gaussian", *FIT]
     assert run(monkeypatch, "fit", "coded.csv", "--out=model", *fit) == 0
-    assert "fit with --missing -200." in capsys.readouterr().err
+    assert "fit with missing=[-200]. [--missing]" in capsys.readouterr().err
     for name, flags in {"clean": [], "coded": ["--missing", "-200"]}.items():
         assert run(monkeypatch, "fit", f"{name}.csv", "--out=model", *fit, *flags) == 0
         assert run(monkeypatch, "predict", "model", f"{name}.csv", f"--out={name}") == 0

@@ -1,16 +1,13 @@
 """Threads take turns, because Pyro's handler stack and torch's generators belong to the process."""
 
-import gc
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import TypeVar
 
 import torch
-from pyro.poutine.runtime import _PYRO_STACK
 
 T = TypeVar("T", bound=type)
 
@@ -18,10 +15,6 @@ T = TypeVar("T", bound=type)
 # jump the queue.
 _running, _next_in_line = threading.RLock(), threading.Lock()
 _this_thread = threading.local()
-# How long `fork` waits for its turn. The thread that has the turn may be waiting for the fork.
-FORK_PATIENCE_SECONDS = 2.0
-# What puts back each change to a model that is under way, for a child that could not wait.
-UNDO: dict[object, Callable[[], None]] = {}
 
 
 def _wait_for_turn() -> None:
@@ -67,41 +60,10 @@ def takes_turns(cls: T) -> T:
     return cls
 
 
-def _before_fork() -> None:
-    """Wait for a turn, so that the child inherits no other thread's half-done work."""
-    _this_thread.forks_in_turn = _running.acquire(blocking=False)
-    if not _this_thread.forks_in_turn and _next_in_line.acquire(timeout=FORK_PATIENCE_SECONDS):
-        try:
-            _this_thread.forks_in_turn = _running.acquire(timeout=FORK_PATIENCE_SECONDS)
-        finally:
-            _next_in_line.release()
-
-
-def _after_fork_in_parent() -> None:
-    if _this_thread.forks_in_turn:
-        _running.release()
-
-
-def _after_fork_in_child() -> None:
-    """The other threads are gone, and will never release their locks or leave their handlers."""
-    global _running, _next_in_line
-    _running, _next_in_line = threading.RLock(), threading.Lock()
-    if getattr(_this_thread, "has_turn", False):
-        _running.acquire()
-    if not _this_thread.forks_in_turn:
-        _PYRO_STACK.clear()
-        while UNDO:
-            UNDO.popitem()[1]()
-        # Before Python 3.12, a cached property holds a lock while it is being computed.
-        for cached in (each for each in gc.get_objects() if type(each) is cached_property):
-            vars(cached)["lock"] = threading.RLock()
-    # OpenMP's workers are gone too, and torch would wait for them for ever.
+def _after_fork() -> None:
+    """OpenMP's workers do not survive a fork, and torch would wait for them for ever."""
     torch.set_num_threads(1)
 
 
 if hasattr(os, "register_at_fork"):  # Windows does not fork.
-    os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=_after_fork_in_parent,
-        after_in_child=_after_fork_in_child,
-    )
+    os.register_at_fork(after_in_child=_after_fork)

@@ -27,8 +27,10 @@ def check_writable(path: PathLike, apart_from: Iterable[Path] = ()) -> Path:
     for other in apart_from:
         if is_same_file(path, other):
             raise ValueError(f"writing {path} would overwrite {other}, which this command needs")
-        if _real(other) in _real(path).parents or _real(path) in _real(other).parents:
-            raise ValueError(f"{path} and {other} cannot both be files, as one lies in the other")
+        if _real(other) in _real(path).parents:
+            raise ValueError(
+                f"{path} cannot be written, since {other} is to be a file, not a folder"
+            )
     with _draft(path):
         return path
 

@@ -1,5 +1,6 @@
 """Everything that differs between ArviZ 0.23 and 1.x. No other file asks for the version."""
 
+import io
 import warnings
 from collections.abc import Callable, Mapping
 from types import ModuleType
@@ -34,6 +35,15 @@ def datasets(data: Any) -> dict[str, Any]:
     if _is_legacy():
         return {name: data[name] for name in data.groups()}
     return {name: node.to_dataset() for name, node in data.children.items()}
+
+
+def as_netcdf(data: Any) -> bytes:
+    """Made in memory, because HDF5 crashes the process when a disk refuses one of its writes."""
+    file = io.BytesIO()
+    for place, (name, group) in enumerate(datasets(data).items()):
+        packed = {key: {"zlib": True} for key in group if group[key].dtype.kind in "biuf"}
+        group.to_netcdf(file, "a" if place else "w", group=name, engine="h5netcdf", encoding=packed)
+    return file.getvalue()
 
 
 def predictive_check(data: Any, samples: int, *, cumulative: bool) -> list[Any]:

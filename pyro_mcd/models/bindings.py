@@ -3,12 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-
-from pyro_mcd._utils.turns import UNDO
 
 
 class Bindings:
@@ -31,14 +28,12 @@ class Bindings:
 
     @contextmanager
     def bound_to(self, values: Sequence[Any]) -> Iterator[None]:
-        undo = partial(self._put, self.values())
-        UNDO[undo] = undo
+        own = self.values()
         try:
             self._put(values)
             yield
         finally:
-            undo()
-            UNDO.pop(undo, None)
+            self._put(own)
 
     def _put(self, values: Sequence[Any]) -> None:
         for places, value in zip(self._places, values, strict=True):

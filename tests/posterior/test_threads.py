@@ -10,7 +10,6 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
 import pyro_mcd as mcd
-from pyro_mcd._utils import turns
 from pyro_mcd._utils.global_state import threads
 from pyro_mcd.inference.engine.trainer import Trainer
 
@@ -83,48 +82,27 @@ def test_a_prediction_does_not_wait_for_a_fit_to_end(quick_fit, line, monkeypatc
             quick_fit(x, y, steps=5000, compile=False)
 
 
-class Pausing(nn.Linear):
-    """In a thread other than the main one, it waits in the middle of its forward pass."""
-
-    entered, released = threading.Event(), threading.Event()
-
-    def forward(self, x):
-        if threading.current_thread() is not threading.main_thread():
-            self.entered.set()
-            self.released.wait(30)
-        return super().forward(x)
-
-
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("waits_for_the_fork", [False, True])
-def test_a_child_works_if_forked_while_another_thread_predicts(
-    quick_fit, line, monkeypatch, waits_for_the_fork
-):
+@pytest.mark.parametrize("during_a_fit", [False, True])
+def test_a_forked_child_fits_and_predicts_as_its_parent(quick_fit, line, during_a_fit):
     x, y = line(5000)
-    posterior = quick_fit(x[:40], y[:40], net=Pausing(3, 1), steps=2)
+    posterior, codes = quick_fit(x[:40], y[:40], net=nn.Linear(3, 1), steps=2), []
 
     def results():
-        refitted = quick_fit(x[:40], y[:40], steps=2)
-        mean = posterior.mean_network()(posterior.encode(x)).detach()[:, 0]
-        return posterior.predict(x, 20).std, refitted.predict(x, 20).std, mean
+        return posterior.predict(x, 20).std, quick_fit(x[:40], y[:40], steps=2).predict(x, 20).std
 
-    Pausing.entered.clear()
-    Pausing.released.clear()
-    monkeypatch.setattr(turns, "FORK_PATIENCE_SECONDS", 0.01 if waits_for_the_fork else 30)
-    with threads(2), ThreadPoolExecutor(1) as pool:
-        expected = results()
-        torch.ones(10**6).exp()  # This starts OpenMP's workers, which the child will lack.
-        other = pool.submit(lambda: posterior.predict(x, 20, seed=1).std)
-        Pausing.entered.wait()
-        if not waits_for_the_fork:
-            threading.Timer(0.1, Pausing.released.set).start()
+    def fork(*_):
         child = multiprocessing.get_context("fork").Process(
             target=lambda: np.testing.assert_allclose(results(), expected, 1e-4, 1e-6)
         )
         child.start()
-        Pausing.released.set()
         child.join(30)
         child.kill()
-    assert child.exitcode == 0
-    np.testing.assert_allclose(other.result(), posterior.predict(x, 20, seed=1).std, 1e-4)
+        codes.append(child.exitcode)
+
+    with threads(2):
+        expected = results()
+        torch.ones(10**6).exp()  # This starts OpenMP's workers, which the child will lack.
+        quick_fit(x[:40], y[:40], steps=2, callback=fork) if during_a_fit else fork()
+    assert codes == [0]
