@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import sys
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -112,6 +113,9 @@ def _replaceable(path: Path) -> os.stat_result | None:
         raise OSError(f"{path} is a device or a pipe; give the name of a file")
     if not (old.st_mode & 0o222 and os.access(path, os.W_OK)):
         raise PermissionError(f"{path} is read-only; make it writable, or give another name")
+    folder = _real(path).parent.stat()
+    if folder.st_mode & stat.S_ISVTX and os.geteuid() not in (0, old.st_uid, folder.st_uid):
+        raise PermissionError(f"{path} is another user's, in a shared folder; give another name")
     return old
 
 

@@ -145,7 +145,8 @@ class Experiment:
             jobs += [(at, name, folds[at : at + size]) for at in range(0, len(folds), size)]
         # Alternating the guides lets workers compile different steps at the same time.
         jobs.sort(key=lambda job: job[0])
-        run = Parallel(n_jobs=n_jobs, return_as="generator")
+        # The rows go by pipe: joblib would else write them to a folder that may be small or full.
+        run = Parallel(n_jobs=n_jobs, return_as="generator", max_nbytes=None)
         inner = progress if effective_n_jobs(n_jobs) == 1 else False
         share = max(1, torch.get_num_threads() // effective_n_jobs(n_jobs))
         fitters = {
