@@ -1,11 +1,13 @@
 """What files hold: JSON values, and tensors by name."""
 
+import hashlib
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 T = TypeVar("T")
@@ -69,3 +71,12 @@ class Schema(Generic[T]):
 
 def as_tuple(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
+
+
+def digest(text: str, tensors: Iterable[Tensor]) -> str:
+    """The SHA-256 of a text and of the bytes of some tensors."""
+    result = hashlib.sha256(text.encode())
+    for tensor in tensors:
+        flat = tensor.detach().cpu().contiguous().reshape(-1)
+        result.update(flat.view(torch.uint8).numpy().data)
+    return result.hexdigest()

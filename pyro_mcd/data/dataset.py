@@ -129,11 +129,8 @@ class Dataset:
     def digest(self) -> str:
         """What a checkpoint knows these rows by."""
         weights = [] if self.weights is None else [self.weights]
-        return digest_of([*self.identifying_tensors(), *weights])
-
-    def identifying_tensors(self) -> list[Tensor]:
         order = [torch.tensor(v) for v in vars(self.dependence).values() if v is not None]
-        return [*parts(self.x), self.y, *order]
+        return digest_of([*parts(self.x), self.y, *order, *weights])
 
     def fixed_rows(self, count: int) -> Examples:
         """At most so many, which are the same in every run and every process."""
@@ -245,13 +242,6 @@ class StreamedDataset(Dataset):
     @cached_property
     def first_copies(self) -> Array:
         return np.arange(len(self))
-
-    def identifying_tensors(self) -> list[Tensor]:
-        """The first batch need not be the same twice, nor in every process."""
-        if self.targets.layout is None:
-            return [self.y.sort(0).values]
-        mean = [self.y_moments.mean.item()] if self.y_moments else []
-        return [torch.tensor([len(self), *mean], dtype=torch.float32)]
 
     @cached_property
     def digest(self) -> str:

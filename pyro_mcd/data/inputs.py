@@ -24,12 +24,9 @@ from pyro_mcd.data.arrays import (
     is_several,
 )
 from pyro_mcd.data.tables.missing import Codes, without_codes
-from pyro_mcd.models.batch import ROW_BY_ROW, Batch, floats_as, take, to_device
+from pyro_mcd.models.batch import ROW_BY_ROW, Batch
 from pyro_mcd.models.layers import copied
-from pyro_mcd.models.running import DropoutOff, run_network
-
-# What a network raises on inputs that it does not take.
-_REFUSALS = RuntimeError, ValueError, TypeError, AssertionError, AttributeError, LookupError
+from pyro_mcd.models.probe import REFUSALS, try_out
 
 
 class Part(NamedTuple):
@@ -188,21 +185,6 @@ def _candidate_types(array: Array) -> list[Part]:
     return [Part(array.shape[1:], kind) for kind in (*own, None)]
 
 
-def output_shape(net: nn.Module, x: Batch) -> tuple[int, ...]:
-    """For two rows; (0, 0) if the network refuses them, which fitting goes on to explain."""
-    try:
-        return tuple(try_out(copied(net), take(x, slice(2))).shape)
-    except _REFUSALS:
-        return 0, 0
-
-
-def try_out(spare: nn.Module, x: Batch) -> Tensor:
-    """The outputs of a copy of the user's network, with no effect on anything else."""
-    like = next((p for p in spare.parameters() if p.is_floating_point()), torch.empty(0))
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), DropoutOff():
-        return run_network(spare.eval(), to_device(floats_as(x, like.dtype), like.device))
-
-
 def _first_that_runs(
     forms: list[Any], sample: Any, spare: nn.Module
 ) -> tuple[Any, Exception | None]:
@@ -211,7 +193,7 @@ def _first_that_runs(
     for form in forms:
         try:
             try_out(spare, form.encode(sample))
-        except _REFUSALS as error:
+        except REFUSALS as error:
             if isinstance(error.__cause__, IndexError):
                 return form, error  # The network does take tokens, but not these.
             errors.append(error)

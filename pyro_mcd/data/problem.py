@@ -1,7 +1,6 @@
 """A view of the training rows, on the scale that the model sees."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -11,10 +10,9 @@ from torch import Tensor, nn
 
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.data.dataset import Dataset, Examples
-from pyro_mcd.data.inputs import try_out
 from pyro_mcd.data.scaling import Scaling, take_units
 from pyro_mcd.data.tables.table_inputs import TableInputs
-from pyro_mcd.data.units import target_scaling
+from pyro_mcd.data.units import Units, answers_in_own_units, target_scaling
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import (
@@ -25,16 +23,14 @@ from pyro_mcd.models.batch import (
     floats_as,
     parts,
     shuffled_rows,
-    take,
     to_device,
 )
 from pyro_mcd.models.bnn import BNN, as_network
 from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.models.layers import copied
-from pyro_mcd.models.profile import Profile, check_modes
-from pyro_mcd.models.roles import check_usable
+from pyro_mcd.models.probe import MOST_ROWS, REFUSALS, MisfitError, Probe, try_out
 
-MOST_TRIED_NUMBERS = 2 * 10**7
+MOST_TRIED = 2 * 10**7
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +45,7 @@ class Problem:
     y_scaling: Scaling
     like: Tensor
     seed: int = 0
-    profile: Profile | None = None
+    probe: Probe | None = None
     hand_written: HandWritten | None = None
     # Whether the targets' units follow a likelihood that is yet to be chosen.
     follows_likelihood: bool = False
@@ -61,45 +57,63 @@ class Problem:
         cls,
         data: Dataset,
         net: nn.Module | None,
-        units: tuple[Scaling | None, Scaling],
+        units: Units,
         device: torch.device,
         *,
         trains: bool = False,
+        may_keep_units: bool = False,
     ) -> Self:
         """The built-in network trains in float32, whatever torch's default is."""
         types = [] if net is None else [p.dtype for p in net.parameters() if p.is_floating_point()]
         dtype = types[0] if types else torch.float32
         if dtype not in (torch.float32, torch.float64):
             raise ValueError(f"the network is in {dtype}: pass net.float() and precision='bf16'")
-        problem = cls(data, *units, torch.empty(0, dtype=dtype, device=device))
+        problem = cls(data, like=torch.empty(0, dtype=dtype, device=device), **units._asdict())
         if net is None:
             return problem
-        check_usable(net)
-        sample = problem.network_x(take(data.x, slice(2)))
-        spare = copied(net).to(device)
-        if trains:
-            check_modes(spare, sample)
+        x, y, _ = problem._probed_rows()
         try:
-            return replace(problem, profile=Profile.of(spare, sample))
-        except ValueError as error:
-            if isinstance(data.inputs, TableInputs):
-                raise ValueError(
-                    f"{error}. The table became {len(data.inputs.bounded)} inputs, with one for "
-                    "each label and one more for each column that has gaps."
-                ) from error
-            if not problem._runs_only_whole(spare):
-                raise
+            probe = Probe.of(net, problem.network_x(x), device, trains=trains)
+        except MisfitError as error:
+            problem._explain(net, error)
+            raise
+        if may_keep_units and answers_in_own_units(probe, y, data.targets.layout, units.y_scaling):
+            units = units.left_to_network()
+        return replace(problem, probe=probe).in_units(units)
+
+    def _probed_rows(self) -> Examples:
+        """A sample, in the order in which the user's code would get it."""
+        with seeded(0):
+            if self.data.epochs:
+                return next(self.data.batches(0)).take(slice(MOST_ROWS))
+            rows = torch.randperm(self.size)[:MOST_ROWS].sort().values
+        return Examples(self.data.x, self.data.y).take(rows)
+
+    def _explain(self, net: nn.Module, error: MisfitError) -> None:
+        """Raise a better error, if the rows show why the network cannot take a few of them."""
+        data = self.data
+        if isinstance(data.inputs, TableInputs):
+            raise ValueError(
+                f"{error}. The table became {len(data.inputs.bounded)} inputs, with one for "
+                "each label and one more for each column that has gaps."
+            ) from error
+        # A loader's batch is sure to fit in memory, and so are small tables.
+        if data.epochs or all(t.dim() <= 2 and t.numel() <= MOST_TRIED for t in parts(data.x)):
+            try:
+                try_out(copied(net), self.x)
+            except REFUSALS:
+                return
             raise ValueError(
                 f"the network runs on {count_examples(data.x)} rows together, but not on 2, "
                 f"so it ties its rows to each other or fixes their number. {ROW_BY_ROW}"
             ) from error
 
-    def _runs_only_whole(self, spare: nn.Module) -> bool:
-        """It is tried only on what is sure to fit in memory: a loader's batch, or small tables."""
-        small = all(t.dim() <= 2 and t.numel() <= MOST_TRIED_NUMBERS for t in parts(self.data.x))
-        with suppress(Exception):
-            return bool(small or self.data.epochs) and try_out(spare, self.x) is not None
-        return False
+    @property
+    def units(self) -> Units:
+        return Units(*(getattr(self, name) for name in Units._fields))
+
+    def in_units(self, units: Units) -> Self:
+        return replace(self, **units._asdict())
 
     @classmethod
     def for_model(cls, data: Dataset, model: HandWritten) -> Self:
@@ -114,7 +128,7 @@ class Problem:
             problem = cls.for_model(data, model)
         else:
             network = as_network(model, "train_further")
-            units = take_units(network)
+            units = Units(*take_units(network))
             problem = cls.for_network(data, network.net, units, model.device, trains=True)
             network.ignore_index = None  # The rows' own has been encoded.
         model.data_size = problem.like.new_tensor(problem.total_weight())
@@ -192,7 +206,10 @@ class Problem:
                 batch = next(batches, None)
             if batch is None:
                 return
-            yield Examples(self.network_x(batch.x), self._network_y(batch.y), batch.weights)
+            yield self.scaled(batch)
+
+    def scaled(self, rows: Examples) -> Examples:
+        return Examples(self.network_x(rows.x), self._network_y(rows.y), rows.weights)
 
     def log_jacobians(self, observed: Tensor) -> Tensor:
         """What the user's units add to each row's log density, given its observed elements."""

@@ -15,14 +15,13 @@ from pyro_mcd.data.arrays import Array, as_array, column_names
 from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.dense import TargetOptions, check_not_inputs, dense_targets
 from pyro_mcd.data.for_model import encoders_for
-from pyro_mcd.data.inputs import ArrayInputs, output_shape
+from pyro_mcd.data.inputs import ArrayInputs
 from pyro_mcd.data.one_hot import one_hot_axis
 from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
 from pyro_mcd.data.targets import Targets, check_one_kind
 from pyro_mcd.likelihoods.base import Kind
-from pyro_mcd.models.batch import Batch, floats_as, parts, take
-from pyro_mcd.models.layers import copied
-from pyro_mcd.models.profile import Profile
+from pyro_mcd.models.batch import Batch, parts, take
+from pyro_mcd.models.probe import Probe, output_shape
 
 
 @dataclass(frozen=True)
@@ -68,8 +67,7 @@ class Reader:
             return None
         output = output_shape(self.net, rows)
         if array.ndim > 2 and not output[0]:
-            # The network refused these rows, and profiling it raises the error that says why.
-            Profile.of(copied(self.net).cpu().float(), floats_as(rows, torch.float32))
+            Probe.of(self.net, rows)  # It raises the error that says why they were refused.
         # One value for each step of a sequence looks like columns, until NaN pads it.
         steps = any(part.dim() > 2 for part in parts(rows)) and pd.isna(array).any()
         if max(len(output), array.ndim) == 2 and (streamed or self._has_indices or not steps):

@@ -12,11 +12,11 @@ from pyro_mcd._utils.devices import resolve_device
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.data.inputs import output_shape
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.reader import Reader
 from pyro_mcd.data.reading import read_rows
 from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.data.units import Units
 from pyro_mcd.family.weight_decay import Loss, WeightDecay
 from pyro_mcd.guides.dropout import AutoDropout
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
@@ -24,10 +24,9 @@ from pyro_mcd.likelihoods.gaussian import Gaussian
 from pyro_mcd.methods.svi.method import SVIFit
 from pyro_mcd.models.batch import floats_as, take
 from pyro_mcd.models.bnn import BNN
-from pyro_mcd.models.introspection.checks import check_network
-from pyro_mcd.models.introspection.own_dropout import find_own_dropout
 from pyro_mcd.models.layers import copied
 from pyro_mcd.models.layout import is_observed
+from pyro_mcd.models.own_dropout import find_own_dropout
 from pyro_mcd.models.roles import Layers, Role, assign_roles
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.member import Member
@@ -136,8 +135,10 @@ def adopt(
         raise ValueError("give tau or lengthscale, not both, and only for a regression")
     options = Settings(net=net, class_axis=class_axis, ignore_index=ignore_index).target_options
     data = read_rows(x, y, Reader(options._replace(kind=kind), net, trained=True))
-    layout, width = data.targets.layout, output_shape(net, data.x)[-1]
-    problem = Problem.for_network(data, net, (None, Scaling.unchanged()), resolve_device(device))
+    units = Units(None, Scaling.unchanged())
+    problem = Problem.for_network(data, net, units, resolve_device(device))
+    assert problem.probe is not None
+    layout, width = data.targets.layout, problem.probe.outputs.shape[-1]
     roles = assign_roles(_unfrozen(net))
     keeps = layout is not None if keep_dropout is None else keep_dropout
     rates, replaced = _rates(net, roles, problem, keeps, is_needed=not curvature)
@@ -149,6 +150,7 @@ def adopt(
         )
     if kind != "real":
         likelihood = as_likelihood("categorical" if data.targets.kind == "class" else "bernoulli")
+    problem.probe.check_suits(likelihood, data.targets.columns, layout is not None)
     size = len(data) if data_size is None else check_count("data_size", data_size)
     # A dense loss is a mean over elements, where the likelihood is their sum.
     elements = 1.0 if layout is None else float(is_observed(data.y).sum() / len(data.y))
@@ -162,7 +164,6 @@ def adopt(
         model = BNN(net, lengthscales, likelihood, data_size=size, layers=roles)
         model.to(problem.like.device).eval().reports_dropout = False
         model.layout, model.replaced_dropout = layout, replaced
-        check_network(model, problem.x, data.targets.columns)
         guide = AutoDropout(model, rates, scale=ADOPTED_SCALE)
         guide.rescale()
         settings = Settings(

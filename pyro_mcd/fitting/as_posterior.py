@@ -32,6 +32,7 @@ from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.parameters import trained_guide
 from pyro_mcd.models.hand_written.plates import whole_plates
 from pyro_mcd.models.layout import IGNORED
+from pyro_mcd.models.probe import MOST_ROWS, Probe
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
@@ -99,6 +100,7 @@ def as_posterior(
         )
         data = read_rows(x, y, Reader(options, own.net, trained=True))
         own.layout = data.targets.layout
+        Probe.of(own.net, own.network_input(to_device(data.fixed_rows(MOST_ROWS).x, own.device)))
         described: dict[str, Any] = {"net": own.net, "likelihood": own.likelihood}
     else:
         device = y.device if isinstance(y, torch.Tensor) else torch.device("cpu")

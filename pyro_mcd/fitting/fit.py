@@ -5,11 +5,11 @@ from typing import Any
 
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd._utils.turns import in_turn
-from pyro_mcd.data.dataset import Dataset, StreamedDataset
+from pyro_mcd.data.dataset import StreamedDataset
 from pyro_mcd.data.reading import read_rows
 from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.inference.engine.shard import Shard
-from pyro_mcd.io.checkpoint_file import Checkpoint, how_it_began, identity_of
+from pyro_mcd.io.checkpoint_file import Checkpoint, identity_of
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.settings.keywords import signature_of
 from pyro_mcd.settings.options import Options
@@ -126,13 +126,7 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         >>> print(far > 3 * near)
         True
     """
-    path = keywords.get("checkpoint")
-    is_first_release, in_own_units = how_it_began(path)
-    if is_first_release and keywords.get("guide") is None:
-        keywords["guide"] = "dropout"  # It was begun when that was the default, and ends so.
-    fitter = replace(
-        Fitter.of(keywords), is_first_release=is_first_release, in_own_units=in_own_units
-    )
+    fitter = Fitter.of(keywords)
     settings, options, shard = fitter.settings, fitter.options, None
     if options.distributed:
         shard = Shard.join(fitter.device)
@@ -145,12 +139,19 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         if shard.rank:
             fitter = replace(fitter, options=replace(options, progress=False))
     problem = fitter.problem(data, int(options.seed))
-    if (
-        shard is not None
-        and (first := shard.gather(problem.in_own_units)[0]) != problem.in_own_units
-    ):
-        problem = replace(fitter, in_own_units=first).problem(data, int(options.seed))
-    checkpoint = _checkpoint(settings, options, data, shard, problem.in_own_units)
+    if shard is not None:
+        each = shard.gather((identity_of(settings, options, data), problem.units))
+        if any(identity != each[0][0] for identity, _ in each):
+            raise ValueError(
+                "every process must pass the same rows, settings and seed: fit shares out each "
+                "batch itself. Only a DataLoader with a DistributedSampler may differ."
+            )
+        problem = problem.in_units(each[0][1])  # The first process's weights are those that count.
+    checkpoint = None
+    if options.checkpoint is not None:
+        writes = shard is None or shard.rank == 0
+        checkpoint = Checkpoint(settings, options, data, problem, writes=writes)
+        problem = checkpoint.problem
     (result,) = fitter.fit_each([problem], shard, checkpoint)
     if isinstance(result, DivergenceError):
         raise result
@@ -159,27 +160,3 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         done = f"{draws} draws of each chain" if draws else f"{steps} steps"
         notify(f"Interrupted after {done}: the fit is unfinished.")
     return result
-
-
-def _checkpoint(
-    settings: Settings, options: Options, data: Dataset, shard: Shard | None, in_own_units: bool
-) -> Checkpoint | None:
-    """Also makes sure that several processes have been asked for the same fit."""
-    if options.checkpoint is None and shard is None:
-        return None
-    identity = identity_of(settings, options, data)
-    if shard is not None and len(set(shard.gather(identity))) > 1:
-        raise ValueError(
-            "every process must pass the same rows, settings and seed: fit shares out each "
-            "batch itself. Only a DataLoader with a DistributedSampler may differ."
-        )
-    if options.checkpoint is None:
-        return None
-    writes = shard is None or shard.rank == 0
-    return Checkpoint(
-        options.checkpoint,
-        identity,
-        options.checkpoint_seconds,
-        writes=writes,
-        in_own_units=in_own_units,
-    )

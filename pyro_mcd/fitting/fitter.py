@@ -12,20 +12,17 @@ from pyro_mcd._utils.rows import rows_among
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.dense import dense_targets
 from pyro_mcd.data.for_model import problem_for
-from pyro_mcd.data.inputs import output_shape
-from pyro_mcd.data.own_units import answers_in_own_units
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.reader import Reader
 from pyro_mcd.data.reports import report_rows
-from pyro_mcd.data.scaling import Scaling
-from pyro_mcd.data.units import input_scaling, target_scaling
+from pyro_mcd.data.units import units_for
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.io.checkpoint_file import Checkpoint
-from pyro_mcd.io.format_1 import was_spared_scaling
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.methods.base import Method, Run
 from pyro_mcd.methods.registry import METHODS
+from pyro_mcd.models.probe import output_shape
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.settings.keywords import take_keywords
 from pyro_mcd.settings.options import Options
@@ -38,10 +35,6 @@ class Fitter:
 
     settings: Settings
     options: Options
-    # Whether it resumes a checkpoint from the first release, which scaled inputs by its own rule.
-    is_first_release: bool = False
-    # What a checkpoint or another process has found of the network, whose weights may differ here.
-    in_own_units: bool | None = None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -82,8 +75,6 @@ class Fitter:
 
     def _for_network(self, data: Dataset) -> Problem:
         settings, standardise = self.settings, self.options.standardise
-        if self.is_first_release and standardise is None and settings.net is not None:
-            standardise = None if was_spared_scaling(settings.net) else True
         # The rows of a comparison were read for one of its fits, which may not be this one.
         if data.targets.as_given:
             replace(data.targets, as_given=False).encode(data.labels)
@@ -96,25 +87,12 @@ class Fitter:
             data = replace(data, targets=targets)
         likelihood = as_likelihood(settings.likelihood or "gaussian")
         likelihood.check_targets(data.y)
-        robust, scales = not self.is_first_release, standardise is not False
-        x_scaling = input_scaling(data, settings.net, standardise, robust)
-        y_scaling = target_scaling(data, likelihood, robust) if scales else Scaling.unchanged()
-        units = x_scaling, y_scaling
-        problem = Problem.for_network(data, settings.net, units, self.device, trains=True)
-        is_open = standardise is None and problem.kind == "real" and likelihood.standardises_targets
-        if is_open and self._keeps_units(problem):
-            notify(
-                "Your network's outputs are already in the units of y, so y is not standardised. "
-                "Pass standardise=False to say so, or True to scale both x and y."
-            )
-            return replace(problem, y_scaling=Scaling.unchanged(), in_own_units=True)
-        follows = robust and scales and settings.likelihood is None and problem.kind == "real"
-        return replace(problem, follows_likelihood=follows)
-
-    def _keeps_units(self, problem: Problem) -> bool:
-        if self.in_own_units is not None:
-            return self.in_own_units
-        return self.settings.net is not None and answers_in_own_units(self.settings.net, problem)
+        units = units_for(data, settings.net, settings.likelihood, standardise)
+        is_open = standardise is None and likelihood.standardises_targets
+        is_open &= data.targets.kind == "real"
+        return Problem.for_network(
+            data, settings.net, units, self.device, trains=True, may_keep_units=is_open
+        )
 
     @torch.inference_mode(False)
     def fit_each(
@@ -124,8 +102,13 @@ class Fitter:
         checkpoint: Checkpoint | None = None,
     ) -> list[Posterior | DivergenceError]:
         """One result per problem or, after an interrupt, for those that had begun."""
-        options, profile = self.options, problems[0].profile
-        cost = profile.multiplications if profile else None
+        if any(problem.in_own_units for problem in problems):
+            notify(
+                "Your network's outputs are already in the units of y, so y is not standardised. "
+                "Pass standardise=False to say so, or True to scale both x and y."
+            )
+        options, probe = self.options, problems[0].probe
+        cost = probe.multiplications if probe else None
         engine = Engine(options.compile, bf16=options.precision == "bf16", multiplications=cost)
         run = Run(
             engine, options.progress, shard, checkpoint, options.equal_budget, options.callback

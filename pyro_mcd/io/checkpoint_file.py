@@ -2,120 +2,83 @@
 
 import re
 import time
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from pyro_mcd._utils.notices import notify
-from pyro_mcd._utils.plain import Plain, Tensors, prefixed, within
-from pyro_mcd._utils.writing import PathLike, check_writable
+from pyro_mcd._utils.plain import Plain, Tensors, digest, plain, prefixed, within
+from pyro_mcd._utils.writing import check_writable
 from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.engine.trainer import Engine, Trainer
 from pyro_mcd.io import schemas
-from pyro_mcd.io.container import FORMAT_VERSION, digest, read_file, write_file
+from pyro_mcd.io.behaviour import Behaviour
+from pyro_mcd.io.container import read_file, write_file
+from pyro_mcd.io.old_checkpoints import Resumed
 from pyro_mcd.methods.base import Checks
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.search import Choice
 
 
-@dataclass(frozen=True)
-class Identity:
-    """Digests of all that decides a fit's result.
-
-    `fit` covers the rows, the settings and the seed. Several processes need agree on no more, since
-    each may have built the user's module with other random weights, `frozen` or to `start` from.
-    """
-
-    fit: str
-    validation: str = field(compare=False)
-    frozen: dict[str, str] = field(compare=False)
-    start: str = field(compare=False)
-
-
-def identity_of(settings: Settings, options: Options, data: Dataset) -> Identity:
-    asked = schemas.of_settings(settings), options.standardise, options.precision, int(options.seed)
-    rows = data.identifying_tensors()
-    rows += [] if data.weights is None else [data.weights]
-    rows += [] if data.validation is None else [torch.tensor(len(data.validation))]
-    own = settings.model if settings.net is None else settings.net
-    tensors = own.state_dict(keep_vars=True) if isinstance(own, nn.Module) else {}
-    tensors = {name: t for name, t in tensors.items() if isinstance(t, Tensor) and not t.is_sparse}
-    frozen = [n for n, t in tensors.items() if isinstance(t, nn.Parameter) and not t.requires_grad]
-    return Identity(
-        digest(repr((asked, settings.net)), rows),
-        digest("", [] if data.validation is None else data.validation.identifying_tensors()),
-        {name: digest("", [tensors[name]]) for name in frozen},
-        digest("", [tensor for name, tensor in tensors.items() if name not in frozen]),
-    )
-
-
-def how_it_began(path: PathLike | None) -> tuple[bool, bool | None]:
-    """Whether in the first format and, if it has begun, whether with y in the network's units."""
-    if path is None or not Path(path).is_file():
-        return False, None
-    content = read_file(path, "checkpoint")[0]
-    return content.get("began_in", 1) == 1, content.get("in_own_units", False)
+def identity_of(settings: Settings, options: Options, data: Dataset) -> Plain:
+    """What a fit was asked for. The user's own code is known by its `Behaviour` instead."""
+    asked = vars(settings) | dict.fromkeys(settings.own_code, "your own")
+    asked |= {name: getattr(options, name) for name in ("standardise", "precision", "seed")}
+    rows = {"rows": data.digest, "validation rows": data.validation and data.validation.digest}
+    return plain({"rows": rows, "settings": asked})
 
 
 class Checkpoint:
     """The state of each of one fit's trainers, by seed, its checks and its chosen settings.
 
-    A file with another `identity` is never touched. docs/development.md describes the format.
+    Its `problem` has the units in which the fit began. Another fit's file is never touched.
+    docs/development.md describes the format.
     """
 
     def __init__(
-        self,
-        path: PathLike,
-        identity: Identity,
-        seconds: float,
-        *,
-        writes: bool,
-        in_own_units: bool,
+        self, settings: Settings, options: Options, data: Dataset, problem: Problem, *, writes: bool
     ) -> None:
-        self._path, self._identity = check_writable(path), identity
-        self._seconds, self._writes, self._written = seconds, writes, time.monotonic()
-        self._choice: Plain = {}
-        self.checks = Checks()
-        self._began_in, self._in_own_units = FORMAT_VERSION, in_own_units
-        self._tensors: dict[str, Tensor] = {}
+        assert options.checkpoint is not None
+        self._path, self._seconds = check_writable(options.checkpoint), options.checkpoint_seconds
+        self._writes, self._written = writes, time.monotonic()
+        self._tensors: Tensors = {}
+        content = fresh = {
+            "identity": identity_of(settings, options, data),
+            "start": _digest_of_start(settings),
+            "units": schemas.of_units(problem.units),
+            "behaviour": {"parts": {}},
+            "choice": None,
+            "checks": schemas.of_checks(Checks()),
+        }
         if self._path.exists():
-            content, self._tensors = read_file(path, "checkpoint")
-            self._check_identity(content)
-            self._choice, self._began_in = content["notes"], content.get("began_in", 1)
-            if "checks" in content:
-                self.checks = schemas.to_checks(content["checks"])
-            else:  # Earlier releases kept none, and never repeated the check at which they stood.
-                terms = {name: t for name, t in self._tensors.items() if name.endswith("/terms")}
-                self.checks.latest = {int(name.split("/")[0]): len(t) for name, t in terms.items()}
-
-    def _check_identity(self, content: Plain) -> None:
-        identity = self._identity
-        if content["identity"] != identity.fit:
-            self._refuse("with other data, settings or seed")
-        if content.get("validation", identity.validation) != identity.validation:
-            self._refuse("with other validation rows")
-        then, now = content.get("frozen", identity.frozen), identity.frozen
-        for names, cause in [
-            ([name for name in now if name not in then], "that trained {}, which you have frozen"),
-            ([name for name in then if name not in now], "that had frozen {}, which you have not"),
-            (
-                [name for name in now if then.get(name) != now[name]],
-                "with other frozen weights in {}",
-            ),
-        ]:
-            if names:
-                self._refuse(cause.format(", ".join(names[:3]) + " and more" * (len(names) > 3)))
+            resumed = Resumed(settings, options, data, problem, fresh, self._refuse)
+            content, self._tensors = read_file(self._path, "checkpoint", resumed)
+            self._check_identity(content["identity"], fresh["identity"])
+        self.problem = problem.in_units(schemas.to_units(content["units"]))
+        behaviour = Behaviour.of(settings, self.problem)
+        if difference := behaviour.difference(content["behaviour"]):
+            self._refuse(difference)
         # A script that sets no seed builds other weights in every run, so this cannot be an error.
-        if (start := content.get("start", identity.start)) != identity.start:
+        if content["start"] != fresh["start"]:
             notify(
                 f"The checkpoint {self._path} began from other weights than your network has now, "
                 "and the fit goes on from the checkpoint's. To start from yours, delete it."
             )
-        self._identity = replace(identity, start=start)
+        self._content: Plain = content | {"behaviour": behaviour.saved()}
+        self.checks = schemas.to_checks(content["checks"])
+
+    def _check_identity(self, then: Plain, now: Plain) -> None:
+        for name, digest_now in now["rows"].items():
+            if then["rows"][name] != digest_now:
+                self._refuse(f"with other {name}")
+        # A setting that is absent is unset, so that adding one changes no checkpoint.
+        for name in now["settings"] | then["settings"]:
+            if (old := then["settings"].get(name)) != (new := now["settings"].get(name)):
+                self._refuse(f"with other settings: its {name} was {old}, and yours is {new}")
 
     def _refuse(self, cause: str) -> NoReturn:
         raise ValueError(
@@ -124,17 +87,16 @@ class Checkpoint:
         )
 
     def restore_choice(self, given: Settings, engine: Engine) -> Choice | None:
-        if not (saved := self._choice):
+        if not (saved := self._content["choice"]):
             return None
-        own = {name: value for name, value in vars(given).items() if value is not None}
         return Choice(
-            schemas.to_settings(saved["settings"], **own),
+            schemas.to_settings(saved["settings"], **given.own_code),
             replace(engine, reuse=saved["reuse"]),
             schemas.to_tuning(saved["tuning"]),
         )
 
     def record_choice(self, choice: Choice) -> None:
-        self._choice = {
+        self._content["choice"] = {
             "settings": schemas.of_settings(choice.settings),
             "tuning": schemas.of_tuning(choice.tuning),
             "reuse": choice.engine.reuse,
@@ -167,15 +129,13 @@ class Checkpoint:
 
     def write(self) -> None:
         if self._writes:
-            content = {
-                "identity": self._identity.fit,
-                "validation": self._identity.validation,
-                "frozen": self._identity.frozen,
-                "start": self._identity.start,
-                "notes": self._choice,
-                "checks": schemas.of_checks(self.checks),
-                "began_in": self._began_in,
-                "in_own_units": self._in_own_units,
-            }
+            content = self._content | {"checks": schemas.of_checks(self.checks)}
             write_file(self._path, "checkpoint", content, self._tensors)
         self._written = time.monotonic()
+
+
+def _digest_of_start(settings: Settings) -> str:
+    """Of the weights that train in the user's module, if they have given one."""
+    own = settings.model if settings.net is None else settings.net
+    weights = own.parameters() if isinstance(own, nn.Module) else ()
+    return digest("", [weight for weight in weights if weight.requires_grad])

@@ -1,28 +1,18 @@
 """The library's own files: tensors and JSON in one safetensors file, written atomically."""
 
-import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from pyro_mcd._utils.plain import digest
 from pyro_mcd._utils.writing import PathLike, replacing
 from pyro_mcd.io.migrations import FORMAT_VERSION, migrate
-
-
-def digest(text: str, tensors: Iterable[Tensor]) -> str:
-    """The SHA-256 of a text and of the bytes of some tensors."""
-    result = hashlib.sha256(text.encode())
-    for tensor in tensors:
-        flat = tensor.detach().cpu().contiguous().reshape(-1)
-        result.update(flat.view(torch.uint8).numpy().data)
-    return result.hexdigest()
 
 
 def write_file(path: PathLike, kind: str, content: Any, tensors: Mapping[str, Tensor]) -> None:
@@ -38,8 +28,8 @@ def write_file(path: PathLike, kind: str, content: Any, tensors: Mapping[str, Te
         partial.write_bytes(save(plain, metadata))
 
 
-def read_file(path: PathLike, kind: str) -> tuple[Any, dict[str, Tensor]]:
-    """In today's format, whichever it was written in."""
+def read_file(path: PathLike, kind: str, *context: Any) -> tuple[Any, dict[str, Tensor]]:
+    """In today's format, whichever it was written in. `context` goes to the migrations."""
     Path(path).open("rb").close()  # Its errors name the file and the cause.
     try:
         with safe_open(os.fspath(path), "pt") as file:
@@ -52,7 +42,7 @@ def read_file(path: PathLike, kind: str) -> tuple[Any, dict[str, Tensor]]:
     if digest(text, tensors.values()) != metadata.get("sha256"):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")
     content = json.loads(text)
-    migrate(kind, int(metadata["format_version"]), content, tensors)
+    migrate(kind, int(metadata["format_version"]), content, tensors, *context)
     return content, tensors
 
 

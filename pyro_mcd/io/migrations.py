@@ -1,21 +1,25 @@
-"""The steps that bring a file of any released format to today's. Nothing else knows of releases.
+"""The steps that bring a file of any released format to today's.
+
+Nothing knows of releases but this module and `old_checkpoints`, which has a checkpoint's steps.
 
 Each step changes the content and the tensors in place. It writes out the values that it fills in,
 so that no later change of a default alters what an old file means.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.plain import Plain, Tensors
+from pyro_mcd.io import old_checkpoints
 
 FORMAT_VERSION = 4
 
 
-def migrate(kind: str, version: int, content: Plain, tensors: Tensors) -> None:
+def migrate(kind: str, version: int, content: Plain, tensors: Tensors, *context: Any) -> None:
     for start in range(version, FORMAT_VERSION):
         if step := _STEPS[kind].get(start):
-            step(content, tensors)
+            step(content, tensors, *context)
 
 
 def _model_1_to_2(content: Plain, tensors: Tensors) -> None:
@@ -92,7 +96,7 @@ def _name_classes(guide: Plain) -> None:
 
 
 # By the kind of file, and the format from which each step starts.
-_STEPS: dict[str, dict[int, Callable[[Plain, Tensors], None]]] = {
+_STEPS: dict[str, dict[int, Callable[..., None]]] = {
     "model": {1: _model_1_to_2, 2: _model_2_to_3, 3: _model_3_to_4},
-    "checkpoint": {},
+    "checkpoint": old_checkpoints.STEPS,
 }

@@ -13,9 +13,11 @@ from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.link import Link
 from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.inputs import ArrayInputs, Part
+from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.data.tables.columns import Column
 from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.data.targets import Targets
+from pyro_mcd.data.units import Units
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.likelihoods.named import likelihood_class, likelihood_name
@@ -39,20 +41,12 @@ _COLUMN = Schema(
     Column, "name", "kind", "fill", "span", "flags_missing", "cycles", "levels", "shares"
 )
 
-# A setting's key is its keyword of `fit`, which no release renames. These are always written, in
-# this order. Any other is written only if it is set, so that adding one changes no checkpoint.
-_FIRST_SETTINGS = (
-    *("guide", "net", "layers", "hidden", "activation", "gate", "likelihood", "noise_scale"),
-    *("drop_rate", "lengthscale", "ensemble", "steps", "batch_size", "learning_rate", "kl_warmup"),
-    *("chains", "samples", "tree_depth"),
-)
-
 
 def of_settings(settings: Settings) -> Plain:
+    """A key is its keyword of `fit`."""
     guide = settings.guide if isinstance(settings.guide, str) else {"own": name_of(settings.guide)}
     values = settings.shown() | {"guide": guide, "likelihood": of_likelihood(settings.likelihood)}
-    chosen = {name: values[name] for name in sorted(values) if values[name] is not None}
-    return plain(dict.fromkeys(_FIRST_SETTINGS) | chosen)
+    return plain(values)
 
 
 def to_settings(values: Plain, **own: Any) -> Settings:
@@ -102,6 +96,22 @@ def of_checks(checks: Checks) -> Plain:
 def to_checks(values: Plain) -> Checks:
     validation = {seed: dict(scores) for seed, scores in values["validation"]}
     return Checks(validation, dict(values["latest"]), values["stopped_at"])
+
+
+def of_units(units: Units) -> Plain:
+    return {
+        name: plain({k: t if t is None else t.numpy() for k, t in vars(value).items()})
+        if isinstance(value, Scaling)
+        else value
+        for name, value in units._asdict().items()
+    }
+
+
+def to_units(values: Plain) -> Units:
+    def scaling(parts: Plain) -> Scaling:
+        return Scaling(**{k: v and torch.tensor(v, dtype=torch.float64) for k, v in parts.items()})
+
+    return Units(**{k: scaling(v) if isinstance(v, dict) else v for k, v in values.items()})
 
 
 def of_curvature(curvature: Curvature) -> tuple[Plain, Tensors]:

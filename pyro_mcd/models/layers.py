@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -89,6 +89,25 @@ def copied(net: nn.Module) -> nn.Module:
     """`deepcopy` alone refuses a tensor that has been computed from parameters."""
     tensors = (t for m in net.modules() for t in vars(m).values() if isinstance(t, Tensor))
     return copy.deepcopy(net, {id(t): t.detach().clone() for t in tensors if not t.is_leaf})
+
+
+def fixed_numbers(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Numbers of each one's shape that are the same on every machine.
+
+    A matrix gets the size that passes a signal on. Any other may be a scale, so it is positive.
+    """
+    generator = torch.Generator().manual_seed(0)
+    for like in tensors:
+        uniform = torch.rand(like.shape, generator=generator, dtype=torch.float32, device="cpu")
+        inputs = max(1, like.shape[1:].numel())
+        numbers = (2 * uniform - 1) * (6 / inputs) ** 0.5 if like.dim() > 1 else 0.1 + uniform / 2
+        yield numbers.to(like)
+
+
+def shake(weights: Sequence[Tensor]) -> None:
+    """Move them about as far as training might."""
+    for weight, numbers in zip(weights, fixed_numbers(weights), strict=True):
+        weight.data.add_(numbers, alpha=0.3)
 
 
 def fix_padding(layer: nn.Embedding) -> None:

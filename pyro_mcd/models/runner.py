@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pyro_mcd.models.batch import Batch
 from pyro_mcd.models.layers import derived_tensors, dropping
 from pyro_mcd.models.mlp import FEWEST_DRAWS, MLP
-from pyro_mcd.models.profile import Profile
+from pyro_mcd.models.probe import widths_of
 from pyro_mcd.models.running import DropoutOff, SomeDropoutOff, run_network
 
 
@@ -48,7 +48,7 @@ class Runner:
 
     def widths(self, x: Batch) -> dict[str, int]:
         """How many numbers each matrix gives for one example, in the order of use."""
-        return Profile.of(self.net, x).widths
+        return widths_of(self.net, x)
 
     def plain_module(self) -> nn.Module:
         """The network as a module that needs nothing of this library."""

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import Any
 
+import pyro
 import torch
 from pyro import poutine
 from torch import Tensor, nn
@@ -24,9 +25,9 @@ from pyro_mcd.guides.named import guide_class
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.models.base import Model
+from pyro_mcd.models.batch import take
 from pyro_mcd.models.bnn import BNN, Lengthscale
-from pyro_mcd.models.introspection.checks import check_likelihood, check_network
-from pyro_mcd.models.layers import reinitialised
+from pyro_mcd.models.layers import evaluating, reinitialised
 from pyro_mcd.models.layout import is_observed
 from pyro_mcd.models.mlp import MLP
 from pyro_mcd.models.roles import last_layer
@@ -73,15 +74,28 @@ def _bnn(settings: Settings, problem: Problem, reset: bool) -> BNN:
     width = likelihood.width(problem.columns)
     net = _network(settings, x, width, reset)
     layers = settings.layers or "all"
-    if layers == "last" and problem.profile is not None:
-        layers = last_layer(net, problem.profile.widths)
+    if layers == "last" and problem.probe is not None:
+        layers = last_layer(net, problem.probe.widths)
     model = BNN(net, 1.0, likelihood, layers=layers, ignore_index=None).to(device)
     model.layout = problem.data.targets.layout
     model.set_prior(_lengthscales(settings, model))
-    if settings.net is not None:
-        check_network(model, x, width)
-    check_likelihood(model, width)
+    if problem.probe is not None:
+        problem.probe.check_suits(likelihood, width, model.is_dense)
+        # What a network builds on its first call would otherwise look like a state that it keeps.
+        with torch.no_grad(), evaluating(model):
+            model.outputs(model.initial_weights(), take(x, slice(2)))
+    _check_likelihood(model, width)
     return model
+
+
+def _check_likelihood(model: BNN, width: int) -> None:
+    with pyro.get_param_store().scope() as store, pyro.validation_enabled(False):
+        model.likelihood(model.initial_weights()[0].new_zeros(1, width))
+    if store["params"]:
+        raise ValueError(
+            f"the likelihood calls pyro.param for {list(store['params'])}, which fit cannot "
+            "train: make each an nn.Parameter of the likelihood"
+        )
 
 
 def _observed_table(y: Tensor, targets: Targets) -> Tensor:
@@ -163,14 +177,14 @@ def _guide(settings: Settings, model: Model, problem: Problem) -> FittedGuide:
 
 def _rates(settings: Settings, model: Any, problem: Problem) -> Any:
     rates: Any = settings.drop_rate
-    profile = problem.profile
+    probe = problem.probe
     if isinstance(rates, Mapping) or (problem.hand_written and not model.matrices):
         return rates or 0.0
     if not isinstance(rates, tuple):
         # A row of such a layer is a whole colour channel, or all of a grey image.
-        rates = (0.0 if profile and profile.starts_with_convolution else rates, rates)
+        rates = (0.0 if probe and probe.starts_with_convolution else rates, rates)
     if problem.hand_written is not None:
         return {site.name: rates[not site.reads_inputs] for site in model.matrices}
     matrices = (name for name, p in model.net.named_parameters() if p.dim() > 1)
-    first = f"net.{next(iter(profile.widths) if profile else matrices, '')}"
+    first = f"net.{next(iter(probe.widths) if probe else matrices, '')}"
     return {site: rates[site != first] for site, rows in model.sites.items() if rows.dims}

@@ -16,6 +16,7 @@ from pyro_mcd._utils.checks import (
     check_share,
 )
 from pyro_mcd._utils.names import name_of
+from pyro_mcd._utils.plain import plain
 from pyro_mcd.curvature.structure import STRUCTURES
 from pyro_mcd.data.dense import TargetOptions
 from pyro_mcd.guides.named import (
@@ -301,6 +302,11 @@ class Settings:
         return frozenset(k for k, v in vars(self).items() if v is not None and v is not True)
 
     @property
+    def own_code(self) -> dict[str, Any]:
+        """The settings that are objects of the user's, which no file can hold."""
+        return {name: value for name, value in vars(self).items() if not _is_plain(value)}
+
+    @property
     def traits(self) -> GuideTraits:
         return traits_of(self.guide)
 
@@ -347,6 +353,14 @@ class Settings:
         network = self.net, self.model, self.hidden, self.activation, self.gate is None, self.bins
         learned = isinstance(self.lengthscale, str)
         return self.guide, network, self.likelihood, learned, self.steps, self.batch_size
+
+
+def _is_plain(value: Any) -> bool:
+    try:
+        plain(value)
+    except TypeError:
+        return False
+    return True
 
 
 def takes(guide: Guide | None, setting: str) -> bool:

@@ -142,13 +142,13 @@ def with_steps(given: Settings, problem: Problem) -> Settings:
 def step_multiplications(batch_size: int, problem: Problem) -> float:
     """Those of one batch's forward pass through a user's network; 0 for the built-in one."""
     rows = min(batch_size, problem.size)
-    return rows * problem.profile.multiplications if problem.profile else 0.0
+    return rows * problem.probe.multiplications if problem.probe else 0.0
 
 
 def _default_batch_size(problem: Problem) -> int:
     if problem.epochs is not None:
         return count_examples(problem.x)
-    if problem.profile and problem.profile.multiplications >= HEAVY_ROW_MULTIPLICATIONS:
+    if problem.probe and problem.probe.multiplications >= HEAVY_ROW_MULTIPLICATIONS:
         return 32
     return 128 if problem.size >= numbers.LARGE_ROWS else 64
 

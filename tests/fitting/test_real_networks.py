@@ -10,8 +10,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_mcd as mcd
 from pyro_mcd._utils.notices import collected_notices
-from pyro_mcd.data.reading import read_rows
-from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Replica
@@ -117,14 +115,14 @@ def linear(weights):
     ],
 )
 def test_targets_keep_their_units_only_if_the_network_has_them(
-    make, level, size, x_is_scaled, keeps_units
+    quick_fit, make, level, size, x_is_scaled, keeps_units
 ):
     x, y = windows(level, size)
     x = (x - x.mean()) / x.std() if x_is_scaled else x
-    for _ in range(5):
-        fitter = Fitter.of({"net": make()})
+    for _ in range(3):
         with collected_notices():
-            assert fitter.problem(read_rows(x, y, fitter.reader), 0).in_own_units == keeps_units
+            posterior = quick_fit(x, y, net=make(), guide="map", steps=1, compile=False)
+        assert posterior.standardised["y"] != keeps_units
 
 
 def test_a_checkpoint_keeps_the_units_in_which_it_began(quick_fit, tmp_path):

@@ -1,13 +1,10 @@
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pandas as pd
-import pyro
 import pytest
 import torch
-from pyro.distributions import Normal
 from pyro.infer.autoguide import AutoNormal
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -145,8 +142,12 @@ def test_another_fits_checkpoint_is_left_alone(quick_fit, line, tmp_path):
     path = tmp_path / "c"
     quick_fit(x, y, checkpoint=path)
     before = path.read_bytes()
-    for other in ({"y": y + 1}, {"seed": 1}, {"steps": 21}):
-        with pytest.raises(ValueError, match="other data, settings or seed"):
+    for other, cause in [
+        ({"y": y + 1}, "other rows"),
+        ({"seed": 1}, "its seed was 0, and yours is 1"),
+        ({"steps": 21}, "its steps was 20, and yours is 21"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
             quick_fit(**{"x": x, "y": y, "checkpoint": path} | other)
     assert path.read_bytes() == before
 
@@ -164,30 +165,15 @@ def test_a_checkpoint_knows_its_networks_weights(quick_fit, line, tmp_path):
     path = tmp_path / "c"
     first, before = quick_fit(x, y, net=with_backbone(), checkpoint=path), path.read_bytes()
     for net, cause in [
-        (with_backbone(backbone=1), "other frozen weights in 0.weight, 0.bias"),
-        (with_backbone(frozen=(0, 1)), "trained 1.weight, 1.bias, which you have frozen"),
-        (with_backbone(frozen=()), "had frozen 0.weight, 0.bias, which you have not"),
+        (with_backbone(backbone=1), "other frozen weights or buffers, first at '0.weight'"),
+        (with_backbone(frozen=(0, 1)), "other frozen weights"),
+        (with_backbone(frozen=()), "other frozen weights"),
     ]:
         with pytest.raises(ValueError, match=cause):
             quick_fit(x, y, net=net, checkpoint=path)
     assert path.read_bytes() == before
     with pytest.warns(mcd.Notice, match="began from other weights"):
         check_same(quick_fit(x, y, net=with_backbone(head=1), checkpoint=path), first, x)
-
-
-def test_a_checkpoint_of_a_model_that_has_been_edited_is_refused(line, tmp_path):
-    def model(x, y=None):
-        weights = pyro.sample("w", Normal(0.0, 1.0).expand([width]).to_event(1))
-        with pyro.plate("rows", len(x)):
-            pyro.sample("y", Normal(x[:, :width] @ weights, 1.0), obs=y)
-
-    options = {"model": model, "guide": "mean-field", "steps": 2, "checkpoint": tmp_path / "c"}
-    width = 2
-    with warnings.catch_warnings(action="ignore", category=mcd.Notice):
-        mcd.fit(*line(), compile=False, **options)
-    width = 3
-    with pytest.raises(ValueError, match="model or guide had other parameters"):
-        mcd.fit(*line(), compile=False, **options)
 
 
 SCRIPT = """

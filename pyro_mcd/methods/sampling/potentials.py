@@ -35,8 +35,8 @@ def point_estimates(model: Model) -> dict[str, Tensor]:
 
 def multiplications(model: Model, problem: Problem) -> float:
     """About how many a pass over all the rows takes."""
-    profile = problem.profile
-    return problem.size * (profile.multiplications if profile else model.weight_count)
+    probe = problem.probe
+    return problem.size * (probe.multiplications if probe else model.weight_count)
 
 
 class Potential:

@@ -61,7 +61,7 @@ def train_further(
     problem = replace(problem, x_scaling=_adapted(problem.x_scaling, data))
     if isinstance(first, HandWritten) and not first.signature.takes_batches:
         given, fitted = (replace(each, batch_size=len(data)) for each in (given, fitted))
-    cost = problem.profile.multiplications if problem.profile and not first.is_built_in else None
+    cost = problem.probe.multiplications if problem.probe and not first.is_built_in else None
     usual = with_defaults(fitted, problem).schedule
     schedule = replace(
         usual,
@@ -97,7 +97,7 @@ def _adapted(scaling: Scaling | None, data: Dataset) -> Scaling | None:
 
     So a column that was constant gets a unit once it varies, and new outliers are compressed.
     """
-    if scaling is None or (fresh := input_scaling(data, None, True, True)) is None:
+    if scaling is None or (fresh := input_scaling(data, None, True)) is None:
         return scaling
     scaling = replace(scaling, unit=fresh.unit.where(scaling.unit.isinf(), scaling.unit))
     return scaling.compressing(data.input_outliers, data.x, INPUT_KNEE)

@@ -237,7 +237,7 @@ def _assemble(
         given=given.names_set,
     )
     members[0].guide.report_on_training()
-    if not given.curvature:
+    if not choice.settings.curvature:
         return fit
     rows = torch.from_numpy(data.distinct_rows)
     is_free = given.noise_scale is None and members[0].model.noise is not None

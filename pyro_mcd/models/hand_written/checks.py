@@ -1,5 +1,6 @@
 """Trying a hand-written model out, to learn how to call it and whether it can predict new rows."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,15 +15,13 @@ from pyro_mcd.guides.sites import Message, is_computed
 from pyro_mcd.models.batch import Batch, count_examples, describe, take
 from pyro_mcd.models.hand_written.model import CallSignature, HandWritten, Sites
 from pyro_mcd.models.hand_written.terms import Term, check_support, is_data, is_evidence
+from pyro_mcd.models.layers import shake
 from pyro_mcd.models.layout import is_observed
+from pyro_mcd.models.probe import MisfitError
 
 COMPARED_ROWS = 200
 # What Python and torch raise when code meets arguments that it was not written for.
 _MISFITS = RuntimeError, TypeError, IndexError, AttributeError, AssertionError, KeyError
-
-
-class MisfitError(ValueError):
-    """The model raised an error on these arguments."""
 
 
 def tried_out(
@@ -79,9 +78,12 @@ def checked(model: HandWritten, x: Batch, y: Tensor) -> HandWritten:
         with explained("the model fails without y, so it cannot predict"):
             unseen = model.unobserved(values, take(x, few))
         swapped = model.run(values, take(x, some), y[some].roll(1, 0))
-    term, others = model.row_terms(fewer)
-    among_more, others_among_more = model.row_terms(more)
-    if not _agree(term.log_probs(), among_more.log_probs()[picks]):
+        moved = copy.deepcopy(model)
+        shake(list(moved.own.leaves))  # A layer that starts at zero would hide a leak before it.
+        runs = [more, fewer, *(moved.run(values, take(x, each), y[each]) for each in (some, few))]
+    (term, others), others_among_more = model.row_terms(fewer), model.row_terms(more)[1]
+    found = [model.row_terms(run)[0].log_probs() for run in runs]
+    if not (_agree(found[1], found[0][picks]) and _agree(found[3], found[2][picks])):
         raise ValueError(
             f"a row's distribution at {name!r} changes with the rows beside it, or from call to "
             "call, so a prediction would too. Work out means and scales of x outside the model, "

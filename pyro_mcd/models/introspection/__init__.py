@@ -1,1 +1,0 @@
-"""Finding out what a user's network does."""
