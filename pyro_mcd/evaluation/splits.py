@@ -106,6 +106,8 @@ class RangeSplit:
         column = table.iloc[:, feature_place(table, self.feature)]
         low = column.min() if self.low is None else self.low
         high = column.max() if self.high is None else self.high
+        if isinstance(column.dtype, pd.DatetimeTZDtype):
+            low, high = (pd.to_datetime(end, utc=True) for end in (low, high))
         inside = column.between(low, high).to_numpy(bool, na_value=False)
         if self.low is None and self.high is None:
             inside = values > np.nanquantile(values, 0.8)

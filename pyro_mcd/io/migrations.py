@@ -65,6 +65,8 @@ def _is_mixture_density(holder: Plain) -> bool:
 
 
 def _model_3_to_4(content: Plain, tensors: Tensors) -> None:
+    for column in content["inputs"].get("table", {}).get("columns", ()):
+        column.update(pools=False, zoned=None)
     for member in content["members"]:
         member.pop("by_element", None)
         _name_classes(member["guide"])

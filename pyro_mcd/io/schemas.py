@@ -38,7 +38,9 @@ _LAYOUT = Schema(Layout, "axes", "width", "axis", "shares_axis")
 _ARRAYS = Schema(ArrayInputs, "names", "keys", "several")
 _TABLE = Schema(TableInputs, "given")
 _COLUMN = Schema(
-    Column, "name", "kind", "fill", "span", "flags_missing", "cycles", "levels", "shares"
+    Column,
+    *("name", "kind", "fill", "span", "flags_missing", "cycles", "zoned"),
+    *("levels", "shares", "pools"),
 )
 
 

@@ -114,7 +114,7 @@ def default_column(inputs: Inputs, table: pd.DataFrame, predicted: Array) -> int
 def places_of(cells: Any) -> Array:
     """Where numbers or dates lie on an axis."""
     if cells.dtype.kind == "M":
-        return np.asarray(dates.date2num(cells.to_numpy()))
+        return np.asarray(dates.date2num(cells.to_numpy("datetime64[us]")))
     return np.asarray(cells.to_numpy(np.float64, na_value=np.nan))
 
 
@@ -156,7 +156,7 @@ def _dates(cells: "pd.Series[Any]", cycles: tuple[str, ...]) -> tuple[pd.Datetim
                 step, skips = period * math.ceil(step / period), True
         grid = step * np.arange(math.floor(grid[0] / step), math.ceil(grid[-1] / step) + 1)
     offsets = (grid * (_DAY / pd.Timedelta(microseconds=1))).round().astype("timedelta64[us]")
-    return pd.DatetimeIndex(first.to_datetime64() + offsets), skips
+    return pd.DatetimeIndex(first.to_datetime64() + offsets, tz=first.tz), skips
 
 
 def _typical(cells: "pd.Series[Any]") -> Any:

@@ -19,8 +19,11 @@ Cells = Any  # A Series. Its stubs cannot follow the nullable types.
 TEXT = "string[pyarrow]"
 MISSING = {"", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "\\n", "."}
 MISSING |= {"#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}  # A spreadsheet's errors.
-# The others stand for a missing value too, unless a column of labels has another way to say so.
-ANY_MISSING = MISSING | {"none", "nil", "missing", "?", "-", "--", "–", "—"}
+# These are gaps too among numbers and dates, but among labels they are labels.
+NONE, DASHES = {"none", "nil"}, {"-", "--", "–", "—"}
+ANY_MISSING = MISSING | NONE | DASHES | {"missing", "?"}
+# A column with no more values than this may be a list of labels, whatever they look like.
+FEW_VALUES = 20
 _YES_OR_NO = {"true": True, "yes": True, "false": False, "no": False}
 _SHORT_YES_OR_NO = {"y": True, "t": True, "1": True, "n": False, "f": False, "0": False}
 
@@ -33,7 +36,8 @@ _QUANTITY = re.compile(
     r"^([A-Z]{3} |[A-Z]{1,2}\$ ?|[₠-₫₭-₿] ?)?([-+−]?[\d.,'’ ]*\d)"
     r"( ?(?:[^\W\d]|[°₠-₫₭-₿])\D{0,15}(?:(?<=m)[23])?)?$"
 )
-_IF_LABELS = "If the column holds labels, make it categorical (--categorical)."
+_LIMIT = r"[<>≤≥]=? ?[-+]?[\d.,]+.{0,16}"
+IF_LABELS = "If the column holds labels, make it categorical (--categorical)."
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th|\.)?"
@@ -44,6 +48,7 @@ _DATE = (
     rf"|(?:[a-z]+,? )?(?:{_DAY}[ /-]?{_MONTH},?[ /-]?\d{{2,4}}|{_MONTH} {_DAY},? \d{{4}}))"
     r"(?:(?:t|,? )\d{1,2}:.*)?"
 )
+_ZONED = r".*:\d\d(?:[.,]\d+)? ?(?:[ap]m ?)?(?:z|utc|gmt|[+-]\d).*"
 # A time of day or a duration, as clocks, spreadsheets, Python and pandas write them.
 _TIME = (
     r"(?:(-?\d+) days?,? \+?)?(-?)(\d+):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?(?: ?([ap])\.?m\.?)?"
@@ -74,7 +79,7 @@ def typed_table(
     texts = {name: cells for name, cells in columns.items() if cells.dtype == TEXT}
     present = {name: cells.mask(is_missing(cells)) for name, cells in texts.items()}
     present |= {n: _without_unit(c) for n, c in present.items() if kinds.get(n) in (None, "number")}
-    found = {name: kinds.get(name) or _kind_of_text(cells) for name, cells in present.items()}
+    found = {name: kinds.get(name) or _kind_of_text(present[name], texts[name]) for name in texts}
     # A number that stands among text as a number has no decimal mark, and takes that of the text.
     floats = {name: _are_floats(table[name]) for name, kind in found.items() if kind == "number"}
     written = [_bare(present[name][~floats[name]]) for name in floats]
@@ -83,11 +88,10 @@ def typed_table(
     present |= {n: present[n].mask(floats[n], present[n].str.replace(".", mark)) for n in floats}
     parsers = {"number": _numbers, "boolean": _booleans, "date": _dates}
     for name, kind in found.items():
-        guessed = kind == "number" and name not in kinds
-        if guessed and (padded := matches(present[name], r"0[0-9]{2,}")).any():
-            notify(f"{where(present[name], padded)}, which is read as a quantity. {_IF_LABELS}")
         parse = parsers.get(kind)
         columns[name] = parse(present[name], spelling) if parse else texts[name]
+        if kind == "number" and name not in kinds and mark == ".":
+            _check_no_labels(present[name], columns[name])
     return pd.DataFrame(columns, index=table.index)
 
 
@@ -97,8 +101,18 @@ def kind_of(cells: Cells) -> ColumnKind:
     return "number" if cells.dtype.kind == "f" else kinds.get(cells.dtype.kind, "category")
 
 
+def has_zone(times: Cells) -> bool:
+    return any(getattr(time, "tzinfo", None) for time in times.dropna().iloc[:1])
+
+
 def spells_numbers(cells: Cells) -> bool:
-    return _kind_of_text(as_text(cells)) == "number"
+    return _kind_of_text(text := as_text(cells), text) == "number"
+
+
+def check_not_censored(cells: Cells) -> None:
+    """Measurements with limits among them, such as <0.5, are neither numbers nor classes."""
+    if matches(as_text(cells), _LIMIT).any() and spells_numbers(cells):
+        spelled_numbers(cells)
 
 
 def spelled_numbers(cells: Cells) -> Any:
@@ -135,11 +149,37 @@ def where(cells: Cells, faulty: Any) -> str:
 
 
 def _refuse(text: Cells, unread: Cells, wanted: str) -> None:
-    if (stray := text.notna() & unread).any():
+    if not (stray := text.notna() & unread).any():
+        return
+    first = text[stray].iloc[0]
+    if re.fullmatch(_LIMIT, first):
         raise ValueError(
-            f"{where(text, stray)}, which is not {wanted}. Correct it or, if the row holds units, "
-            f"a note or a summary, delete the row. {_IF_LABELS}"
+            f"{where(text, stray)}, which is a limit and not a measurement. Put a number in its "
+            f"place, such as the limit or half of it. {IF_LABELS}"
         )
+    advice = f"If it marks a missing value, pass missing={first!r} (--missing {first!r})."
+    if any(map(str.isalnum, first)):
+        advice += " If the row holds units, a note or a summary, delete it."
+    raise ValueError(f"{where(text, stray)}, which is not {wanted}. {advice} {IF_LABELS}")
+
+
+def _check_no_labels(text: Cells, numbers: Cells) -> None:
+    """As numbers, the versions 3.1 and 3.10 would become one, and so would the codes 07 and 7."""
+    if not (padded := matches(text, r"0\d+|\d+\.\d*[1-9]0+")).any():
+        return
+    values = numbers.where(matches(text, r"\d+(?:\.\d+)?"))
+    times = [values.map(values[rows].value_counts()).fillna(0) for rows in (padded, ~padded)]
+    # Among many values, a spelling that comes once is a slip, and 3.05 shows a measurement.
+    least = 1 if text.nunique() <= FEW_VALUES else 2
+    is_measured = least > 1 and matches(text, r"\d+\.0[1-9]").any()
+    if (twins := padded & (times[0] >= least) & (times[1] >= least)).any() and not is_measured:
+        other = text[~padded & (values == values[twins].iloc[0]).fillna(False)].iloc[0]
+        raise ValueError(
+            f"{where(text, twins)} beside {other!r}, which could be two labels or one number. Make "
+            "it categorical (--categorical), or convert it to numbers (--numeric)."
+        )
+    if (codes := matches(text, r"0\d{2,}")).any():
+        notify(f"{where(text, codes)}, which is read as a quantity. {IF_LABELS}")
 
 
 def _plainly_typed(cells: Cells, kind: ColumnKind | None) -> Cells:
@@ -154,7 +194,8 @@ def _plainly_typed(cells: Cells, kind: ColumnKind | None) -> Cells:
     elif cells.dtype.kind == "m":
         cells = cells.dt.total_seconds()
     elif cells.dtype.kind == "M":
-        cells = pd.Series(pd.to_datetime(cells, utc=True)).dt.tz_localize(None)
+        times = pd.Series(pd.to_datetime(cells, utc=True))
+        cells = times if has_zone(cells) else times.dt.tz_localize(None)
     elif cells.dtype.kind == "c":
         raise ValueError(f"the column {cells.name!r} holds complex numbers")
     own = kind_of(cells)
@@ -166,7 +207,7 @@ def _plainly_typed(cells: Cells, kind: ColumnKind | None) -> Cells:
     text = as_text(cells)
     if kind in (None, "number") and (seconds := _seconds(text)) is not None:
         if kind is None:
-            notify(f"{cells.name!r} is read as times, in seconds. {_IF_LABELS}")
+            notify(f"{cells.name!r} is read as times, in seconds. {IF_LABELS}")
         return seconds
     return text
 
@@ -186,6 +227,11 @@ def _seconds(text: Cells) -> Cells | None:
         return None
     parts = lower.str.replace(r"(\d),(\d)", r"\1.\2", regex=True).str.extract(_TIME)
     days, sign, hours, minutes, seconds, half = (part for _, part in parts.items())
+    if seconds.notna().any() and (short := hours.notna() & seconds.isna() & half.isna()).any():
+        raise ValueError(
+            f"{where(text, short)} beside {text[seconds.notna()].iloc[0]!r}, so it could be hours "
+            "and minutes, or minutes and seconds. Write every time with all three."
+        )
     days, hours, minutes, seconds = (p.astype("Float64") for p in (days, hours, minutes, seconds))
     hours = hours.where(half.isna(), hours % 12 + np.where(half.isin(["p"]), 12, 0))
     clock = 3600 * hours + 60 * minutes + seconds.fillna(0)
@@ -193,19 +239,26 @@ def _seconds(text: Cells) -> Cells | None:
     return total.astype(float).rename(text.name)
 
 
-def _kind_of_text(text: Cells) -> ColumnKind:
-    text = text.dropna()
+def _kind_of_text(present: Cells, whole: Cells) -> ColumnKind:
+    """`present` lacks whatever in the `whole` column may be a gap."""
+    text = present.dropna()
     if text.empty:
         return "category"
     if matches(text, _COMPACT).all():
         return "date"
-    bare = _bare(text)
-    if (_is_number(bare, ".") | _is_number(bare, ",")).mean() > 0.5:
+
+    def prevail(fitting: Cells) -> Any:
+        """In most rows, or in most of the values, since one mark may fill most rows."""
+        return fitting.mean() > 1 / 2 or text[fitting].nunique() > 2 * text[~fitting].nunique()
+
+    bare, lower = _bare(text), text.str.lower()
+    if prevail(_is_number(bare, ".") | _is_number(bare, ",")):
         return "number"
-    lower = text.str.lower()
     if lower.isin(_YES_OR_NO).all() or set(lower.unique()) == {"y", "n"}:
-        return "boolean"
-    return "date" if matches(lower, _DATE).mean() > 0.5 else "category"
+        # Beside gaps, None is a third answer.
+        is_third = whole.str.lower().isin(NONE).any() and is_missing(whole, MISSING).any()
+        return "category" if is_third else "boolean"
+    return "date" if prevail(matches(lower, _DATE)) else "category"
 
 
 def matches(text: Cells, pattern: str) -> Cells:
@@ -222,7 +275,7 @@ def _without_unit(text: Cells) -> Cells:
     units = (before.fillna("") + after.fillna(""))[text.notna()].unique()
     if len({unit.lower().removesuffix("s") if len(unit) > 2 else unit for unit in units}) > 1:
         return text
-    notify(f"{text.name!r} is read as numbers in the unit {units[0]!r}. {_IF_LABELS}")
+    notify(f"{text.name!r} is read as numbers in the unit {units[0]!r}. {IF_LABELS}")
     return number.rename(text.name).astype(TEXT)
 
 
@@ -298,7 +351,13 @@ def _dates(text: Cells, spelling: Spelling) -> Cells:
         parsed = pd.to_datetime(shaped[others], format="mixed", errors="coerce", utc=True)
         dates[others] = parsed.dt.as_unit("us").array
     _refuse(text, dates.isna(), "a date")
-    return dates.dt.tz_localize(None)
+    zoned = matches(lower, _ZONED)
+    if zoned.any() and (local := text.notna() & ~zoned).any():
+        raise ValueError(
+            f"{where(text, local)}, which has no time zone, beside {text[zoned].iloc[0]!r}, which "
+            "has one. Give a zone to all of them, or to none."
+        )
+    return dates if zoned.any() else dates.dt.tz_localize(None)
 
 
 def _is_day_first(text: Cells, spelling: Spelling) -> bool:

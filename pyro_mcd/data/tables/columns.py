@@ -1,6 +1,5 @@
 """How one column of a table becomes inputs of a network, as learned from the training rows."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Self
@@ -8,17 +7,18 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from pyro_mcd._utils.limits import MAX_CATEGORIES, check_limit
+from pyro_mcd._utils.limits import MAX_CATEGORIES
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.outliers import ordinary_span
 from pyro_mcd.data.tables import cells as spelled
-from pyro_mcd.data.tables.cells import Cells, ColumnKind, folded
-from pyro_mcd.data.tables.sanity_checks import check_labels, check_range
+from pyro_mcd.data.tables.cells import Cells, ColumnKind, folded, where
+from pyro_mcd.data.tables.spellings import label_key
 
 # In days. A date gets each cycle that its training rows cover twice and can resolve.
 CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
-FEWEST_IDENTIFIERS = 20
+# A new value is far if it lies this many training ranges beyond that range.
+RANGES_AWAY = 5
 _NO_LABEL = ""
 
 
@@ -32,6 +32,8 @@ class Column:
         flags_missing: whether one more input says that a value was missing.
         cycles: those whose sine and cosine are inputs, for a date.
         levels, shares: a category's labels, "" for none, and the share of the rows that each had.
+        pools: whether one more input stands for all the labels that are not among the levels.
+        zoned: whether its dates have a time zone, or None if that is not known.
     """
 
     name: str
@@ -42,33 +44,77 @@ class Column:
     cycles: tuple[str, ...] = ()
     levels: tuple[str, ...] = ()
     shares: tuple[float, ...] = ()
+    pools: bool = False
+    zoned: bool | None = None
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
         name, kind = str(cells.name), spelled.kind_of(cells)
         if kind == "category":
-            shares = _label_shares(cells)
-            # In an order that does not depend on how the labels are spelled.
-            levels = sorted(shares.index, key=lambda level: (folded(level), level))
-            return cls(name, kind, levels=tuple(levels), shares=tuple(shares[levels].tolist()))
+            return cls._of_labels(cells)
         values = _as_floats(cells)
         cycles = _cycles(values) if kind == "date" else ()
         span = ordinary_span(values) if kind == "number" else ()
-        # A spreadsheet's numbers for 1954 to 2091. Programs count from different years.
-        if span and 2e4 <= span[0] <= span[1] <= 7e4 and re.search(r"\bdate|_date|Date|DATE", name):
-            notify(f"{name!r} is read as a quantity. If it holds serial dates, save it as dates.")
-        return cls(name, kind, float(np.nanmedian(values)), span, bool(cells.isna().any()), cycles)
+        fill, has_gaps = float(np.nanmedian(values)), bool(cells.isna().any())
+        return cls(name, kind, fill, span, has_gaps, cycles, zoned=spelled.has_zone(cells))
+
+    @classmethod
+    def _of_labels(cls, cells: Cells) -> Self:
+        """A long tail of labels that come once is pooled, unless the user made them categories."""
+        counts = spelled.as_text(cells).fillna(_NO_LABEL).value_counts().sort_index()
+        is_text = cells.dtype == spelled.TEXT
+        own = counts[counts > 1] if is_text and (counts == 1).sum() > spelled.FEW_VALUES else counts
+        if pools := len(own) < len(counts) or len(own) > MAX_CATEGORIES:
+            own = own.nlargest(MAX_CATEGORIES - 1)
+        # The order does not depend on spelling, not even on whether gaps are blank or marked by ?.
+        first = spelled.ANY_MISSING if is_text and _NO_LABEL not in counts else ()
+        levels = sorted(own.index, key=lambda each: (each.lower() not in first, folded(each), each))
+        shares = tuple((own[levels] / own.sum()).tolist())
+        return cls(str(cells.name), "category", levels=tuple(levels), shares=shares, pools=pools)
 
     @property
     def bounded(self) -> list[bool]:
         """For each input, whether it lies within ±1 already, and so needs no rescaling."""
         if self.kind == "category":
-            return [True] * len(self.levels)
+            return [True] * (len(self.levels) + self.pools)
         return [False] + [True] * (2 * len(self.cycles) + self.flags_missing)
 
     def check_range(self, cells: Cells) -> None:
-        if self.span:
-            check_range(self.name, _as_floats(cells), *self.span)
+        if not self.span:
+            return
+        values, (low, high) = _as_floats(cells), self.span
+        margin = RANGES_AWAY * (high - low)
+        if (far := (values < low - margin) | (values > high + margin)).any():
+            notify(
+                f"{self.name!r} is far outside its training range of {low:g} to {high:g} in "
+                f"{far.sum()} row(s), as with {values[far][0]:g}. Is it in the same units?"
+            )
+
+    def check_reading(self, given: Cells, typed: Cells) -> None:
+        """New cells may be clear among themselves, and yet in doubt beside the training rows."""
+        if self.kind == "date" and self.zoned == (not spelled.has_zone(typed)) and typed.count():
+            new, old = ("no", "one") if self.zoned else ("a", "none")
+            raise ValueError(
+                f"{self.name!r} has {new} time zone, but it had {old} in training. Write the "
+                "times as they were then; in pandas, Series.dt.tz_localize adds or removes a zone."
+            )
+        if not self.span or given.dtype.kind in "biufm":
+            return
+        text, numbers, (low, high) = spelled.as_text(given), _as_floats(typed), self.span
+        outside = (numbers < low) | (numbers > high)
+        # 37% may mean 37, and a time of two parts may mean minutes and seconds, here or before.
+        for pattern, factor, possible, advice in [
+            (".*%.*", 100, self.fill > 2, "Leave out the % sign, and write it on that scale."),
+            (r"\d+:\d+", 1 / 60, outside, "Write it with hours, minutes and seconds."),
+            (r"\d+:\d+:.*", 60, outside & (low > 3600), "Fit with times of three parts."),
+        ]:
+            if (rows := spelled.matches(text, pattern).to_numpy()).any():
+                ratio = np.median(numbers[rows]) / (self.fill or np.inf)
+                if 0.1 < ratio * factor < 10 and not 0.1 < ratio < 10 and (rows & possible).any():
+                    raise ValueError(
+                        f"{where(text, rows)}, which is read as {numbers[rows][0]:g}, but the "
+                        f"training values were about {self.fill:g}. {advice}"
+                    )
 
     def encode(self, cells: Cells) -> Array:
         if self.kind == "category":
@@ -85,86 +131,33 @@ class Column:
         waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
         return np.column_stack([values, *waves, *[missing] * self.flags_missing])
 
-    def _one_hot(self, cells: Cells) -> Array:
+    def places(self, cells: Cells) -> Array:
+        """Where each cell is among the levels, in any spelling that leaves no doubt, or else -1."""
         codes, labels = pd.factorize(spelled.as_text(cells).fillna(_NO_LABEL))
         exact = {level: place for place, level in enumerate(self.levels)}
-        alike = Counter(map(folded, self.levels))
-        loose = dict.fromkeys(spelled.ANY_MISSING, exact.get(_NO_LABEL, -1))
-        loose |= {folded(level): exact[level] for level in exact if alike[folded(level)] == 1}
-        places = np.array([exact.get(label, loose.get(folded(label), -1)) for label in labels])
-        inputs: Array = (places[codes][:, None] == np.arange(len(self.levels))).astype(float)
-        if (unseen := places[codes] < 0).any():
-            is_full = len(self.levels) == MAX_CATEGORIES
-            which = (
-                f"outside its {MAX_CATEGORIES:,} commonest"
-                if is_full
-                else "that training never saw"
-            )
+        alike = Counter(map(label_key, self.levels))
+        loose = {label_key(level): exact[level] for level in exact if alike[label_key(level)] == 1}
+        loose = dict.fromkeys(spelled.ANY_MISSING, exact.get(_NO_LABEL, -1)) | loose
+        known = [exact.get(label, loose.get(label_key(label), -1)) for label in labels]
+        return np.take(known, codes)
+
+    def _one_hot(self, cells: Cells) -> Array:
+        places, slots = self.places(cells), [*range(len(self.levels)), *[-1] * self.pools]
+        inputs: Array = (places[:, None] == slots).astype(float)
+        if not self.pools and (unseen := places < 0).any():
             notify(
-                f"{self.name!r} has values {which} in {unseen.sum()} row(s), such as "
-                f"{list(labels[places < 0][:3])}. They count as the average of its categories."
+                f"{self.name!r} has values that training never saw in {unseen.sum()} row(s), such "
+                f"as {list(spelled.as_text(cells[unseen]).fillna(_NO_LABEL).unique()[:3])}. They "
+                "count as the average of its categories."
             )
             inputs[unseen] = self.shares
         return inputs
 
 
-def tidied(cells: Cells) -> Cells:
-    """Text with its gaps marked and each label in one spelling. A category type stays as it is."""
-    if cells.dtype != spelled.TEXT:
-        return cells
-    check_labels(cells)
-    missing = spelled.is_missing(cells, spelled.MISSING)
-    return same_spelling(cells.mask(missing if missing.any() else spelled.is_missing(cells)))
-
-
-def why_useless(cells: Cells) -> str | None:
-    """Whether it is "constant", or "identifier-like": text whose labels seldom come again."""
-    is_text = cells.dtype == spelled.TEXT
-    if cells.nunique(dropna=False) < 2:
-        return "constant"
-    counts, rows = cells.value_counts(), cells.count()
-    if not (is_text or cells.dtype.kind in "iu") or len(counts) <= FEWEST_IDENTIFIERS:
-        return None
-    sparse = is_text and len(counts) > rows / 3
-    if sparse and ((counts == 1).sum() > rows / 2 or len(counts) > MAX_CATEGORIES):
-        return "identifier-like"
-    if sparse or (not is_text and len(counts) == rows == int(cells.max()) - int(cells.min()) + 1):
-        notify(
-            f"{cells.name!r} is used as an input, with {len(counts)} different values in {rows} "
-            "rows. If it only names or counts the rows, leave it out (--drop)."
-        )
-    return None
-
-
-def same_spelling(cells: Cells) -> Cells:
-    """Labels that differ only in case or spacing, each in its commonest spelling."""
-    counts = cells.value_counts(sort=False).sort_values(ascending=False, kind="stable")
-    commonest: dict[str, str] = {}
-    spelling = {label: commonest.setdefault(folded(label), label) for label in counts.index}
-    if not (merged := {label: usual for label, usual in spelling.items() if label != usual}):
-        return cells
-    label, usual = next(iter(merged.items()))
-    notify(
-        f"In {cells.name!r}, labels that differ only in how they were typed count as one, such "
-        f"as {label!r} and {usual!r}. Make the column categorical (--categorical) to keep "
-        "them apart."
-    )
-    return cells.map(spelling).astype(cells.dtype)
-
-
-def _label_shares(cells: Cells) -> Cells:
-    """Of a column that the user made categorical, only as many labels as the limit allows."""
-    counts = spelled.as_text(cells).fillna(_NO_LABEL).value_counts()
-    if cells.dtype != "category":
-        remedy = "leave it out (--drop), or make it categorical (--categorical) to keep so many"
-        check_limit(f"categories in {cells.name!r}", len(counts), MAX_CATEGORIES, remedy)
-    counts = counts.sort_index().nlargest(MAX_CATEGORIES)
-    return counts / counts.sum()
-
-
 def _as_floats(cells: Cells) -> Array:
     if cells.dtype.kind == "M":
-        cells = (cells - pd.Timestamp(0).as_unit("s")) / pd.Timedelta(days=1).as_unit("s")
+        epoch = pd.Timestamp(0, tz=cells.dt.tz).as_unit("s")
+        cells = (cells - epoch) / pd.Timedelta(days=1).as_unit("s")
     return cells.to_numpy(np.float64, na_value=np.nan)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.tables.cells import ANY_MISSING, as_text
 
 HEAD_ROWS, _CELLS_AT_ONCE = 200, 500_000
-RULE = "-–—= \t\n\u00a0"  # A row of only these is a ruled line, or as good as empty.
+UNNAMED = "Unnamed: 0"  # As pandas calls a first column that has no name.
+# One or two dashes are a gap, so a ruled line has a longer run.
+_NO_DATA = re.compile(r"[\s\0]*|(?=.*[-–—=]{3})[-–—=\s\0]*")
 _NOTE = re.compile(r"(?i)\s*(?:(?:data )?(?:source|note)s?:|[#*©] )")
-_FIGURES = re.compile(r"\W*\d[\W\deE]*")
+_FORMS = {"number": r"\W*\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\W*", "figures": r"\W*\d.*"}
 
 # The number of a line, and its cells. They are text, except for a workbook's fractions.
 Row = tuple[int, list[Any]]
@@ -24,31 +26,46 @@ Row = tuple[int, list[Any]]
 
 def split_header(path: Path, rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
     """The columns' names, with "" for a column that has none, and the rows of data."""
-    head = list(islice(rows, HEAD_ROWS))
+    rows, ahead = tee(rows)
+    head = list(islice((row for row in ahead if holds_data(row[1])), HEAD_ROWS))
     if not head:
         raise ValueError(f"{path} is empty")
     texts = [[str(cell).strip() for cell in row] for _, row in head]
     start = _header_place([line for line, _ in head], texts)
     names, below = as_text(pd.Series(texts[start])).tolist(), texts[start + 1 :]
     check_limit(f"columns in {path}", len(names), MAX_COLUMNS, "leave some out")
+    line = head[start][0]
+    if _is_data(names, below):
+        if not _count_up(names):
+            raise ValueError(
+                f"{path} has no header: line {line}, {_shown(names)}, is like the rows below it. "
+                "Add a line of names or, if these are the names, put a word before each number."
+            )
+        notify(f"The columns of {path} are named {_shown(names)}. If that is data, add a header.")
     if start:
         first, last = head[0][0], head[start - 1][0]
         lines = f"line {first}" if start == 1 else f"lines {first} to {last}"
         notify(
-            f"{path} is read from its header on line {head[start][0]}, {_shown(names)}. That "
+            f"{path} is read from its header on line {line}, {_shown(names)}. That "
             f"skips {lines}, beginning {_shown(texts[0])}."
         )
-    elif len(names) > 1 and all(map(_FIGURES.fullmatch, names)):
-        notify(f"The columns of {path} are named {_shown(names)}. If that is data, add a header.")
     longer = [row for row in below if len(row) == len(names) + 1]
     if 2 * len(longer) > len(below) and any(row[-1] for row in longer):
         names.insert(0, "")  # R's write.table gives its row labels no cell in the header.
     width = max(place for place, name in enumerate(names) if name) + 1
-    return names[:width], _above_notes(path, chain(head[start + 1 :], rows), width)
+    body = (row for row in rows if row[0] > line)
+    if width == 1:
+        return names[:1], _with_gaps(body)
+    return names[:width], _above_notes(path, (row for row in body if holds_data(row[1])), width)
+
+
+def holds_data(row: list[Any]) -> bool:
+    """Unless it is empty, or a ruled line."""
+    return not _NO_DATA.fullmatch("\0".join(map(str, row)))
 
 
 def as_table(path: Path, names: list[str], rows: Iterator[Row], dtype: str) -> pd.DataFrame:
-    """Indexed by line. Only a first column, of row labels, may be used without a name."""
+    """Indexed by line. Only the first column may hold values without a name."""
     chunks = []
     while chunk := list(islice(rows, max(1, _CELLS_AT_ONCE // len(names)))):
         chunks.append(_as_columns(path, chunk, len(names), dtype))
@@ -60,7 +77,7 @@ def as_table(path: Path, names: list[str], rows: Iterator[Row], dtype: str) -> p
             del table[place]
         elif place:
             raise ValueError(f"{path}, line {used.idxmax()}: a value has no name in the header")
-    table = table.rename(columns=dict(enumerate(names)))
+    table = table.rename(columns=lambda place: names[place] or UNNAMED)
     if repeated := list(table.columns[table.columns.duplicated()]):
         raise ValueError(f"{path} repeats the column names {repeated}")
     return table
@@ -79,15 +96,41 @@ def _header_place(lines: Sequence[int], rows: Sequence[list[str]]) -> int:
     return start - 1 if may_be_header and _is_data(rows[start], rows[start + 1 :]) else start
 
 
+def _form(cell: str) -> str:
+    return next((form for form, shape in _FORMS.items() if re.fullmatch(shape, cell)), "word")
+
+
 def _is_data(row: list[str], below: Sequence[list[str]]) -> bool:
-    """Whether it holds numbers, and no word above a column of them, as a header would."""
+    """Whether every cell is like its column, in being a number, say, or a label that recurs."""
+    signs = []
     for place, cell in enumerate(row):
-        if not _FIGURES.fullmatch(cell) and cell.lower() not in ANY_MISSING:
-            column = [other[place] for other in below if place < len(other)]
-            known = [each for each in column if each.lower() not in ANY_MISSING]
-            if 2 * sum(bool(_FIGURES.fullmatch(each)) for each in known) > len(known):
+        column = [other[place] for other in below if place < len(other)]
+        forms = [_form(each) for each in column if each.lower() not in ANY_MISSING]
+        if cell.lower() not in ANY_MISSING and forms:
+            if forms.count(_form(cell)) <= len(forms) / 4:
                 return False
-    return any(map(_FIGURES.fullmatch, row))
+            signs.append((_form(cell) != "word", column.count(cell) > 1))
+    return bool(signs) and (any(figures for figures, _ in signs) or all(r for _, r in signs))
+
+
+def _count_up(names: list[str]) -> bool:
+    """Whether its numbers are pandas's 0, 1, 2, or run on evenly, as years and wavelengths do."""
+    figures = [name for name in names if _form(name) != "word"]
+    if not all(re.fullmatch(r"[1-9]\d{2,3}(\.\d+)?", name) for name in figures):
+        return [*filter(None, names)] == [*map(str, range(len(figures)))]
+    steps = np.diff([*map(float, figures)])
+    return steps.tolist() == [1] or (len(steps) > 1 and np.ptp(steps) < abs(steps[0]) / 10)
+
+
+def _with_gaps(rows: Iterator[Row]) -> Iterator[Row]:
+    """In a table of one column, an empty line is a gap if a row follows it."""
+    blank: list[Row] = []
+    for line, row in rows:
+        if not row:
+            blank.append((line, [""]))
+        elif holds_data(row) or not "".join(row).strip():
+            yield from (*blank, (line, row))
+            blank = []
 
 
 def _shown(cells: Sequence[str]) -> str:
@@ -102,11 +145,16 @@ def _above_notes(path: Path, rows: Iterator[Row], width: int) -> Iterator[Row]:
         sentence = len(row) == 1 and re.search(r"[^\W\d]\S* +\S", first)
         runs_on = bool(notes) and not any(row[1:])
         notes.append((line, row))
-        if not (sentence or runs_on or _NOTE.match(first)) or sum(map(bool, row)) >= width:
+        is_note = sentence or runs_on or _NOTE.match(first)
+        if not is_note or (len(row) >= width and _is_filled(row[1:width])):
             yield from notes
             notes = []
     if notes:
         notify(f"{path} is read up to the note on line {notes[0][0]}, {notes[0][1][0][:60]!r}.")
+
+
+def _is_filled(cells: list[Any]) -> bool:
+    return all(cells) or any(_form(str(cell)) == "number" for cell in cells)
 
 
 def _as_columns(path: Path, rows: list[Row], width: int, dtype: str) -> pd.DataFrame:

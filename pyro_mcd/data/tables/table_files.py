@@ -5,7 +5,7 @@ import io
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -19,7 +19,7 @@ from pyro_mcd._utils.limits import MAX_COLUMNS, MAX_FILE_BYTES, MAX_NUMBERS, che
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.writing import replacing
 from pyro_mcd.data.tables.cells import TEXT
-from pyro_mcd.data.tables.grid import HEAD_ROWS, RULE, Row, as_table, split_header
+from pyro_mcd.data.tables.grid import HEAD_ROWS, UNNAMED, Row, as_table, holds_data, split_header
 from pyro_mcd.data.tables.workbooks import read_sheet
 
 SEPARATORS = "\t;,|"  # The first wins a tie: a comma beside semicolons is a decimal mark.
@@ -30,11 +30,11 @@ _FORMULA = re.compile(r"(?![+-]\d*\.?\d+\Z)(?:\s*[=+\-@]|[\t\r])")
 
 
 def read_cells(
-    path: Path, encoding: str, separator: str | None, sheet: str | None
+    path: Path, encoding: str, separator: str | None, sheet: str | None, wanted: Sequence[str]
 ) -> tuple[pd.DataFrame, str | None]:
     """A file's cells under its header's names, and the separator that parted them.
 
-    Except from Parquet, they are yet to be typed, and indexed by line. Row labels have the name "".
+    Except from Parquet, they are yet to be typed, and indexed by line.
     """
     check_limit(f"bytes in {path}", path.stat().st_size, MAX_FILE_BYTES, "split the file")
     if (suffix := path.suffix.lower()) in (".zip", ".xz", ".7z", ".tgz"):
@@ -43,15 +43,14 @@ def read_cells(
         if suffix in (".parquet", ".pq"):
             return _read_parquet(path), None
         if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
-            return read_sheet(path, sheet), None
+            return read_sheet(path, sheet, wanted), None
         with input_stream(path.open("rb"), _CODECS.get(suffix)) as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except (ArrowException, CalamineError, OSError, ParseError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} cannot be read as a {suffix} file: {error}") from error
     check_limit(f"bytes unpacked from {path}", len(data), MAX_FILE_BYTES, "split the file")
     try:
-        if "\0" in (text := io.TextIOWrapper(io.BytesIO(data), encoding).read()):
-            raise UnicodeError("it holds a NUL character")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except (UnicodeError, LookupError) as error:
         raise ValueError(
             f"{path} cannot be read as {encoding} text ({error}); give its encoding, "
@@ -82,8 +81,10 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     check_limit(f"columns in {path}", size.num_columns, MAX_COLUMNS, "leave some out")
     check_limit(f"cells in {path}", size.num_rows * size.num_columns, MAX_NUMBERS, "split it")
     table = pd.read_parquet(path)
-    # An index that has a name was a column once.
-    return table.reset_index(drop=not all(table.index.names)).rename(columns=str)
+    # An index is data unless it only numbers the rows.
+    if table.index.names == [None] and table.index.dtype.kind != "i":
+        table = table.rename_axis(UNNAMED)
+    return table.reset_index(drop=not any(table.index.names)).rename(columns=str)
 
 
 def _separator(path: Path, text: str) -> str:
@@ -99,7 +100,8 @@ def _agreeing_rows(text: str, separator: str) -> int:
     """How many of the first rows it parts alike. A mark within cells misses the header."""
     widths: Counter[int] = Counter()
     with suppress(ValueError):  # If the separator is right, the fault is reported later.
-        for _, row in islice(_rows(Path(), text[:_HEAD_CHARACTERS], separator), HEAD_ROWS):
+        rows = (row for _, row in _rows(Path(), text[:_HEAD_CHARACTERS], separator))
+        for row in islice(filter(holds_data, rows), HEAD_ROWS):
             widths[len(row)] += 1
     del widths[1]
     # The header may be one short, as R writes it.
@@ -107,7 +109,7 @@ def _agreeing_rows(text: str, separator: str) -> int:
 
 
 def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
-    """The rows that hold anything, each with the number of its first line."""
+    """Each row, with the number of its first line."""
     lines = chain(io.StringIO(text if text.endswith("\n") else text + "\n"), [_END])
     reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
     try:
@@ -115,7 +117,7 @@ def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
             if row and row[-1].endswith(_END):
                 if row != [_END]:
                     raise csv.Error("a quotation mark is never closed")
-            elif "".join(row).strip(RULE if len(row) > 1 else None):
+            else:
                 yield line, row
             line = reader.line_num + 1
     except csv.Error as error:

@@ -1,8 +1,10 @@
 """The form of inputs that are a table with named columns."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,15 +13,24 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.limits import MAX_COLUMNS, MAX_NUMBERS, check_limit
-from pyro_mcd._utils.notices import notify
-from pyro_mcd.data.arrays import as_array
-from pyro_mcd.data.tables.cells import Spelling, as_text, folded, typed_table
-from pyro_mcd.data.tables.columns import Column, tidied, why_useless
+from pyro_mcd._utils.notices import collected_notices, notify
+from pyro_mcd.data.arrays import Array, as_array
+from pyro_mcd.data.tables.cells import (
+    FEW_VALUES,
+    TEXT,
+    Cells,
+    Spelling,
+    folded,
+    matches,
+    typed_table,
+    where,
+)
+from pyro_mcd.data.tables.columns import Column
 from pyro_mcd.data.tables.missing import Codes, typed_without_codes
-from pyro_mcd.data.tables.sanity_checks import check_per_cent
+from pyro_mcd.data.tables.spellings import one_spelling, with_residuals
 
-_TO_KEEP = " To use one, make it categorical (--categorical), or remove any words around numbers."
-_REMEDIES = {"constant": "", "identifier-like": _TO_KEEP}
+_NEVER_REPEAT = "since no label repeats. To use one, make it categorical (--categorical)."
+_ORDINAL, _QUANTITY = r"\d+(?:st|nd|rd|th)", r"(?:[A-Z]{3} )?[+-]?\d[\d.,:]* ?[^\d.,]{0,16}"
 
 
 @dataclass(frozen=True)
@@ -35,17 +46,20 @@ class TableInputs:
 
     @classmethod
     def of(cls, table: pd.DataFrame, y: Tensor | None = None) -> Self:
-        """From training rows that have been through `checked_table`."""
-        tidy = {name: tidied(table[name]) for name in table}
-        reasons = {name: why_useless(cells) for name, cells in tidy.items()}
-        groups = {why: [n for n in tidy if reasons[n] == why] for why in _REMEDIES}
-        said = [f"The {w} columns {n} are left out.{_REMEDIES[w]}" for w, n in groups.items() if n]
-        if all(reasons.values()):
+        """From training rows that have been through `checked_table`, and their encoded targets."""
+        signals = None if y is None else cache(lambda: with_residuals(y, plainly_encoded(table)))
+        tidy = [one_spelling(cells, signals) for _, cells in table.items()]
+        columns = [column for cells in tidy if (column := _column_of(cells))]
+        inputs = cls(tuple(columns), tuple(table.columns))
+        unused = table.columns.difference(inputs.names, sort=False).tolist()
+        varied = [c.name for c in tidy if c.name in unused and c.nunique(dropna=False) > 1]
+        constant = [name for name in unused if name not in varied]
+        said = [f"The constant columns {constant} are left out."] * bool(constant)
+        said += [f"The columns {varied} are left out, {_NEVER_REPEAT}"] * bool(varied)
+        if not columns:
             raise ValueError(" ".join(["x has no column to learn from.", *said]))
         for notice in said:
             notify(notice)
-        columns = tuple(Column.of(tidy[name]) for name, reason in reasons.items() if not reason)
-        inputs = cls(columns, tuple(table.columns))
         remedy = "leave out columns with many categories"
         check_limit("inputs after encoding", len(inputs.bounded), MAX_COLUMNS, remedy)
         return inputs
@@ -69,14 +83,29 @@ class TableInputs:
         table = x.iloc[:, match_columns(x, self.names)].set_axis(list(self.names), axis=1)
         kinds = {column.name: column.kind for column in self.columns}
         typed = typed_without_codes(table, self.missing, spelling, kinds)
-        for name, usual in ((c.name, c.fill) for c in self.columns if c.kind == "number"):
-            if table[name].dtype.kind not in "biuf":
-                check_per_cent(as_text(table[name]), typed[name], usual)
+        for column in self.columns:
+            column.check_reading(table[column.name], typed[column.name])
         return typed
+
+    def check_learnable(self, x: Any) -> None:
+        """Further training cannot add an input, so it refuses rows that would need one."""
+        remedy = "for which the model has no input. To learn from it, call fit on all the rows."
+        with collected_notices():
+            table = self.read(x)
+        for column in (each for each in self.columns if each.levels and not each.pools):
+            cells = table[column.name].astype(object).fillna("")
+            if (new := column.places(cells) < 0).any():
+                raise ValueError(f"{where(cells, new)}, a label {remedy}")
+        unused = set(self.given) - set(self.names) if isinstance(x, pd.DataFrame) else ()
+        for name, cells in x.items() if unused else ():
+            # Labels that never repeat are as useless as they were.
+            repeats = name in unused and (cells.dtype.kind != "O" or cells.nunique() < len(x) / 2)
+            if repeats and cells.nunique() > 1:
+                raise ValueError(f"{name!r} now varies, and is a column {remedy}")
 
     def encode(self, x: Any, *, is_new: bool = True) -> Tensor:
         table, width = self.read(x), len(self.bounded)
-        check_limit("rows × inputs", len(table) * width, MAX_NUMBERS, "take the rows in parts")
+        check_limit("rows × inputs", len(table) * width, MAX_NUMBERS, "take fewer rows or columns")
         inputs, done = np.empty((len(table), width)), 0
         for column in self.columns:
             if is_new:
@@ -99,9 +128,38 @@ class TableInputs:
         return pd.DataFrame(array, columns=list(self.given))
 
 
+def _column_of(cells: Cells) -> Column | None:
+    """None if its inputs would be the same in every row."""
+    name, distinct = str(cells.name), cells.nunique(dropna=False)
+    if distinct < 2 or ((column := Column.of(cells)).pools and not column.levels):
+        return None
+    if column.pools:
+        notify(f"Of the {distinct:,} labels in {name!r}, the rarest share one input.")
+    mixed = cells.dtype == TEXT and matches(cells, _QUANTITY) & ~matches(cells, _ORDINAL)
+    if np.mean(mixed) > 1 / 2:
+        notify(
+            f"{where(cells, mixed)}. These look like quantities, but are read as labels, because "
+            "the column has other units or words too. To use numbers, give them all one unit."
+        )
+    # A spreadsheet's numbers for 1954 to 2091. Programs count from different years.
+    if column.span and 2e4 <= column.fill <= 7e4 and re.search(r"\bdate|_date|Date|DATE", name):
+        notify(f"{name!r} is read as a quantity. If it holds serial dates, save it as dates.")
+    if cells.dtype.kind in "iu" and FEW_VALUES < distinct == len(cells) == np.ptp(column.span) + 1:
+        notify(f"{name!r} is used as an input. If it only counts the rows, leave it out (--drop).")
+    return column
+
+
+def plainly_encoded(table: pd.DataFrame) -> Array:
+    """A constant, and the inputs that a typed table gives if nothing tells its spellings apart."""
+    with collected_notices():
+        tidy = (one_spelling(cells) for _, cells in table.items())
+        parts = [column.encode(cells) for cells in tidy if (column := _column_of(cells))]
+    return np.column_stack([np.ones(len(table)), *parts])
+
+
 def checked_table(x: pd.DataFrame) -> pd.DataFrame:
     """With names that are distinct text, and each column in its proper type."""
-    check_limit("columns", x.shape[1], MAX_COLUMNS, "pass a numeric array instead")
+    check_limit("columns", x.shape[1], MAX_COLUMNS, "leave some out")
     if x.empty:
         raise ValueError(f"x is empty: its shape is {x.shape}")
     x = x.set_axis(list(map(str, x.columns)), axis=1)

@@ -3,7 +3,7 @@
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import iterparse
@@ -14,7 +14,9 @@ from python_calamine import CalamineSheet, CalamineWorkbook, SheetTypeEnum, Shee
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.limits import MAX_FILE_BYTES, check_limit
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.data.tables.grid import RULE, Row, as_table, split_header
+from pyro_mcd.data.tables.cells import spells_numbers
+from pyro_mcd.data.tables.grid import Row, as_table, holds_data, split_header
+from pyro_mcd.data.tables.table_inputs import match_columns
 
 _ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 _ODS_DURATION = re.compile(r"-?PT\d+H\d+M[\d.]+S")
@@ -25,7 +27,7 @@ Merge = tuple[tuple[int, int], tuple[int, int]]
 Merges = dict[int, list[tuple[int, range]]]
 
 
-def read_sheet(path: Path, name: str | None) -> pd.DataFrame:
+def read_sheet(path: Path, name: str | None, wanted: Sequence[str]) -> pd.DataFrame:
     """Its cells as text, except that a fraction stays a number, which has no decimal mark."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as parts:
@@ -33,30 +35,30 @@ def read_sheet(path: Path, name: str | None) -> pd.DataFrame:
         check_limit(f"bytes unpacked from {path}", size, MAX_FILE_BYTES, "split the file")
     with CalamineWorkbook.from_path(path) as book:
         check_choice("sheet", name, (*book.sheet_names, None))
-        sheet = book.get_sheet_by_name(name or _first_visible(path, book))
+        shown = SheetVisibleEnum.Visible, SheetTypeEnum.WorkSheet
+        visible = [each.name for each in book.sheets_metadata if (each.visible, each.typ) == shown]
+        if not (name or visible):
+            raise ValueError(f"{path} shows no cells; give one of {book.sheet_names} as --sheet")
+        sheet = book.get_sheet_by_name(name or visible[0])
+    if name or len(visible) == 1:
+        return _table(path, sheet)
+    choice = f"Of the sheets {visible}, the first is read; sheet= (--sheet) chooses another."
+    try:
+        table = _table(path, sheet)
+        match_columns(table, wanted)
+        if not (wanted or any(spells_numbers(cells) for _, cells in table.items())):
+            raise ValueError("the sheet has no column of numbers, so it may be a cover")
+    except ValueError as error:
+        raise ValueError(f"{str(error).removesuffix('.')}. {choice}") from error
+    notify(choice)
+    return table
+
+
+def _table(path: Path, sheet: CalamineSheet) -> pd.DataFrame:
     merges = _merges(path, sheet)
-    names, rows = split_header(path, _filled_down(_rows(sheet), merges))
+    names, rows = split_header(path, _filled_down(sheet, merges))
     # A title or a note is merged across columns too, so only the rows of data are filled that way.
     return as_table(path, names, _filled_across(rows, merges, names), "object")
-
-
-def _first_visible(path: Path, book: CalamineWorkbook) -> str:
-    visible = [
-        sheet.name
-        for sheet in book.sheets_metadata
-        if sheet.visible == SheetVisibleEnum.Visible and sheet.typ == SheetTypeEnum.WorkSheet
-    ]
-    if not visible:
-        raise ValueError(f"{path} shows no cells; give one of {book.sheet_names} as --sheet")
-    if len(visible) > 1:
-        notify(f"Of the sheets {visible}, the first is read. --sheet chooses another.")
-    return visible[0]
-
-
-def _rows(sheet: CalamineSheet) -> Iterator[Row]:
-    for line, values in enumerate(sheet.iter_rows() if sheet.height else (), 1):
-        if any(str(value).strip(RULE) for value in values):
-            yield line, list(map(_cell, values))
 
 
 def _cell(value: Any) -> str | float:
@@ -66,10 +68,11 @@ def _cell(value: Any) -> str | float:
     return str(pd.Timedelta(value) if _ODS_DURATION.fullmatch(str(value)) else value)
 
 
-def _filled_down(rows: Iterator[Row], merges: Merges) -> Iterator[Row]:
+def _filled_down(sheet: CalamineSheet, merges: Merges) -> Iterator[Row]:
     values: dict[tuple[int, int], Any] = {}
-    for line, row in rows:
-        for top, columns in merges.get(line, ()):
+    for line, cells in enumerate(sheet.iter_rows() if sheet.height else (), 1):
+        row = list(map(_cell, cells))
+        for top, columns in merges.get(line, ()) if holds_data(row) else ():
             row[columns.start] = values.setdefault((top, columns.start), row[columns.start])
         yield line, row
 

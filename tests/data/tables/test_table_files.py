@@ -8,6 +8,7 @@ import pytest
 import pyro_mcd as mcd
 from pyro_mcd.data.file_roles import TableFile
 from pyro_mcd.data.tables import table_files
+from pyro_mcd.data.tables.table_inputs import TableInputs
 
 CLEAN = """\
 size,Größe,day,kind,y
@@ -101,7 +102,7 @@ def test_lines_above_the_header_are_named(read, text, skipped):
         check(read(text))
 
 
-@pytest.mark.filterwarnings("ignore:.*(as row labels|That skips line 1,)")
+@pytest.mark.filterwarnings("ignore:.*(numbers the rows|That skips line 1,)")
 @pytest.mark.parametrize("title", ["", "Trial\n"])
 @pytest.mark.parametrize(
     ("separator", "decimal"), [(",", "."), (" ", "."), ("\t", "."), (";", ",")]
@@ -121,16 +122,39 @@ def test_rs_write_table_is_read_as_pandas_reads_it(tmp_path, title, rows, separa
     (tmp_path / "r.txt").write_text(title + text)
     expected = pd.read_csv(io.StringIO(text), sep=separator, decimal=decimal)
     found = mcd.read_table(tmp_path / "r.txt", separator=None if "b" in rows else separator)
+    if "Fiat" in rows:
+        assert found.pop("Unnamed: 0").tolist() == expected.index.tolist()
     pd.testing.assert_frame_equal(found.set_axis(expected.index), expected, check_dtype=False)
 
 
 @pytest.mark.parametrize(
-    ("text", "said"), [("1,2.5\n3,4\n", "add a header"), ("a y\nb c\n", "--separator ' '")]
+    "text",
+    [
+        "1,2.5\n3,4\n",
+        "0.00,1,a\n0.14,4,b\n0.29,7,a\n",
+        "Trial 4\n\n1,2,3\n4,5,6\n7,8,9\n",
+        "23 Nov 2007,Oslo\n24 Nov 2007,Rome\n",
+        "a,x\nb,z\na,x\na,x\n",
+    ],
 )
-def test_a_file_with_no_header_or_no_separator_is_noticed(tmp_path, text, said):
+def test_a_file_with_no_header_is_refused(read, text):
+    with pytest.raises(ValueError, match="has no header"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("0,1\n3,4.5\n", "add a header"),
+        ("land,2019,2020\nPeru,3,4\n", "add a header"),
+        ("400.5,401.0,401.5\n0.1,0.2,0.4\n", "add a header"),
+        ("a y\nb c\n", "--separator ' '"),
+    ],
+)
+def test_a_header_of_numbers_or_no_separator_is_noticed(tmp_path, text, said):
     (tmp_path / "t.txt").write_text(text)
     with pytest.warns(mcd.Notice, match=said):
-        mcd.read_table(tmp_path / "t.txt")
+        assert len(mcd.read_table(tmp_path / "t.txt")) == 1
 
 
 def test_parquet(tmp_path):
@@ -139,9 +163,51 @@ def test_parquet(tmp_path):
     check(x.assign(y=y))
 
 
-def test_unnamed_row_labels_are_left_out(read):
-    with pytest.warns(mcd.Notice, match="row labels"):
-        check(read(EXPECTED.to_csv()))
+def test_unnamed_row_numbers_are_left_out(read):
+    with pytest.warns(mcd.Notice, match="numbers the rows"):
+        check(read(EXPECTED.set_axis([7, 0, 3]).to_csv()))
+
+
+@pytest.mark.parametrize(
+    "index", [pd.date_range("2020-01-01", periods=3), [1990, 1991, 1992], [0.5, 1, 2], [*"aba"]]
+)
+def test_any_other_unnamed_column_is_an_input(read, index):
+    assert read(EXPECTED.set_axis(index).to_csv())["Unnamed: 0"].tolist() == list(index)
+
+
+def test_parquet_keeps_an_unnamed_index_of_dates(tmp_path):
+    EXPECTED.set_axis(EXPECTED.day.to_numpy()).to_parquet(tmp_path / "t.parquet")
+    assert mcd.read_table(tmp_path / "t.parquet")["Unnamed: 0"].tolist() == EXPECTED.day.tolist()
+
+
+@pytest.mark.parametrize(
+    ("names", "text", "first"),
+    [
+        ("ab", "a,b\n1,2\n-,-\n3,4\n--,\n", [1, None, 3, None]),
+        ("ab", "a,b\n---,---\n-,-\n3,4\n,\n\n", [None, 3]),
+        ("a", "b,a,c\nx,2,x\n# 3,4,\n", [2, 4]),
+        ("a", "a\n\n1\n\n3\n-\n\n\n", [None, 1, None, 3, None]),
+        ("a", 'a\n1\n""\n', [1, None]),
+    ],
+)
+def test_every_row_of_data_is_predicted(tmp_path, names, text, first):
+    inputs = TableInputs.of(pd.DataFrame({name: [1.0, 2] for name in names}))
+    (tmp_path / "t.csv").write_text(text)
+    x, _ = TableFile(tmp_path / "t.csv").for_predicting(inputs)
+    pd.testing.assert_series_equal(x.a.astype(float), pd.Series(first, x.index, float, "a"))
+
+
+def test_predicting_says_that_it_skips_empty_rows(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n1,2\n,\n3,4\n")
+    with pytest.warns(mcd.Notice, match="more lines than rows"):
+        x, _ = TableFile(tmp_path / "t.csv").for_predicting(
+            TableInputs.of(pd.DataFrame({"a": [1, 2]}))
+        )
+    assert x.a.tolist() == [1, 3]
+
+
+def test_a_row_of_dashes_is_no_class(read):
+    assert read("a,y\n1,p\n-,-\n2,-\n3,q\n").y.fillna("gap").tolist() == ["p", "gap", "-", "q"]
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
@@ -237,14 +303,14 @@ def test_last_rows_with_gaps_are_data(read):
     ["Average,,,,414.8", "TOTAL:,,,,1244.5", "2.9,,,Mean,414.8", "Sum,,,,1244.5\nMax,,,,1234.5"],
 )
 def test_last_rows_that_sum_up_are_set_aside(read, rows):
-    with pytest.warns(mcd.Notice, match="line 5: .* set aside as a summary"):
+    with pytest.warns(mcd.Notice, match="as a summary.* line 5"):
         check(read(CLEAN + rows))
 
 
 def test_a_summary_is_found_among_row_labels(read):
     with pytest.warns(mcd.Notice) as caught:
         check(read(EXPECTED.to_csv() + "mean,2.9,,,,414.8"))
-    assert "set aside as a summary" in str(caught[1].message)
+    assert "as a summary" in str(caught[0].message)
 
 
 @pytest.mark.parametrize(
@@ -252,7 +318,7 @@ def test_a_summary_is_found_among_row_labels(read):
     [
         (["Average", "Good", "Average"], {}),
         (["Ann", "Bo", "Max"], {}),
-        (["Shell", "BP", "Total"], {"categorical": ["kind"]}),
+        (["Shell", "BP", "Total"], {}),
     ],
 )
 def test_a_label_is_not_always_a_summary(read, labels, roles):

@@ -37,7 +37,7 @@ def test_useless_columns_and_rows_are_left_out_with_notices(quick_fit, orchard):
     with pytest.warns(mcd.Notice) as caught:
         posterior = quick_fit(messy, "crop")
     said = " ".join(str(notice.message) for notice in caught)
-    for expected in ("3 of 83 rows", "identifier-like columns ['tag']", "['farm']"):
+    for expected in ("3 of 83 rows", "['tag'] are left out", "constant columns ['farm']"):
         assert expected in said
     np.testing.assert_array_equal(
         posterior.predict(table).mean, quick_fit(table, "crop").predict(table).mean
@@ -51,7 +51,7 @@ def test_numbers_are_kept_whatever_their_name(name):
     np.testing.assert_array_equal(inputs.encode(np.c_[values, values % 2])[:, 0], values)
 
 
-@pytest.mark.parametrize("values", [range(1, 366), range(90), [f"t{i % 40}" for i in range(100)]])
+@pytest.mark.parametrize("values", [range(1, 366), range(90)])
 def test_a_column_that_may_name_the_rows_is_kept_with_a_notice(values):
     table = checked_table(pd.DataFrame({"a": values, "b": np.sin(np.arange(len(values)))}))
     with pytest.warns(mcd.Notice, match="'a' is used as an input"):
@@ -105,9 +105,6 @@ def test_a_stray_word_never_makes_a_number_a_category(quick_fit, orchard):
 
 
 def test_sizes_past_the_limits_are_refused(quick_fit, orchard):
-    count = limits.MAX_CATEGORIES + 1
-    with pytest.raises(ValueError, match="categories in 'town': 1,001 is over the limit"):
-        quick_fit(pd.DataFrame({"town": [f"t{i}" for i in range(count)] * 4}), np.ones(4 * count))
     with pytest.raises(ValueError, match="columns: 20,001 is over the limit"):
         quick_fit(pd.DataFrame(np.eye(2, limits.MAX_COLUMNS + 1)), np.ones(2))
     posterior, table = quick_fit(orchard(), "crop"), orchard(200_000)
@@ -115,19 +112,6 @@ def test_sizes_past_the_limits_are_refused(quick_fit, orchard):
         posterior.predict(table, draws=limits.MAX_DRAWS)
     with pytest.raises(ValueError, match="a result for each draw"):
         posterior.predict(table, draws=10_000).sample()
-
-
-@pytest.mark.parametrize("repeats", [1, 4])
-def test_the_advice_for_too_many_labels_works(repeats):
-    labels = [f"t{i}" for i in range(3500)] * repeats + ["common"] * 50
-    table = checked_table(pd.DataFrame({"town": labels}))
-    with pytest.raises(ValueError, match="make it categorical"):
-        TableInputs.of(table)
-    inputs = TableInputs.of(table.astype("category"))
-    with pytest.warns(mcd.Notice, match="outside its 1,000 commonest in 1 row"):
-        common, rare = inputs.encode(pd.DataFrame({"town": ["common", "t999"]})).numpy()
-    assert common[0] == common.sum() == 1
-    assert (rare[0], rare.sum()) == pytest.approx((50 / (50 + 999 * repeats), 1))
 
 
 def test_the_target_is_never_an_input(quick_fit, orchard):

@@ -8,6 +8,7 @@ from odf import opendocument, style
 from odf import table as ods
 
 import pyro_mcd as mcd
+from pyro_mcd.data.file_roles import TableFile
 from pyro_mcd.data.tables import workbooks
 
 # Every sheet begins at C2, so that neither its rows nor its columns are counted from their start.
@@ -144,6 +145,17 @@ def test_the_first_visible_sheet_is_read_unless_another_is_named(workbook):
     for sheet, cause in {"faulty": "line 4: .*'oops'", "blank": "empty", "x": "'shown'"}.items():
         with pytest.raises(ValueError, match=cause):
             mcd.read_table(path, sheet=sheet)
+
+
+@pytest.mark.filterwarnings("ignore:.*That skips")
+@pytest.mark.parametrize(
+    "cover", [[], [["Trial 4"]], [["Trial", None], ["by", "us"], ["in", "Oslo"]]]
+)
+def test_a_cover_gets_a_message_that_lists_the_sheets(workbook, cover):
+    path = workbook(cover=cover, data=[["a", "y"], [1, 2]])
+    for read in (lambda: mcd.read_table(path), lambda: TableFile(path).for_fitting("y")):
+        with pytest.raises(ValueError, match=r"\['cover', 'data'\].*--sheet"):
+            read()
 
 
 @pytest.mark.parametrize("decimal", [None, ","])

@@ -1,3 +1,4 @@
+import re
 from datetime import time, timedelta
 
 import numpy as np
@@ -5,10 +6,8 @@ import pandas as pd
 import pytest
 
 import pyro_mcd as mcd
-from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd.data.file_roles import TableFile
 from pyro_mcd.data.tables.cells import typed_table
-from pyro_mcd.data.tables.sanity_checks import check_totals
 from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
 
 
@@ -16,44 +15,6 @@ from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
 def sales():
     rng = np.random.default_rng(0)
     return pd.DataFrame({"x": rng.normal(size=60), "y": rng.normal(100, 10, 60).round(2)})
-
-
-@pytest.mark.filterwarnings("ignore:.*far from the others")
-@pytest.mark.parametrize(
-    ("place", "terms"), [(60, slice(None)), (0, slice(None)), (30, slice(30)), (10, slice(None))]
-)
-def test_a_total_is_found_wherever_it_stands(quick_fit, sales, place, terms):
-    total = pd.DataFrame({"y": [round(sales.y[terms].sum(), 1)]})
-    table = pd.concat([sales[:place], total, sales[place:]], ignore_index=True)
-    with pytest.warns(mcd.Notice, match=f"row {place}: the column 'y' .* sum of other rows"):
-        quick_fit(table, "y")
-    with pytest.warns(mcd.Notice, match="sum of other rows"):
-        quick_fit(table.fillna(0), "x")
-
-
-def test_a_coincidence_is_fitted(quick_fit):
-    y = [1.0, 2, 3, 4, 5, 6, 21, 30, 25, 40, 18, 35]
-    table = pd.DataFrame({"x": np.linspace(0, 1, 12), "y": y})
-    assert len(quick_fit(table, "y").predict(table)) == 12
-
-
-@pytest.mark.parametrize("in_index", [True, False])
-def test_a_dataframes_last_summary_is_set_aside(quick_fit, sales, in_index):
-    clean = quick_fit(sales, "y", groups=np.arange(60) // 5)
-    table = pd.concat([sales, sales.mean().to_frame("Average").T])
-    if not in_index:
-        table = table.astype({"x": object}).reset_index(drop=True)
-        table.loc[60, "x"] = "Average"
-    with pytest.warns(mcd.Notice, match="'Average', so the row is set aside"):
-        posterior = quick_fit(table, "y", groups=np.arange(61) // 5)
-    np.testing.assert_array_equal(posterior.predict(sales).mean, clean.predict(sales).mean)
-
-
-@pytest.mark.parametrize("labels", [["Average"], ["North total"], ["Subtotal", "Subtotal"]])
-def test_a_summary_among_the_rows_is_named(labels):
-    table = checked_table(pd.DataFrame({"town": ["Oslo", *labels, "Rome"]}))
-    with pytest.warns(mcd.Notice, match="row 1: .* sums up others"):
-        TableInputs.of(table)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +60,7 @@ def test_labels_may_hold_digits(cells):
 @pytest.mark.parametrize(
     ("cells", "hours"),
     [
-        (["08:30", "23:15:00", "NA"], [8.5, 23.25, np.nan]),
+        (["08:30", "23:15", "NA"], [8.5, 23.25, np.nan]),
         (["12:30 AM", "12:30 pm", "1:30 p.m."], [0.5, 12.5, 13.5]),
         (["26:00:00", "-0:30:00", "0:00:00,9"], [26, -0.5, 0.9 / 3600]),
         ([str(pd.Timedelta(hours=-1)), timedelta(hours=-1), time(6)], [-1, -1, 6]),
@@ -115,31 +76,23 @@ def test_a_number_among_text_never_takes_its_decimal_mark():
     assert typed_table(pd.DataFrame({"c": ["1,5", "2,5", 1.234]})).c.tolist() == [1.5, 2.5, 1.234]
 
 
-def test_ordinary_columns_seldom_seem_to_have_a_total():
-    rng = np.random.default_rng(0)
-    columns = [
-        draw(rows)
-        for rows in (1, 2, 8, 30, 500)
-        for draw in (
-            rng.standard_cauchy,
-            lambda n: rng.poisson(0.2, n),
-            lambda n: rng.negative_binomial(0.3, 0.1, n),
-            lambda n: np.sort(rng.lognormal(0, 2, n)),
-            lambda n: 2.0 ** np.arange(n),
-        )
-        for _ in range(40)
-    ]
-    with collected_notices() as said:
-        for column in columns:
-            check_totals(pd.Series(column))
-    assert len(said) <= len(columns) / 500
-
-
 @pytest.mark.parametrize(
     ("cells", "cause"),
-    [(["37%", "12%", "40"], "row 2: .* % sign"), (["$3", "¥500", "$4"], "row 1: .* currency")],
+    [
+        (["37%", "12%", "40"], "row 2: .* % sign"),
+        (["$3", "¥500", "$4"], "row 1: .* currency"),
+        (["1:01:10", "59:40"], "row 1: .*'59:40' beside '1:01:10'.* minutes and seconds"),
+        (["2024-01-01 10:00+02:00", "2024-01-01 11:00"], "row 1: .* no time zone"),
+        ([pd.Timestamp("2024-01-01"), pd.Timestamp("2024-01-02", tz="UTC")], "no time zone"),
+        (["3.1", "3.9", "3.10"], "'3.10' beside '3.1'.* categorical"),
+        ([f"{a}.{b}" for a in range(4) for b in range(1, 13)] * 2, "'0.10'.* beside '0.1'"),
+        (["7", "007", "8"], "'007' beside '7'"),
+        (["<0.5"] * 9 + ["0.6", "0.7", "1.2"], "'<0.5'.* a limit"),
+        *(([mark, "1.5", "2"], re.escape(f"missing='{mark}'")) for mark in ("***", "..", ":")),
+        (["***"] * 9 + ["0.6", "0.7", "1.2"], "marks a missing value"),
+    ],
 )
-def test_mixed_units_are_refused(cells, cause):
+def test_cells_in_doubt_are_refused_by_their_cause(cells, cause):
     with pytest.raises(ValueError, match=cause):
         typed_table(pd.DataFrame({"c": cells}))
 
@@ -149,26 +102,58 @@ def test_cells_that_only_look_mixed_are_read():
     assert table.to_dict("list") == {"share": [0.37, 0.5, 0], "cost": [3, 4, 0]}
 
 
+@pytest.mark.parametrize("values", [np.arange(100, 400) / 100, np.arange(300) / 10])
+def test_a_measurement_may_have_a_padded_cell(values):
+    cells = [*map(str, values), "2.50"]
+    assert typed_table(pd.DataFrame({"c": cells})).c.tolist() == [*values, 2.5]
+
+
+def test_a_change_of_units_after_training_is_noticed(quick_fit, sales):
+    posterior = quick_fit(sales.assign(x=[f"{20 + row}%" for row in range(60)]), "y")
+    with pytest.warns(mcd.Notice, match="far outside its training range"):
+        posterior.predict(pd.DataFrame({"x": [10]}))
+
+
+@pytest.mark.filterwarnings("ignore:.*read as times")
 @pytest.mark.parametrize(
-    ("trained", "given", "said"),
-    [("{}%", "10", "far outside its training range"), ("{}", "10%", "read as a fraction")],
+    ("trained", "given", "cause"),
+    [
+        ("{}", "10%", "Leave out the % sign"),
+        ("1:{}:00", "59:40", "hours, minutes and seconds"),
+        ("{}:30", "1:01:10", "times of three parts"),
+        ("2024-01-01 10:{}Z", "2024-01-01 10:30", "has no time zone, but it had one"),
+        ("2024-01-01 10:{}", "2024-01-01 10:30+01:00", "has a time zone, but it had none"),
+    ],
 )
-def test_a_change_of_units_after_training_is_noticed(quick_fit, sales, trained, given, said):
-    table = sales.assign(x=[trained.format(20 + row % 50 + 0.5) for row in range(60)])
-    posterior = quick_fit(table, "y")
-    assert len(posterior.predict(table)) == 60
-    with pytest.warns(mcd.Notice, match=said):
+def test_new_cells_in_doubt_beside_the_old_are_refused(
+    quick_fit, sales, tmp_path, trained, given, cause
+):
+    sales.assign(x=[trained.format(20 + row % 40) for row in range(60)]).to_csv(
+        tmp_path / "t.csv", index=False
+    )
+    quick_fit(mcd.read_table(tmp_path / "t.csv"), "y").save(tmp_path / "m")
+    posterior = mcd.load(tmp_path / "m")
+    assert len(posterior.predict(pd.DataFrame({"x": [trained.format(25)]}))) == 1
+    with pytest.raises(ValueError, match=cause):
         posterior.predict(pd.DataFrame({"x": [given]}))
 
 
-@pytest.mark.filterwarnings("ignore:The constant columns")
+def test_an_instant_is_the_same_in_any_zone(quick_fit, sales):
+    table = sales.assign(x=pd.date_range("2024-01-01", periods=60, freq="h", tz="Asia/Tokyo"))
+    posterior, elsewhere = quick_fit(table, "y"), table.x.dt.tz_convert("America/Lima")
+    for x in (elsewhere, elsewhere.astype(str)):
+        assert posterior.encode(table.assign(x=x)).equal(posterior.encode(table))
+    ((_, test),) = mcd.RangeSplit("x", pd.Timestamp("2024-01-03")).split(table)
+    assert test.tolist() == [57, 58, 59]
+
+
+@pytest.mark.filterwarnings("ignore:.*are left out")
 @pytest.mark.parametrize(
     ("labels", "said"),
     [
         (["02134", "94110"], "'02134'.* read as a quantity"),
         ([f"{weight} kg" for weight in range(60, 75)], "in the unit 'kg'"),
-        (["NA", "EU", "AS", None], "NA counts as missing"),
-        (["AA", "Aa", "aa"], "differ only in how they were typed"),
+        (["Oak", "OAK", "oak"], "differ only in how they were typed"),
     ],
 )
 def test_a_doubtful_column_is_noticed_until_it_is_declared(quick_fit, sales, labels, said):
@@ -185,6 +170,10 @@ def test_a_flag_keeps_na_only_among_codes(tmp_path):
     x, y = TableFile(tmp_path / "t.csv").for_fitting("region", categorical=["grade", "region"])
     assert x.grade.isna().tolist() == [False, True, False, False]
     assert y.dropna().tolist() == ["NA", "EU", "AS"]
+    with pytest.raises(ValueError, match=r"if it is a class, or --missing NA"):
+        TableFile(tmp_path / "t.csv").for_fitting("region")
+    _, y = TableFile(tmp_path / "t.csv", missing=("NA",)).for_fitting("region")
+    assert y.dropna().tolist() == ["EU", "AS"]
 
 
 def test_serial_dates_are_noticed_by_name_and_size(quick_fit, sales):
