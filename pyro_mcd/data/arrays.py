@@ -41,8 +41,14 @@ def as_array(name: str, values: Any) -> Array:
 
 def is_several(x: Any) -> bool:
     if isinstance(x, Mapping):
-        return True
+        return bool(x)
     return isinstance(x, tuple) and bool(x) and all(hasattr(part, "shape") for part in x)
+
+
+def is_more_than_numbers(x: Any) -> bool:
+    """Whether it is a DataFrame with labels, dates or gaps."""
+    is_frame = isinstance(x, pd.DataFrame)
+    return is_frame and (any(t.kind not in "biuf" for t in x.dtypes) or x.isna().any(axis=None))
 
 
 def column_names(values: Any) -> tuple[str, ...] | None:

@@ -2,7 +2,9 @@
 
 import hashlib
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -46,29 +48,24 @@ def fingerprint_of(
         again = [np.flip(batch) for batch in batches[REPEATED_ROWS // size :: -1]]
         changes = {"dataset": _SeededRows(loader.dataset)}
 
-    def hashes(batches: Any, most: float) -> tuple[Array, list[Tensor]]:
-        """Of whole rows, and of their targets."""
-        found, first, count = [], None, 0
+    def read(batches: Any) -> Iterator[list[Tensor]]:
         _seed(0)
-        for batch in loader_of(loader, batches, **changes):
-            tensors = encode(*stream.split(batch))
-            found.append([row_hashes(tensors), row_hashes(tensors[-1:])])
-            first = first or tensors
-            if (count := count + len(tensors[-1])) >= most:
-                break
-        return np.hstack(found), first or []
+        return (encode(*stream.split(batch)) for batch in loader_of(loader, batches, **changes))
 
-    states = np.random.get_state(), random.getstate()
-    try:
-        with seeded(0):
-            (whole, first), (some, other) = hashes(batches, np.inf), hashes(again, REPEATED_ROWS)
-    finally:
-        np.random.set_state(states[0])
-        random.setstate(states[1])
+    with seeded(0), ExitStack() as restoring:
+        restoring.callback(np.random.set_state, np.random.get_state())
+        restoring.callback(random.setstate, random.getstate())
+        first, whole = next(read(batches)), _hashes(read(batches))
+        some = _hashes(islice(read(again), REPEATED_ROWS // len(first[-1]) + 1))
     repeats = [np.isin(second, each).all() for each, second in zip(whole, some, strict=True)]
-    if not repeats[0] or (batches is None and digest_of(first) != digest_of(other)):
+    if batches is None or not repeats[0]:  # Rows that have no indices may come in any order.
         first = [*map(_made_up, first[:-1]), torch.ones_like(first[-1])]
     return digest_of([torch.tensor(np.sort(whole[repeats]))]), first
+
+
+def _hashes(batches: Iterable[list[Tensor]]) -> Array:
+    """Of whole rows, and of their targets."""
+    return np.hstack([[row_hashes(batch), row_hashes(batch[-1:])] for batch in batches])
 
 
 def _made_up(like: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Inputs with their targets and weights, however those were given."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from pyro_mcd._utils.rows import RowError
 from pyro_mcd.data.arrays import Array, as_array, as_numbers, check_same_rows, is_several
 from pyro_mcd.data.tables.missing import Codes, without_codes
 from pyro_mcd.data.tables.table_inputs import match_columns
+
+# Weights below this on average have probably been normalised.
+LEAST_MEAN_WEIGHT = 0.1
 
 
 def split_off(x: Any, named: Any) -> tuple[Any, Any]:
@@ -54,7 +58,7 @@ def checked_weights(weights: Any, count: int, index: pd.Index | None) -> Array |
     """For `count` rows with this index. A single number is the weight of each."""
     if weights is None:
         return None
-    weights = np.full(count, float(weights)) if np.ndim(weights) == 0 else weights
+    weights = np.full(count, weights) if isinstance(weights, Real) else weights
     check_same_rows(weights, count, index, "sample_weight")
     weights = as_numbers("sample_weight", as_array("sample_weight", weights), None)
     if weights.ndim != 1:
@@ -63,6 +67,12 @@ def checked_weights(weights: Any, count: int, index: pd.Index | None) -> Array |
         raise RowError("sample_weight is negative at", (weights < 0).argmax(), "")
     if not weights.any():
         raise ValueError("sample_weight is zero for every row")
+    if (total := weights.sum()) < LEAST_MEAN_WEIGHT * (rows := np.count_nonzero(weights)):
+        notify(
+            f"sample_weight says how many times each row counts, so these {rows} rows count as "
+            f"{total:.3g}, and the prior may outweigh them. If the weights are only relative, "
+            "divide them by their mean."
+        )
     return np.asarray(weights, np.float64)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.global_state import seeded
-from pyro_mcd._utils.notices import collected_notices, notify
+from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd._utils.rows import rows_among
 from pyro_mcd.data.arrays import Array, as_array, check_same_rows, index_of, is_several
 from pyro_mcd.data.dataset import Dataset, StreamedDataset
@@ -22,10 +22,7 @@ from pyro_mcd.data.scaling import Moments
 from pyro_mcd.data.stream import Gather, Stream, array_inputs
 from pyro_mcd.data.tables.missing import as_codes, codes_read_with, without_codes
 from pyro_mcd.data.tables.summaries import summary_rows
-from pyro_mcd.models.batch import ROW_BY_ROW
-
-# Weights below this on average have probably been normalised.
-LEAST_MEAN_WEIGHT = 0.1
+from pyro_mcd.models.batch import ROW_BY_ROW, count_examples
 
 
 def read_rows(
@@ -63,8 +60,7 @@ def _of_arrays(
         raise ValueError("y is missing; it may be left out only if x is a DataLoader")
     x, groups = split_off(x, groups)
     x, weights = split_off(x, sample_weight)
-    count, own_index = _paired_rows(x, split_off(x, y)[1]), index_of(x)
-    index = index_of(y) if own_index is None else own_index
+    count, own_index = count_rows(x), index_of(x)
     codes = reader.targets.missing if reader.targets else as_codes(missing)
     gapped = without_codes(x, codes)
     # Only a DataFrame may have gaps, so a table that gets its first ones becomes one.
@@ -72,7 +68,8 @@ def _of_arrays(
         gapped = gapped if isinstance(gapped, pd.DataFrame) else pd.DataFrame(gapped)
     times, codes = split_off(gapped, time_ordered)[1], (*codes, *codes_read_with(gapped))
     x, y = split_off(gapped, y)
-    y = without_codes(y, codes)
+    _check_pairs(x, y, count, own_index)
+    index, y = own_index if own_index is not None else index_of(y), without_codes(y, codes)
     x = x if reader.inputs else without_target(x, y)
 
     with rows_among(index):
@@ -83,8 +80,7 @@ def _of_arrays(
         kept = np.flatnonzero(has_targets(y, keeps))
         if len(kept) < count:
             x, y = rows_of(x, kept), rows_of(y, kept)
-        if weights is not None:
-            _report_small_weights(weights := torch.tensor(weights[kept]))
+        weights = None if weights is None else torch.tensor(weights[kept])
 
         with rows_among(kept):
             rows, encoded, inputs, targets = reader.encoded(x, y, len(kept) < keeps.sum())
@@ -95,22 +91,10 @@ def _of_arrays(
     return replace(data, dependence=dependence)
 
 
-def _paired_rows(x: Any, y: Any) -> int:
-    """How many there are, if y has as many."""
-    count = count_rows(x)
+def _check_pairs(x: Any, y: Any, count: int, index: pd.Index | None = None) -> None:
     if is_several(x) and count != (targets := len(as_array("y", y))):
         raise ValueError(f"x and y differ in length: {count} rows and {targets}. {ROW_BY_ROW}")
-    check_same_rows(y, count, index_of(x))
-    return count
-
-
-def _report_small_weights(weights: Tensor) -> None:
-    if weights.mean() < LEAST_MEAN_WEIGHT:
-        notify(
-            f"sample_weight says how many times each row counts, so these {len(weights)} rows "
-            f"count as {weights.sum():.3g}, and the prior may outweigh them. If the weights are "
-            "only relative, divide them by their mean."
-        )
+    check_same_rows(y, count, index)
 
 
 def _of_stream(stream: Stream, reader: Reader) -> Dataset:
@@ -122,7 +106,8 @@ def _of_stream(stream: Stream, reader: Reader) -> Dataset:
         for x, y in stream.each_row_once():
             inputs = inputs or ArrayInputs.of(x, reader.net)
             rows = inputs.encode(x)
-            count += _paired_rows(rows, y)
+            _check_pairs(rows, y, count_examples(rows))
+            count += count_examples(rows)
             if first is None:
                 first, targets = rows, targets or reader.dense_targets(y, rows, streamed=True)
             dense = targets if targets is not None and targets.layout is not None else None

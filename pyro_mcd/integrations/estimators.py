@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -13,41 +14,33 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
 from pyro_mcd._utils.limits import MAX_NUMBERS, check_limit
-from pyro_mcd._utils.notices import notify
-from pyro_mcd.data.arrays import Array
+from pyro_mcd._utils.notices import collected_notices, notify
+from pyro_mcd.data.arrays import Array, is_more_than_numbers
 from pyro_mcd.data.pairing import checked_weights
 from pyro_mcd.data.targets import check_one_kind
 from pyro_mcd.fitting.fit import fit
 from pyro_mcd.settings.settings import has_curvature, takes
 
 
+@dataclass(eq=False, repr=False)
 class _Estimator(BaseEstimator):
-    def __init__(
-        self,
-        hidden: tuple[int, ...] | None = (50,),
-        *,
-        net: nn.Module | None = None,
-        activation: str | None = None,
-        guide: str | Callable[..., Any] | None = None,
-        curvature: bool | str | None = None,
-        drop_rate: Any = (0.0, 0.05),
-        lengthscale: Any = "auto",
-        likelihood: Any = "auto",
-        ensemble: int | None = 1,
-        steps: int | None = 1000,
-        batch_size: int | None = None,
-        learning_rate: float | None = None,
-        standardise: bool | None = None,
-        draws: int = 200,
-        device: str = "auto",
-        random_state: Any = 0,
-    ) -> None:
-        self.hidden, self.net, self.activation, self.guide = hidden, net, activation, guide
-        self.drop_rate, self.lengthscale, self.likelihood = drop_rate, lengthscale, likelihood
-        self.ensemble, self.steps, self.batch_size = ensemble, steps, batch_size
-        self.learning_rate, self.draws = learning_rate, draws
-        self.standardise = standardise
-        self.curvature, self.device, self.random_state = curvature, device, random_state
+    hidden: tuple[int, ...] | None = (50,)
+    _: KW_ONLY
+    net: nn.Module | None = None
+    activation: str | None = None
+    guide: str | Callable[..., Any] | None = None
+    curvature: bool | str | None = None
+    drop_rate: Any = (0.0, 0.05)
+    lengthscale: Any = "auto"
+    likelihood: Any = "auto"
+    ensemble: int | None = 1
+    steps: int | None = 1000
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    standardise: bool | None = None
+    draws: int = 200
+    device: str = "auto"
+    random_state: Any = 0
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -58,9 +51,7 @@ class _Estimator(BaseEstimator):
         """A DataFrame that is more than numbers stays as it is, for `fit` to encode."""
         reset = not isinstance(y, str)
         if reset:
-            self._takes_tables = isinstance(x, pd.DataFrame) and (
-                any(dtype.kind not in "biuf" for dtype in x.dtypes) or bool(x.isna().any(axis=None))
-            )
+            self._takes_tables = is_more_than_numbers(x)
         if self._takes_tables:
             y = validate_data(self, y=y, **checks) if reset else y
             x = validate_data(self, x, reset=reset, skip_check_array=True)
@@ -74,7 +65,8 @@ class _Estimator(BaseEstimator):
         return x, y
 
     def _fit(self, x: Any, y: Array, sample_weight: Any, likelihood: str) -> Self:
-        weights = checked_weights(sample_weight, len(x), None)
+        with collected_notices():  # `fit` gives them.
+            weights = checked_weights(sample_weight, len(x), None)
         self._medians = None
         if not self._takes_tables:
             # In one order, a weight of 2 gives exactly what the row twice does, wherever it stood.
@@ -86,13 +78,8 @@ class _Estimator(BaseEstimator):
             else:  # `fit` gets an array, which can have no gaps in new rows either.
                 self._medians = np.median(x if weights is None else x[weights > 0], 0)
         settings = self.get_params(deep=False)
-        for name in (
-            "draws",
-            "device",
-            "random_state",
-            "standardise",
-            *["hidden"] * (self.net is not None),
-        ):
+        options = {name: settings.pop(name) for name in ("standardise", "device")}
+        for name in ("draws", "random_state", *["hidden"] * (self.net is not None)):
             del settings[name]
         # Left open, a classifier's likelihood would take labels such as 0.0 and 1.0 for numbers.
         if self.likelihood == "auto" or (self.likelihood is None and is_classifier(self)):
@@ -103,16 +90,8 @@ class _Estimator(BaseEstimator):
                 settings["curvature_prior"] = "evidence"
         settings = {name: value for name, value in settings.items() if takes(self.guide, name)}
         self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
-        self.posterior_ = fit(
-            x,
-            y,
-            **settings,
-            sample_weight=weights,
-            standardise=self.standardise,
-            seed=self.seed_,
-            device=self.device,
-            progress=False,
-        )
+        options |= {"sample_weight": weights, "seed": self.seed_, "progress": False}
+        self.posterior_ = fit(x, y, **settings, **options)
         # In float32, a row's prediction would depend in its last digits on the rows beside it.
         for model, guide in self.posterior_.members:
             if isinstance(self.guide, str | None) and self.net is None:

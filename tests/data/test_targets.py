@@ -79,3 +79,12 @@ def test_labels_beside_numbers_are_refused(labels, likelihood):
     y = pd.DataFrame({"height": X[:, 1].numpy(), "kind": labels})
     with pytest.raises(ValueError, match=r"labels in the columns \['kind'\]"):
         mcd.fit(X, y, likelihood=likelihood, **QUICK)
+
+
+def test_one_hot_labels_are_compared_and_calibrated_as_plain_ones():
+    def results(y):
+        table = mcd.compare(X, y, ["dropout"], splits=2, draws=5, **QUICK).table
+        sets = mcd.fit(X, y, **QUICK).conformal(X, y, 5).class_sets(X)
+        return table[["log_density", "accuracy"]].to_numpy(), sets
+
+    np.testing.assert_equal(results(pd.get_dummies(WORDS)), results(WORDS))
