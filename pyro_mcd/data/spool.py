@@ -63,15 +63,16 @@ def spooled(loader: Any, inputs: ArrayInputs) -> Spool:
     spool = Spool(map(encode, loader_of(loader, batches)))
     if not spool.rows:
         raise ValueError("the loader is empty")
-    first = row_hashes(parts(next(iter(spool)))).tolist()
-    if not batches:  # Rows that come without indices must at least start the same way again.
-        again = islice(map(encode, loader_of(loader, None)), 1)
-        if any(row_hashes(parts(x)).tolist() != first for x in again):
+    # The first batch is read again, backwards if its rows are collated one by one.
+    is_collated = loader.batch_sampler is not None
+    asked = batches and [batches[0][::-1] if is_collated else batches[0]]
+    again = map(encode, islice(loader_of(loader, asked), 2))
+    first, *others = (row_hashes(parts(x)).tolist() for x in (next(iter(spool)), *again))
+    if not batches or len(others) > 1:  # It takes no indices, so it must start the same way.
+        if others and others[0] != first:
             raise ValueError(f"the data set shuffles or changes its rows, {_UNMATCHED}")
-    elif loader.batch_sampler is not None:
-        (x,) = map(encode, loader_of(loader, [batches[0][::-1]]))
-        backward = row_hashes(parts(x)).tolist()[::-1]
-        sorts = len(first) == len(batches[0]) and sorted(backward) == sorted(first)
-        if spool.rows < len(loader.dataset) or (sorts and backward != first):
+    elif is_collated:
+        is_same = len(first) == len(batches[0]) and sorted(others[0]) == sorted(first)
+        if spool.rows < len(loader.dataset) or (is_same and others[0] != first[::-1]):
             raise ValueError(f"the loader's collate_fn sorts or drops rows, {_UNMATCHED}")
     return spool

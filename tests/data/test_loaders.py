@@ -60,6 +60,13 @@ class Undoing(DataLoader):
         return ((-x, y) for x, y in super().__iter__())
 
 
+class Slicing(DataLoader):
+    """It makes no use of its sampler."""
+
+    def __iter__(self):
+        return (ROWS[rows] for rows in self.collate_fn(60).split(7))
+
+
 def sorting(rows):
     return default_collate(sorted(rows, key=lambda row: float(row[1])))
 
@@ -74,6 +81,7 @@ def sorting(rows):
         DataLoader(ROWS, 7, sampler=DistributedSampler(ROWS, 1, 0, shuffle=False)),
         DataLoader(Yielding(), 7, drop_last=True),
         Undoing(TensorDataset(-X, Y), 7),
+        Slicing(ROWS, collate_fn=torch.arange),
         pytest.param(DataLoader(Shared(), 7, num_workers=2), marks=pytest.mark.slow),
     ],
 )
@@ -94,6 +102,7 @@ def test_predictions_come_in_the_data_sets_order(posterior, loader):
         (DataLoader(ROWS, 7, collate_fn=sorting), "collate_fn sorts"),
         (DataLoader(ROWS, 7, collate_fn=lambda rows: default_collate(rows[1:])), "drops rows"),
         (DataLoader(Yielding(lambda: torch.randperm(60)), 7), "data set shuffles"),
+        (Slicing(ROWS, collate_fn=torch.randperm), "shuffles"),
     ],
 )
 def test_a_loader_that_would_mix_up_predictions_is_refused(posterior, loader, cause):
