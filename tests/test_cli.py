@@ -119,6 +119,22 @@ def test_predicted_classes_stay_text(monkeypatch, tmp_path, line):
     assert ((found["probability_=1+1"] > 0.5) == (y > 0)).mean() > 0.8
 
 
+@pytest.mark.filterwarnings("ignore::pyro_mcd.Notice")
+def test_a_row_of_gaps_keeps_its_place_among_the_predictions(
+    monkeypatch, tmp_path, quick_fit, line
+):
+    monkeypatch.chdir(tmp_path)
+    x, y = line()
+    posterior = quick_fit(pd.DataFrame(x, columns=[*"abc"]), y)
+    posterior.save("model")
+    (tmp_path / "new.csv").write_text("a,b,c\n1,2,3\n-,-,-\n3,2,1\nNA,NA,NA\n")
+    assert run(monkeypatch, "predict", "model", "new.csv", "--out=p.csv") == 0
+    rows = pd.DataFrame(
+        [[1, 2, 3], [None] * 3, [3, 2, 1], [None] * 3], columns=[*"abc"], dtype=float
+    )
+    pd.testing.assert_frame_equal(pd.read_csv("p.csv"), posterior.predict(rows, 500, 0).to_frame())
+
+
 def test_help_does_not_import_torch():
     code = "import sys, pyro_mcd.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

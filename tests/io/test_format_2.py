@@ -70,3 +70,12 @@ def test_a_model_with_bins_and_an_outlying_input_loads(name):
     expected = json.loads((FOLDER / "expected_shapes.json").read_text())[name]
     found = posterior.predict([*X[:2], [9999, 1, 1]], draws=50).to_frame()
     pd.testing.assert_frame_equal(found, pd.DataFrame(expected), rtol=1e-4)
+
+
+def test_a_dense_mixture_density_says_that_it_was_trained_wrongly():
+    path = FOLDER / "released" / "dense_mixture.safetensors"
+    with pytest.warns(mcd.Notice, match="mixed up"):
+        posterior = mcd.load(path, net=torch.nn.Conv1d(3, 13, 1))
+    # As c340e9d reads it, with each element's components in their right places.
+    expected = [1.740892, 1.541896, 1.310376, 1.037399, 2.050446]
+    np.testing.assert_allclose(posterior.predict(X.reshape(6, 3, 5), 20).mean[0], expected, 1e-4)
