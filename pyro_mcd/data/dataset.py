@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.notices import collected_notices, notify
+from pyro_mcd._utils.plain import digest
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dependence import Dependence
-from pyro_mcd.data.fingerprint import digest_of, fingerprint_of
+from pyro_mcd.data.fingerprint import fingerprint_of
 from pyro_mcd.data.folds import first_copies
 from pyro_mcd.data.inputs import ArrayInputs
 from pyro_mcd.data.outliers import Outliers, find_outliers
@@ -130,7 +131,7 @@ class Dataset:
         """What a checkpoint knows these rows by."""
         weights = [] if self.weights is None else [self.weights]
         order = [torch.tensor(v) for v in vars(self.dependence).values() if v is not None]
-        return digest_of([*parts(self.x), self.y, *order, *weights])
+        return digest(repr(self.y.shape), [*parts(self.x), self.y, *order, *weights])
 
     def fixed_rows(self, count: int) -> Examples:
         """At most so many, which are the same in every run and every process."""

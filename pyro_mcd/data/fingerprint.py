@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.plain import digest
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.stream import Stream, joined, loader_of
 
@@ -21,15 +22,8 @@ REPEATED_ROWS = 1000
 
 def row_hashes(tensors: Sequence[Tensor]) -> Array:
     rows = zip(*(tensor.numpy() for tensor in tensors), strict=True)
-    digests = (hashlib.sha256(b"".join(part.tobytes() for part in row)).digest() for row in rows)
-    return np.frombuffer(b"".join(digest[:8] for digest in digests), np.int64)
-
-
-def digest_of(tensors: Sequence[Tensor]) -> str:
-    digest = hashlib.sha256(repr([tuple(tensor.shape) for tensor in tensors]).encode())
-    for tensor in tensors:
-        digest.update(np.ascontiguousarray(tensor.numpy()).data)
-    return digest.hexdigest()
+    hashes = (hashlib.sha256(b"".join(part.tobytes() for part in row)).digest() for row in rows)
+    return np.frombuffer(b"".join(each[:8] for each in hashes), np.int64)
 
 
 def fingerprint_of(
@@ -60,7 +54,7 @@ def fingerprint_of(
     repeats = [np.isin(second, each).all() for each, second in zip(whole, some, strict=True)]
     if batches is None or not repeats[0]:  # Rows that have no indices may come in any order.
         first = [*map(_made_up, first[:-1]), torch.ones_like(first[-1])]
-    return digest_of([torch.tensor(np.sort(whole[repeats]))]), first
+    return digest("", [torch.tensor(np.sort(whole[repeats]))]), first
 
 
 def _hashes(batches: Iterable[list[Tensor]]) -> Array:

@@ -12,7 +12,7 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.data.dataset import Dataset, Examples
 from pyro_mcd.data.scaling import Scaling, take_units
 from pyro_mcd.data.tables.table_inputs import TableInputs
-from pyro_mcd.data.units import Units, answers_in_own_units, target_scaling
+from pyro_mcd.data.units import Units, answers_in_own_units, resumed_units, target_scaling
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import (
@@ -128,7 +128,7 @@ class Problem:
             problem = cls.for_model(data, model)
         else:
             network = as_network(model, "train_further")
-            units = Units(*take_units(network))
+            units = resumed_units(data, *take_units(network))
             problem = cls.for_network(data, network.net, units, model.device, trains=True)
             network.ignore_index = None  # The rows' own has been encoded.
         model.data_size = problem.like.new_tensor(problem.total_weight())

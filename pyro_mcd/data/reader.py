@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mcd._utils.notices import collected_notices
-from pyro_mcd.data.arrays import Array, as_array, column_names
+from pyro_mcd.data.arrays import Array, as_array, column_names, is_more_than_numbers
 from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.dense import TargetOptions, check_not_inputs, dense_targets
 from pyro_mcd.data.for_model import encoders_for
@@ -48,7 +48,9 @@ class Reader:
                 self.model, x, y, self.device, trained=self.trained, lacks_targets=lacks_targets
             )
         rows: Any
-        if inputs is None and is_table(x, self.net):
+        # A user's network gets a complete, numeric DataFrame as it is, with every column.
+        is_table = isinstance(x, pd.DataFrame) if self.net is None else is_more_than_numbers(x)
+        if inputs is None and is_table:
             rows = checked_table(x)
             with collected_notices():  # The encoder that has seen the targets gives them.
                 example = torch.empty(0) if self.net is None else TableInputs.of(rows).example()
@@ -102,12 +104,3 @@ class Reader:
         """An output for each element of y makes that a yes or a no, unless y is one-hot."""
         is_hot = self.options.kind == "class" and one_hot_axis(y, self.options.class_axis)
         return "class" if is_hot or math.prod(output[1:]) != y[:1].size else "binary"
-
-
-def is_table(x: Any, net: nn.Module | None) -> bool:
-    """A user's network gets a complete, numeric DataFrame as it is, with every column."""
-    if not isinstance(x, pd.DataFrame):
-        return False
-    return (
-        net is None or any(t.kind not in "biuf" for t in x.dtypes) or bool(x.isna().any(axis=None))
-    )

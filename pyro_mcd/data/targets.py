@@ -20,7 +20,7 @@ from pyro_mcd.data.arrays import (
     index_of,
 )
 from pyro_mcd.data.one_hot import class_indices, hot_places, one_hot_axis
-from pyro_mcd.data.tables.cells import spelled_numbers, spells_numbers
+from pyro_mcd.data.tables.cells import check_not_censored, spelled_numbers, spells_numbers
 from pyro_mcd.data.tables.missing import Codes, without_codes
 from pyro_mcd.likelihoods.base import Kind
 from pyro_mcd.models.layout import IGNORED, Layout, is_observed
@@ -247,6 +247,8 @@ def _infer_kind(y: Any, table: Array, ignore_index: int) -> Kind:
     labels: Kind = "class" if table.shape[1] == 1 else "binary"
     rows, table = len(table), table[~pd.isna(table)]
     if holds_labels(y):
+        if _categories(y) is None and labels == "class":
+            check_not_censored(pd.Series(as_array("y", y).ravel(), index_of(y), name="y"))
         distinct = len(pd.unique(table.ravel()))
         if distinct > max(MAX_INTEGER_CLASSES, rows // 2):
             raise ValueError(

@@ -47,6 +47,18 @@ def units_for(
     return Units(input_scaling(data, net, standardise), y_scaling, follows)
 
 
+def resumed_units(data: Dataset, x_scaling: Scaling | None, y_scaling: Scaling) -> Units:
+    """Those of an earlier fit, which stay the same for its rows, and meet others as `fit` would.
+
+    So a column that was constant gets a unit once it varies, and new outliers are compressed.
+    """
+    if x_scaling is not None and (fresh := input_scaling(data, None, True)) is not None:
+        unit = fresh.unit.where(x_scaling.unit.isinf(), x_scaling.unit)
+        x_scaling = Scaling(x_scaling.centre, unit, x_scaling.compression)
+        x_scaling = x_scaling.compressing(data.input_outliers, data.x, INPUT_KNEE)
+    return Units(x_scaling, y_scaling)
+
+
 def answers_in_own_units(probe: Probe, y: Tensor, layout: Layout | None, scaling: Scaling) -> bool:
     """Whether a network's outputs are near these targets, and nearer than to standardised ones.
 

@@ -23,12 +23,13 @@ from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.data.arrays import Array, index_of
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.inputs import ArrayInputs
-from pyro_mcd.data.pairing import labelled
+from pyro_mcd.data.pairing import labelled, rows_of
 from pyro_mcd.data.reader import Reader
 from pyro_mcd.data.reading import read_rows
 from pyro_mcd.data.reports import report_rows
 from pyro_mcd.data.spool import spooled
 from pyro_mcd.data.stream import array_inputs
+from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.guides.named import is_estimator
 from pyro_mcd.io.arviz_data import to_arviz
 from pyro_mcd.io.model_file import read_model, write_model
@@ -611,6 +612,8 @@ class Posterior:
         given = Settings(steps=steps, batch_size=batch_size, learning_rate=learning_rate)
         data = self._rows(x, y, sample_weight)
         seed = check_count("seed", seed, minimum=0)
+        if isinstance(self.inputs, TableInputs):
+            self.inputs.check_learnable(rows_of(x, np.unique(data.positions)))
         if self.members and isinstance(self.model, BNN):
             with rows_among(data.row_labels):
                 self.model.likelihood.check_targets(data.y)

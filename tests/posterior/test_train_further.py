@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import pyro_mcd as mcd
@@ -49,3 +50,18 @@ def test_a_column_that_was_constant_is_learned_once_it_varies(quick_fit):
     assert np.mean(posterior.predict(new).mean - posterior.predict(old).mean) == pytest.approx(
         5, 0.1
     )
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"shop": "west"}, "'shop' .*'west'"), ({"floor": 2}, "'floor' now varies")],
+)
+def test_what_the_network_has_no_input_for_is_refused(quick_fit, change, cause):
+    old = pd.DataFrame({"a": X[:, 0], "shop": ["north", "south"] * 100, "floor": 1, "y": Y})
+    with pytest.warns(mcd.Notice, match="constant"):
+        posterior = quick_fit(old, "y")
+    both = pd.concat([old, old.assign(**change)], ignore_index=True)
+    with pytest.raises(ValueError, match=cause):
+        posterior.train_further(both, "y")
+    only_old = posterior.train_further(both, "y", sample_weight=1.0 * (both.index < 200))
+    assert only_old.model.data_size == 200

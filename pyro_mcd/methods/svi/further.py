@@ -12,8 +12,6 @@ from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.data.scaling import Scaling
-from pyro_mcd.data.units import INPUT_KNEE, input_scaling
 from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Record
@@ -58,7 +56,6 @@ def train_further(
             f"{data.total_weight:.0f} alone forgets them. Pass the old rows with the new."
         )
     problem, *_ = [Problem.resumed(data, member.model) for member in members]
-    problem = replace(problem, x_scaling=_adapted(problem.x_scaling, data))
     if isinstance(first, HandWritten) and not first.signature.takes_batches:
         given, fitted = (replace(each, batch_size=len(data)) for each in (given, fitted))
     cost = problem.probe.multiplications if problem.probe and not first.is_built_in else None
@@ -87,20 +84,10 @@ def train_further(
     else:
         for member in members:
             settle(member, data, seed, may_move=given.steps is None)
-            _widen_noise(member, problem, seed)
+            if given.learning_rate is None:  # A rate that the user set bounds every change.
+                _widen_noise(member, problem, seed)
         check_set_noise(trained_members(replicas, records), Choice(fitted, Engine(), None), problem)
     return [finished(*each, problem, fitted) for each in zip_longest(members, records)]
-
-
-def _adapted(scaling: Scaling | None, data: Dataset) -> Scaling | None:
-    """The same for the rows that were fitted, and as `fit` would make it for the others.
-
-    So a column that was constant gets a unit once it varies, and new outliers are compressed.
-    """
-    if scaling is None or (fresh := input_scaling(data, None, True)) is None:
-        return scaling
-    scaling = replace(scaling, unit=fresh.unit.where(scaling.unit.isinf(), scaling.unit))
-    return scaling.compressing(data.input_outliers, data.x, INPUT_KNEE)
 
 
 def _widen_noise(member: Member, problem: Problem, seed: int) -> None:
