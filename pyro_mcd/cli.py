@@ -69,6 +69,7 @@ Device = Annotated[str, Option(help="auto, cpu or cuda.")]
 
 @app.command()
 def compare(
+    context: typer.Context,
     out: Annotated[Path, Option(help="Folder for the report, table, plots and ArviZ files.")],
     data: Annotated[Path | None, Argument(help=f"{DATA} Without it, the diabetes data.")] = None,
     target: Annotated[str | None, Option(help="The column to predict.")] = None,
@@ -166,23 +167,9 @@ def compare(
         reference=reference,
         splits=splitter,
         away=further,
-        groups=groups,
         missing=missing,
-        time_ordered=time_ordered,
-        seed=seed,
         n_jobs=n_jobs,
-        likelihood=likelihood,
-        activation=activation,
-        drop_rate=drop_rate,
-        lengthscale=lengthscale,
-        steps=steps,
-        learning_rate=learning_rate,
-        samples=samples,
-        tree_depth=tree_depth,
-        chains=chains,
-        thinning=thinning,
-        device=device,
-        compile="auto" if compile is None else compile,
+        **_shared_keywords(context.params),
         **{key: value for key, value in usual.items() if any(takes(name, key) for name in names)},
     )
     count = folder.write(comparison, shlex.join(["pyro-mcd", *sys.argv[1:]]))
@@ -192,6 +179,7 @@ def compare(
 
 @app.command()
 def fit(
+    context: typer.Context,
     data: Annotated[Path, Argument(help=DATA)],
     target: Annotated[str, Option(help="The column to predict.")],
     out: Annotated[Path, Option(help="The model file to write.")],
@@ -239,25 +227,11 @@ def fit(
     posterior = mcd.fit(
         *file.for_fitting(target, drop or (), categorical or (), numeric or ()),
         guide=guide,  # type: ignore[arg-type]
-        groups=groups,
         missing=missing,
-        time_ordered=time_ordered,
-        likelihood=likelihood,
         hidden=widths,
-        activation=activation,
         ensemble=ensemble,
-        drop_rate=drop_rate,
-        lengthscale=lengthscale,
-        steps=steps,
-        learning_rate=learning_rate,
-        samples=samples,
-        tree_depth=tree_depth,
-        chains=chains,
-        thinning=thinning,
-        seed=seed,
-        device=device,
-        compile="auto" if compile is None else compile,
         checkpoint=checkpoint,
+        **_shared_keywords(context.params),
     )
     if posterior.interrupted:
         raise ValueError(f"the fit was interrupted, so {out} is not written")
@@ -296,6 +270,14 @@ def predict(
     results = posterior.predict(x, draws, seed).to_frame(level).reset_index(drop=True)
     write_table(copied.join(results, lsuffix="_input"), out)
     print(f"Wrote {len(results)} row(s) to {out}")
+
+
+def _shared_keywords(flags: dict[str, Any]) -> dict[str, Any]:
+    """What both `fit` and `compare` pass on to the library as it was given."""
+    names = ["groups", "time_ordered", "likelihood", "activation", "drop_rate", "lengthscale"]
+    names += ["steps", "learning_rate", "samples", "tree_depth", "chains", "thinning"]
+    keywords = {name: flags[name] for name in (*names, "seed", "device")}
+    return keywords | {"compile": "auto" if flags["compile"] is None else flags["compile"]}
 
 
 def _widths(text: str) -> tuple[int, ...] | None:
