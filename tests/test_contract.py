@@ -15,6 +15,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
+from pyro.infer import RenyiELBO
 from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
@@ -29,12 +30,26 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(fits these targets poorly|not converged|Training ended|collapsed|too few to tune)"
 )
 ROWS = 24
+
+
+class Pointed(mcd.Family):
+    def __init__(self, site):
+        super().__init__(site)
+        self.loc = nn.Parameter(site.start)
+
+    def forward(self):
+        return dist.Laplace(self.loc, 0.02)
+
+
 MODELS = "built-in network", "your network", "dense output", "Pyro model"
 METHODS = {
     "dropout": {"guide": "dropout", "drop_rate": 0.1, "ensemble": 2},
     "mean-field": {"guide": "mean-field"},
     "map": {"guide": "map"},
     "a Pyro autoguide": {"guide": AutoNormal},
+    "your own family": {"guide": Pointed},
+    "your own prior": {"guide": "mean-field", "prior": dist.StudentT(4.0), "temperature": 0.5},
+    "your own loss": {"guide": "mean-field", "loss": RenyiELBO(alpha=0.5)},
     "curvature": {"guide": "dropout+curvature", "drop_rate": 0.1},
     "nuts": {"guide": "nuts", "chains": 2, "samples": 6, "tree_depth": 2},
     "mclmc": {"guide": "mclmc", "chains": 2, "samples": 6, "thinning": 2},
@@ -126,7 +141,7 @@ def problem(model, likelihood):
 def fit(model, likelihood, method, x, y, code):
     options = METHODS[method] | {"compile": False}
     if model != "Pyro model":
-        options |= {"likelihood": likelihood, "lengthscale": 1.0}
+        options |= {"likelihood": likelihood, "lengthscale": None if "prior" in options else 1.0}
     if method not in ("gp", "nuts", "mclmc"):
         options |= {"steps": 4, "learning_rate": 0.02}
     if model == "built-in network" and method != "gp":
@@ -146,6 +161,7 @@ def check_scores_are_trainings_terms(posterior, x, y):
             model.get_parameter(name).data = values[draw]
         each = {s: groups["posterior"][s].values for s in model.sites}
         values = {s: torch.tensor(v.reshape(2, *v.shape[2:])[draw]) for s, v in each.items()}
+        model.temperature = 1.0  # Scores keep the likelihood as it is.
         with pyro.validation_enabled(False):
             run = poutine.trace(poutine.condition(model, values))
             trace = run.get_trace(posterior.encode(x), observed)
@@ -185,7 +201,7 @@ def check_intervals_hold_the_samples(posterior, x, likelihood, draws):
 
 def check_saving_changes_nothing(posterior, x, y, code, method, path):
     posterior.save(path)
-    own = code | ({"guide": AutoNormal} if method == "a Pyro autoguide" else {})
+    own = code | ({"guide": guide} if callable(guide := METHODS[method]["guide"]) else {})
     first, *copies = [each.predict(x[:3], 4) for each in (posterior, mcd.load(path, **own))]
     if not {"model", "likelihood"} & set(code):  # Pickle cannot name this file's code.
         copies.append(pickle.loads(pickle.dumps(first)))
@@ -199,6 +215,8 @@ def combinations():
     for model, likelihood, method in itertools.product(MODELS, [*LIKELIHOODS, "your own"], METHODS):
         is_quick = (method, model in MODELS[2:]) == ("dropout", True) or likelihood == "gaussian"
         is_slow = method in ("dropout", "curvature") or likelihood in ("categorical", "poisson")
+        is_quick &= not method.startswith("your own") or model == "your network"
+        is_slow |= likelihood == "gaussian"
         if (is_quick or is_slow) and (model != "Pyro model" or likelihood in BY_HAND):
             yield pytest.param(model, likelihood, method, marks=[pytest.mark.slow] * (not is_quick))
 
@@ -216,7 +234,7 @@ def test_a_combination_passes_or_is_refused_by_name(
         or has_no_location
         or (method == "gp" and likelihood != "gaussian")
     ):
-        with pytest.raises(ValueError, match=f"(?i){method}"):
+        with pytest.raises(ValueError, match=f"(?i){method.removeprefix('your own ')}"):
             fit(model, likelihood, method, x, y, code)
         return
     posterior = fit(model, likelihood, method, x, y, code)

@@ -49,7 +49,8 @@ class LogJoint:
         sites = model.run(values, x, y)
         observed, others = model.row_terms(sites)
         by_row = torch.stack([observed.log_probs().reshape(len(y), -1).sum(1), others]).double()
-        own, rest = (by_row if weights is None else by_row * weights.to(by_row)).sum(1)
+        by_row = by_row if weights is None else by_row * weights.to(by_row)
+        own, rest = by_row.sum(1) / model.temperature
         prior = [
             Term.of(site).log_probs().double().sum()
             for name, site in sites.items()

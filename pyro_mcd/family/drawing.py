@@ -9,7 +9,6 @@ from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch.distributions import Independent
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.family.noise import Noise, TorchNoise
@@ -27,6 +26,13 @@ def unwrap(distribution: Any) -> Any:
     while isinstance(distribution, Independent | ExpandedDistribution):
         distribution = distribution.base_dist
     return distribution
+
+
+def innermost(support: Any) -> Any:
+    """A support without the wrappers that only join values into events."""
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return support
 
 
 def draw(q: Any, noise: Noise, shape: Sequence[int] = ()) -> Tensor:
@@ -78,9 +84,11 @@ class _Redirected(TorchFunctionMode):
         self._filled: dict[int, tuple[Tensor, Tensor]] = {}
 
     def as_filled(self, values: Any) -> Any:
-        if not self._filled:
-            return values
-        return tree_map_only(Tensor, lambda t: self._filled.get(id(t), (t, t))[1], values)
+        if type(values) in (tuple, list):
+            return type(values)(map(self.as_filled, values))
+        if type(values) is dict:
+            return {key: self.as_filled(value) for key, value in values.items()}
+        return self._filled.get(id(values), (values, values))[1]
 
     def __torch_function__(
         self,
@@ -101,9 +109,9 @@ class _Redirected(TorchFunctionMode):
         """What torch's sampler of this name would give, or None if it is not one of these."""
         normal, uniform = self._normal, self._uniform
         if name in ("randn", "rand", "randint") and options.keys() <= {"dtype", "device"}:
-            like, fill = torch.empty((), device=options.get("device")), normal
+            like = torch.empty((), device=options.get("device"))
             if name == "randint":
-                low, high, size = (0, *args)[-3:]
+                low, high, size = args if len(args) == 3 else (0, *args)
                 return (uniform(like, size) * (high - low)).long().add(low).to(**options)
             fill = normal if name == "randn" else uniform
             return fill(like, torch.empty(*args, device="meta").shape).to(**options)

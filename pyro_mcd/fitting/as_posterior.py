@@ -102,6 +102,8 @@ def as_posterior(
         own.layout = data.targets.layout
         Probe.of(own.net, own.network_input(to_device(data.fixed_rows(MOST_ROWS).x, own.device)))
         described: dict[str, Any] = {"net": own.net, "likelihood": own.likelihood}
+        described |= {"temperature": own.temperature} if own.temperature != 1 else {}
+        described |= {"prior": own.own_prior.given} if own.own_prior else {}
     else:
         device = y.device if isinstance(y, torch.Tensor) else torch.device("cpu")
         data = read_rows(x, y, Reader(model=model, trained=True, device=device))
@@ -119,8 +121,8 @@ def as_posterior(
     else:
         with seeded(check_count("seed", seed, minimum=0), own.device):
             fitted, covariance = _copied(guide, own, rows, data, check_count("draws", draws))
-    has_one = type(fitted) is AutoFamily and is_family(fitted.family)
-    settings = Settings(guide=fitted.family if has_one else type(fitted), **described)
+    family = fitted.family if type(fitted) is AutoFamily else None
+    settings = Settings(guide=family if family and is_family(family) else type(fitted), **described)
     posterior = Posterior(
         SVIFit(
             settings=settings,

@@ -68,7 +68,7 @@ class Family(nn.Module):
         super().__init__()
         self.site = site
 
-    @functools.wraps(__init__)
+    @functools.wraps(__init__)  # type: ignore[misc]
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         family = super().__new__(cls)
         family._arguments = constructor_arguments(cls, args, kwargs)

@@ -1,7 +1,7 @@
 """What the rest of the library asks of a guide, whatever its kind."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.distributions import Transform
@@ -28,6 +28,9 @@ class FittedGuide(nn.Module):
         """The same for a single draw, with no leading axis."""
         sampler = self.sampler(sites, count, seed)
         return lambda draw: [values[0] for values in sampler(range(draw, draw + 1))]
+
+    def prepare(self, *example: Any) -> None:
+        """Make any parameters that it makes on its first call, given the model's arguments."""
 
     def likelihood_draws(self, count: int, seed: int) -> Tensors:
         """The likelihood's parameters in those draws, by name, if the guide has drawn them too."""

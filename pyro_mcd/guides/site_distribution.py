@@ -8,10 +8,10 @@ from torch.distributions import Distribution
 
 from pyro_mcd._utils.names import name_of
 from pyro_mcd.family.constrained import Constrained
-from pyro_mcd.family.drawing import unwrap
+from pyro_mcd.family.drawing import innermost, unwrap
 from pyro_mcd.family.point_mass import PointMass
 from pyro_mcd.guides.family import Family
-from pyro_mcd.guides.sites import Site, innermost
+from pyro_mcd.guides.sites import Site
 
 
 def at_site(q: Any, site: Site) -> Any:

@@ -19,7 +19,7 @@ from torch.distributions import Transform, biject_to, constraints, identity_tran
 
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.family.drawing import unwrap
+from pyro_mcd.family.drawing import innermost, unwrap
 from pyro_mcd.guides.roles import ROLES, FlowRecorder, SiteRole
 from pyro_mcd.guides.uses import Rows, layer_rows
 
@@ -277,13 +277,6 @@ def _random_initial(prior: Any, median: Tensor, row_dims: tuple[int, ...]) -> Te
 def _transform(support: Any) -> Transform | None:
     """The map from real numbers onto `support`, or None if it is the real numbers."""
     return None if innermost(support) is constraints.real else biject_to(support)
-
-
-def innermost(support: Any) -> Any:
-    """Without the wrappers that only join values into events."""
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    return support
 
 
 def _sampled_attributes(model: Callable[..., Any]) -> set[str]:

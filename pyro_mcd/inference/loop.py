@@ -77,7 +77,7 @@ def train(
             checkpoint=checkpoint,
             monitor=monitor,
         )
-        if first.guide.is_pure and not (expensive or first.epochs):
+        if first.is_pure and not (expensive or first.epochs):
             try:
                 return run(replicas, schedules)
             except NotBatchableError:

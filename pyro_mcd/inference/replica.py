@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+from pyro.infer import ELBO
 from torch import Tensor
 
 from pyro_mcd.guides.fitted import FittedGuide
@@ -28,6 +29,13 @@ class Replica:
     epochs: Epochs | None = None
     count: int | None = None
     weights: Tensor | None = None
+    # One of Pyro's objectives, to take the ELBO's place.
+    loss: ELBO | None = None
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether its step is a pure function of tensors and given noise."""
+        return self.guide.is_pure and self.loss is None
 
     @property
     def size(self) -> int:

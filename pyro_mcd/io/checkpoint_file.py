@@ -18,6 +18,7 @@ from pyro_mcd.io import schemas
 from pyro_mcd.io.behaviour import Behaviour
 from pyro_mcd.io.container import read_file, write_file
 from pyro_mcd.io.old_checkpoints import Resumed
+from pyro_mcd.io.saved_objects import of_object
 from pyro_mcd.methods.base import Checks
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
@@ -27,6 +28,7 @@ from pyro_mcd.tuning.search import Choice
 def identity_of(settings: Settings, options: Options, data: Dataset) -> Plain:
     """What a fit was asked for. The user's own code is known by its `Behaviour` instead."""
     asked = vars(settings) | dict.fromkeys(settings.own_code, "your own")
+    asked["loss"] = settings.loss and of_object("loss", settings.loss)
     asked |= {name: getattr(options, name) for name in ("standardise", "precision", "seed")}
     rows = {"rows": data.digest, "validation rows": data.validation and data.validation.digest}
     return plain({"rows": rows, "settings": asked})

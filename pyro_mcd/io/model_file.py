@@ -59,11 +59,11 @@ def write_model(fit: Fit, path: PathLike) -> None:
 
 
 def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
-    """`code` has the user's `net`, `model`, `likelihood` and `guide`, each of which may be None."""
+    """`code` has the user's own for each setting that can be code, or else None."""
     content, tensors = read_file(path, "model")
     own = _own_code(path, content, **code)
     settings, inputs = _settings(content, own), schemas.to_inputs(content["inputs"])
-    given, example = Settings(**own), inputs.example()
+    given, example = replace(Settings(**own), prior=settings.prior), inputs.example()
     read = to_member if given.model is None else to_hand_written
     records = [
         schemas.RECORD.read(
@@ -77,6 +77,8 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
         read(described, within(tensors, f"member/{index}/"), given, example, device)
         for index, described in enumerate(content["members"])
     ]
+    for member in members:
+        member.model.temperature = settings.temperature or 1.0
     for index, record in enumerate(records[: len(members)]):
         members[index] = replace(members[index], record=record)
     for index, values in enumerate(content["curvatures"]):

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from pyro_mcd._utils.names import name_of
 from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd._utils.plain import Plain, Tensors, digest
 from pyro_mcd.data.dataset import Dataset, StreamedDataset
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.units import Units, units_for
+from pyro_mcd.guides.named import guide_class
 from pyro_mcd.io import schemas
 from pyro_mcd.models.batch import parts
 from pyro_mcd.settings.options import Options
@@ -62,7 +64,9 @@ def _3_to_4(content: Plain, tensors: Tensors, fit: Resumed) -> None:
     settings = fit.settings
     if is_first and settings.curvature is True:
         settings = replace(settings, curvature=False)
-    if old["identity"] != _identity(settings, fit.options, fit.data):
+    if old["identity"] == _identity(settings, fit, {"own": name_of(guide_class(settings.guide))}):
+        _name_the_class(old["notes"], settings)
+    elif old["identity"] != _identity(settings, fit):
         fit.refuse("with other data, settings or seed")
     if old["validation"] != digests["validation"]:
         fit.refuse("with other validation rows")
@@ -81,9 +85,17 @@ def _3_to_4(content: Plain, tensors: Tensors, fit: Resumed) -> None:
     )
 
 
-def _identity(settings: Settings, options: Options, data: Dataset) -> str:
+def _name_the_class(notes: Plain, settings: Settings) -> None:
+    """A built-in guide's class counted as the user's code, and had its own default rate."""
+    if notes and isinstance(settings.guide, str):
+        rate = 0.05 if settings.traits.has_drop_rate else None
+        notes["settings"].update(guide=settings.guide, drop_rate=rate)
+
+
+def _identity(settings: Settings, fit: Resumed, guide: Plain | None = None) -> str:
+    options, data = fit.options, fit.data
     chosen = {k: v for k, v in sorted(schemas.of_settings(settings).items()) if v is not None}
-    named = dict.fromkeys(_FIRST_SETTINGS) | chosen
+    named = dict.fromkeys(_FIRST_SETTINGS) | chosen | ({"guide": guide} if guide else {})
     asked = named, options.standardise, options.precision, int(options.seed)
     rows = _rows(data) + ([] if data.weights is None else [data.weights])
     rows += [] if data.validation is None else [torch.tensor(len(data.validation))]

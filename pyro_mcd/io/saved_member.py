@@ -38,6 +38,8 @@ def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
     tensors = prefixed(guides, "guide/") | prefixed(_renamed(own, _KEYS), "model/")
     if (arguments := model.runner.saved_arguments()) is None:
         tensors |= _fingerprint(model, weights, example)
+    if model.own_prior is not None:
+        tensors["example/log_prior"] = model.log_prior(weights)
     content = {
         "mlp": arguments,
         "shapes": {name: tuple(tensor.shape) for name, tensor in net.named_parameters()},
@@ -76,6 +78,10 @@ def to_member(
         )
         if content["guide"]["kind"] == "families":
             torch._foreach_copy_(model.initial_weights(), _centres(guide, model))
+    if (saved := tensors.get("example/log_prior")) is not None and not (
+        model.log_prior(model.initial_weights()).cpu().isclose(saved, 1e-4)
+    ):
+        raise ValueError("prior is not the saved one: it gives the weights another density")
     if "example/output" in tensors:
         inputs = [tensors[f"example/{place}"] for place in range(len(parts(example)))]
         found = _fingerprint(model, model.initial_weights(), rebuilt(example, inputs)).get(
@@ -137,7 +143,8 @@ def _model(content: Plain, own: Settings) -> BNN:
         roles[name] = Role(kind, why, rows and Rows.of_plain(rows))
         net.get_parameter(name).requires_grad_(kind != "frozen")
     likelihood = own.likelihood or to_likelihood(content["likelihood"])
-    return BNN(net, "learned" if content["learns_prior"] else 1.0, likelihood, layers=roles)
+    lengthscale: Any = "learned" if content["learns_prior"] else None
+    return BNN(net, lengthscale, likelihood, prior=own.prior, layers=roles)
 
 
 def _shape(shape: list[int] | None) -> str:

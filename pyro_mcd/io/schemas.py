@@ -19,6 +19,7 @@ from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.data.units import Units
 from pyro_mcd.inference.replica import Record
+from pyro_mcd.io.saved_objects import OBJECT_SETTINGS, of_object, to_object
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.likelihoods.named import likelihood_class, likelihood_name
 from pyro_mcd.methods.base import Checks, Convergence
@@ -48,6 +49,8 @@ def of_settings(settings: Settings) -> Plain:
     """A key is its keyword of `fit`."""
     guide = settings.guide if isinstance(settings.guide, str) else {"own": name_of(settings.guide)}
     values = settings.shown() | {"guide": guide, "likelihood": of_likelihood(settings.likelihood)}
+    objects = {name: getattr(settings, name) for name in OBJECT_SETTINGS}
+    values |= {name: of_object(name, each) for name, each in objects.items() if each is not None}
     return plain(values)
 
 
@@ -56,6 +59,7 @@ def to_settings(values: Plain, **own: Any) -> Settings:
     values = {name: value for name, value in values.items() if name not in own}
     if "likelihood" in values:
         values["likelihood"] = to_likelihood(values["likelihood"])
+    values |= {name: to_object(name, values[name]) for name in OBJECT_SETTINGS if values.get(name)}
     return Settings(**values, **own)
 
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
+from torch.distributions import constraints
 
-from pyro_mcd._utils.checks import check_choice
+from pyro_mcd._utils.checks import check_choice, check_known
 from pyro_mcd._utils.plain import Plain
+from pyro_mcd.family.drawing import innermost
 from pyro_mcd.likelihoods.named import LIKELIHOODS, likelihood_class
 
 Kind = Literal["real", "count", "class", "binary"]
@@ -23,6 +26,10 @@ class Likelihood(nn.Module):
     Set the class attribute `kind` to "count", "class" or "binary" if the targets are not real.
     Define `width(columns)` if each column needs more than one output, and `check_targets(y)` to
     refuse targets that have no density. The targets reach your likelihood in their own units.
+
+    Define `priors()` to return a distribution for each of your parameters, by name. The samplers
+    need those, and a guide then takes each parameter's mode under its prior. A parameter is
+    unconstrained, so hold a scale as its logarithm.
 
     Examples:
         >>> import pyro_mcd as mcd
@@ -42,6 +49,8 @@ class Likelihood(nn.Module):
     tolerates_outliers: ClassVar[bool] = False
     # False if the expected observation takes more than a change of the first outputs' units.
     location_is_mean: ClassVar[bool] = True
+    # Parameters that are logarithms, to which the samplers give a weak prior unless `priors` does.
+    logarithms: ClassVar[tuple[str, ...]] = ()
     _warmup_in_training: Tensor | None = None
     # Where the warm-up stood, if training was stopped before its end.
     warmup_reached: Tensor | None
@@ -67,6 +76,30 @@ class Likelihood(nn.Module):
     @property
     def learns_noise(self) -> bool:
         return False
+
+    def priors(self) -> dict[str, Any]:
+        return {}
+
+    def log_priors(self) -> list[Tensor]:
+        return [
+            prior.log_prob(attrgetter(name)(self)).sum() for name, prior in self.priors().items()
+        ]
+
+    def check_priors(self) -> None:
+        check_known(
+            "the likelihood's priors", priors := self.priors(), dict(self.named_parameters())
+        )
+        for name, prior in priors.items():
+            shape = attrgetter(name)(self).shape
+            if innermost(prior.support) is not constraints.real:
+                raise ValueError(
+                    f"the prior of the likelihood's {name!r} must cover all real numbers, as a "
+                    "parameter does: hold a scale as its logarithm"
+                )
+            if (prior.batch_shape + prior.event_shape).numel() not in (1, shape.numel()):
+                raise ValueError(
+                    f"the prior of the likelihood's {name!r} must have the shape {tuple(shape)}"
+                )
 
     def width(self, columns: int) -> int:
         """How many network outputs it takes to describe this many target columns or classes."""

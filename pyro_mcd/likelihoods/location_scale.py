@@ -1,7 +1,7 @@
 """Real targets, as a location and a scale of noise."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,7 @@ class LocationScale(Likelihood):
     """
 
     standardises_targets = True
+    logarithms: ClassVar[tuple[str, ...]] = ("log_noise",)
     centre: Tensor | None
     unit: Tensor | None
     log_noise: Tensor

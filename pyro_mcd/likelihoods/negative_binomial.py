@@ -15,6 +15,8 @@ LOG_SHAPES = -7.0, 9.0
 class NegativeBinomial(Poisson):
     """Counts with mean μ = exp(f) and variance μ + μ²/r, where r is learned for each column."""
 
+    logarithms = ("log_shape",)
+
     def __init__(self) -> None:
         super().__init__()
         self.log_shape = nn.Parameter(torch.zeros(1))

@@ -34,6 +34,7 @@ class StudentT(LocationScale):
     """
 
     tolerates_outliers = True
+    logarithms = "log_noise", "log_excess_df"
 
     def __init__(self, df: float | None = None, *, outputs: int = 1) -> None:
         super().__init__(outputs)

@@ -1,18 +1,22 @@
 """The contract between a Pyro model, whoever wrote it, and all that trains, predicts and scores."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import pandas as pd
+import pyro
 import torch
+from pyro import poutine
+from pyro.distributions.util import scale_and_mask
+from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.distributions import Transform
 
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
-from pyro_mcd.guides.sites import Initialiser, Site
+from pyro_mcd.guides.sites import Initialiser, Site, is_computed
 from pyro_mcd.likelihoods.base import Kind, Likelihood
 from pyro_mcd.models.batch import Batch, count_examples
 from pyro_mcd.models.log_likelihood import LogLikelihood
@@ -35,6 +39,8 @@ class Model(nn.Module):
     sites: dict[str, Any]
     data_size: Tensor | None
     is_hand_written: ClassVar[bool] = False
+    # The rows' likelihood is raised to the power 1 / T, in all that fits it and in no prediction.
+    temperature = 1.0
     # Masking costs a small step much, so it is only for targets that have missing elements.
     masks_missing = False
     # What its posterior has beside this model and its guide, in words.
@@ -46,6 +52,23 @@ class Model(nn.Module):
                 f"This model and its guide are only a part of the posterior: they lack "
                 f"{self.left_out}. Predict from posterior.to_pyro(), which gives the whole."
             )
+
+    def row_weight(self, rows: int) -> Tensor | float:
+        """How many times each of a batch's rows counts."""
+        size = rows if self.data_size is None else self.data_size
+        return size / (rows * self.temperature)
+
+    def log_joint(self, values: Mapping[str, Tensor], x: Batch, y: Tensor) -> Tensor:
+        """At these values of the latent sites, with the rows weighted as in training."""
+        with poutine.block(), pyro.validation_enabled(False):
+            nodes = poutine.trace(poutine.condition(self, dict(values))).get_trace(x, y).nodes
+        sites = (site for site in nodes.values() if site["type"] == "sample")
+        terms = [
+            scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"], site["mask"]).sum()
+            for site in sites
+            if not (site_is_subsample(site) or is_computed(site))
+        ]
+        return sum(terms[1:], terms[0])
 
     def outputs(self, values: Values, x: Batch) -> Any:
         """The parameters of the observation, of shape (draws, rows, *positions, width)."""
@@ -76,7 +99,8 @@ class Model(nn.Module):
     def counts(self, values: Values, x: Batch, y: Tensor) -> Tensor:
         """How many times each element of `y` counts in the site that observes it."""
         targets = self.log_likelihood([values], x, y.cpu())
-        return targets.is_observed * (1 if targets.weight is None else targets.weight)
+        weight = 1 if targets.weight is None else targets.weight
+        return targets.is_observed * weight / self.temperature
 
     def activations(self, x: Batch, sites: Collection[str]) -> tuple[int, int]:
         """About how many numbers a row like `x`'s gives before these sites, and from them."""
@@ -106,6 +130,11 @@ class Model(nn.Module):
     @property
     def is_built_in(self) -> bool:
         """Whether it is our MLP, which takes one path and draws no random numbers of its own."""
+        return False
+
+    @property
+    def is_all_ours(self) -> bool:
+        """Whether none of its code or its constants are the user's, so that a trace may be kept."""
         return False
 
     @property

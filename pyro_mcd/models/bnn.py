@@ -1,11 +1,11 @@
-"""A network, a Gaussian prior and a likelihood as one Pyro model."""
+"""A network, a prior and a likelihood as one Pyro model."""
 
 import copy
 import math
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import dropwhile
+from itertools import dropwhile, starmap
 from operator import attrgetter
 from typing import Any, Literal, Self
 
@@ -25,9 +25,12 @@ from pyro_mcd.family.noise import TorchNoise
 from pyro_mcd.family.prior import CentredNormal
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.params import local_param
+from pyro_mcd.guides.roles import SiteRole
 from pyro_mcd.guides.sites import POINT_PRIOR, Initialiser, Site, find_sites
+from pyro_mcd.guides.uses import Rows
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.likelihoods.densities import OneColumn
+from pyro_mcd.likelihoods.named import likelihood_name
 from pyro_mcd.models.base import Model, Values
 from pyro_mcd.models.batch import (
     Batch,
@@ -48,8 +51,11 @@ from pyro_mcd.models.layers import (
 )
 from pyro_mcd.models.layout import IGNORED, Layout, is_observed
 from pyro_mcd.models.log_likelihood import LogLikelihood, masked
+from pyro_mcd.models.own_prior import OwnPrior, Prior
 from pyro_mcd.models.roles import NOT_CHOSEN, Layers, assign_roles, summary_table
+from pyro_mcd.models.rows import rows_of
 from pyro_mcd.models.runner import runner_for
+from pyro_mcd.models.whole_batches import WholeBatches
 
 Lengthscale = float | Mapping[str, float] | Literal["learned"]
 
@@ -60,13 +66,14 @@ DENSE_BUDGET = {"cpu": 2**23, "cuda": 2**27}
 
 
 class BNN(Model):
-    r"""A network, a Gaussian prior on its weights and a likelihood, together as one Pyro model.
+    r"""A network, a prior on its weights and a likelihood, together as one Pyro model.
 
     .. math::
 
         w \sim \mathcal{N}(0, I / l^2), \quad y_n \sim p(y \mid \mathrm{net}(x_n; w))
 
-    Here w is the network's weights and biases, and p is the likelihood. Use this class to train
+    Here w is the network's weights and biases, and p is the likelihood. `prior` may replace the
+    Gaussian. Use this class to train
     with Pyro's own `SVI`. `fit` builds one for you, which is `Posterior.model`.
 
     The model is called as `model(x, y)`. Its latent sites are named "net." plus the name of a
@@ -75,9 +82,13 @@ class BNN(Model):
     Args:
         net: any module that maps a batch of rows to a batch of outputs. It is copied.
         lengthscale: l. Give one value for all the sites, or a mapping by site name, in which case
-            the others get 1. "learned" fits one value for each site by the ELBO.
+            the others get 1, which is the default. "learned" fits one for each site by the ELBO.
         likelihood: one of the names that `fit` takes, or a `Likelihood`.
+        prior: in place of `lengthscale`, a distribution for each weight, or a function from a
+            `Site` to one.
+        temperature: T. The likelihood is raised to the power 1/T.
         data_size: N, the number of training rows. A minibatch of B rows then counts N/B times.
+            Without it, every step of training must be given all the rows.
         layers: which layers are random. Give "all", or "last" for the last one that is declared,
             or a list of names, patterns such as `encoder.*.fc`, and types. The other layers get
             point estimates, under the same prior.
@@ -111,9 +122,11 @@ class BNN(Model):
     def __init__(
         self,
         net: nn.Module,
-        lengthscale: Lengthscale = 1.0,
+        lengthscale: Lengthscale | None = None,
         likelihood: str | Likelihood = "gaussian",
         *,
+        prior: Prior | None = None,
+        temperature: float = 1.0,
         data_size: int | None = None,
         layers: Layers = "all",
         class_axis: int | None = None,
@@ -138,18 +151,20 @@ class BNN(Model):
         self.layout: Layout | None = None
         # If some of the network's own dropout stays on, the calls that the guide has replaced.
         self.replaced_dropout: tuple[int, ...] | None = None
-        self._drops_own = False
+        self._drops_own, self._whole_batches = False, WholeBatches()
         self._widths: dict[Any, dict[str, int]] = {}
 
         like = initial[0]
         self.likelihood = copy.deepcopy(as_likelihood(likelihood)).to(like.device)
+        self.likelihood.check_priors()
         if like.dtype == torch.float64:
             self.likelihood.double()
         for parameter in self.likelihood.parameters():  # Torch's default may be another precision.
             parameter.data = parameter.data.to(like.dtype)
         points = {name: p for name, p in self.named_parameters() if p.requires_grad}
         self._point_names, self._points = list(points), Bindings(self, points.values())
-        self.set_prior(lengthscale)
+        self.temperature = check_positive("temperature", temperature)
+        self.set_prior(lengthscale, prior)
         size = None if data_size is None else like.new_tensor(check_count("data_size", data_size))
         self.register_buffer("data_size", size)
         self.register_buffer("input_centre", None)
@@ -195,6 +210,12 @@ class BNN(Model):
         return self.runner.is_built_in
 
     @property
+    def is_all_ours(self) -> bool:
+        return (
+            self.is_built_in and self.own_prior is None and bool(likelihood_name(self.likelihood))
+        )
+
+    @property
     def is_dense(self) -> bool:
         return self.layout is not None
 
@@ -218,8 +239,16 @@ class BNN(Model):
             layer.eval()
         return self
 
-    def set_prior(self, lengthscale: Lengthscale) -> None:
-        like = self.initial_weights()[0]
+    def set_prior(self, lengthscale: Lengthscale | None, prior: Prior | None = None) -> None:
+        if lengthscale is not None and prior is not None:
+            raise ValueError("give prior or lengthscale, not both: each says what the prior is")
+        like, lengthscale = self.initial_weights()[0], 1.0 if lengthscale is None else lengthscale
+        self.own_prior = None
+        if prior is not None:
+            weights = dict(zip(self.sites, self.initial_weights(), strict=True))
+            self.own_prior = OwnPrior(
+                prior, starmap(self._site, (weights | self._unchosen_weights()).items())
+            )
         self._buffers.pop("fixed_prior_scales", None)
         self._parameters.pop("log_prior_scales", None)
         self.learns_prior = isinstance(lengthscale, str) and lengthscale == "learned"
@@ -240,9 +269,20 @@ class BNN(Model):
             return local_param("prior.log_scales", self.log_prior_scales).exp()
         return self.fixed_prior_scales
 
-    def priors(self) -> dict[str, CentredNormal]:
+    def priors(self) -> dict[str, Any]:
+        if self.own_prior is not None:
+            return {site: self.own_prior.by_site[site] for site in self.sites}
         parts = zip(self.sites, self.prior_scales().unbind(), self.initial_weights(), strict=True)
         return {site: CentredNormal(scale, weight.shape) for site, scale, weight in parts}
+
+    def prior_units(self, means: Values) -> list[Tensor]:
+        """For each weight, one over the root of the log prior's curvature at these values."""
+        pairs = zip(self.sites, means, strict=True)
+        if self.own_prior is not None:
+            return [self.own_prior.precision(site, mean).rsqrt() for site, mean in pairs]
+        with poutine.block():
+            scales = self.prior_scales().detach()
+        return [scale.expand_as(mean) for scale, mean in zip(scales, means, strict=True)]
 
     def log_prior(self, values: Values) -> Tensor:
         with poutine.block():
@@ -270,21 +310,18 @@ class BNN(Model):
         return sum(weight.numel() for weight in self.initial_weights())
 
     def latent_sites(self, initialiser: Initialiser | None = None) -> list[Site]:
-        weights = dict(zip(self.sites, self.initial_weights(), strict=True))
+        starts = self.initial_weights()
         if initialiser is not None:
             found = find_sites(self._sample_weights, (), {}, initialiser)
-            weights = {site.name: site.start.to(weights[site.name]) for site in found}
-        return [
-            Site(
-                name,
-                weights[name],
-                weights[name].dim(),
-                rows,
-                role="weight" if rows.dims else "bias",
-                has_gaussian_prior=True,
-            )
-            for name, rows in self.sites.items()
-        ]
+            starts = [site.start.to(like) for site, like in zip(found, starts, strict=True)]
+        sites = [self._site(*each) for each in zip(self.sites, starts, strict=True)]
+        return sites if self.own_prior is None else [*map(self.own_prior.described, sites)]
+
+    def _site(self, name: str, start: Tensor) -> Site:
+        path, _, attribute = name.rpartition(".")
+        rows = self.sites.get(name) or (rows_of(self.get_submodule(path), attribute) or [Rows()])[0]
+        role: SiteRole = "weight" if rows.dims else "bias"
+        return Site(name, start, start.dim(), rows, role=role, has_gaussian_prior=True)
 
     def _sample_weights(self) -> list[Tensor]:
         return [pyro.sample(site, prior) for site, prior in self.priors().items()]
@@ -314,7 +351,7 @@ class BNN(Model):
         lone = tolerating_one_row(self.net) if rows == 1 else nullcontext()
         with self._points.bound_to(self._point_values()), mode, lone, self.drawing():
             if y is not None:
-                self._score_unchosen_weights()
+                self._score_points()
             output = self.network_outputs(weights, x)
             self._find_layout(output, weights, y)
             outputs = self._by_element(output)
@@ -332,20 +369,27 @@ class BNN(Model):
                 observation, y = masked(observation, y, ~y.isnan() & (y != self.ignore_index))
             elif self.masks_missing or self.is_dense:
                 observation, y = masked(observation, y, is_observed(y))
-        size = self.data_size
-        weighting = nullcontext() if size is None else poutine.scale(scale=size / rows)
-        with pyro.plate("data", dim=-1), weighting:
+        if y is not None and self.data_size is None and torch.is_grad_enabled():
+            self._whole_batches.check(x, y)
+        with pyro.plate("data", dim=-1), poutine.scale(scale=self.row_weight(rows)):
             pyro.sample("y", observation.to_event(events), obs=y)
         outputs = self.likelihood.in_users_units(outputs)
         return outputs if self.layout is None else self.layout.as_output(outputs)
 
-    def _score_unchosen_weights(self) -> None:
-        """Weights that `layers` leaves as points keep the prior: the widest of the sites' own."""
+    def _unchosen_weights(self) -> Tensors:
         names = [name for name, role in self.roles.items() if role.why == NOT_CHOSEN]
-        if squares := [attrgetter(name)(self.net).square().sum() for name in names]:
+        return {f"net.{name}": attrgetter(name)(self.net) for name in names}
+
+    def _score_points(self) -> None:
+        """Weights that `layers` leaves as points keep the prior, or the widest of the Gaussians."""
+        terms, weights = self.likelihood.log_priors(), self._unchosen_weights()
+        if self.own_prior is not None:
+            terms += [self.own_prior.by_site[name].log_prob(w) for name, w in weights.items()]
+        elif squares := [weight.square().sum() for weight in weights.values()]:
             scale = 1.0 if self.learns_prior else self.fixed_prior_scales.amax()
-            log_prior = -0.5 * sum(squares[1:], squares[0]) / scale**2
-            pyro.factor(POINT_PRIOR, log_prior)
+            terms.append(-0.5 * sum(squares[1:], squares[0]) / scale**2)
+        if terms:
+            pyro.factor(POINT_PRIOR, sum(terms[1:], terms[0]))
 
     def outputs(self, values: Values, x: Batch) -> Tensor:
         return self._by_element(self.network_outputs(values, x))

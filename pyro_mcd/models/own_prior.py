@@ -2,15 +2,16 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Transform
+from torch.distributions import Distribution, Normal, Transform, constraints
 
 from pyro_mcd._utils.global_state import seeded
-from pyro_mcd.family.drawing import unwrap
+from pyro_mcd.family.drawing import innermost, unwrap
 from pyro_mcd.guides.sites import Site
 
 Prior = Distribution | Callable[[Site], Distribution]
@@ -19,14 +20,27 @@ Prior = Distribution | Callable[[Site], Distribution]
 TRIED_DRAWS = 200
 
 
+class FlatPriorError(ValueError):
+    """A prior has no curvature of its own."""
+
+
 class OwnPrior(nn.Module):
     """One distribution for each site. Their tensors are constants, which follow `to`."""
 
-    is_users_code = True
-
     def __init__(self, prior: Prior, sites: Iterable[Site]) -> None:
         super().__init__()
-        self.by_site = {site.name: _for_site(prior, site) for site in sites}
+        check_prior("prior", prior)
+        self.given, self.by_site = prior, {site.name: _for_site(prior, site) for site in sites}
+
+    def described(self, site: Site) -> Site:
+        """With what a guide needs to know of its prior."""
+        prior = unwrap(self.by_site[site.name])
+        support = innermost(prior.support)
+        return replace(
+            site,
+            has_gaussian_prior=isinstance(prior, Normal),
+            support=None if support is constraints.real else support,
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.by_site = {name: _mapped(prior, fn) for name, prior in self.by_site.items()}
@@ -43,7 +57,7 @@ class OwnPrior(nn.Module):
             (slopes,) = torch.autograd.grad(total, points, create_graph=True)
             (bends,) = torch.autograd.grad(slopes.sum(), points)
         if unwrap(prior).event_shape or not (bends < 0).all():
-            raise ValueError(
+            raise FlatPriorError(
                 f"curvature needs a prior whose log density bends down everywhere, for each weight "
                 f"alone, and the {type(unwrap(prior)).__name__} at site {site!r} does not. Pass "
                 "curvature=False, or give curvature_prior as 'evidence' or a number."
@@ -72,7 +86,7 @@ def _for_site(prior: Prior, site: Site) -> Any:
         if tensor.requires_grad:
             raise ValueError(f"{whose} has a parameter, which nothing would train: detach it")
         like = site.start if tensor.is_floating_point() else site.start.device
-        return tensor.to(like, copy=True)  # type: ignore[call-overload]
+        return tensor.to(like, copy=True)
 
     own, free = given.batch_shape + given.event_shape, len(shape) - len(given.event_shape)
     sizes = zip(own[::-1], shape[::-1], strict=False)

@@ -751,6 +751,8 @@ def load(
     model: Callable[..., Any] | None = None,
     likelihood: Likelihood | None = None,
     guide: Callable[..., Any] | None = None,
+    prior: Any = None,
+    loss: Any = None,
     device: str | torch.device = "auto",
 ) -> Posterior:
     """Read the posterior that `Posterior.save` wrote.
@@ -763,7 +765,9 @@ def load(
         net: a network of the same class and shapes, if you fitted your own.
         model: your Pyro model, if you fitted one.
         likelihood: an instance of your subclass of `Likelihood`, if you used one.
-        guide: the function that made the guide, if it was one such as Pyro's `AutoNormal`.
+        guide: your `Family` or your subclass of a guide, or the function that made the guide, if
+            it was one such as Pyro's `AutoNormal`.
+        prior, loss: these, if they were not plain instances of Pyro's or torch's own classes.
         device: where to put the posterior. "auto" takes CUDA if there is a GPU, except that a
             Pyro model stays on the CPU.
 
@@ -787,9 +791,8 @@ def load(
         True
     """
     place = resolve_device(device if model is None else model_device(device))
-    return Posterior(
-        read_model(path, place, net=net, model=model, likelihood=likelihood, guide=guide)
-    )
+    code = {"net": net, "model": model, "likelihood": likelihood, "guide": guide}
+    return Posterior(read_model(path, place, **code, prior=prior, loss=loss))
 
 
 def objective(posteriors: Sequence[Posterior]) -> dict[str, float]:

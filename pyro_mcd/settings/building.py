@@ -1,13 +1,12 @@
 """The untrained model and guide that complete settings describe."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
 import pyro
 import torch
-from pyro import poutine
 from torch import Tensor, nn
 
 from pyro_mcd._utils.global_state import seeded
@@ -52,15 +51,26 @@ def build_replica(
         else:
             model = copy.deepcopy(problem.hand_written)
         model.data_size, model.masks_missing = problem.like.new_tensor(size), problem.data.has_gaps
-        return replica_of(model, _guide(settings, model, problem), problem, seed, indices)
+        model.temperature = settings.temperature or 1.0
+        guide = _guide(settings, model, problem)
+        return replica_of(model, guide, problem, seed, indices, settings.loss)
 
 
 def replica_of(
-    model: Model, guide: FittedGuide, problem: Problem, seed: int, indices: Tensor | None = None
+    model: Model, guide: FittedGuide, problem: Problem, seed: int, indices: Tensor | None, loss: Any
 ) -> Replica:
     rows = problem.size if indices is None else len(indices)
     return Replica(
-        model, guide, problem.x, problem.y, seed, indices, problem.epochs, rows, problem.weights
+        model,
+        guide,
+        problem.x,
+        problem.y,
+        seed,
+        indices,
+        problem.epochs,
+        rows,
+        problem.weights,
+        loss,
     )
 
 
@@ -78,7 +88,7 @@ def _bnn(settings: Settings, problem: Problem, reset: bool) -> BNN:
         layers = last_layer(net, problem.probe.widths)
     model = BNN(net, 1.0, likelihood, layers=layers, ignore_index=None).to(device)
     model.layout = problem.data.targets.layout
-    model.set_prior(_lengthscales(settings, model))
+    model.set_prior(_lengthscales(settings, model), settings.prior)
     if problem.probe is not None:
         problem.probe.check_suits(likelihood, width, model.is_dense)
         # What a network builds on its first call would otherwise look like a state that it keeps.
@@ -110,24 +120,9 @@ def _observed_table(y: Tensor, targets: Targets) -> Tensor:
     return torch.stack([column[places % len(column)] for column in columns], 1)
 
 
-def prior_units(
-    settings: Settings, model: BNN, sites: Collection[str] | None = None
-) -> tuple[Tensor, float | None]:
-    """A unit for each weight, and the curvature's λ in those units unless the evidence sets it."""
-    pairs = zip(model.sites, model.initial_weights(), strict=True)
-    sizes = [weight.numel() * (not sites or site in sites) for site, weight in pairs]
-    with poutine.block():
-        scales = model.prior_scales().detach().double()
-    prior = settings.curvature_prior
-    if prior == "lengthscale":
-        return torch.cat(
-            [scale.expand(size) for scale, size in zip(scales, sizes, strict=True)]
-        ), 1.0
-    return scales.new_ones(sum(sizes)), None if prior in (None, "evidence") else float(prior or 0)
-
-
-def _lengthscales(settings: Settings, model: BNN) -> Lengthscale:
-    assert settings.lengthscale is not None
+def _lengthscales(settings: Settings, model: BNN) -> Lengthscale | None:
+    if settings.lengthscale is None:
+        return None
     gain = f"net.{int(bool(settings.bins))}.gain"
     if gain not in model.sites or settings.gate is None or isinstance(settings.lengthscale, str):
         return settings.lengthscale

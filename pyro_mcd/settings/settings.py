@@ -6,7 +6,9 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
+from pyro.infer import ELBO
 from torch import nn
+from torch.distributions import Distribution
 
 from pyro_mcd._utils.checks import (
     check_choice,
@@ -34,6 +36,7 @@ from pyro_mcd.likelihoods.named import LIKELIHOODS
 from pyro_mcd.models.bnn import Lengthscale
 from pyro_mcd.models.layout import IGNORED
 from pyro_mcd.models.mlp import ACTIVATIONS
+from pyro_mcd.models.own_prior import Prior, check_prior
 from pyro_mcd.models.roles import Layers
 from pyro_mcd.settings.keywords import check_keywords, keyword, one_of
 
@@ -46,8 +49,12 @@ _NETWORKS, _ALL = ("svi", *SAMPLERS), ("svi", *SAMPLERS, "gp")
 # What a hand-written model says for itself, or has no use for.
 _NOT_WITH_MODEL = (
     *("net", "layers", "hidden", "activation", "gate", "bins"),
-    *("likelihood", "noise_scale", "lengthscale", "curvature_prior", "class_axis", "ignore_index"),
+    *("likelihood", "noise_scale", "lengthscale", "prior", "curvature_prior"),
+    *("class_axis", "ignore_index"),
 )
+
+
+_GAUSSIAN_PRIOR = "lengthscale", "gate"
 
 
 def _check_net(name: str, net: Any) -> None:
@@ -79,6 +86,11 @@ def _check_guide(name: str, guide: Any) -> None:
         check_choice(name, guide, guide_names())
 
 
+def _check_loss(name: str, loss: Any) -> None:
+    if not isinstance(loss, ELBO):
+        raise TypeError(f"loss must be an instance of Pyro's ELBO, as in RenyiELBO(), got {loss!r}")
+
+
 def _check_rates(name: str, rates: Any) -> None:
     if isinstance(rates, Mapping):
         rates = rates.values()
@@ -99,7 +111,7 @@ def _check_lengthscale(name: str, lengthscale: Any) -> None:
 
 def _check_curvature_prior(name: str, prior: Any) -> None:
     if isinstance(prior, str):
-        check_choice(f"a {name} that is not a number", prior, ["evidence", "lengthscale"])
+        check_choice(f"a {name} that is not a number", prior, ["evidence", "lengthscale", "auto"])
     else:
         check_positive(name, prior)
 
@@ -192,6 +204,23 @@ class Settings:
         _check_lengthscale,
         methods=_ALL,
     )
+    prior: Prior | None = keyword(
+        "in place of `lengthscale`, a distribution for each weight, such as `Laplace(0.0, 0.5)`, "
+        "or a function from a `Site` to one. It too applies to the standardised network.",
+        check_prior,
+        methods=_NETWORKS,
+    )
+    temperature: float | None = keyword(
+        "T. The guide, the curvature and the samplers all aim at the prior times the likelihood "
+        "to the power 1/T. Predictions keep the likelihood as it is.",
+        check_positive,
+        methods=_NETWORKS,
+    )
+    loss: ELBO | None = keyword(
+        "one of Pyro's objectives, such as `RenyiELBO(alpha=0.5)`, to train by in place of the "
+        "ELBO. Pyro then runs each step, so it is not compiled.",
+        _check_loss,
+    )
     curvature: bool | str | None = keyword(
         "whether to add the covariance that the training rows imply, which makes the uncertainty "
         "grow away from them. It may instead name that covariance's structure, which is one of "
@@ -199,9 +228,11 @@ class Settings:
         one_of(True, False, *STRUCTURES),
     )
     curvature_prior: float | str | None = keyword(
-        "the prior precision λ of that covariance. Give a number, or 'lengthscale' for l², or "
-        "'evidence' to find it from the training rows. The default is 'lengthscale' if you have "
-        "set l, and 'evidence' otherwise. A prior that you name here is used at its full width, "
+        "the prior precision λ of that covariance. Give a number, or 'evidence' to find it from "
+        "the training rows, or 'lengthscale' for the curvature of the weights' own prior, which is "
+        "l². The default is 'lengthscale' if you have set l or `prior`, and 'evidence' otherwise. "
+        "'auto' turns to the evidence if `prior` has no curvature, and is the default if you did "
+        "not ask for curvature. A prior that you name here is used at its full width, "
         "even if that bends a classifier's probabilities.",
         _check_curvature_prior,
     )
@@ -260,6 +291,9 @@ class Settings:
         for name in _NOT_WITH_MODEL:
             if self.model is not None and getattr(self, name) is not None:
                 raise ValueError(f"{name} is for a network that fit wraps, and not for model=")
+        for name in _GAUSSIAN_PRIOR:
+            if self.prior is not None and getattr(self, name) is not None:
+                raise ValueError(f"pass prior or {name}, not both: {name} sets a Gaussian prior")
         if self.steps and self.epochs:
             raise ValueError("pass steps or epochs, not both")
         by_site = isinstance(self.drop_rate, Mapping) or isinstance(self.lengthscale, Mapping)
@@ -282,6 +316,8 @@ class Settings:
             raise ValueError(f"the guide {self.guide!r} contradicts curvature=False")
         if curvature is None and (named or (self.guide is None and self.is_built_in)):
             curvature = True
+            if not named and self.prior is not None and self.curvature_prior is None:
+                object.__setattr__(self, "curvature_prior", "auto")
         for name in ("curvature_prior", "curvature_scale"):
             if not curvature and getattr(self, name) is not None:
                 raise ValueError(f"{name} has no meaning without curvature; pass curvature=True")
@@ -312,7 +348,14 @@ class Settings:
 
     def filled(self, defaults: Mapping[str, Any]) -> Self:
         """With `defaults` in place of what is unset."""
-        return replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})
+        return replace(self, **{k: v for k, v in defaults.items() if self.leaves_open(k)})
+
+    def leaves_open(self, name: str) -> bool:
+        return getattr(self, name) is None and (self.prior is None or name not in _GAUSSIAN_PRIOR)
+
+    @property
+    def states_prior(self) -> bool:
+        return self.prior is not None or self.lengthscale not in (None, "learned")
 
     def shown(self) -> dict[str, Any]:
         """The settings by name, with modules as short text."""
@@ -324,8 +367,9 @@ class Settings:
             values["layers"] = [getattr(choice, "__name__", choice) for choice in chosen]
         if not isinstance(self.guide, str):
             values["guide"] = name_of(self.guide)
-        if self.model is not None:
-            values["model"] = name_of(self.model)
+        for name in ("model", "loss", "prior"):
+            if (code := values[name]) is not None:
+                values[name] = repr(code) if isinstance(code, Distribution) else name_of(code)
         return values | {"net": None if self.net is None else type(self.net).__name__}
 
     def __repr__(self) -> str:
@@ -367,6 +411,8 @@ def takes(guide: Guide | None, setting: str) -> bool:
     """Whether a setting means anything to a guide."""
     traits = traits_of(guide)
     if setting == "drop_rate" and not traits.has_drop_rate:
+        return False
+    if setting == "loss" and traits.is_point:  # Every objective has the same optimum for it.
         return False
     return traits.method in Settings.__dataclass_fields__[setting].metadata["methods"]
 

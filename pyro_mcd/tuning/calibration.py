@@ -22,7 +22,6 @@ from pyro_mcd.models.batch import take
 from pyro_mcd.models.log_likelihood import LogLikelihood
 from pyro_mcd.predictive.draws import Block, Draws, NonFiniteOutputError
 from pyro_mcd.predictive.member import Member
-from pyro_mcd.settings.building import prior_units
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import numbers
 from pyro_mcd.tuning.held_out import Fold
@@ -125,7 +124,7 @@ def calibrate_on_folds(
     seed: int,
 ) -> dict[str, float]:
     """`noise_scale` and `curvature_scale`, chosen with both in place on the folds' own fits."""
-    units, prior = prior_units(settings, fitted[0][1][0].network)
+    units, prior = prior_units(settings, fitted[0][1][0])
     # The folds' own structure follows their rows, so that it is never the more expensive one.
     structure = "diagonal" if settings.curvature == "diagonal" else True
 
@@ -163,6 +162,20 @@ def calibrate_on_folds(
         if 0.8 <= factors[place] <= 1.2:
             break
     return {"curvature_scale": scale, "noise_scale": noise}
+
+
+def prior_units(
+    settings: Settings, member: Member, sites: Collection[str] | None = None
+) -> tuple[Tensor, float | None]:
+    """A unit for each weight, and the curvature's λ in those units unless the evidence sets it."""
+    model, prior = member.network, settings.curvature_prior
+    means = member.guide.mean_weights(list(model.sites))
+    units = model.prior_units(means) if prior == "lengthscale" else map(torch.ones_like, means)
+    covered = (
+        u.flatten() for s, u in zip(model.sites, units, strict=True) if s in (sites or model.sites)
+    )
+    precision = 1.0 if prior == "lengthscale" else None if isinstance(prior, str) else prior
+    return torch.cat([*covered]).double(), precision and float(precision)
 
 
 def is_laplace(settings: Settings, member: Member) -> bool:
@@ -364,6 +377,6 @@ def spectrum_of(
     uses: Mapping[str, Use] | None = None,
 ) -> tuple[Spectrum, float | None]:
     """The arguments of `Curvature.of`."""
-    units, prior = prior_units(settings, member.network, uses)
+    units, prior = prior_units(settings, member, uses)
     structure = settings.curvature or True
     return gauss_newton(member.jacobian(uses), batches, rows, structure, units, seed), prior

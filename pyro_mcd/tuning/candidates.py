@@ -18,11 +18,9 @@ def free_settings(given: Settings, real_targets: bool) -> set[str]:
     if given.model is not None:
         schedule = {n for n in ("learning_rate", "kl_warmup") if getattr(given, n) is None}
         return free or (schedule if "learning_rate" in schedule else set())
-    free |= {name for name in ("lengthscale", "steps") if getattr(given, name) is None}
+    free |= {name for name in ("lengthscale", "steps") if given.leaves_open(name)}
     if given.net is None and given.hidden is None:
-        free |= {"hidden"} | {
-            n for n in ("activation", "gate", "bins") if getattr(given, n) is None
-        }
+        free |= {"hidden"} | {n for n in ("activation", "gate", "bins") if given.leaves_open(n)}
     if given.net is None and given.likelihood is None and real_targets:
         free.add("likelihood")
     if free:

@@ -60,7 +60,7 @@ class Plan:
     def of(cls, given: Settings, problem: Problem, seed: int) -> Self:
         rows = problem.size
         large = rows >= numbers.LARGE_ROWS
-        is_named = has_families(given.guide)
+        is_named = has_families(given.guide) and given.loss is None
         has_all_stages = given.is_built_in and is_named and not problem.epochs
         weights = _weights(given, problem) if has_all_stages else numbers.CHEAP_WEIGHTS
         most = 1 if large else 4 if rows <= numbers.FOUR_FOLD_ROWS else 2
@@ -107,8 +107,7 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
     if given.net is None:
         defaults |= numbers.SMOOTH if given.hidden is None else {"activation": "relu"}
     if given.curvature:
-        own = given.lengthscale not in (None, "learned")
-        defaults["curvature_prior"] = "lengthscale" if own else "evidence"
+        defaults["curvature_prior"] = "lengthscale" if given.states_prior else "evidence"
     if given.traits.has_drop_rate:
         normalised = given.layers != "last" and _is_large_and_normalised(given.net)
         defaults["drop_rate"] = NORMALISED_DROP_RATE if normalised else DEFAULT_RATE

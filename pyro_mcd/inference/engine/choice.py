@@ -67,8 +67,7 @@ def runner_for(trainer: Trainer, engine: Engine, announce: Announce = lambda wai
         saved = steps * (SECONDS_SAVED_PER_STEP + SECONDS_SAVED_PER_NOISE_VALUE * noise)
         forms = Forms(
             replayed=engine.is_small(first, trainer.batch_size),
-            traced=first.guide.is_pure
-            and (asked or not engine.is_expensive(first, trainer.batch_size)),
+            traced=first.is_pure and (asked or not engine.is_expensive(first, trainer.batch_size)),
             compiled=asked or (signature is not None and saved > SECONDS_TO_COMPILE),
             expected=asked or signature is not None,
         )

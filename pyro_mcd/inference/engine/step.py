@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mcd.family.noise import Noise, TorchNoise
-from pyro_mcd.guides.external import ExternalGuide
 from pyro_mcd.inference.elbo import ElboTerms, elbo_terms
 from pyro_mcd.inference.engine.noise_buffer import NoiseBuffer, NoiseCounter
 from pyro_mcd.inference.engine.purity import Habits, habits_in
 from pyro_mcd.inference.engine.shard import Shard
 from pyro_mcd.inference.layer_uses import per_example_uses
+from pyro_mcd.inference.other_losses import loss_gradients, own_copy
 from pyro_mcd.inference.per_example import LayerUse
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.schedule import Rates, adam_update
@@ -68,7 +68,7 @@ class ReplicaStep:
     def signature(self) -> Hashable | None:
         """What fixes this step's operations, beside its inputs' shapes, if all its code is ours."""
         parts = [*self.model.modules(), *self.guide.modules()]
-        if not self.model.is_built_in or not all(map(_is_ours, parts)):
+        if not self.model.is_all_ours or not all(map(_is_ours, parts)):
             return None
         named = [*self.model.state_dict(keep_vars=True).items()]
         named += self.guide.state_dict(keep_vars=True).items()
@@ -79,6 +79,7 @@ class ReplicaStep:
             tuple(self.per_example.items()),
             self.bf16,
             self.model.masks_missing,
+            self.model.temperature,
         )
 
     def measure(self, x: Batch, y: Tensor) -> None:
@@ -176,10 +177,10 @@ class ReplicaStep:
 
 
 class ExternalStep:
-    """The same step for a guide from outside this library, which draws its own noise."""
+    """The same step for a guide or a loss from outside this library, which draws its own noise."""
 
     def __init__(self, replica: Replica, *, bf16: bool = False, shard: Shard | None = None) -> None:
-        assert isinstance(replica.guide, ExternalGuide)
+        self._loss = replica.loss and own_copy(replica.loss, replica.model, replica.guide)
         self._shard, self.noise, self.habits = shard, NoiseCounter(), Habits()
         self.per_example: dict[str, LayerUse] = {}
         self.model, self.guide, self.bf16 = replica.model, replica.guide, bf16
@@ -219,7 +220,14 @@ class ExternalStep:
     ) -> tuple[Tensor, Tensor]:
         with _holding([*self._leaves, *self._fixed], [*self._unflatten(flat), *fixed]):
             terms = torch.stack(_own_terms(self, x, y, TorchNoise(), self._shard))
-            gradients = torch.autograd.grad(terms, self._leaves, weights, materialize_grads=True)
+            if self._loss is None:
+                gradients = torch.autograd.grad(
+                    terms, self._leaves, weights, materialize_grads=True
+                )
+            else:
+                gradients = loss_gradients(
+                    self._loss, self.model, self.guide, (x, y), self._leaves, weights[1]
+                )
         return terms.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
     def write_back(self) -> None:

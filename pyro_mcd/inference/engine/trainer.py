@@ -69,7 +69,7 @@ class Trainer:
         self.replicas, self._schedules, self._threads = replicas, schedules, threads
         self._share_noise, first = engine.share_noise, replicas[0]
         self.step: ReplicaStep | ExternalStep
-        if not first.guide.is_pure:
+        if not first.is_pure:
             self.step = ExternalStep(first, bf16=engine.bf16, shard=engine.shard)
         else:
             self.step = ReplicaStep(

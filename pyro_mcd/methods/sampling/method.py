@@ -9,12 +9,13 @@ from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd._utils.plain import Plain, Tensors, within
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.replica import Record
-from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND, likelihood_name
+from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND
 from pyro_mcd.methods.base import Fit, Run, check_exact
 from pyro_mcd.methods.sampling import mclmc, nuts
 from pyro_mcd.methods.sampling.fit import SampledFit
-from pyro_mcd.methods.sampling.potentials import multiplications, point_estimates
+from pyro_mcd.methods.sampling.potentials import multiplications, point_estimates, weak_priors
 from pyro_mcd.methods.sampling.starts import Sampled, untrained_model
+from pyro_mcd.models.bnn import BNN
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 
@@ -55,7 +56,7 @@ class Sampler:
             )
         if settings.lengthscale == "learned":
             raise ValueError(f"{name} needs a fixed prior: give lengthscale as numbers")
-        model = untrained_model(settings, problem)
+        model: Any = untrained_model(settings, problem)
         weights, cost = model.weight_count, multiplications(model, problem)
         if weights > self.max_weights or cost > self.max_multiplications:
             raise ValueError(
@@ -64,14 +65,15 @@ class Sampler:
                 f"{cost:,.0f}. Use a smaller network, or a sample of the rows."
             )
         check_numbers("the chains", (settings.chains or 0) * (settings.samples or 0), weights)
-        if problem.hand_written is not None and (names := problem.hand_written.own.names):
-            raise ValueError(f"{name} needs a prior on every parameter, and {names} have none")
-        built_in = likelihood_name(getattr(model, "likelihood", None)) is not None
-        if points := [
-            n for n in point_estimates(model) if not (built_in and n.startswith("likelihood."))
-        ]:
+        if isinstance(model, BNN):
+            given = [f"likelihood.{each}" for each in model.likelihood.priors()]
+            points = [n for n in point_estimates(model) if n not in given + weak_priors(model)]
+            remedy = ": freeze them, or give a Likelihood's own in its priors method"
+        else:
+            points, remedy = model.own.names, ""
+        if points:
             raise ValueError(
-                f"{name} needs a prior on every parameter, and {points} have none: freeze them"
+                f"{name} needs a prior on every parameter, and {points} have none{remedy}"
             )
 
     def fit_each(self, settings: Settings, problems: Sequence[Problem], run: Run) -> list[Fit]:

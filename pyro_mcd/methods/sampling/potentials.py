@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
-from pyro import poutine
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -16,7 +14,6 @@ from pyro_mcd.inference.engine.agreement import agree
 from pyro_mcd.inference.engine.purity import Habits, habits_in
 from pyro_mcd.inference.engine.trainer import EXPENSIVE_MULTIPLICATIONS
 from pyro_mcd.inference.replica import Replica
-from pyro_mcd.likelihoods.named import likelihood_name
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import floats_as
 from pyro_mcd.models.bindings import Bindings
@@ -24,13 +21,22 @@ from pyro_mcd.models.bnn import as_network
 from pyro_mcd.models.hand_written.model import constrained
 from pyro_mcd.models.layers import differentiable
 
-# The likelihood's parameters are logarithms. Each gets this spread around its starting value.
+# A likelihood's `logarithms` get this spread around their starting values.
 LIKELIHOOD_PRIOR_STD = 2.0
 _flat = nn.utils.parameters_to_vector
 
 
 def point_estimates(model: Model) -> dict[str, Tensor]:
     return {name: value for name, value in model.named_parameters() if value.requires_grad}
+
+
+def weak_priors(model: Any) -> list[str]:
+    """The point estimates to which a sampler gives a prior of its own."""
+    likelihood = model.likelihood
+    names = (name for name in likelihood.logarithms if name not in likelihood.priors())
+    return [
+        f"likelihood.{name}" for name in names if f"likelihood.{name}" in point_estimates(model)
+    ]
 
 
 def multiplications(model: Model, problem: Problem) -> float:
@@ -128,7 +134,7 @@ class NetworkPotential(Potential):
         self.frame = _flat([problem.like, *learned.values()]).detach().to(dtype)
         self.x = floats_as(self.x, dtype)
         self.y = self.y.to(dtype) if self.y.is_floating_point() else self.y
-        self.is_ours = bool(model.is_built_in and likelihood_name(network.likelihood))
+        self.is_ours, self._weak = model.is_all_ours, weak_priors(network)
 
     def starts(self, fits: Sequence[Replica]) -> Tensor:
         each = ([*fit.guide.parameters(), *point_estimates(fit.model).values()] for fit in fits)
@@ -140,15 +146,15 @@ class NetworkPotential(Potential):
 
     def energy(self, flat: Tensor, x: Any, y: Tensor) -> Tensor:
         values = unflatten(flat, self._shapes)
-        learned = [values.pop(name) for name in self._learned]
-        with self._bindings.bound_to(learned):
-            trace = poutine.trace(poutine.condition(self._running, values)).get_trace(x, y)
-        sites = [s for s in trace.nodes.values() if s["type"] == "sample"]
-        terms = [-s["fn"].log_prob(s["value"]).sum() for s in sites if not site_is_subsample(s)]
-        if learned:
-            offsets = (_flat(learned) - self.frame) / LIKELIHOOD_PRIOR_STD
-            terms.append(offsets.square().sum() / 2)
-        return torch.stack(terms).sum()
+        learned = {name: values.pop(name) for name in self._learned}
+        with self._bindings.bound_to([*learned.values()]):
+            energy = -self._running.log_joint(values, x, y)
+        centres = unflatten(self.frame, {name: self._shapes[name] for name in learned})
+        for name in self._weak:
+            energy = (
+                energy + ((learned[name] - centres[name]) / LIKELIHOOD_PRIOR_STD).square().sum() / 2
+            )
+        return energy
 
     def guide_of(self, chains: Tensor) -> SampleGuide:
         return SampleGuide(chains.to(self.problem.like).contiguous(), self._shapes)

@@ -15,11 +15,13 @@ from pyro_mcd.curvature.structure import choose_structure
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.models.bnn import as_network
+from pyro_mcd.models.own_prior import FlatPriorError
 from pyro_mcd.models.roles import Layers, last_layer, parameters_in
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import calibration
+from pyro_mcd.tuning.calibration import prior_units
 from pyro_mcd.tuning.plan import with_defaults
 
 
@@ -28,9 +30,22 @@ def check_curvature(settings: Settings, problem: Problem) -> None:
     if (model := problem.hand_written) is not None:
         copy.deepcopy(model).expose_location()
         check_size(settings.curvature, model.weight_count)
-    elif isinstance(settings.curvature, str):
-        weights = build_replica(with_defaults(settings, problem), problem, 0).model.weight_count
-        choose_structure(settings.curvature, problem.size * problem.y[0].numel(), weights)
+    elif isinstance(settings.curvature, str) or settings.prior is not None:
+        replica = build_replica(settings := with_defaults(settings, problem), problem, 0)
+        prior_units(settings, Member(replica.model, replica.guide))
+        terms = problem.size * problem.y[0].numel()
+        choose_structure(settings.curvature or True, terms, replica.model.weight_count)
+
+
+def with_curvature_prior(settings: Settings, problem: Problem) -> Settings:
+    """With "auto" left to the default, if the prior has a curvature, or else to the evidence."""
+    if settings.curvature_prior != "auto":
+        return settings
+    try:
+        check_curvature(own := replace(settings, curvature_prior=None), problem)
+    except FlatPriorError:
+        return replace(settings, curvature_prior="evidence")
+    return own
 
 
 def uses_in(layers: Layers, member: Member, data: Dataset) -> dict[str, Use]:

@@ -73,7 +73,9 @@ def train_further(
         if fitted.noise_scale:
             member.network.likelihood.scale_noise(1 / fitted.noise_scale)
         own_seed = spawn_seed(seed, index, 2)
-        replicas.append(replica_of(member.model, member.guide, problem, own_seed))
+        replicas.append(
+            replica_of(member.model, member.guide, problem, own_seed, None, fitted.loss)
+        )
     records = train(
         replicas, schedule, Engine(reuse=FINAL_REUSE, multiplications=cost), progress=progress
     )
@@ -117,7 +119,10 @@ def finished(member: Member, record: Record | None, problem: Problem, settings: 
         model.likelihood.scale_noise(settings.noise_scale or 1)
     if record is None:
         return member
-    terms = record.terms + np.array([problem.total_log_jacobian, 0.0])
+    # Training weighted the log-likelihood by 1 / T.
+    terms = record.terms * [member.model.temperature, 1] + np.array(
+        [problem.total_log_jacobian, 0.0]
+    )
     if (earlier := member.record) is not None:
         terms = np.concatenate([earlier.terms, terms])
         record = replace(record, validation=earlier.validation)

@@ -21,7 +21,7 @@ from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.methods.base import Fit, Run
-from pyro_mcd.methods.svi.curving import check_curvature, curve, uses_in
+from pyro_mcd.methods.svi.curving import check_curvature, curve, uses_in, with_curvature_prior
 from pyro_mcd.methods.svi.final_checks import (
     check_curvature_rank,
     check_set_noise,
@@ -68,7 +68,7 @@ class SVIFit(Fit):
                 f"{data.total_weight:.0f}. "
                 "Rows that are left out make it wider."
             )
-        own = "lengthscale" in self.given and self.settings.lengthscale != "learned"
+        own = bool(self.given & {"lengthscale", "prior"}) and self.settings.states_prior
         prior = None if self.settings.model else "lengthscale" if own else "evidence"
         settings = replace(
             self.settings,
@@ -106,7 +106,9 @@ def check(settings: Settings, problem: Problem, options: Options) -> None:
     if settings.noise_scale is not None and not noisy:
         raise ValueError("noise_scale needs a likelihood whose noise is learned")
     if settings.curvature:
-        check_curvature(settings, problem)
+        check_curvature(with_curvature_prior(settings, problem), problem)
+    if settings.loss is not None and options.distributed:
+        raise ValueError("a loss of Pyro's runs in one process")
     if problem.epochs is not None and settings.batch_size is not None:
         raise ValueError("a DataLoader makes its own batches, so leave batch_size out")
     if problem.hand_written is not None:
@@ -127,6 +129,7 @@ def fit_each(
     settings: Settings, problems: Sequence[Problem], run: Run
 ) -> list[SVIFit | DivergenceError]:
     choices, problems = [], list(problems)
+    settings = with_curvature_prior(settings, problems[0])
     for index, problem in enumerate(problems):
         choice = _choose(settings, problem, run)
         problems[index] = problem.for_likelihood(choice.settings.likelihood)

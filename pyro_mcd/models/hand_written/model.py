@@ -149,8 +149,7 @@ class HandWritten(Model):
             return find_sites(self, self.example, {}, initialiser)
 
     def forward(self, x: Batch, y: Tensor | None = None) -> Any:
-        size = self.data_size
-        weighting = Weighting(self.row_axes, 1 if size is None else size / count_examples(x))
+        weighting = Weighting(self.row_axes, self.row_weight(count_examples(x)))
         # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
         y = None if poutine.get_mask() is False else y
         self.report_if_partial(y)
@@ -289,16 +288,6 @@ class HandWritten(Model):
             by_row = term.log_probs().movedim(self.row_axes[name], 0)
             total = total + by_row.reshape(len(total), -1).sum(1)
         return observed, total
-
-    def log_joint(self, values: Mapping[str, Tensor], x: Batch, y: Tensor) -> Tensor:
-        """As a batch of training has it: the rows' terms count `data_size` / B times."""
-        weight = 1 if self.data_size is None else self.data_size / len(y)
-        terms = [
-            Term.of(site).log_probs().sum() * (weight if name in self.row_axes else 1)
-            for name, site in self.run(values, x, y).items()
-            if not is_computed(site)
-        ]
-        return sum(terms[1:], terms[0])
 
     def log_prior(self, values: Values) -> Tensor:
         """Of one draw: every term that belongs to no row."""
