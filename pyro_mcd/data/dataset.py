@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import starmap
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -22,7 +23,7 @@ from pyro_mcd.data.scaling import Moments
 from pyro_mcd.data.stream import Stream
 from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.models.batch import Batch, Epochs, parts, rebuilt, shuffled_rows, take
+from pyro_mcd.models.batch import Batch, Epochs, parts, shuffled_rows, take
 from pyro_mcd.models.layout import has_target, is_observed
 
 Inputs = ArrayInputs | TableInputs
@@ -214,14 +215,15 @@ class StreamedDataset(Dataset):
         return self._epoch
 
     def _epoch(self, number: int) -> Iterator[tuple[Batch, Tensor]]:
-        for x, y in self.stream.epoch(number):
-            yield self.inputs.encode(x), self.targets.encode(y)
+        return starmap(self._encoded, self.stream.epoch(number))
+
+    def _encoded(self, x: Any, y: Any) -> tuple[Batch, Tensor]:
+        return self.inputs.encode(x), self.targets.encode(y)
 
     def batches(self, seed: int) -> Iterator[Examples]:
-        for x, y in self.stream.each_row_once():
-            examples = Examples(self.inputs.encode(x), self.targets.encode(y))
-            if (kept := has_target(examples.y)).any():
-                yield examples.take(kept)
+        for x, y in starmap(self._encoded, self.stream.each_row_once()):
+            if (kept := has_target(y)).any():
+                yield Examples(x, y).take(kept)
 
     @cached_property
     def input_moments(self) -> Moments:
@@ -249,11 +251,8 @@ class StreamedDataset(Dataset):
         return self._fingerprint[0]
 
     def fixed_rows(self, count: int) -> Examples:
-        *x, y = self._fingerprint[1]
-        return Examples(rebuilt(self.rows, x), y).take(slice(count))
+        return Examples(*self._fingerprint[1]).take(slice(count))
 
     @cached_property
-    def _fingerprint(self) -> tuple[str, list[Tensor]]:
-        return fingerprint_of(
-            self.stream, lambda x, y: [*parts(self.inputs.encode(x)), self.targets.encode(y)]
-        )
+    def _fingerprint(self) -> tuple[str, tuple[Batch, Tensor]]:
+        return fingerprint_of(self.stream, self._encoded)

@@ -15,21 +15,21 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.plain import digest
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.stream import Stream, joined, loader_of
+from pyro_mcd.models.batch import Batch, each, parts
 
 # So many rows are read again, to see whether they come out the same.
 REPEATED_ROWS = 1000
+Pair = tuple[Batch, Tensor]
 
 
 def row_hashes(tensors: Sequence[Tensor]) -> Array:
     rows = zip(*(tensor.numpy() for tensor in tensors), strict=True)
     hashes = (hashlib.sha256(b"".join(part.tobytes() for part in row)).digest() for row in rows)
-    return np.frombuffer(b"".join(each[:8] for each in hashes), np.int64)
+    return np.frombuffer(b"".join(found[:8] for found in hashes), np.int64)
 
 
-def fingerprint_of(
-    stream: Stream, encode: Callable[[Any, Any], list[Tensor]]
-) -> tuple[str, list[Tensor]]:
-    """A digest of the rows, and a batch that is the same in every run. `encode` gives y last.
+def fingerprint_of(stream: Stream, encode: Callable[[Any, Any], Pair]) -> tuple[str, Pair]:
+    """A digest of the rows, and a batch that is the same in every run.
 
     What a data set augments from a generator of its own differs between two readings. It is left
     out of the digest, and made up in the batch.
@@ -42,24 +42,24 @@ def fingerprint_of(
         again = [np.flip(batch) for batch in batches[REPEATED_ROWS // size :: -1]]
         changes = {"dataset": _SeededRows(loader.dataset)}
 
-    def read(batches: Any) -> Iterator[list[Tensor]]:
+    def read(batches: Any) -> Iterator[Pair]:
         _seed(0)
         return (encode(*stream.split(batch)) for batch in loader_of(loader, batches, **changes))
 
     with seeded(0), ExitStack() as restoring:
         restoring.callback(np.random.set_state, np.random.get_state())
         restoring.callback(random.setstate, random.getstate())
-        first, whole = next(read(batches)), _hashes(read(batches))
-        some = _hashes(islice(read(again), REPEATED_ROWS // len(first[-1]) + 1))
-    repeats = [np.isin(second, each).all() for each, second in zip(whole, some, strict=True)]
+        (x, y), whole = next(read(batches)), _hashes(read(batches))
+        some = _hashes(islice(read(again), REPEATED_ROWS // len(y) + 1))
+    repeats = [np.isin(second, first).all() for first, second in zip(whole, some, strict=True)]
     if batches is None or not repeats[0]:  # Rows that have no indices may come in any order.
-        first = [*map(_made_up, first[:-1]), torch.ones_like(first[-1])]
-    return digest("", [torch.tensor(np.sort(whole[repeats]))]), first
+        x, y = each(_made_up, x), torch.ones_like(y)
+    return digest("", [torch.tensor(np.sort(whole[repeats]))]), (x, y)
 
 
-def _hashes(batches: Iterable[list[Tensor]]) -> Array:
+def _hashes(batches: Iterable[Pair]) -> Array:
     """Of whole rows, and of their targets."""
-    return np.hstack([[row_hashes(batch), row_hashes(batch[-1:])] for batch in batches])
+    return np.hstack([[row_hashes([*parts(x), y]), row_hashes([y])] for x, y in batches])
 
 
 def _made_up(like: Tensor) -> Tensor:

@@ -231,13 +231,9 @@ def _check_lengths(parts: Mapping[str, Any]) -> None:
 def refuse_graphs(x: Any) -> None:
     """Those of PyTorch Geometric and DGL, alone or among other inputs."""
     some = x[:8] if isinstance(x, list | tuple) else x.values() if isinstance(x, dict) else [x]
-    some = [each for each in some if not hasattr(each, "shape")]
-    if graphs := [
-        each for each in some if hasattr(each, "num_nodes") or hasattr(each, "edge_index")
-    ]:
-        raise ValueError(
-            f"x holds graphs as a {type(graphs[0]).__name__}, not as arrays. {ROW_BY_ROW}"
-        )
+    for each in (each for each in some if not hasattr(each, "shape")):
+        if hasattr(each, "num_nodes") or hasattr(each, "edge_index"):
+            raise ValueError(f"x holds graphs as a {type(each).__name__}, not arrays. {ROW_BY_ROW}")
 
 
 def _encode(label: str, array: Array, part: Part, names: tuple[str, ...] | None) -> Tensor:

@@ -62,11 +62,11 @@ def _of_arrays(
     x, weights = split_off(x, sample_weight)
     count, own_index = count_rows(x), index_of(x)
     codes = reader.targets.missing if reader.targets else as_codes(missing)
-    gapped = without_codes(x, codes)
-    # Only a DataFrame may have gaps, so a table that gets its first ones becomes one.
-    if gapped is not x and reader.inputs is None and not is_several(x) and np.ndim(x) < 3:
-        gapped = gapped if isinstance(gapped, pd.DataFrame) else pd.DataFrame(gapped)
-    times, codes = split_off(gapped, time_ordered)[1], (*codes, *codes_read_with(gapped))
+    if (gapped := without_codes(x, codes)) is not x and not (reader.inputs or is_several(x)):
+        # Only a DataFrame may have gaps, so a table that gets its first ones becomes one.
+        is_array = not isinstance(x, pd.DataFrame) and np.ndim(x) < 3
+        gapped = pd.DataFrame(gapped) if is_array else gapped
+    times = split_off(gapped, time_ordered)[1]
     x, y = split_off(gapped, y)
     _check_pairs(x, y, count, own_index)
     index, y = own_index if own_index is not None else index_of(y), without_codes(y, codes)
@@ -85,6 +85,7 @@ def _of_arrays(
         with rows_among(kept):
             rows, encoded, inputs, targets = reader.encoded(x, y, len(kept) < keeps.sum())
         if reader.inputs is None:
+            codes = (*codes, *codes_read_with(gapped))
             inputs, targets = replace(inputs, missing=codes), replace(targets, missing=codes)
         data = Dataset(rows, encoded, inputs, targets, kept, count, index, weights).with_labels()
         dependence = Dependence.of(groups, times, data.positions, count, own_index)

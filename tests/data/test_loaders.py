@@ -188,3 +188,14 @@ def test_a_digest_leaves_the_generators_as_they_were():
     assert data.digest
     after = np.random.get_state()[1].tolist(), random.getstate(), torch.get_rng_state().tolist()
     assert after == before
+
+
+@pytest.mark.parametrize("noise", [np.random.normal, np.random.default_rng(0).normal])
+def test_a_fit_on_augmented_rows_resumes(fixed, tmp_path, noise):
+    def history(**options):
+        loader = DataLoader(Augmented(noise), 20, sampler=WeightedRandomSampler(Y.abs() + 1, 60))
+        return mcd.fit(loader, **fixed | {"steps": 3}, **options).history
+
+    first = history(checkpoint=tmp_path / "c")
+    assert history(checkpoint=tmp_path / "c").equals(first)
+    assert not history().equals(first)

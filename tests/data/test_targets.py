@@ -88,3 +88,9 @@ def test_one_hot_labels_are_compared_and_calibrated_as_plain_ones():
         return table[["log_density", "accuracy"]].to_numpy(), sets
 
     np.testing.assert_equal(results(pd.get_dummies(WORDS)), results(WORDS))
+
+
+def test_a_files_code_for_a_gap_hides_no_target_from_elsewhere(tmp_path):
+    pd.DataFrame(X.numpy(), columns=["a", "b"]).to_csv(tmp_path / "x.csv", index=False)
+    x = mcd.read_table(tmp_path / "x.csv", missing=[0])
+    assert mcd.fit(x, LABELS, likelihood="poisson", **QUICK).model.data_size == 40
