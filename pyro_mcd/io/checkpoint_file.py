@@ -48,7 +48,7 @@ class Checkpoint:
         self._path, self._seconds = check_writable(options.checkpoint), options.checkpoint_seconds
         self._writes, self._written = writes, time.monotonic()
         self._tensors: Tensors = {}
-        content = fresh = {
+        fresh: Plain = {
             "identity": identity_of(settings, options, data),
             "start": _digest_of_start(settings),
             "units": schemas.of_units(problem.units),
@@ -56,6 +56,7 @@ class Checkpoint:
             "choice": None,
             "checks": schemas.of_checks(Checks()),
         }
+        content = fresh
         if self._path.exists():
             resumed = Resumed(settings, options, data, problem, fresh, self._refuse)
             content, self._tensors = read_file(self._path, "checkpoint", resumed)

@@ -114,7 +114,7 @@ def of_units(units: Units) -> Plain:
 
 
 def to_units(values: Plain) -> Units:
-    def scaling(parts: Plain) -> Scaling:
+    def scaling(parts: Plain) -> Any:
         return Scaling(**{k: v and torch.tensor(v, dtype=torch.float64) for k, v in parts.items()})
 
     return Units(**{k: scaling(v) if isinstance(v, dict) else v for k, v in values.items()})
