@@ -1,5 +1,6 @@
 """Torch's generators and thread count, changed for a while and then put back."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,6 +23,20 @@ def seeded(seed: int, *devices: torch.device | None) -> Iterator[None]:
             with torch.cuda.device(cuda):
                 torch.cuda.manual_seed(seed)
         yield
+
+
+@contextmanager
+def all_seeded(seed: int, *devices: torch.device | None) -> Iterator[None]:
+    """The same with NumPy's and Python's too, from which the user's code may draw."""
+    states = np.random.get_state(), random.getstate()
+    np.random.seed(seed)
+    random.seed(seed)
+    try:
+        with seeded(seed, *devices):
+            yield
+    finally:
+        np.random.set_state(states[0])
+        random.setstate(states[1])
 
 
 @contextmanager

@@ -6,6 +6,7 @@ their place and not by their name, so neither a random start nor a renaming chan
 
 import platform
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -15,15 +16,18 @@ import pyro
 import torch
 from pyro import poutine
 from torch import Tensor, nn
+from torch.distributions import transform_to
+from torch.utils._pytree import tree_leaves
 
-from pyro_mcd._utils.global_state import generator_state, seeded
+from pyro_mcd._utils.global_state import all_seeded, generator_state, seeded
 from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd._utils.plain import Plain, Tensors
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.guides.sites import is_computed
+from pyro_mcd.guides.sites import Site, is_computed
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch
+from pyro_mcd.models.hand_written.checks import explained
 from pyro_mcd.models.hand_written.model import constrained
 from pyro_mcd.models.layers import copied, fixed_numbers, shake
 from pyro_mcd.models.probe import MOST_ROWS
@@ -63,7 +67,9 @@ class Behaviour:
             # cuDNN rounds far more coarsely than a CPU does.
             exactly = torch.backends.cudnn.flags(enabled=False)
             with exactly, collected_notices(), poutine.block(), pyro.validation_enabled(False):
-                found._add_parts(settings, problem)
+                replica = _at_fixed_values(settings, problem)
+                with explained("a checkpoint needs your code to run at any values of its weights"):
+                    found._add_parts(settings, problem, replica)
         return found
 
     def saved(self) -> Plain:
@@ -83,8 +89,7 @@ class Behaviour:
                     return f"{part}, first at {name!r}"
         return None
 
-    def _add_parts(self, settings: Settings, problem: Problem) -> None:
-        replica = _at_fixed_values(settings, problem)
+    def _add_parts(self, settings: Settings, problem: Problem, replica: Replica) -> None:
         model, guide = replica.model.train(), replica.guide
         # A model of the user's has run on all the rows before, and may treat some of them apart.
         count = len(problem.probe.outputs) if problem.probe else MOST_ROWS
@@ -93,13 +98,20 @@ class Behaviour:
             sites = model.latent_sites()
         leaves = list(fixed_numbers(site.start for site in sites))
 
+        layers = _first_outputs_of_layers(model)
+
         def log_joint() -> Tensors:
-            values = {s.name: constrained(s, leaf) for s, leaf in zip(sites, leaves, strict=True)}
+            layers.clear()
+            values = {s.name: _in_support(s, leaf) for s, leaf in zip(sites, leaves, strict=True)}
             trace = poutine.trace(poutine.condition(model, values)).get_trace(x, y)
             trace.compute_log_prob()
-            terms = {name: site["log_prob"] for name, site in _samples(trace).items()}
-            # A model of the user's may return anything.
-            return terms if settings.model else {"output": trace.nodes["_RETURN"]["value"]} | terms
+            terms = {}
+            for name, site in _samples(trace).items():
+                terms[name] = site["log_prob"]
+                # Far from the targets, a change of the mean hardly shows in their density.
+                with suppress(NotImplementedError, AttributeError):
+                    terms[f"the mean of {name}"] = torch.as_tensor(site["fn"].mean)
+            return layers | terms
 
         moving = _buffers_changed_by(log_joint, model)
 
@@ -109,7 +121,7 @@ class Behaviour:
 
         if settings.net is not None:
             self.parts["whose network had other frozen weights or buffers"] = [
-                _result(name, tensor, tensor)
+                _result(name, _sketch(tensor), None)
                 for name, tensor in settings.net.state_dict(keep_vars=True).items()
                 if isinstance(tensor, Tensor) and not tensor.requires_grad
                 if f"net.{name}" not in moving
@@ -135,14 +147,16 @@ class Behaviour:
         """A second run, with slightly other `inputs`, shows how much rounding can matter."""
         runs = []
         for _ in range(2):
-            with seeded(0, device), torch.no_grad():
+            with all_seeded(0, device), torch.no_grad():
                 before = generator_state(device)
-                runs.append({name: value.clone() for name, value in run().items()})
+                runs.append({name: _sketch(value) for name, value in run().items()})
                 if not torch.equal(before, generator_state(device)):
                     self.random.add(part)
             for tensor in inputs:
                 tensor.data.mul_(1 + ROUNDING)
-        self.parts[part] = [_result(name, value, runs[1][name]) for name, value in runs[0].items()]
+        self.parts[part] = [
+            _result(name, value, runs[1].get(name)) for name, value in runs[0].items()
+        ]
 
 
 def _at_fixed_values(settings: Settings, problem: Problem) -> Replica:
@@ -158,6 +172,24 @@ def _at_fixed_values(settings: Settings, problem: Problem) -> Replica:
     replica = build_replica(settings, problem, 0)
     _fix(_trained(replica.model))
     return replica
+
+
+def _first_outputs_of_layers(model: Model) -> Tensors:
+    """Filled as it runs. A deep network's last output may show little of its first layers."""
+    found: Tensors = {}
+
+    def note(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        if tensors := [each for each in tree_leaves(output) if isinstance(each, Tensor)]:
+            found.setdefault(name, tensors[0].clone())
+
+    for name, layer in model.named_modules():
+        if name.startswith("net") and (name == "net" or [*layer.parameters(recurse=False)]):
+            layer.register_forward_hook(partial(note, name))
+    return found
+
+
+def _in_support(site: Site, value: Tensor) -> Tensor:
+    return constrained(site, value if site.support is None else transform_to(site.support)(value))
 
 
 def _fixed_copy(module: nn.Module) -> Any:
@@ -178,7 +210,7 @@ def _buffers_changed_by(run: Callable[[], Any], model: Model) -> list[str]:
     """Those are a state that the checkpoint holds, and the others are part of the model."""
     buffers = partial(model.named_buffers, remove_duplicate=False)
     before = {name: (t._version, t.clone()) for name, t in buffers() if t.layout == torch.strided}
-    with seeded(0, model.device), torch.no_grad():
+    with all_seeded(0, model.device), torch.no_grad():
         run()
     return [
         name
@@ -192,15 +224,15 @@ def _samples(trace: Any) -> dict[str, Any]:
     return {name: s for name, s in nodes if s["type"] == "sample" and not is_computed(s)}
 
 
-def _result(name: str, values: Tensor, nudged: Tensor) -> Result:
-    numbers = _sketch(values)
-    change = 0 if nudged is values else np.abs(_sketch(nudged) - numbers).max()
-    return Result(name, numbers.tolist(), 5 * change + ROUNDING * np.abs(numbers).max())
+def _result(name: str, numbers: np.ndarray, nudged: np.ndarray | None) -> Result:
+    change = 0 if nudged is None or len(nudged) != len(numbers) else abs(nudged - numbers).max()
+    return Result(name, numbers.tolist(), 5 * change + ROUNDING * abs(numbers).max())
 
 
 def _sketch(values: Tensor) -> np.ndarray:
     """A few weighted sums, in which each element counts."""
     values = values.to_sparse().coalesce().values() if values.layout != torch.strided else values
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     row = values.detach().reshape(1, -1).cpu().float().nan_to_num(0, 0, 0)
     weighted = row * next(fixed_numbers([row]))
     pieces = weighted.tensor_split(max(1, min(NUMBERS_KEPT, row.numel())), 1)

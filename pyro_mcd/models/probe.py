@@ -13,7 +13,16 @@ from pyro_mcd._utils.global_state import generator_state, seeded
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.guides.uses import CONVOLUTIONS, Use, UseRecorder
 from pyro_mcd.likelihoods.base import Likelihood
-from pyro_mcd.models.batch import Batch, count_examples, describe, floats_as, take, to_device
+from pyro_mcd.models.batch import (
+    Batch,
+    count_examples,
+    describe,
+    each,
+    floats_as,
+    parts,
+    take,
+    to_device,
+)
 from pyro_mcd.models.layers import copied, dropping, evaluating, shake
 from pyro_mcd.models.roles import check_usable
 from pyro_mcd.models.running import DropoutOff, NoTensorError, run_network
@@ -27,6 +36,7 @@ ROUNDING = 1e-5
 SHRUNK = 1e-12
 # Another number of rows may run on other kernels, which differ by up to this share of the spread.
 OTHER_KERNELS = 0.05
+LARGE = 10
 
 _RESHAPES = "View", "Squeeze", "Unsqueeze", "Reshape"
 _LINKS = "Sigmoid", "Softmax"
@@ -64,7 +74,7 @@ class Probe:
         weights = [p.requires_grad_() for p in spare.parameters() if p.is_floating_point()]
         try:
             output, reads = _watched(spare, two, with_graph=True)
-            uses = [use for each in reads.values() for use in each]
+            uses = [use for own in reads.values() for use in own]
             cost = sum(map(_multiplications, uses)) / len(output)
             x = take(x, slice(max(FEWEST_ROWS, int(MOST_MULTIPLICATIONS / (1 + cost)))))
             outputs = try_out(spare, x)
@@ -78,6 +88,10 @@ class Probe:
         _check_rows_are_apart(spare, x)
         shake(weights)  # A layer that starts at zero would hide what comes before it.
         _check_rows_are_apart(spare, x)
+        if any(map(_is_large, parts(x))):  # So would activations that large inputs saturate.
+            _check_rows_are_apart(
+                spare, each(lambda t: t / t.abs().max() if _is_large(t) else t, x)
+            )
         _scale(weights, SHRUNK)
         bare = torch.zeros_like(outputs)
         with suppress(*REFUSALS):
@@ -181,17 +195,20 @@ def _leaks(spare: nn.Module, x: Batch, seed: int) -> bool:
         nudged = _run(spare, x, seed)[0]
         _scale(matrices, 1 / (1 + ROUNDING))
         rounding = 10 * _typical(nudged - outputs) + ROUNDING * _typical(outputs)
+        noise = 10 * _typical(_run(spare, x, seed + 1)[0] - outputs)
         kernels = OTHER_KERNELS * _typical(outputs - outputs.nanmean(0))
         # Every other row gives way to a copy of its neighbour, and then the last few stand alone.
         for picks, compared, slack in [
             (rows // 2 * 2, slice(0, None, 2), 0),
             ((rows // 2 * 2 + 1).clamp_max(count - 1), slice(1, None, 2), 0),
-            (torch.cat([rows[3 * count // 4 :], rows[-1:]]), slice(None), kernels),
+            (torch.cat([rows[3 * count // 4 :], rows[-1:]]), slice(None), kernels + noise),
         ]:
             with suppress(*REFUSALS):
                 found, draws = _run(spare, take(x, picks), seed)
                 change = _typical((found - outputs[picks])[compared])
-                if torch.equal(draws, drawn) and change > rounding + slack:
+                # Only a CPU's generator shows whether each row has got the same random numbers.
+                is_in_step = found.is_cpu and torch.equal(draws, drawn)
+                if change > rounding + slack + (0 if is_in_step else noise):
                     return True
     return False
 
@@ -200,6 +217,10 @@ def _typical(values: Tensor) -> float:
     """The size that a quarter of the rows reach. Rounding may tip a few over a threshold."""
     by_row = values.double().nan_to_num(0, 0, 0).abs().flatten(1).amax(1)
     return float(by_row.quantile(0.75))
+
+
+def _is_large(part: Tensor) -> bool:
+    return part.is_floating_point() and bool((part.abs() > LARGE).any())
 
 
 def _scale(weights: Iterable[Tensor], factor: float) -> None:

@@ -82,6 +82,12 @@ def test_rows_that_do_not_are_fitted(name):
     assert len(mcd.fit(X, Y, net=Sequences(SOUND[name]()), **QUICK).history) == 1
 
 
+def test_large_inputs_do_not_hide_a_leak():
+    for _ in range(5):
+        with pytest.raises(ValueError, match=LEAK):
+            mcd.fit(1e4 + 1e3 * X, Y, net=Sequences(nn.LSTM(4, 4)), standardise=False, **QUICK)
+
+
 def test_every_way_in_refuses_them():
     net = Sequences(nn.LSTM(4, 4))
     model, rows = mcd.BNN(net, data_size=len(X)), TensorDataset(X, Y)

@@ -39,16 +39,24 @@ def network(activation=torch.relu, names="ab", shift=0.0):
     return {"net": type(names, (Network,), {})(), "drop_rate": 0.1, "lengthscale": 1.0}
 
 
-def model(prior=10.0, noise=dist.Normal, name="w", lone_row=1.0, **more):
+def model(prior=10.0, noise=dist.Normal, name="w", lone_row=1.0, inputs=torch.clone, **more):
     def function(x, y=None):
         weights = pyro.sample(name, dist.Normal(0.0, prior).expand([3]).to_event(1))
         offset = pyro.param(f"{name}_offset", lambda: torch.randn(()))
         scale = torch.where(x[:, 0] == X[37, 0], lone_row, 1.0)
         with pyro.plate("rows", len(x)):
-            pyro.sample("y", noise(x @ weights + offset, scale), obs=y)
+            pyro.sample("y", noise(inputs(x) @ weights + offset, scale), obs=y)
 
     function.__name__ = name
     return {"model": function, "guide": "mean-field", "learning_rate": 0.05} | more
+
+
+def deep(activation=nn.ReLU):
+    """Next to nothing of its first layer reaches its output."""
+    later = (layer for _ in range(8) for layer in (nn.Linear(4, 4), nn.Sigmoid()))
+    return network() | {
+        "net": nn.Sequential(nn.Linear(3, 4), activation(), *later, nn.Linear(4, 1))
+    }
 
 
 def likelihood(family=dist.Normal, name="Mine"):
@@ -90,6 +98,7 @@ def fit(path, options, x=X, y=Y):
     [
         (network, [{"activation": a} for a in (torch.tanh, functional.leaky_relu)], "computed"),
         (network, [{"shift": 0.1}], "frozen weights or buffers, first at 'shift'"),
+        (deep, [{"activation": nn.ELU}], "computed something else, first at 'net.2'"),
         (model, [{"prior": 0.02}, {"prior": 10.1}], "computed something else, first at 'w'"),
         (model, [{"noise": dist.Laplace}, {"lone_row": 2.0}], "something else, first at 'y'"),
         (likelihood, [{"family": dist.Laplace}], "likelihood computed something else"),
@@ -108,6 +117,12 @@ def test_edited_code_is_refused(tmp_path, make, edits, cause):
         with pytest.raises(ValueError, match=f"{cause}.* delete it to start again"):
             fit(path, make(**edit))
     assert path.read_bytes() == before
+
+
+def test_an_edit_shows_even_if_the_targets_are_far_from_the_models_mean(tmp_path):
+    fit(tmp_path / "c", model(), y=Y + 1e5)
+    with pytest.raises(ValueError, match="first at 'the mean of y'"):
+        fit(tmp_path / "c", model(inputs=torch.tanh), y=Y + 1e5)
 
 
 @pytest.mark.slow
