@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from pyro_mcd.guides.dropout import AutoDropout
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.likelihoods.gaussian import Gaussian
 from pyro_mcd.methods.svi.method import SVIFit
-from pyro_mcd.models.batch import floats_as, take
+from pyro_mcd.models.batch import count_examples, floats_as, take
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import copied
 from pyro_mcd.models.layout import is_observed
@@ -250,9 +251,8 @@ def _fitted_tau(posterior: Posterior, data: Dataset) -> float:
         rows = slice(None, None, math.ceil(len(data) / wanted))
         squares = errors(take(data.x, rows), data.y[rows])
     else:
-        batches = math.ceil(wanted / len(next(data.epochs(0))[1]))
-        pairs = zip(range(batches), data.epochs(0), strict=False)
-        squares = torch.cat([errors(*batch) for _, batch in pairs], 1)
+        batches = islice(data.batches(0), math.ceil(wanted / count_examples(data.x)))
+        squares = torch.cat([errors(batch.x, batch.y) for batch in batches], 1)
     columns = 1 if alone else data.targets.columns
 
     def loss(log_tau: float) -> float:

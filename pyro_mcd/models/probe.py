@@ -36,7 +36,9 @@ ROUNDING = 1e-5
 SHRUNK = 1e-12
 # Another number of rows may run on other kernels, which differ by up to this share of the spread.
 OTHER_KERNELS = 0.05
+# Inputs beyond this size saturate the activations of an untrained network.
 LARGE = 10
+TRIALS = 5
 
 _RESHAPES = "View", "Squeeze", "Unsqueeze", "Reshape"
 _LINKS = "Sigmoid", "Softmax"
@@ -88,7 +90,7 @@ class Probe:
         _check_rows_are_apart(spare, x)
         shake(weights)  # A layer that starts at zero would hide what comes before it.
         _check_rows_are_apart(spare, x)
-        if any(map(_is_large, parts(x))):  # So would activations that large inputs saturate.
+        if any(map(_is_large, parts(x))):
             _check_rows_are_apart(
                 spare, each(lambda t: t / t.abs().max() if _is_large(t) else t, x)
             )
@@ -171,8 +173,8 @@ def _check_training_mode(spare: nn.Module, x: Batch, predicted: Tensor) -> None:
 
 def _check_rows_are_apart(spare: nn.Module, x: Batch) -> None:
     """A leak shows in every trial, while random numbers that fall out of step seldom do."""
-    rows = count_examples(x)
-    trials = (take(x, slice(max(min(rows, FEWEST_ROWS), rows - fewer))) for fewer in range(3))
+    spare_rows = max(0, count_examples(x) - FEWEST_ROWS)
+    trials = (take(x, slice(min(first, spare_rows), None)) for first in range(TRIALS))
     if all(_leaks(spare, some, seed) for seed, some in enumerate(trials)):
         raise ValueError(
             "the network's output for a row changes with the rows beside it, or with its place "

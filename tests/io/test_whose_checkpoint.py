@@ -67,6 +67,10 @@ def likelihood(family=dist.Normal, name="Mine"):
     return {"likelihood": type(name, (Own,), {})(), "hidden": (4,), "lengthscale": 1.0}
 
 
+def prior(given=dist.Laplace(0.0, 1.0)):  # noqa: B008
+    return {"prior": given, "hidden": (4,), "likelihood": "gaussian"}
+
+
 def guide(family=dist.Normal, name="q"):
     def draw(x, y=None):
         loc = pyro.param(name, torch.zeros(3))
@@ -102,6 +106,7 @@ def fit(path, options, x=X, y=Y):
         (model, [{"prior": 0.02}, {"prior": 10.1}], "computed something else, first at 'w'"),
         (model, [{"noise": dist.Laplace}, {"lone_row": 2.0}], "something else, first at 'y'"),
         (likelihood, [{"family": dist.Laplace}], "likelihood computed something else"),
+        (prior, [{"given": dist.Laplace(0.0, 0.9)}], "prior or likelihood computed"),
         (guide, [{"family": dist.Laplace}], "guide drew something else"),
         (
             partial(model, guide=AutoNormal),
