@@ -127,7 +127,7 @@ def as_text(cells: Cells) -> Cells:
     text = cells.astype(TEXT)
     if cells.dtype.kind == "f":
         return text.str.removesuffix(".0")
-    return text.str.replace("[\u00a0\u202f\u2009]", " ", regex=True).str.strip()
+    return text.str.replace("[\\x00\u00a0\u202f\u2009]", " ", regex=True).str.strip()
 
 
 def is_missing(text: Cells, words: set[str] = ANY_MISSING) -> Cells:

@@ -63,7 +63,8 @@ class Column:
         """A long tail of labels that come once is pooled, unless the user made them categories."""
         counts = spelled.as_text(cells).fillna(_NO_LABEL).value_counts().sort_index()
         is_text = cells.dtype == spelled.TEXT
-        own = counts[counts > 1] if is_text and (counts == 1).sum() > spelled.FEW_VALUES else counts
+        has_tail = (counts == 1).sum() > spelled.FEW_VALUES and len(counts) > cells.count() / 3
+        own = counts[counts > 1] if is_text and has_tail else counts
         if pools := len(own) < len(counts) or len(own) > MAX_CATEGORIES:
             own = own.nlargest(MAX_CATEGORIES - 1)
         # The order does not depend on spelling, not even on whether gaps are blank or marked by ?.

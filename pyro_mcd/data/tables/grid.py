@@ -16,8 +16,9 @@ from pyro_mcd.data.tables.cells import ANY_MISSING, as_text
 HEAD_ROWS, _CELLS_AT_ONCE = 200, 500_000
 UNNAMED = "Unnamed: 0"  # As pandas calls a first column that has no name.
 # One or two dashes are a gap, so a ruled line has a longer run.
-_NO_DATA = re.compile(r"[\s\0]*|(?=.*[-–—=]{3})[-–—=\s\0]*")
+_NO_DATA = re.compile(r"[\s\0]*|(?=[-–—=\s\0]*[-–—=]{3})[-–—=\s\0]*")
 _NOTE = re.compile(r"(?i)\s*(?:(?:data )?(?:source|note)s?:|[#*©] )")
+_YEAR = re.compile(r"(?:19|20)\d\d")
 _FORMS = {"number": r"\W*\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\W*", "figures": r"\W*\d.*"}
 
 # The number of a line, and its cells. They are text, except for a workbook's fractions.
@@ -36,7 +37,7 @@ def split_header(path: Path, rows: Iterator[Row]) -> tuple[list[str], Iterator[R
     check_limit(f"columns in {path}", len(names), MAX_COLUMNS, "leave some out")
     line = head[start][0]
     if _is_data(names, below):
-        if not _count_up(names):
+        if not _are_names(names, below[0]):
             raise ValueError(
                 f"{path} has no header: line {line}, {_shown(names)}, is like the rows below it. "
                 "Add a line of names or, if these are the names, put a word before each number."
@@ -113,13 +114,15 @@ def _is_data(row: list[str], below: Sequence[list[str]]) -> bool:
     return bool(signs) and (any(figures for figures, _ in signs) or all(r for _, r in signs))
 
 
-def _count_up(names: list[str]) -> bool:
-    """Whether its numbers are pandas's 0, 1, 2, or run on evenly, as years and wavelengths do."""
+def _are_names(names: list[str], next_row: list[str]) -> bool:
+    """Whether its numbers are pandas's 0, 1, 2, years above other numbers, or an even scale."""
     figures = [name for name in names if _form(name) != "word"]
-    if not all(re.fullmatch(r"[1-9]\d{2,3}(\.\d+)?", name) for name in figures):
+    if not figures or not all(re.fullmatch(r"[1-9]\d{2,3}(\.\d+)?", name) for name in figures):
         return [*filter(None, names)] == [*map(str, range(len(figures)))]
+    if all(map(_YEAR.fullmatch, figures)) and not any(map(_YEAR.fullmatch, next_row)):
+        return True
     steps = np.diff([*map(float, figures)])
-    return steps.tolist() == [1] or (len(steps) > 1 and np.ptp(steps) < abs(steps[0]) / 10)
+    return len(steps) > 1 and np.ptp(steps) < abs(steps[0]) / 10
 
 
 def _with_gaps(rows: Iterator[Row]) -> Iterator[Row]:

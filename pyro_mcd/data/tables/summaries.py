@@ -12,7 +12,7 @@ import pandas as pd
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.rows import row_name
 from pyro_mcd.data.arrays import Array, as_array
-from pyro_mcd.data.tables.cells import Cells, Spelling, as_text, typed_table
+from pyro_mcd.data.tables.cells import Cells, Spelling, as_text, matches, typed_table
 
 # An unnamed row is a summary if a row of data would match so closely less often than this: with
 # all its numbers, or with one sum alone, as in a total that also shows a rate.
@@ -68,11 +68,14 @@ def _is_text(cells: Cells) -> bool:
 
 def _numbers(cells: Cells, marks: str) -> Array:
     """With NaN for a word such as Total, and throughout if the column does not hold numbers."""
-    if _is_text(cells) and (figures := as_text(cells).str.contains(r"\d", na=False)).any():
-        table = cells.where(figures.to_numpy(bool)).to_frame(0)
+    if _is_text(cells) and (figures := matches(text := as_text(cells), r".*\d.*")).any():
+        if marks[0] == ".":
+            with suppress(ValueError):  # Most files need no more than this, which is far quicker.
+                return _numbers(text.where(figures).astype("float64[pyarrow]"), marks)
         for mark in marks:
             with suppress(ValueError), collected_notices():
-                return _numbers(typed_table(table, Spelling(mark), {0: "number"})[0], "")
+                table = cells.where(figures).to_frame(0)
+                return _numbers(typed_table(table, Spelling(mark), {0: "number"})[0], marks)
     values = cells.to_numpy(float, na_value=np.nan) if cells.dtype.kind in "iuf" else np.nan
     return np.where(np.isfinite(values), values, np.full(len(cells), np.nan))
 

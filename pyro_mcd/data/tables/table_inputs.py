@@ -51,9 +51,8 @@ class TableInputs:
         tidy = [one_spelling(cells, signals) for _, cells in table.items()]
         columns = [column for cells in tidy if (column := _column_of(cells))]
         inputs = cls(tuple(columns), tuple(table.columns))
-        unused = table.columns.difference(inputs.names, sort=False).tolist()
-        varied = [c.name for c in tidy if c.name in unused and c.nunique(dropna=False) > 1]
-        constant = [name for name in unused if name not in varied]
+        constant = [cells.name for cells in tidy if cells.nunique(dropna=False) < 2]
+        varied = table.columns.difference([*inputs.names, *constant], sort=False).tolist()
         said = [f"The constant columns {constant} are left out."] * bool(constant)
         said += [f"The columns {varied} are left out, {_NEVER_REPEAT}"] * bool(varied)
         if not columns:

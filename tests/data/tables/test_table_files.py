@@ -60,6 +60,7 @@ def read(tmp_path):
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , "),
         CLEAN.replace("0.25", "０．２５"),
+        CLEAN.replace("elm", "elm\0"),
         SEMICOLONS,
         SEMICOLONS.replace("1234", "1.234"),
         CLEAN.replace("1234.5", '"$1,234.5"').replace("-2,", "−2,"),
@@ -131,6 +132,7 @@ def test_rs_write_table_is_read_as_pandas_reads_it(tmp_path, title, rows, separa
     "text",
     [
         "1,2.5\n3,4\n",
+        "2019,Oslo\n2020,Rome\n",
         "0.00,1,a\n0.14,4,b\n0.29,7,a\n",
         "Trial 4\n\n1,2,3\n4,5,6\n7,8,9\n",
         "23 Nov 2007,Oslo\n24 Nov 2007,Rome\n",
@@ -146,7 +148,7 @@ def test_a_file_with_no_header_is_refused(read, text):
     ("text", "said"),
     [
         ("0,1\n3,4.5\n", "add a header"),
-        ("land,2019,2020\nPeru,3,4\n", "add a header"),
+        ("land,1990,2020\nPeru,3,4\n", "add a header"),
         ("400.5,401.0,401.5\n0.1,0.2,0.4\n", "add a header"),
         ("a y\nb c\n", "--separator ' '"),
     ],
