@@ -97,7 +97,6 @@ class Behaviour:
         with seeded(0, model.device):
             sites = model.latent_sites()
         leaves = list(fixed_numbers(site.start for site in sites))
-
         layers = _first_outputs_of_layers(model)
 
         def log_joint() -> Tensors:
@@ -127,7 +126,9 @@ class Behaviour:
                 if f"net.{name}" not in moving
             ]
         part = "whose model, network, prior or likelihood computed something else"
-        self._add(part, from_fixed_state, [*leaves, *_trained(model)], model.device)
+        for _ in range(2):
+            self._add(part, from_fixed_state, [*leaves, *_trained(model)], model.device)
+            leaves = [-2 * leaf for leaf in leaves]  # An edit may matter for one sign alone.
         if "guide" in settings.own_code:
             self._add_guide(guide, x, y)
 
@@ -154,9 +155,8 @@ class Behaviour:
                     self.random.add(part)
             for tensor in inputs:
                 tensor.data.mul_(1 + ROUNDING)
-        self.parts[part] = [
-            _result(name, value, runs[1].get(name)) for name, value in runs[0].items()
-        ]
+        results = (_result(name, value, runs[1].get(name)) for name, value in runs[0].items())
+        self.parts.setdefault(part, []).extend(results)
 
 
 def _at_fixed_values(settings: Settings, problem: Problem) -> Replica:

@@ -91,9 +91,8 @@ class Probe:
         shake(weights)  # A layer that starts at zero would hide what comes before it.
         _check_rows_are_apart(spare, x)
         if any(map(_is_large, parts(x))):
-            _check_rows_are_apart(
-                spare, each(lambda t: t / t.abs().max() if _is_large(t) else t, x)
-            )
+            smaller = each(lambda t: t / t.abs().max() if _is_large(t) else t, x)
+            _check_rows_are_apart(spare, smaller)
         _scale(weights, SHRUNK)
         bare = torch.zeros_like(outputs)
         with suppress(*REFUSALS):

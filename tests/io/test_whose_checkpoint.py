@@ -39,13 +39,21 @@ def network(activation=torch.relu, names="ab", shift=0.0):
     return {"net": type(names, (Network,), {})(), "drop_rate": 0.1, "lengthscale": 1.0}
 
 
-def model(prior=10.0, noise=dist.Normal, name="w", lone_row=1.0, inputs=torch.clone, **more):
+def model(
+    prior=10.0,
+    noise=dist.Normal,
+    name="w",
+    lone_row=1.0,
+    inputs=torch.clone,
+    link=torch.clone,
+    **more,
+):
     def function(x, y=None):
         weights = pyro.sample(name, dist.Normal(0.0, prior).expand([3]).to_event(1))
         offset = pyro.param(f"{name}_offset", lambda: torch.randn(()))
         scale = torch.where(x[:, 0] == X[37, 0], lone_row, 1.0)
         with pyro.plate("rows", len(x)):
-            pyro.sample("y", noise(inputs(x) @ weights + offset, scale), obs=y)
+            pyro.sample("y", noise(inputs(x) @ link(weights) + offset, scale), obs=y)
 
     function.__name__ = name
     return {"model": function, "guide": "mean-field", "learning_rate": 0.05} | more
@@ -104,7 +112,11 @@ def fit(path, options, x=X, y=Y):
         (network, [{"shift": 0.1}], "frozen weights or buffers, first at 'shift'"),
         (deep, [{"activation": nn.ELU}], "computed something else, first at 'net.2'"),
         (model, [{"prior": 0.02}, {"prior": 10.1}], "computed something else, first at 'w'"),
-        (model, [{"noise": dist.Laplace}, {"lone_row": 2.0}], "something else, first at 'y'"),
+        (
+            model,
+            [{"noise": dist.Laplace}, {"lone_row": 2.0}, {"link": abs}],
+            "something else, first at 'y'",
+        ),
         (likelihood, [{"family": dist.Laplace}], "likelihood computed something else"),
         (prior, [{"given": dist.Laplace(0.0, 0.9)}], "prior or likelihood computed"),
         (guide, [{"family": dist.Laplace}], "guide drew something else"),
