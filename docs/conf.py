@@ -24,7 +24,7 @@ extensions = [
 ]
 
 root_doc = "docs/index"
-include_patterns = ["docs/*.md", "docs/api/*.rst", "notebooks/*.ipynb"]
+include_patterns = ["CHANGELOG.md", "docs/*.md", "docs/api/*.rst", "notebooks/*.ipynb"]
 exclude_patterns = [".*", "build", "results"]
 templates_path = [str(HERE / "_templates")]
 

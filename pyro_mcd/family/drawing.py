@@ -111,7 +111,7 @@ class _Redirected(TorchFunctionMode):
         if name in ("randn", "rand", "randint") and options.keys() <= {"dtype", "device"}:
             like = torch.empty((), device=options.get("device"))
             if name == "randint":
-                low, high, size = args if len(args) == 3 else (0, *args)
+                low, (high, size) = args[0] if len(args) == 3 else 0, args[-2:]
                 return (uniform(like, size) * (high - low)).long().add(low).to(**options)
             fill = normal if name == "randn" else uniform
             return fill(like, torch.empty(*args, device="meta").shape).to(**options)
