@@ -11,6 +11,10 @@ from pyro_mcd.guides.fitted import FittedGuide
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, Epochs
 
+# From this many multiplications in a forward pass, a step is arithmetic and no longer overhead:
+# torch's threads pay, and replicas do not.
+EXPENSIVE_MULTIPLICATIONS = 2e7
+
 
 @dataclass(frozen=True, eq=False)
 class Replica:
@@ -31,6 +35,8 @@ class Replica:
     weights: Tensor | None = None
     # One of Pyro's objectives, to take the ELBO's place.
     loss: ELBO | None = None
+    # Those of a user's network, for one row. An MLP has one for each weight.
+    multiplications: float | None = None
 
     @property
     def is_pure(self) -> bool:
@@ -40,6 +46,14 @@ class Replica:
     @property
     def size(self) -> int:
         return self.count or len(self.y if self.indices is None else self.indices)
+
+    def is_small(self, batch_size: int) -> bool:
+        per_row = self.multiplications or self.model.weight_count
+        return per_row * min(batch_size, self.size) < EXPENSIVE_MULTIPLICATIONS
+
+    def is_expensive(self, batch_size: int) -> bool:
+        """Whether it is a network of the user's that is not small."""
+        return self.multiplications is not None and not self.is_small(batch_size)
 
 
 @dataclass(frozen=True, eq=False)
