@@ -1,5 +1,9 @@
 """Gaussian noise of one level."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +20,7 @@ class Gaussian(LocationScale):
     Here :math:`f` is the network and :math:`\\tau` is the precision of the noise.
 
     Args:
-        tau: the precision in the targets' own units, or None to learn it.
+        tau: the precision in the targets' own units, or one for each column. None learns it.
         outputs: how many noise levels a bare `BNN` learns. `fit` learns one for each column.
 
     Examples:
@@ -27,20 +31,30 @@ class Gaussian(LocationScale):
         tensor([[0.5000]])
     """
 
-    def __init__(self, tau: float | None = None, *, outputs: int = 1) -> None:
+    def __init__(self, tau: float | Sequence[float] | None = None, *, outputs: int = 1) -> None:
         super().__init__(outputs)
-        self.fixed_tau = tau if tau is None else check_positive("tau", tau)
+        self.fixed_tau: Any = None
         if tau is not None:
+            checked = [check_positive("tau", value) for value in np.ravel(tau).tolist()]
+            self.fixed_tau = checked[0] if len(checked) == 1 else checked
             del self.log_noise
-            self.register_buffer("fixed_noise", torch.tensor(tau**-0.5, dtype=torch.float64))
+            self.register_buffer("fixed_noise", self.noise_precision(1).squeeze() ** -0.5)
 
     def extra_repr(self) -> str:
+        if isinstance(self.fixed_tau, list):
+            return f"tau={self.fixed_tau}"
         return "" if self.fixed_tau is None else f"tau={self.fixed_tau:g}"
+
+    def check_targets(self, y: Tensor) -> None:
+        if isinstance(self.fixed_tau, list) and len(self.fixed_tau) != y.shape[-1]:
+            raise ValueError(
+                f"tau has {len(self.fixed_tau)} values, but y has {y.shape[-1]} column(s)"
+            )
 
     def adapt(self, y: Tensor, unit: Tensor) -> None:
         super().adapt(y, unit)
         if self.fixed_tau is not None:
-            self.fixed_noise = self.fixed_tau**-0.5 / unit
+            self.fixed_noise = self.noise_precision(1) ** -0.5 / unit
 
     def location_and_scale(self, output: Tensor) -> tuple[Tensor, Tensor]:
         if self.fixed_tau is None:
@@ -49,7 +63,7 @@ class Gaussian(LocationScale):
 
     def noise_precision(self, columns: int) -> Tensor:
         if self.fixed_tau is not None:
-            return torch.tensor([self.fixed_tau], dtype=torch.float64)
+            return torch.tensor(self.fixed_tau, dtype=torch.float64).reshape(-1)
         output = self.log_noise.new_zeros(columns, dtype=torch.float64)
         return self(output).scale.detach().cpu() ** -2
 

@@ -29,6 +29,8 @@ class Heteroscedastic(LocationScale):
                 f"got {output.shape[-1]}"
             )
         location, spread = output.chunk(2, -1)
+        if self.floor is not None:  # The user's own loop has trained log s, with no bound.
+            return location, self.noise() * spread.exp()
         bounded = torch.tanh(spread / self.span) * (self.current_span() * self.noise_warmup)
         return location, self.noise() * bounded.exp()
 

@@ -41,6 +41,8 @@ class LocationScale(Likelihood):
     centre: Tensor | None
     unit: Tensor | None
     log_noise: Tensor
+    # In place of `NOISE_FLOOR`, for a network that was trained on targets of any spread.
+    floor: Tensor | None
 
     def __init__(self, outputs: int = 1) -> None:
         super().__init__()
@@ -48,6 +50,7 @@ class LocationScale(Likelihood):
         self.log_noise = nn.Parameter(start)
         self.register_buffer("centre", None)
         self.register_buffer("unit", None)
+        self.register_buffer("floor", None)
 
     @property
     def learns_noise(self) -> bool:
@@ -80,12 +83,12 @@ class LocationScale(Likelihood):
         return 1.0 if self.unit is None else self.unit
 
     def adapt(self, y: Tensor, unit: Tensor) -> None:
-        self.centre = self.unit = None  # It may come from an earlier fit.
+        self.centre = self.unit = self.floor = None  # It may come from an earlier fit.
         if self.learns_noise:
             self.log_noise = nn.Parameter(torch.full((y.shape[-1],), math.log(START_NOISE)))
 
     def noise(self) -> Tensor:
-        return self.log_noise.exp() + NOISE_FLOOR
+        return self.log_noise.exp() + (NOISE_FLOOR if self.floor is None else self.floor)
 
     def location_and_scale(self, output: Tensor) -> tuple[Tensor, Tensor]:
         return output, self.noise()
