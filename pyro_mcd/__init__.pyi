@@ -15,6 +15,8 @@ from .family.row_mixture import RowMixture as RowMixture
 from .family.weight_decay import WeightDecay as WeightDecay
 from .fitting.adopt import adopt as adopt
 from .fitting.as_posterior import as_posterior as as_posterior
+from .fitting.bayesian import Bayesian as Bayesian
+from .fitting.bayesian import bayesian as bayesian
 from .fitting.fit import fit as fit
 from .guides.auto import AutoFamily as AutoFamily
 from .guides.concrete import AutoConcreteDropout as AutoConcreteDropout

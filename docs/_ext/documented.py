@@ -10,7 +10,7 @@ RETURNED = ("pyro_mcd.posterior.conformal.Conformal",)
 NAMES = (*(f"pyro_mcd.{name}" for name in pyro_mcd.__all__), *RETURNED)
 # Only the library calls their constructors.
 NOT_CONSTRUCTED = (
-    *(f"pyro_mcd.{name}" for name in ("Posterior", "Prediction", "Comparison", "Site")),
+    *(f"pyro_mcd.{name}" for name in ("Bayesian", "Posterior", "Prediction", "Comparison", "Site")),
     *RETURNED,
 )
 

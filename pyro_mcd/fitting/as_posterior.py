@@ -20,11 +20,11 @@ from pyro_mcd.data.for_model import problem_for
 from pyro_mcd.data.reader import Reader
 from pyro_mcd.data.reading import read_rows
 from pyro_mcd.fitting.given_draws import given_draws
+from pyro_mcd.fitting.trained import posterior_of
 from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.guides.family import is_family
 from pyro_mcd.guides.fitted import FittedGuide
 from pyro_mcd.guides.samples import SampleGuide
-from pyro_mcd.methods.svi.method import SVIFit
 from pyro_mcd.methods.svi.pyro_laplace import pyros_covariance
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, to_device
@@ -123,15 +123,8 @@ def as_posterior(
             fitted, covariance = _copied(guide, own, rows, data, check_count("draws", draws))
     family = fitted.family if type(fitted) is AutoFamily else None
     settings = Settings(guide=family if family and is_family(family) else type(fitted), **described)
-    posterior = Posterior(
-        SVIFit(
-            settings=settings,
-            inputs=data.inputs,
-            targets=data.targets,
-            members=[Member(own, fitted, curvature=covariance)],
-            convergence=convergence,
-        )
-    )
+    members = [Member(own, fitted, curvature=covariance)]
+    posterior = posterior_of(members, data, settings, convergence=convergence)
     return (
         posterior.with_curvature(x, y, curvature=curvature, seed=seed) if curvature else posterior
     )

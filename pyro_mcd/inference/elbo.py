@@ -107,6 +107,11 @@ class _ModelRun(Messenger):
         """Nothing to do, and the default spends time looking for a method."""
 
 
+def site_kl(name: str, q: Any, prior: Any) -> Tensor:
+    """Outside Pyro. If it has no closed form, it takes a draw of its own."""
+    return _total_kl({"name": name, "fn": q, "value": None, "scale": 1.0, "mask": None}, prior)
+
+
 def _total_kl(site: Message, prior: Any) -> Tensor:
     """The guide's scale and mask apply to the whole of it, whether or not it is sampled."""
     q, value = site["fn"], site["value"]
@@ -116,6 +121,7 @@ def _total_kl(site: Message, prior: Any) -> Tensor:
             return _total(kl_divergence(q, prior), site)
     if isinstance(value, UndrawnWeight):
         value = draw(q, value.shared)
+    value = q.rsample() if value is None else value
     return _total(_negative_entropy(site, value), site) - _total(prior.log_prob(value), site)
 
 

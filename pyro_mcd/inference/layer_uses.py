@@ -1,12 +1,14 @@
 """Finding the weights for which per-example noise is valid. All others share one draw."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.guides.family import Family
 from pyro_mcd.guides.row_family import DEFAULT_SCALE
 from pyro_mcd.guides.uses import CONVOLUTIONS, Use, UseRecorder, layer_rows
@@ -14,31 +16,90 @@ from pyro_mcd.inference.per_example import LayerUse, as_row_mixture
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, count_examples, take
 from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.call import Call
 from pyro_mcd.models.inner_gradients import takes_gradients
-from pyro_mcd.models.layers import with_fixed_statistics
+from pyro_mcd.models.layers import copied, shake, with_fixed_statistics
+from pyro_mcd.models.network import RandomNetwork
+from pyro_mcd.models.probe import REFUSALS
 
 _FUNCTIONS = {"linear", "embedding", *CONVOLUTIONS}
 _WEIGHT, _BIAS = 1, 2  # Their places among a layer's tensors.
 _FEWER, _MORE, _FOLLOWED = 2, 3, 1
 
 
+# Given the weights and some rows' places, it runs the network and returns its tensors.
+Run = Callable[[list[Tensor], list[int]], list[Tensor]]
+
+
 def per_example_uses(model: Model, guide: Any, x: Batch) -> dict[str, LayerUse]:
+    if not isinstance(model, BNN):
+        return {}
+
+    def run(weights: list[Tensor], rows: list[int]) -> list[Tensor]:
+        return [model.outputs(weights, take(x, [row % count_examples(x) for row in rows]))]
+
+    saved = [buffer.clone() for buffer in model.buffers()]
+    found = _uses(model.net, guide.families(), model.initial_weights(), run)
+    for buffer, value in zip(model.buffers(), saved, strict=True):
+        buffer.copy_(value)
+    return found
+
+
+@torch.inference_mode(False)
+def uses_in_call(
+    network: RandomNetwork, families: Mapping[str, Family], call: Call
+) -> dict[str, LayerUse]:
+    """The same for any arguments and outputs. There are none unless it runs on some of its rows."""
+    if not call.rows:
+        return {}
+    spare = copied(network, shared=network.parameters())
+    spare.training = False  # So that it reports nothing. Its layers keep their modes.
+    weights = [family.site.start.detach().clone() for family in families.values()]
+    shake(weights)  # A layer that starts at zero would hide what comes before it.
+
+    def run(weights: list[Tensor], rows: list[int]) -> list[Tensor]:
+        with spare.using(weights):
+            output = call.made_to(spare.net, [row % call.rows for row in rows])
+        return [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]
+
+    leaves = [weight.requires_grad_() for weight in weights]
+    with seeded(0, weights[0].device), torch.enable_grad():
+        try:
+            counts = {len(run(leaves, list(range(size)))) for size in (_FEWER, _MORE)}
+        except REFUSALS:
+            return {}
+        if counts == {0} or len(counts) > 1:
+            return {}
+        differentiated = any(tensor.requires_grad for tensor in call.tensors)
+        return _uses(spare.net, families, weights, run, differentiated)
+
+
+def _uses(
+    net: nn.Module,
+    families: Mapping[str, Family],
+    weights: Sequence[Tensor],
+    run: Run,
+    differentiated: bool = False,
+) -> dict[str, LayerUse]:
     """The sites that are read only by one kind of layer, along a known axis of examples.
 
     A shape alone cannot show that an axis is the batch. It must follow two batch sizes, and the
     gradient of one example's output must stay within that example's place on it.
     """
-    if not isinstance(model, BNN):
-        return {}
-    saved = [buffer.clone() for buffer in model.buffers()]
-    with torch.enable_grad(), with_fixed_statistics(model):
-        (fewer, _), (more, output) = (_trace(model, x, size) for size in (_FEWER, _MORE))
+    with torch.enable_grad(), with_fixed_statistics(net):
+        (fewer, first), (more, outputs) = (
+            _trace(dict(zip(families, weights, strict=True)), run, size) for size in (_FEWER, _MORE)
+        )
+        # An output that has no rows belongs to every example.
+        followed = [
+            many[_FOLLOWED] if few.shape[:1] + many.shape[:1] == (_FEWER, _MORE) else many
+            for few, many in zip(first, outputs, strict=True)
+        ]
         uses = [use for site in more.values() for use in site if use.function in _FUNCTIONS]
-        reach = dict(zip(map(id, uses), _gradients(output[_FOLLOWED], uses), strict=True))
-    for buffer, value in zip(model.buffers(), saved, strict=True):
-        buffer.copy_(value)
-    found, differentiated = {}, takes_gradients(model.net)
-    for name, family in guide.families().items():
+        output = torch.cat([part.flatten() for part in followed])
+        reach = dict(zip(map(id, uses), _gradients(output, uses), strict=True))
+    found, differentiated = {}, differentiated or takes_gradients(net)
+    for name, family in families.items():
         if len(fewer[name]) == len(more[name]):
             pairs = zip(fewer[name], more[name], strict=True)
             axes = {_example_axis(few, many, reach.get(id(many))) for few, many in pairs}
@@ -48,14 +109,13 @@ def per_example_uses(model: Model, guide: Any, x: Batch) -> dict[str, LayerUse]:
     return found
 
 
-def _trace(model: BNN, x: Batch, size: int) -> tuple[dict[str, list[Use]], Tensor]:
-    weights = [weight.detach().requires_grad_() for weight in model.initial_weights()]
-    batch = take(x, [index % count_examples(x) for index in range(size)])
+def _trace(weights: Tensors, run: Run, size: int) -> tuple[dict[str, list[Use]], list[Tensor]]:
+    leaves = [weight.detach().requires_grad_() for weight in weights.values()]
     with UseRecorder() as recorder:
-        for name, weight in zip(model.sites, weights, strict=True):
-            recorder.watch(name, weight)
-        output = model.outputs(weights, batch)
-    return recorder.uses, output
+        for name, leaf in zip(weights, leaves, strict=True):
+            recorder.watch(name, leaf)
+        outputs = run(leaves, list(range(size)))
+    return recorder.uses, outputs
 
 
 def _gradients(output: Tensor, uses: Sequence[Use]) -> list[Tensor | None]:

@@ -13,7 +13,7 @@ from pyro_mcd.guides.uses import Rows
 from pyro_mcd.io.saved_guide import fixed_draw, of_guide, to_guide
 from pyro_mcd.io.schemas import of_likelihood, to_likelihood
 from pyro_mcd.models.batch import Batch, floats_as, parts, rebuilt, to_device
-from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.bnn import BNN, Found
 from pyro_mcd.models.layers import copied, evaluating
 from pyro_mcd.models.layout import Layout
 from pyro_mcd.models.mlp import MLP
@@ -60,15 +60,13 @@ def to_member(
     """`own` holds the network, likelihood and guide, where they are the user's own code."""
     with seeded(0, device):
         model = _model(content, own)
-        model.layout = content["layout"] and Layout(*content["layout"])
-        model.replaced_dropout = as_tuple(content["replaced_dropout"])
         names = {key: name for name, key in _KEYS.items()}
         _fill(
             model,
             _renamed(within(tensors, "model/"), names),
             content["guide"]["kind"] == "families",
         )
-        model.to(device).eval().reports_dropout = False
+        model.to(device).eval()
         guide = to_guide(
             content["guide"],
             within(tensors, "guide/"),
@@ -144,7 +142,9 @@ def _model(content: Plain, own: Settings) -> BNN:
         net.get_parameter(name).requires_grad_(kind != "frozen")
     likelihood = own.likelihood or to_likelihood(content["likelihood"])
     lengthscale: Any = "learned" if content["learns_prior"] else None
-    return BNN(net, lengthscale, likelihood, prior=own.prior, layers=roles)
+    layout, replaced = content["layout"], as_tuple(content["replaced_dropout"])
+    found = Found(layout and Layout(*layout), replaced_dropout=replaced)
+    return BNN(net, lengthscale, likelihood, prior=own.prior, layers=roles, found=found)
 
 
 def _shape(shape: list[int] | None) -> str:

@@ -46,6 +46,10 @@ class Model(nn.Module):
     # What its posterior has beside this model and its guide, in words.
     left_out = ""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("data_size", None)
+
     def report_if_partial(self, y: Tensor | None) -> None:
         if y is None and self.left_out:
             notify(

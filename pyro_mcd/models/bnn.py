@@ -1,33 +1,20 @@
 """A network, a prior and a likelihood as one Pyro model."""
 
 import copy
-import math
-import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import dropwhile, starmap
-from operator import attrgetter
-from typing import Any, Literal, Self
+from itertools import dropwhile
+from typing import Any, NamedTuple
 
-import pandas as pd
 import pyro
 import torch
 from pyro import poutine
 from torch import Tensor, nn
 
-from pyro_mcd._utils.checks import check_count, check_known, check_positive
-from pyro_mcd._utils.devices import generator_for
-from pyro_mcd._utils.global_state import seeded, spawn_seed
-from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.checks import check_positive
 from pyro_mcd._utils.plain import Tensors, named_tensors, prefixed
-from pyro_mcd.family.drawing import with_noise
-from pyro_mcd.family.noise import TorchNoise
-from pyro_mcd.family.prior import CentredNormal
-from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.params import local_param
-from pyro_mcd.guides.roles import SiteRole
-from pyro_mcd.guides.sites import POINT_PRIOR, Initialiser, Site, find_sites
-from pyro_mcd.guides.uses import Rows
+from pyro_mcd.guides.sites import POINT_PRIOR
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.likelihoods.densities import OneColumn
 from pyro_mcd.likelihoods.named import likelihood_name
@@ -42,30 +29,30 @@ from pyro_mcd.models.batch import (
     to_device,
 )
 from pyro_mcd.models.bindings import Bindings
-from pyro_mcd.models.layers import (
-    copied,
-    evaluating,
-    fix_padding,
-    frozen_normalisers,
-    tolerating_one_row,
-)
+from pyro_mcd.models.layers import evaluating, tolerating_one_row
 from pyro_mcd.models.layout import IGNORED, Layout, is_observed
 from pyro_mcd.models.log_likelihood import LogLikelihood, masked
-from pyro_mcd.models.own_prior import OwnPrior, Prior
-from pyro_mcd.models.roles import NOT_CHOSEN, Layers, assign_roles, summary_table
-from pyro_mcd.models.rows import rows_of
-from pyro_mcd.models.runner import runner_for
+from pyro_mcd.models.network import SLOW_VMAP_WARNING as SLOW_VMAP_WARNING
+from pyro_mcd.models.network import Lengthscale as Lengthscale
+from pyro_mcd.models.network import RandomNetwork
+from pyro_mcd.models.own_prior import Prior
+from pyro_mcd.models.roles import Layers
 from pyro_mcd.models.whole_batches import WholeBatches
 
-Lengthscale = float | Mapping[str, float] | Literal["learned"]
-
-SLOW_VMAP_WARNING = "There is a performance drop because we have not yet implemented"
 # The most numbers that a block of rows has in one layer: for a table, and for a dense output.
 ACTIVATION_BUDGET = {"cpu": 2**20, "cuda": 2**26}
 DENSE_BUDGET = {"cpu": 2**23, "cuda": 2**27}
 
 
-class BNN(Model):
+class Found(NamedTuple):
+    """What reading the rows, and running the network on them, has shown."""
+
+    layout: Layout | None = None
+    has_gaps: bool = False
+    replaced_dropout: tuple[int, ...] | None = None
+
+
+class BNN(RandomNetwork, Model):
     r"""A network, a prior on its weights and a likelihood, together as one Pyro model.
 
     .. math::
@@ -73,8 +60,8 @@ class BNN(Model):
         w \sim \mathcal{N}(0, I / l^2), \quad y_n \sim p(y \mid \mathrm{net}(x_n; w))
 
     Here w is the network's weights and biases, and p is the likelihood. `prior` may replace the
-    Gaussian. Use this class to train
-    with Pyro's own `SVI`. `fit` builds one for you, which is `Posterior.model`.
+    Gaussian. Use this class to train with Pyro's own `SVI`. `fit` builds one for you, which is
+    `Posterior.model`.
 
     The model is called as `model(x, y)`. Its latent sites are named "net." plus the name of a
     parameter, as in "net.0.weight". Its observed site is "y".
@@ -96,6 +83,7 @@ class BNN(Model):
             it is found from the shape of the first `y`.
         ignore_index: the label that plays no part in the likelihood. In an image or a sequence of
             real targets, NaN is ignored instead.
+        found: what `fit` has found out about the rows. Leave it out.
 
     Examples:
         >>> import pyro_mcd as mcd
@@ -114,7 +102,6 @@ class BNN(Model):
         True
     """
 
-    fixed_prior_scales: Tensor
     input_centre: Tensor | None
     input_unit: Tensor | None
     input_compression: Tensor | None
@@ -127,34 +114,17 @@ class BNN(Model):
         *,
         prior: Prior | None = None,
         temperature: float = 1.0,
-        data_size: int | None = None,
+        data_size: float | None = None,
         layers: Layers = "all",
         class_axis: int | None = None,
         ignore_index: int | None = IGNORED,
+        found: Found = Found(),  # noqa: B008  (it is immutable)
     ) -> None:
-        super().__init__()
-        if not isinstance(net, nn.Module):
-            raise TypeError(f"net must be a torch.nn.Module, got {type(net).__name__}")
-        self.roles = assign_roles(net, layers)
-        self.net = copied(net)
-        self.runner = runner_for(self.net)
-        self.sites = {f"net.{n}": t.rows for n, t in self.roles.items() if t.rows is not None}
-        # What stays in the network are the guide's starting values, which nothing trains.
-        initial = [self.get_parameter(site).requires_grad_(False) for site in self.sites]
-        self._weights = Bindings(self.net, initial)
-        self._prepare_embeddings(initial)
-        # `vmap` turns convolutions into grouped ones, which are slower than a loop over draws.
-        self.vectorises = all(weight.dim() <= 2 for weight in initial)
-        self._frozen = frozen_normalisers(self.net)
-        self.reports_dropout = True
-        self.class_axis, self.ignore_index = class_axis, ignore_index
-        self.layout: Layout | None = None
-        # If some of the network's own dropout stays on, the calls that the guide has replaced.
-        self.replaced_dropout: tuple[int, ...] | None = None
-        self._drops_own, self._whole_batches = False, WholeBatches()
+        super().__init__(net, lengthscale, prior, layers, found.replaced_dropout)
+        self.class_axis, self.ignore_index, self.layout = class_axis, ignore_index, found.layout
+        self._whole_batches = WholeBatches()
         self._widths: dict[Any, dict[str, int]] = {}
-
-        like = initial[0]
+        like = self.initial_weights()[0]
         self.likelihood = copy.deepcopy(as_likelihood(likelihood)).to(like.device)
         self.likelihood.check_priors()
         if like.dtype == torch.float64:
@@ -164,46 +134,16 @@ class BNN(Model):
         points = {name: p for name, p in self.named_parameters() if p.requires_grad}
         self._point_names, self._points = list(points), Bindings(self, points.values())
         self.temperature = check_positive("temperature", temperature)
-        self.set_prior(lengthscale, prior)
-        size = None if data_size is None else like.new_tensor(check_count("data_size", data_size))
-        self.register_buffer("data_size", size)
+        self.masks_missing = found.has_gaps
+        if data_size is not None:
+            self.data_size = like.new_tensor(check_positive("data_size", data_size))
         self.register_buffer("input_centre", None)
         self.register_buffer("input_unit", None)
         self.register_buffer("input_compression", None)
-        self.train()
-
-    def _prepare_embeddings(self, initial: Sequence[Tensor]) -> None:
-        for layer in self.net.modules():
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-                layer.sparse = False  # Adam here takes one dense gradient.
-            pads = isinstance(layer, nn.Embedding) and layer.padding_idx is not None
-            if pads and any(layer.weight is weight for weight in initial):
-                fix_padding(layer)  # type: ignore[arg-type]
-
-    def summary(self) -> pd.DataFrame:
-        """Show how each of the network's parameters is treated.
-
-        Returns:
-            A DataFrame with a row for each parameter. It gives its `layer`, its `shape`, its
-            `treatment`, how many `rows` it has, and `why`.
-        """
-        return summary_table(self.net, self.roles)
-
-    def summary_under(self, guide: FittedGuide, per_example: Sequence[str] | None) -> pd.DataFrame:
-        table, rates = self.summary(), guide.drop_rates()
-        table.insert(4, "drop_rate", [rates.get(f"net.{name}", 0.0) for name in table.index])
-        if per_example is not None:
-            noise = dict.fromkeys(self.sites, "shared") | dict.fromkeys(per_example, "per example")
-            table.insert(5, "noise", [noise.get(f"net.{name}", "") for name in table.index])
-        return table
 
     def site_axes(self, weights: bool) -> dict[str, list[str]]:
         pairs = zip(self.sites, self.initial_weights(), strict=True)
         return {s: [f"{s}_dim_{axis}" for axis in range(w.dim())] for s, w in pairs if weights}
-
-    @property
-    def device(self) -> torch.device:
-        return self.initial_weights()[0].device
 
     @property
     def is_built_in(self) -> bool:
@@ -233,99 +173,6 @@ class BNN(Model):
     def stop_warming_up(self, share: Tensor | None) -> None:
         self.likelihood.warmup_reached = share
 
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        for layer in self._frozen:
-            layer.eval()
-        return self
-
-    def set_prior(self, lengthscale: Lengthscale | None, prior: Prior | None = None) -> None:
-        if lengthscale is not None and prior is not None:
-            raise ValueError("give prior or lengthscale, not both: each says what the prior is")
-        like, lengthscale = self.initial_weights()[0], 1.0 if lengthscale is None else lengthscale
-        self.own_prior = None
-        if prior is not None:
-            weights = dict(zip(self.sites, self.initial_weights(), strict=True))
-            self.own_prior = OwnPrior(
-                prior, starmap(self._site, (weights | self._unchosen_weights()).items())
-            )
-        self._buffers.pop("fixed_prior_scales", None)
-        self._parameters.pop("log_prior_scales", None)
-        self.learns_prior = isinstance(lengthscale, str) and lengthscale == "learned"
-        if self.learns_prior:
-            self.log_prior_scales = nn.Parameter(like.new_zeros(len(self.sites)))
-        else:
-            self.register_buffer("fixed_prior_scales", like.new_tensor(self._scales(lengthscale)))
-
-    def _scales(self, lengthscale: Any) -> list[float]:
-        if not isinstance(lengthscale, Mapping):
-            lengthscale = dict.fromkeys(self.sites, lengthscale)
-        check_known("lengthscale", lengthscale, self.sites)
-        return [1 / check_positive("lengthscale", lengthscale.get(s, 1.0)) for s in self.sites]
-
-    def prior_scales(self) -> Tensor:
-        """1 / l for each site."""
-        if self.learns_prior:
-            return local_param("prior.log_scales", self.log_prior_scales).exp()
-        return self.fixed_prior_scales
-
-    def priors(self) -> dict[str, Any]:
-        if self.own_prior is not None:
-            return {site: self.own_prior.by_site[site] for site in self.sites}
-        parts = zip(self.sites, self.prior_scales().unbind(), self.initial_weights(), strict=True)
-        return {site: CentredNormal(scale, weight.shape) for site, scale, weight in parts}
-
-    def prior_units(self, means: Values) -> list[Tensor]:
-        """For each weight, one over the root of the log prior's curvature at these values."""
-        pairs = zip(self.sites, means, strict=True)
-        if self.own_prior is not None:
-            return [self.own_prior.precision(site, mean).rsqrt() for site, mean in pairs]
-        with poutine.block():
-            scales = self.prior_scales().detach()
-        return [scale.expand_as(mean) for scale, mean in zip(scales, means, strict=True)]
-
-    def log_prior(self, values: Values) -> Tensor:
-        with poutine.block():
-            pairs = zip(self.priors().values(), values, strict=True)
-        return torch.stack([prior.log_prob(value) for prior, value in pairs]).sum()
-
-    def prior_sampler(self, seed: int) -> Sampler:
-        with poutine.block(), torch.no_grad():
-            priors, count, device = [*self.priors().values()], self.weight_count, self.device
-
-        def draw(draws: range) -> list[Tensor]:
-            own = spawn_seed(seed, draws.start)
-            noise = TorchNoise(generator_for(count, device, own))
-            with seeded(own, device):
-                return [with_noise(noise, prior.sample, (len(draws),)) for prior in priors]
-
-        return draw
-
-    def initial_weights(self) -> list[Tensor]:
-        """The network's own value of each site, from which a guide starts."""
-        return self._weights.values()
-
-    @property
-    def weight_count(self) -> int:
-        return sum(weight.numel() for weight in self.initial_weights())
-
-    def latent_sites(self, initialiser: Initialiser | None = None) -> list[Site]:
-        starts = self.initial_weights()
-        if initialiser is not None:
-            found = find_sites(self._sample_weights, (), {}, initialiser)
-            starts = [site.start.to(like) for site, like in zip(found, starts, strict=True)]
-        sites = [self._site(*each) for each in zip(self.sites, starts, strict=True)]
-        return sites if self.own_prior is None else [*map(self.own_prior.described, sites)]
-
-    def _site(self, name: str, start: Tensor) -> Site:
-        path, _, attribute = name.rpartition(".")
-        rows = self.sites.get(name) or (rows_of(self.get_submodule(path), attribute) or [Rows()])[0]
-        role: SiteRole = "weight" if rows.dims else "bias"
-        return Site(name, start, start.dim(), rows, role=role, has_gaussian_prior=True)
-
-    def _sample_weights(self) -> list[Tensor]:
-        return [pyro.sample(site, prior) for site, prior in self.priors().items()]
-
     def state(self) -> list[Tensor]:
         unused = set(map(id, self.initial_weights()))
         return [t for t in (*self.parameters(), *self.buffers()) if id(t) not in unused]
@@ -342,7 +189,6 @@ class BNN(Model):
             The network's output, of shape (rows, outputs) for a table of targets. Means and log
             rates are in the targets' units.
         """
-        weights = self._sample_weights()
         # `Predictive` masks the model. It wants fresh draws, not the targets echoed back.
         predicting = poutine.get_mask() is False
         y, rows = None if predicting else y, count_examples(x)
@@ -350,9 +196,10 @@ class BNN(Model):
         mode = evaluating(self) if predicting else nullcontext()
         lone = tolerating_one_row(self.net) if rows == 1 else nullcontext()
         with self._points.bound_to(self._point_values()), mode, lone, self.drawing():
-            if y is not None:
-                self._score_points()
-            output = self.network_outputs(weights, x)
+            weights = self.sample_weights()
+            if y is not None and (terms := self._log_priors_of_all_points()):
+                pyro.factor(POINT_PRIOR, sum(terms[1:], terms[0]))
+            output = self.run_stacked(weights, self.network_input(x))
             self._find_layout(output, weights, y)
             outputs = self._by_element(output)
             observation = self.observation(outputs)
@@ -376,23 +223,11 @@ class BNN(Model):
         outputs = self.likelihood.in_users_units(outputs)
         return outputs if self.layout is None else self.layout.as_output(outputs)
 
-    def _unchosen_weights(self) -> Tensors:
-        names = [name for name, role in self.roles.items() if role.why == NOT_CHOSEN]
-        return {f"net.{name}": attrgetter(name)(self.net) for name in names}
-
-    def _score_points(self) -> None:
-        """Weights that `layers` leaves as points keep the prior, or the widest of the Gaussians."""
-        terms, weights = self.likelihood.log_priors(), self._unchosen_weights()
-        if self.own_prior is not None:
-            terms += [self.own_prior.by_site[name].log_prob(w) for name, w in weights.items()]
-        elif squares := [weight.square().sum() for weight in weights.values()]:
-            scale = 1.0 if self.learns_prior else self.fixed_prior_scales.amax()
-            terms.append(-0.5 * sum(squares[1:], squares[0]) / scale**2)
-        if terms:
-            pyro.factor(POINT_PRIOR, sum(terms[1:], terms[0]))
+    def _log_priors_of_all_points(self) -> list[Tensor]:
+        return self.likelihood.log_priors() + self.log_priors_of_points()
 
     def outputs(self, values: Values, x: Batch) -> Tensor:
-        return self._by_element(self.network_outputs(values, x))
+        return self._by_element(self.run_stacked(values, self.network_input(x)))
 
     def outputs_of_one(self, values: Values, x: Batch) -> Tensor:
         return self._by_element(self.run(values, x))
@@ -447,7 +282,7 @@ class BNN(Model):
     def _find_layout(self, output: Tensor, weights: Sequence[Any], y: Tensor | None) -> None:
         if self.layout is not None or self.is_built_in:
             return
-        shape = output.shape[len(self._leading(weights)[1]) :]
+        shape = output.shape[len(self.leading_axes(weights)[1]) :]
         if len(shape) > 2:
             width = None if self.likelihood.kind == "class" else self.likelihood.width(1)
             self.layout = Layout.of(shape, None if y is None else y.shape, width, self.class_axis)
@@ -462,70 +297,14 @@ class BNN(Model):
             x = standardised(x, self.input_centre, self.input_unit, self.input_compression)  # type: ignore[arg-type]
         return floats_as(x, self.initial_weights()[0].dtype)
 
-    def network_outputs(self, weights: Sequence[Any], x: Batch) -> Tensor:
-        """Of shape (..., rows, *the network's own), for weights with leading axes (...)."""
-        initial, x = self.initial_weights(), self.network_input(x)
-        shapes, leading = self._leading(weights)
-        if not leading:
-            return self.run(weights, x)
-        stacked = [
-            w.reshape(shape + s.shape).expand(leading + s.shape).reshape(-1, *s.shape)
-            for w, shape, s in zip(weights, shapes, initial, strict=True)
-        ]
-        return self._run_each(stacked, x, math.prod(leading)).unflatten(0, leading)
-
-    def _leading(self, weights: Sequence[Any]) -> tuple[list[torch.Size], torch.Size]:
-        """The leading axes of each weight, and of them all."""
-        pairs = zip(weights, self.initial_weights(), strict=True)
-        shapes = [w.shape[: len(w.shape) - s.dim()] for w, s in pairs]
-        if not any(shapes):
-            return shapes, torch.Size()
-        # Vectorised particles leave an axis of one for the data plate; `Predictive` does not.
-        shapes = [shape[:-1] if shape[-1:] == (1,) and shape[1:] else shape for shape in shapes]
-        return shapes, torch.broadcast_shapes(*shapes)
-
     def _point_values(self) -> list[Tensor]:
         pairs = zip(self._point_names, self._points.values(), strict=True)
         return [local_param(name, value) for name, value in pairs]
-
-    def _run_each(self, stacked: list[Tensor], x: Any, count: int) -> Tensor:
-        if (outputs := self.runner.run_each(stacked, x)) is not None:
-            return outputs
-        if count == 1:
-            return self.run([weight[0] for weight in stacked], x).unsqueeze(0)
-        if self.vectorises and not torch.compiler.is_exporting():
-            try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", SLOW_VMAP_WARNING)
-                    return torch.vmap(self.run, in_dims=(0, None))(stacked, x)
-            except RuntimeError:
-                pass  # Some networks cannot be vectorised. A real fault raises again in the loop.
-        return torch.stack([self.run([w[i] for w in stacked], x) for i in range(count)])
-
-    @contextmanager
-    def drawing(self) -> Iterator[None]:
-        """Within this, any dropout that the network has kept is on."""
-        before, self._drops_own = self._drops_own, True
-        try:
-            yield
-        finally:
-            self._drops_own = before
 
     @contextmanager
     def predicting(self) -> Iterator[None]:
         with evaluating(self), self.drawing():
             yield
-
-    def run(self, weights: Sequence[Any], x: Batch) -> Tensor:
-        """The network alone, with one set of weights."""
-        with self._weights.bound_to(weights):
-            output, skipped_dropout = self.runner.run(
-                x, self.replaced_dropout if self._drops_own else None
-            )
-        if skipped_dropout and self.reports_dropout:
-            self.reports_dropout = False
-            notify("The network's own dropout is skipped: the guide's drop_rate replaces it.")
-        return output.float() if output.dtype == torch.bfloat16 else output
 
     @staticmethod
     def _shaped(y: Tensor, observation: Any, events: int) -> Tensor:

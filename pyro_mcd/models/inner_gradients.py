@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from pyro_mcd.models.batch import Batch, each
 
@@ -27,7 +28,7 @@ def takes_gradients(net: nn.Module) -> bool:
     return _needs.get(net, _Needs()).autograd
 
 
-def with_needed_gradients(net: nn.Module, call: Callable[[Batch], Tensor], x: Batch) -> Tensor:
+def with_needed_gradients(net: nn.Module, call: Callable[[Batch], Any], x: Batch) -> Any:
     """`call` on a copy of `x`, with autograd on if the network needs it even to predict."""
     if net not in _needs:
         try:
@@ -52,7 +53,7 @@ def with_needed_gradients(net: nn.Module, call: Callable[[Batch], Tensor], x: Ba
         if needs.marked_inputs:
             x = each(lambda part: part.requires_grad_(part.is_floating_point()), x)
         output = call(x)
-    return output if is_differentiated else output.detach()
+    return output if is_differentiated else tree_map_only(Tensor, Tensor.detach, output)
 
 
 class _GradientTaken(BaseException):

@@ -4,11 +4,13 @@ import copy
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+M = TypeVar("M", bound=nn.Module)
 
 # Two samples of one distribution fail a Kolmogorov–Smirnov test at this level once in 10,000.
 SAME_DISTRIBUTION = 1e-4
@@ -85,10 +87,11 @@ def derived_tensors(net: nn.Module) -> list[tuple[nn.Module, str]]:
     return [(m, name) for m in hooked for name, t in vars(m).items() if isinstance(t, Tensor)]
 
 
-def copied(net: nn.Module) -> nn.Module:
+def copied(net: M, shared: Iterable[Tensor] = ()) -> M:
     """`deepcopy` alone refuses a tensor that has been computed from parameters."""
     tensors = (t for m in net.modules() for t in vars(m).values() if isinstance(t, Tensor))
-    return copy.deepcopy(net, {id(t): t.detach().clone() for t in tensors if not t.is_leaf})
+    memo = {id(t): t.detach().clone() for t in tensors if not t.is_leaf}
+    return copy.deepcopy(net, memo | {id(t): t for t in shared})
 
 
 def fixed_numbers(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -110,14 +113,22 @@ def shake(weights: Sequence[Tensor]) -> None:
         weight.data.add_(numbers, alpha=0.3)
 
 
-def fix_padding(layer: nn.Embedding) -> None:
-    """Keep the padding token's vector as it is. No data reaches it, so it would be prior noise."""
-    layer.register_buffer("padding_vector", layer.weight[layer.padding_idx].detach().clone())
-    layer.register_forward_hook(_restore_padding, with_kwargs=True)
+def prepare_embeddings(net: nn.Module, random: Sequence[Tensor]) -> None:
+    """The padding token's vector stays as it is. No data reaches it, so it would be prior noise."""
+    for layer in net.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            layer.sparse = False  # Adam here takes one dense gradient.
+        if not isinstance(layer, nn.Embedding) or layer.padding_idx is None:
+            continue
+        if any(layer.weight is weight for weight in random):
+            release_padding(layer)  # It may have been prepared before.
+            vector = layer.weight[layer.padding_idx].detach().clone()
+            layer.register_buffer("padding_vector", vector)
+            layer.register_forward_hook(_restore_padding, with_kwargs=True)
 
 
 def release_padding(layer: nn.Module) -> None:
-    """Undo `fix_padding`, leaving the fixed vector in the layer's weight."""
+    """Undo `prepare_embeddings`, leaving the fixed vector in the layer's weight."""
     if isinstance(layer, nn.Embedding) and "padding_vector" in layer._buffers:
         layer.weight.data[layer.padding_idx] = layer.get_buffer("padding_vector")
         del layer.padding_vector

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from pyro_mcd.guides.uses import Rows
 from pyro_mcd.models.batch import Batch
 from pyro_mcd.models.bindings import Bindings
-from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import with_fixed_statistics
+from pyro_mcd.models.network import RandomNetwork
 from pyro_mcd.models.running import CHANNEL_DROPOUTS, DropoutOff, run_network
 
 # The weight that a mask reaches is one of the next few to be read.
@@ -59,7 +59,7 @@ class _Watcher(DropoutOff):
         return input
 
 
-def find_own_dropout(model: BNN, x: Batch) -> OwnDropout:
+def find_own_dropout(model: RandomNetwork, x: Batch) -> OwnDropout:
     """A call matches a site if masking either one gives the same outputs. `model` is in float64."""
     net = model.net
     with torch.no_grad(), with_fixed_statistics(net):
@@ -98,7 +98,7 @@ def _watch(net: nn.Module, x: Batch) -> tuple[_Watcher, Tensor]:
 
 
 def _matching_site(
-    model: BNN, x: Batch, number: int, call: _Call, sites: list[str], plain: Tensor
+    model: RandomNetwork, x: Batch, number: int, call: _Call, sites: list[str], plain: Tensor
 ) -> str | None:
     if call.mask_shape is None:
         return None

@@ -18,7 +18,7 @@ from pyro_mcd.guides.uses import Rows
 from pyro_mcd.models.rows import rows_of
 
 _NORMALISERS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.PReLU)
-_NO_RULE = "no rule for this parameter; see register_layer"
+NO_RULE = "no rule for this parameter; see register_layer"
 NOT_CHOSEN = "not among the chosen layers"
 _LISTED = 6
 
@@ -61,7 +61,7 @@ def assign_roles(net: nn.Module, layers: Layers = "all") -> dict[str, Role]:
             f"the network has no trainable layer of a known type{where}, such as Linear, "
             "so nothing can be uncertain"
         )
-    if unknown := [name for name, role in roles.items() if role.why == _NO_RULE]:
+    if unknown := [name for name, role in roles.items() if role.why == NO_RULE]:
         more = f" and {len(unknown) - _LISTED} more" * (len(unknown) > _LISTED)
         notify(
             f"The parameters {unknown[:_LISTED]}{more} belong to no known layer and get point "
@@ -165,4 +165,4 @@ def _role(places: Sequence[_Place], chosen: set[nn.Module]) -> Role:
             return Role("random", why + tied, rows)
     if isinstance(places[0].layer, _NORMALISERS) or places[0].name.endswith("weight_g"):
         return Role("point estimate", "a normalisation or activation layer")
-    return Role("point estimate", _NO_RULE if wanted else NOT_CHOSEN)
+    return Role("point estimate", NO_RULE if wanted else NOT_CHOSEN)

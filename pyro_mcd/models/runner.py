@@ -1,7 +1,7 @@
 """The two ways to run a network: our MLP, whose code is known, and a user's, whose code is not."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,20 +23,22 @@ class Runner:
         self.net = net
         self._derived = [(m, name, getattr(m, name)) for m, name in derived_tensors(net)]
 
-    def run(self, x: Batch, replaced: Sequence[int] | None = None) -> tuple[Tensor, bool]:
-        """Its outputs, and whether dropout of its own was skipped on the way.
-
-        All of that is skipped, unless `replaced` lists the only calls that are to be.
-        """
+    @contextmanager
+    def running(self, replaced: Sequence[int] | None) -> Iterator[DropoutOff | None]:
+        """All its own dropout is skipped, unless `replaced` lists the only calls that are to be."""
         try:
             if replaced is None:
                 with DropoutOff() as dropout:
-                    return run_network(self.net, x), dropout.found
-            with dropping(self.net), SomeDropoutOff(replaced) if replaced else nullcontext():
-                return run_network(self.net, x), False
+                    yield dropout
+            else:
+                with dropping(self.net), SomeDropoutOff(replaced) if replaced else nullcontext():
+                    yield None
         finally:  # Or they would hold this call's graph, which cannot be copied.
             for layer, name, value in self._derived:
                 setattr(layer, name, value)
+
+    def output(self, x: Batch) -> Tensor:
+        return run_network(self.net, x)
 
     def run_each(self, stacked: Sequence[Tensor], x: Batch) -> Tensor | None:
         """The outputs for many sets of weights, if there is a faster way than `vmap`."""
@@ -62,8 +64,11 @@ class Runner:
 class MLPRunner(Runner):
     is_built_in = True
 
-    def run(self, x: Batch, replaced: Sequence[int] | None = None) -> tuple[Tensor, bool]:
-        return self.net(x), False
+    def running(self, replaced: Sequence[int] | None) -> Any:
+        return nullcontext()
+
+    def output(self, x: Batch) -> Tensor:
+        return self.net(x)
 
     def run_each(self, stacked: Sequence[Tensor], x: Batch) -> Tensor | None:
         return self.net.run_each(stacked, x) if self._are_all(stacked) else None

@@ -25,11 +25,13 @@ from pyro_mcd.inference.replica import Replica
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import take
-from pyro_mcd.models.bnn import BNN, Lengthscale
+from pyro_mcd.models.bnn import BNN, Found
 from pyro_mcd.models.layers import evaluating, reinitialised
 from pyro_mcd.models.layout import is_observed
 from pyro_mcd.models.mlp import MLP
-from pyro_mcd.models.roles import last_layer
+from pyro_mcd.models.network import Lengthscale, RandomNetwork
+from pyro_mcd.models.probe import Probe
+from pyro_mcd.models.roles import NO_RULE, assign_roles, last_layer
 from pyro_mcd.settings.settings import Settings
 
 
@@ -40,20 +42,23 @@ def build_replica(
     *,
     indices: Tensor | None = None,
     reset: bool = False,
+    guide: str | None = None,
 ) -> Replica:
-    """An untrained fit. With `reset`, the user's network gets new starting weights."""
-    device = problem.like.device
-    size = problem.total_weight(indices)
-    with seeded(seed, device):
+    """An untrained fit. With `reset`, the user's network gets new starting weights.
+
+    `guide` names one that has no rates, to take the place of that in `settings`.
+    """
+    size, temperature = problem.total_weight(indices), settings.temperature or 1.0
+    with seeded(seed, problem.like.device):
         model: Model
         if problem.hand_written is None:
-            model = _bnn(settings, problem, reset)
+            model = _bnn(settings, problem, reset, size, temperature)
         else:
             model = copy.deepcopy(problem.hand_written)
-        model.data_size, model.masks_missing = problem.like.new_tensor(size), problem.data.has_gaps
-        model.temperature = settings.temperature or 1.0
-        guide = _guide(settings, model, problem)
-        return replica_of(model, guide, problem, seed, indices, settings.loss)
+            model.data_size = problem.like.new_tensor(size)
+            model.masks_missing, model.temperature = problem.data.has_gaps, temperature
+        made = guide_class(guide)(model) if guide else build_guide(settings, model, problem.probe)
+        return replica_of(model, made, problem, seed, indices, settings.loss)
 
 
 def replica_of(
@@ -71,10 +76,11 @@ def replica_of(
         rows,
         problem.weights,
         loss,
+        problem.probe.multiplications if problem.probe and not model.is_built_in else None,
     )
 
 
-def _bnn(settings: Settings, problem: Problem, reset: bool) -> BNN:
+def _bnn(settings: Settings, problem: Problem, reset: bool, size: float, temperature: float) -> BNN:
     assert settings.likelihood is not None
     x, y, device = problem.x, problem.y, problem.like.device
     likelihood = copy.deepcopy(as_likelihood(settings.likelihood))
@@ -86,9 +92,18 @@ def _bnn(settings: Settings, problem: Problem, reset: bool) -> BNN:
     layers = settings.layers or "all"
     if layers == "last" and problem.probe is not None:
         layers = last_layer(net, problem.probe.widths)
-    model = BNN(net, 1.0, likelihood, layers=layers, ignore_index=None).to(device)
-    model.layout = problem.data.targets.layout
-    model.set_prior(_lengthscales(settings, model), settings.prior)
+    roles = assign_roles(net, layers)
+    model = BNN(
+        net,
+        _lengthscales(settings, [f"net.{n}" for n, role in roles.items() if role.rows is not None]),
+        likelihood,
+        prior=settings.prior,
+        temperature=temperature,
+        data_size=size,
+        layers=roles,
+        ignore_index=None,
+        found=Found(problem.data.targets.layout, problem.data.has_gaps),
+    ).to(device)
     if problem.probe is not None:
         problem.probe.check_suits(likelihood, width, model.is_dense)
         # What a network builds on its first call would otherwise look like a state that it keeps.
@@ -120,15 +135,15 @@ def _observed_table(y: Tensor, targets: Targets) -> Tensor:
     return torch.stack([column[places % len(column)] for column in columns], 1)
 
 
-def _lengthscales(settings: Settings, model: BNN) -> Lengthscale | None:
+def _lengthscales(settings: Settings, sites: list[str]) -> Lengthscale | None:
     if settings.lengthscale is None:
         return None
     gain = f"net.{int(bool(settings.bins))}.gain"
-    if gain not in model.sites or settings.gate is None or isinstance(settings.lengthscale, str):
+    if gain not in sites or settings.gate is None or isinstance(settings.lengthscale, str):
         return settings.lengthscale
     if isinstance(settings.lengthscale, Mapping):
         return {gain: settings.gate, **settings.lengthscale}
-    return dict.fromkeys(model.sites, settings.lengthscale) | {gain: settings.gate}
+    return dict.fromkeys(sites, settings.lengthscale) | {gain: settings.gate}
 
 
 def _network(settings: Settings, x: Any, width: int, reset: bool) -> nn.Module:
@@ -159,9 +174,13 @@ def has_families(guide: Any) -> bool:
     return is_family(cls) or (isinstance(cls, type) and issubclass(cls, AutoFamily))
 
 
-def _guide(settings: Settings, model: Model, problem: Problem) -> FittedGuide:
+def build_guide(settings: Settings, model: Any, probe: Probe | None = None) -> FittedGuide:
     make = guide_class(settings.guide)
-    rates = {"drop_rate": _rates(settings, model, problem)} if settings.traits.has_drop_rate else {}
+    rates = (
+        {"drop_rate": _rates(settings.drop_rate, model, probe)}
+        if settings.traits.has_drop_rate
+        else {}
+    )
     guide = AutoFamily(model, make, **rates) if is_family(make) else make(model, **rates)
     if not callable(guide):
         raise TypeError(f"guide(model) must return a Pyro guide, got {guide!r}")
@@ -170,16 +189,18 @@ def _guide(settings: Settings, model: Model, problem: Problem) -> FittedGuide:
     return guide if isinstance(guide, AutoFamily) and guide.is_set_up else ExternalGuide(guide)
 
 
-def _rates(settings: Settings, model: Any, problem: Problem) -> Any:
-    rates: Any = settings.drop_rate
-    probe = problem.probe
-    if isinstance(rates, Mapping) or (problem.hand_written and not model.matrices):
+def _rates(rates: Any, model: Any, probe: Probe | None) -> Any:
+    """Without a `probe`, a network's first layer is the first that it declares."""
+    if isinstance(rates, Mapping):
         return rates or 0.0
-    if not isinstance(rates, tuple):
-        # A row of such a layer is a whole colour channel, or all of a grey image.
-        rates = (0.0 if probe and probe.starts_with_convolution else rates, rates)
-    if problem.hand_written is not None:
-        return {site.name: rates[not site.reads_inputs] for site in model.matrices}
-    matrices = (name for name, p in model.net.named_parameters() if p.dim() > 1)
-    first = f"net.{next(iter(probe.widths) if probe else matrices, '')}"
-    return {site: rates[site != first] for site, rows in model.sites.items() if rows.dims}
+    usual = rates if isinstance(rates, tuple) else (rates, rates)
+    if not isinstance(model, RandomNetwork):
+        if not model.matrices:
+            return rates or 0.0
+        return {site.name: usual[not site.reads_inputs] for site in model.matrices}
+    known = {n: p for n, p in model.net.named_parameters() if model.roles[n].why != NO_RULE}
+    first = next(iter(probe.widths if probe else (n for n in known if known[n].dim() > 1)), "")
+    convolves = probe.starts_with_convolution if probe else bool(first) and known[first].dim() > 2
+    if convolves and not isinstance(rates, tuple):
+        usual = 0.0, rates  # A row of such a layer is a colour channel, or all of a grey image.
+    return {site: usual[site != f"net.{first}"] for site, rows in model.sites.items() if rows.dims}

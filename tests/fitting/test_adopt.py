@@ -1,5 +1,7 @@
 """From an ordinary network to a posterior, and back."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -67,11 +69,12 @@ def test_the_implied_prior_pulls_as_the_weight_decay_did(float64):
         torch.testing.assert_close(gradient / keep / (300 * posterior.tau), 0.01 * weight.detach())
 
 
-def test_tau_is_fitted_if_nothing_fixes_it():
+def test_each_outputs_tau_is_fitted_if_nothing_fixes_it():
     net, x = regressor(), torch.randn(1500, 3)
-    y = net(x).detach() + 0.5 * torch.randn(1500, 2)
+    net[3].weight.data[1] *= 0.1
+    y = net(x).detach() + torch.tensor([0.5, 0.05]) * torch.randn(1500, 2)
     with pytest.warns(mcd.Notice, match="τ was fitted"):
-        assert mcd.adopt(net, x, y, weight_decay=1e-4).tau == pytest.approx(4, rel=0.08)
+        assert mcd.adopt(net, x, y, weight_decay=1e-4).tau == pytest.approx([4, 400], rel=0.12)
 
 
 def test_dropout_that_drops_no_rows_is_reported_or_refused():
@@ -94,3 +97,73 @@ def test_the_mean_network_answers_in_the_users_units(quick_fit, line, likelihood
     output = fitted.mean_network()(torch.tensor(x))[:, 0].detach()
     output = output.exp() if likelihood == "poisson" else output
     np.testing.assert_allclose(output, fitted.predict(x).mean, rtol=1e-4)
+
+
+def normalised(outputs):
+    """Each has running statistics of its own."""
+    net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.5), nn.Linear(4, outputs))
+    net(5 * torch.randn(20, 3))
+    return net
+
+
+def outputs_of(nets, x):
+    return torch.stack([copy.deepcopy(net).eval()(x).detach() for net in nets])
+
+
+def test_each_network_of_a_list_is_a_draw(tmp_path):
+    nets, x = [normalised(2) for _ in range(3)], torch.randn(800, 3)
+    outputs, noise = outputs_of(nets, x), torch.tensor([0.05, 0.5])
+    y = outputs.mean(0) + noise * torch.randn(800, 2)
+    posterior = mcd.adopt(nets, x, y)
+    assert all(net.training for net in nets)
+    prediction = posterior.predict(x, draws=3)
+    np.testing.assert_allclose(prediction.mean_draws(), outputs, atol=1e-5)
+    np.testing.assert_allclose(prediction.aleatoric_std[0], noise, rtol=0.08)
+    each = torch.distributions.Normal(outputs, torch.tensor(posterior.tau**-0.5)).log_prob(y)
+    expected = each.sum(-1).logsumexp(0) - np.log(3)
+    np.testing.assert_allclose(prediction.log_prob(y), expected, atol=1e-2, rtol=1e-4)
+    data = posterior.to_arviz(x[:5], y[:5], draws=6, weights=True)
+    assert len(np.unique(data.posterior["net.3.bias"][0, :, 0])) == 3
+    posterior.save(tmp_path / "model")
+    loaded = mcd.load(tmp_path / "model", net=normalised(2)).predict(x, draws=3)
+    np.testing.assert_array_equal(loaded.std, prediction.std)
+
+
+def test_a_list_of_classifiers_averages_their_probabilities():
+    nets, x = [normalised(30) for _ in range(4)], torch.randn(10, 3)
+    posterior = mcd.adopt(nets, x, 3 * torch.arange(10))
+    expected = outputs_of(nets, x).softmax(-1).mean(0)
+    np.testing.assert_allclose(posterior.predict(x, draws=8).probs, expected, atol=1e-6)
+
+
+def test_networks_that_give_their_own_noise_keep_it():
+    nets, x = [nn.Linear(1, 2) for _ in range(2)], torch.rand(2000, 1)
+    for net in nets:
+        net.weight.data, net.bias.data = torch.tensor([[1.0], [5.0]]), torch.tensor([0.0, -5.0])
+    noise = (5 * x[:, 0] - 5).exp()
+    posterior = mcd.adopt(
+        nets, x, x[:, 0] + noise * torch.randn(2000), likelihood="heteroscedastic"
+    )
+    np.testing.assert_allclose(posterior.predict(x, draws=2).aleatoric_std, noise, rtol=0.05)
+
+
+def test_each_output_may_be_given_its_tau():
+    net, x, y = regressor(), torch.randn(5, 3), torch.randn(5, 2)
+    posterior = mcd.adopt(net, x, y, weight_decay=1e-3, tau=[400, 4])
+    np.testing.assert_allclose(posterior.predict(x, draws=2).aleatoric_std[0], [0.05, 0.5], 1e-6)
+    with pytest.raises(ValueError, match="tau has 3 values, but y has 2"):
+        mcd.adopt(net, x, y, weight_decay=1e-3, tau=[1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("nets", "message"),
+    [
+        ([nn.Linear(3, 1), nn.Linear(3, 2)], r"'weight' is \(1, 3\).* and \(2, 3\).* network 1"),
+        ([nn.Linear(3, 1), nn.Linear(3, 1, bias=False)], "'bias' .* absent in network 1"),
+        ([nn.Linear(3, 1)], "two networks or more"),
+        ([nn.Linear(3, 1).state_dict()] * 2, "Load a state_dict"),
+    ],
+)
+def test_a_list_of_unlike_things_is_refused(nets, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        mcd.adopt(nets, torch.randn(5, 3), torch.randn(5))

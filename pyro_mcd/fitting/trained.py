@@ -1,0 +1,197 @@
+"""The one way from what the user has trained, and its rows, to a `Posterior`."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor, nn
+
+from pyro_mcd._utils.checks import check_count
+from pyro_mcd._utils.notices import collected_notices, notify
+from pyro_mcd._utils.rows import rows_among
+from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.reader import Reader
+from pyro_mcd.data.reading import read_rows
+from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.data.units import Units
+from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
+from pyro_mcd.likelihoods.location_scale import NOISE_FLOOR, LocationScale
+from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND
+from pyro_mcd.methods.base import Convergence
+from pyro_mcd.methods.svi.method import SVIFit
+from pyro_mcd.models.batch import take
+from pyro_mcd.models.bnn import BNN, Found
+from pyro_mcd.models.layout import is_observed
+from pyro_mcd.models.probe import output_shape
+from pyro_mcd.models.roles import Layers
+from pyro_mcd.posterior.posterior import Posterior
+from pyro_mcd.predictive.draws import Draws
+from pyro_mcd.predictive.member import Member
+from pyro_mcd.settings.settings import Settings
+
+# A likelihood is fitted to this many rows of a table, or elements of images and sequences.
+NOISE_ROWS, NOISE_ELEMENTS, NOISE_DRAWS = 2000, 50_000, 100
+# The targets may have any units, so the noise is first looked for among these logarithms.
+LOG_NOISES = range(-26, 27, 2)
+
+
+def posterior_of(
+    members: list[Member],
+    data: Dataset,
+    settings: Settings,
+    given: frozenset[str] = frozenset(),
+    convergence: Convergence | None = None,
+) -> Posterior:
+    described: dict[str, Any] = {"settings": settings, "given": given, "convergence": convergence}
+    return Posterior(SVIFit(inputs=data.inputs, targets=data.targets, members=members, **described))
+
+
+class TrainedRows:
+    """Rows as the trained `settings.net` takes them, and the likelihood that reads its outputs."""
+
+    def __init__(
+        self, settings: Settings, x: Any, y: Any, data_size: int | None, device: torch.device
+    ) -> None:
+        self.data = data = _read(settings, x, y)
+        kind, layout, columns = data.targets.kind, data.targets.layout, data.targets.columns
+        self.problem = Problem.for_network(
+            data, settings.net, Units(None, Scaling.unchanged()), device
+        )
+        assert self.problem.probe is not None
+        self.width = self.problem.probe.outputs.shape[-1]
+        named = settings.likelihood if kind == settings.kind else None
+        self.settings = replace(settings, likelihood=named or LIKELIHOOD_OF_KIND[kind])
+        self.likelihood = as_likelihood(named or LIKELIHOOD_OF_KIND[kind])
+        if kind == "real" and layout is None and self.width > self.likelihood.width(1) == columns:
+            raise ValueError(
+                f"the network has {self.width} outputs, but y has one column; for a classifier, "
+                "pass likelihood='categorical', or to adopt loss='cross-entropy'"
+            )
+        self.problem.probe.check_suits(
+            self.likelihood, self.likelihood.width(columns), layout is not None
+        )
+        with rows_among(data.row_labels):
+            self.likelihood.check_targets(data.y)
+        self.size = len(data) if data_size is None else check_count("data_size", data_size)
+
+    def model(
+        self,
+        net: nn.Module,
+        lengthscale: Any,
+        layers: Layers,
+        replaced_dropout: tuple[int, ...] | None = None,
+    ) -> BNN:
+        model = BNN(
+            net,
+            lengthscale,
+            self.likelihood,
+            prior=self.settings.prior,
+            temperature=self.settings.temperature or 1.0,
+            data_size=self.size,
+            layers=layers,
+            found=Found(self.data.targets.layout, self.data.has_gaps, replaced_dropout),
+        )
+        return model.to(self.problem.like.device).eval()
+
+    def posterior(self, members: list[Member], **described: Any) -> Posterior:
+        """`described` are settings that follow from the network, and that the user did not give."""
+        settings = replace(self.settings, **described)
+        return posterior_of(members, self.data, settings, self.settings.names_set)
+
+    def fit_likelihood(self, members: Callable[[], Sequence[Member]], are_held_out: bool) -> None:
+        """Give its free parameters the values under which these rows are likeliest.
+
+        Held-out rows err by the draws' spread too, so they are scored under the mixture of draws.
+        The training rows have been fitted, so all that their mean output leaves is noise.
+        """
+        if any(parameter.requires_grad for parameter in self.likelihood.parameters()):
+            outputs, y = self._outputs(members())
+            outputs = outputs if are_held_out else outputs.mean(0, keepdim=True)
+            with torch.enable_grad(), pyro.validation_enabled(False):
+                self.likelihood = _fitted(self.likelihood, outputs, y).to(self.problem.like.dtype)
+
+    def _outputs(self, members: Sequence[Member]) -> tuple[Tensor, Tensor]:
+        """Some rows' outputs under each draw, and their targets. A dense element is a row."""
+        data, outputs, targets = self.data, [], []
+        is_dense, axes = data.targets.layout is not None, int(data.targets.kind != "class")
+        wanted = math.ceil(NOISE_ELEMENTS / data.y[0].numel()) if is_dense else NOISE_ROWS
+        draws = Draws(members, len(members) * math.ceil(NOISE_DRAWS / len(members)), 0)
+        for x, y, _ in data.batches(0):
+            for block in draws.blocks([take(x, slice(wanted))], data.targets.columns, True):
+                with block.running():
+                    drawn = torch.cat([each.outputs for each in block.drawn])
+                outputs.append(drawn.flatten(1, -2).cpu().double())
+                targets.append(y[block.rows].flatten(0, -1 - axes))
+            if (wanted := wanted - len(y)) <= 0:
+                break
+        return torch.cat(outputs, 1), torch.cat(targets)
+
+
+def _read(settings: Settings, x: Any, y: Any) -> Dataset:
+    def read(kind: Kind | None) -> Dataset:
+        options = settings.target_options._replace(kind=kind)
+        return read_rows(x, y, Reader(options, settings.net, trained=True))
+
+    if settings.kind is not None:
+        return read(settings.kind)
+    assert settings.net is not None
+    with collected_notices() as notices:
+        data = read(None)
+    targets, known = data.targets, data.y[is_observed(data.y)]
+    width, is_labelled = output_shape(settings.net, data.x)[-1], targets.classes is not None
+    has_one_column = targets.kind == "class" or targets.columns == 1
+    kind: Kind = "real"
+    if targets.layout is not None:
+        kind = targets.kind
+    elif width > 1 and has_one_column and (known == known.round()).all():
+        kind = "class"
+    elif ((known == 0) | (known == 1)).all():
+        kind = "binary"
+        notify(
+            "y has two values, so outputs are read as logits. If they are not, name a likelihood."
+        )
+    if kind != targets.kind or (is_labelled and not targets.layout and width != targets.columns):
+        return read(kind)
+    for notice in notices:
+        if "likelihood=" not in notice:  # The network has settled what y is.
+            notify(notice)
+    return data
+
+
+def _fitted(likelihood: Likelihood, outputs: Tensor, y: Tensor) -> Likelihood:
+    fitted: Any = copy.deepcopy(likelihood).to("cpu", torch.float64)
+    known = is_observed(y)
+    y = y.where(known, 1)
+
+    def log_densities() -> Tensor:
+        """For each column."""
+        return fitted(outputs).log_prob(y).logsumexp(0).where(known, 0).sum(0)
+
+    for name, parameter in fitted.named_parameters():
+        if name in fitted.logarithms and parameter.requires_grad and parameter.shape == (1,):
+            parameter.data = parameter.data.repeat(y.shape[1:] or 1)
+    if isinstance(fitted, LocationScale) and fitted.learns_noise and fitted.log_noise.requires_grad:
+        logs, found = fitted.log_noise.data, []
+        fitted.floor = torch.zeros_like(logs)
+        for value in LOG_NOISES:
+            logs.fill_(value)
+            found.append(log_densities().detach().nan_to_num(-math.inf))
+        logs.copy_(torch.tensor(LOG_NOISES)[torch.stack(found).argmax(0)])
+        fitted.floor = NOISE_FLOOR * logs.exp()
+    free = [parameter for parameter in fitted.parameters() if parameter.requires_grad]
+    optimiser = torch.optim.LBFGS(free, max_iter=100, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        value = -sum(fitted.log_priors(), log_densities().sum()) / len(y)
+        value.backward()
+        return value
+
+    optimiser.step(loss)
+    optimiser.zero_grad()
+    return fitted
