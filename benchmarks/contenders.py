@@ -18,9 +18,9 @@ from torch.nn import functional
 import pyro_mcd as mcd
 from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.guides.external import ExternalGuide
-from pyro_mcd.inference.engine.choice import runner_for
-from pyro_mcd.inference.engine.trainer import Engine, Trainer
+from pyro_mcd.inference.engine.trainer import Trainer
 from pyro_mcd.inference.replica import Replica
+from pyro_mcd.inference.run import Run
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.models.mlp import MLP
 
@@ -66,7 +66,7 @@ def built_in_network(case: Case) -> nn.Module:
 def ours(
     case: Case,
     guide: Callable[..., nn.Module],
-    engine: Engine,
+    run: Run,
     network: Callable[[Case], nn.Module] = built_in_network,
 ) -> Steps:
     """What `fit` runs, with its drawing of batches and noise. The peers get one fixed batch."""
@@ -80,10 +80,10 @@ def ours(
         replicas.append(Replica(model, made, x, y, seed))
     with pyro.validation_enabled(False):
         schedules = [Schedule(MAX_STEPS, case.batch, LEARNING_RATE)] * case.replicas
-        trainer = Trainer(replicas, schedules, engine)
-        trainer.runner = runner_for(trainer, engine)
-    if engine.compile and not trainer.runner.mode.startswith("compiled"):
-        raise RuntimeError(f"the step was not compiled: it is {trainer.runner.mode}")
+        trainer = Trainer(replicas, schedules, run)
+        trainer.step = trainer.fastest_step()
+    if run.compile and not trainer.step.mode.startswith("compiled"):
+        raise RuntimeError(f"the step was not compiled: it is {trainer.step.mode}")
 
     def steps(count: int) -> None:
         if trainer.steps_taken + count > MAX_STEPS:

@@ -28,7 +28,7 @@ from scipy.stats import norm
 from sklearn.datasets import make_friedman1
 
 import pyro_mcd as mcd
-from pyro_mcd.inference.engine.trainer import Engine
+from pyro_mcd.inference.run import Run
 
 TURNS = 21
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
@@ -38,7 +38,7 @@ import timeit, pyro_mcd, sklearn.datasets
 x, y = sklearn.datasets.make_friedman1(3000, 13, noise=1.0, random_state=0)
 print(timeit.repeat(lambda: pyro_mcd.fit(x[:1000], y[:1000]), number=1, repeat=2)[1])
 """
-EAGER, COMPILED, SHARED = Engine(False), Engine(True), Engine(True, share_noise=True)
+EAGER, COMPILED, SHARED = Run(False), Run(True), Run(True, share_noise=True)
 
 
 @contextmanager
@@ -94,10 +94,10 @@ def race(
     return dict(zip(runs, np.median(times, 0) / steps, strict=True))
 
 
-def our_rows(case: Case, engines: dict[str, Engine]) -> dict[str, Callable[[], Steps]]:
+def our_rows(case: Case, runs: dict[str, Run]) -> dict[str, Callable[[], Steps]]:
     return {
-        f"{name}, {label}": partial(contenders.ours, case, guide, engine)
-        for label, engine in engines.items()
+        f"{name}, {label}": partial(contenders.ours, case, guide, run)
+        for label, run in runs.items()
         for name, guide in GUIDES.items()
     }
 
@@ -139,11 +139,9 @@ def own(case: Case) -> None:
     """Users' networks and guides, by default: a step alone, and a whole fit with its checks."""
     guides = {"mean-field": mcd.AutoMeanField, "`AutoNormal`": AutoNormal}
     guides["`AutoLowRankMultivariateNormal`"] = AutoLowRankMultivariateNormal
-    rows = {name: partial(contenders.ours, case, each, Engine()) for name, each in guides.items()}
+    rows = {name: partial(contenders.ours, case, each, Run()) for name, each in guides.items()}
     network = "dropout, with LayerNorm and GELU"
-    rows[network] = partial(
-        contenders.ours, case, mcd.AutoDropout, Engine(), contenders.own_network
-    )
+    rows[network] = partial(contenders.ours, case, mcd.AutoDropout, Run(), contenders.own_network)
     seconds = race("13-50-1, batch 128, by default", case, rows, steps=100)
     options = {"lengthscale": 1.0, "likelihood": "gaussian", "noise_scale": 1.0, "ensemble": 1}
     options |= {"steps": 3000, "batch_size": case.batch, "device": case.device}
@@ -163,10 +161,10 @@ def own(case: Case) -> None:
 
 def large(case: Case) -> None:
     case = replace(case, widths=(784, 512, 512, 10), batch=256)
-    engines = {"eager": EAGER, "compiled": COMPILED}
-    rows = our_rows(case, engines)
+    runs = {"eager": EAGER, "compiled": COMPILED}
+    rows = our_rows(case, runs)
     rows["dropout, compiled, bf16"] = partial(
-        contenders.ours, case, mcd.AutoDropout, Engine(True, bf16=True)
+        contenders.ours, case, mcd.AutoDropout, Run(True, bf16=True)
     )
     race("784-512-512-10, batch 256", case, rows | peers(case), steps=4)
 

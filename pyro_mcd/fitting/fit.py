@@ -8,7 +8,7 @@ from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import StreamedDataset
 from pyro_mcd.data.reading import read_rows
 from pyro_mcd.fitting.fitter import Fitter
-from pyro_mcd.inference.engine.shard import Shard
+from pyro_mcd.inference.shard import Shard
 from pyro_mcd.io.checkpoint_file import Checkpoint, identity_of
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.settings.keywords import signature_of

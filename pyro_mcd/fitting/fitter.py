@@ -16,11 +16,10 @@ from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.reader import Reader
 from pyro_mcd.data.reports import report_rows
 from pyro_mcd.data.units import units_for
-from pyro_mcd.inference.engine.shard import Shard
-from pyro_mcd.inference.engine.trainer import Engine
+from pyro_mcd.inference.shard import Shard
 from pyro_mcd.io.checkpoint_file import Checkpoint
 from pyro_mcd.likelihoods.base import as_likelihood
-from pyro_mcd.methods.base import Method, Run
+from pyro_mcd.methods.base import Method
 from pyro_mcd.methods.registry import METHODS
 from pyro_mcd.models.probe import output_shape
 from pyro_mcd.posterior.posterior import Posterior
@@ -107,11 +106,6 @@ class Fitter:
                 "Your network's outputs are already in the units of y, so y is not standardised. "
                 "Pass standardise=False to say so, or True to scale both x and y."
             )
-        options, probe = self.options, problems[0].probe
-        cost = probe.multiplications if probe else None
-        engine = Engine(options.compile, bf16=options.precision == "bf16", multiplications=cost)
-        run = Run(
-            engine, options.progress, shard, checkpoint, options.equal_budget, options.callback
-        )
+        run = replace(self.options.run, shard=shard, checkpoint=checkpoint)
         fits = self.method.fit_each(self.settings, problems, run)
         return [fit if isinstance(fit, DivergenceError) else Posterior(fit) for fit in fits]

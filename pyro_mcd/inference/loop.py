@@ -3,10 +3,10 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyro
@@ -14,14 +14,13 @@ import torch
 from numpy.typing import NDArray
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed, threads
-from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.progress import progress_bar
 from pyro_mcd._utils.turns import yield_to_threads
-from pyro_mcd.inference.engine.agreement import trains_as_eagerly
-from pyro_mcd.inference.engine.choice import runner_for
-from pyro_mcd.inference.engine.native.program import OutOfRangeError
-from pyro_mcd.inference.engine.trainer import Engine, NotBatchableError, Trainer
+from pyro_mcd.inference.engine.acceleration import run_verified
+from pyro_mcd.inference.engine.step import Step
+from pyro_mcd.inference.engine.trainer import NotBatchableError, Trainer
 from pyro_mcd.inference.replica import Record, Replica
+from pyro_mcd.inference.run import Run
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.models.bnn import SLOW_VMAP_WARNING
 
@@ -29,30 +28,18 @@ from pyro_mcd.models.bnn import SLOW_VMAP_WARNING
 STEPS_PER_CHECK, EXPENSIVE_STEPS_PER_CHECK = 100, 10
 
 
-class Snapshots(Protocol):
-    """Where trainers keep their progress, each under its seed."""
-
-    def restore(self, seed: int, trainer: Trainer) -> None: ...
-    def record(self, seed: int, trainer: Trainer) -> None: ...
-    def write(self) -> None: ...
-
-
-class Monitor(Protocol):
-    def check(self, replicas: Sequence[Replica], step: int, terms: NDArray[np.float64]) -> bool:
-        """Look at the replicas, given their recent terms, and say whether they are to stop.
-
-        A resumed fit asks again about the step at which it stands.
-        """
+# It looks at the replicas, given the step and their recent terms, and says whether they are to
+# stop. A resumed fit asks again about the step at which it stands.
+Monitor = Callable[[Sequence[Replica], int, NDArray[np.float64]], bool]
 
 
 def train(
     replicas: Sequence[Replica],
     schedules: Schedule | Sequence[Schedule],
-    engine: Engine,
+    run: Run,
     *,
-    progress: bool | None = False,
+    progress: bool | None = None,
     label: str = "fit",
-    checkpoint: Snapshots | None = None,
     monitor: Monitor | None = None,
 ) -> list[Record]:
     """Train replicas of one shape in place: together if they can be, else one after another.
@@ -62,32 +49,17 @@ def train(
     if isinstance(schedules, Schedule):
         schedules = [schedules] * len(replicas)
     first, schedule = replicas[0], schedules[0]
-    expensive = engine.is_expensive(first, schedule.batch_size)
-    # Torch's threads cost a small step more than they save, so they go to its replicas instead.
-    small = engine.is_small(first, schedule.batch_size)
-    conditions = partial(step_conditions, 1 if small else None)
-    with progress_bar(schedule.steps, label, progress) as bar:
-        every = EXPENSIVE_STEPS_PER_CHECK if expensive else STEPS_PER_CHECK
-        run = partial(
-            _train_rightly,
-            engine=engine,
-            conditions=conditions,
-            bar=bar,
-            every=every,
-            checkpoint=checkpoint,
-            monitor=monitor,
-        )
-        if first.is_pure and not (expensive or first.epochs):
-            try:
-                return run(replicas, schedules)
-            except NotBatchableError:
-                pass
+    with progress_bar(schedule.steps, label, run.progress) as bar:
+        if first.is_pure and not (first.is_expensive(schedule.batch_size) or first.epochs):
+            with suppress(NotBatchableError):
+                return _train_together(replicas, schedules, run, bar, monitor)
         bar.reset(total=schedule.steps * len(replicas))
         batch_size = min(schedule.batch_size, *(replica.size for replica in replicas))
         records: list[Record] = []
         for replica, own in zip(replicas, schedules, strict=True):
             try:
-                records += run([replica], [replace(own, batch_size=batch_size)])
+                own = replace(own, batch_size=batch_size)
+                records += _train_together([replica], [own], run, bar, monitor)
             except KeyboardInterrupt:
                 if not records:
                     raise
@@ -124,70 +96,45 @@ def _denormals_flushed() -> Iterator[None]:
         torch.set_flush_denormal(was_flushing)
 
 
-class _MismatchError(Exception):
-    """A compiled step has parted from the eager one, and training is back at its start."""
-
-
-def _train_rightly(*args: Any, engine: Engine, **options: Any) -> list[Record]:
-    try:
-        return _train_together(*args, engine=engine, **options)
-    except _MismatchError as error:
-        notify(
-            f"The compiled step cannot be trusted, so training starts again without it: {error}."
-        )
-    return _train_together(*args, engine=replace(engine, compile=False), **options)
-
-
 def _train_together(
     replicas: Sequence[Replica],
     schedules: Sequence[Schedule],
-    *,
-    engine: Engine,
-    conditions: Callable[[int, torch.device], AbstractContextManager[None]],
+    run: Run,
     bar: Any,
-    every: int,
-    checkpoint: Snapshots | None,
     monitor: Monitor | None,
 ) -> list[Record]:
-    start, interrupted, total = time.perf_counter(), False, schedules[0].steps
+    start, interrupted, first, shown = time.perf_counter(), False, replicas[0], bar.n
     for replica in replicas:
         replica.model.train()
-    seed, device = replicas[0].seed, replicas[0].y.device
-    allowed, shown, fault = torch.get_num_threads(), bar.n, None
-    with conditions(seed, device):
-        trainer = Trainer(replicas, schedules, engine, allowed)
+    allowed, checkpoint = torch.get_num_threads(), run.checkpoint
+    conditions = partial(_conditions, first, schedules[0].batch_size)
+    with conditions(first.seed):
+        trainer = Trainer(replicas, schedules, run, allowed)
         compile_seconds = -time.perf_counter()
-        trainer.runner = runner_for(trainer, engine, bar.set_postfix_str)
+        trainer.step = trainer.fastest_step(bar.set_postfix_str)
         compile_seconds += time.perf_counter()
-        initial = [t.clone() for t in trainer.step.state if trainer.runner.mode != "eager"]
+        initial = [tensor.clone() for tensor in trainer.state if trainer.step is not trainer.eager]
         if checkpoint is not None:
-            checkpoint.restore(seed, trainer)
-            bar.update(trainer.steps_taken)
-    alive = np.isfinite(trainer.terms()).all((0, 2))
-    # Scoring an expensive network every few steps would cost more than training it.
-    epoch = min(replicas[0].size // schedules[0].batch_size, total // 10, STEPS_PER_CHECK)
-    watched = every * max(1, epoch // every)
-    try:
-        while not _stops(monitor, trainer, watched) and (done := trainer.steps_taken) < total:
-            steps = min(every, total - done)
-            # A seed for each run of steps lets a resumed run draw what an unbroken one would.
-            with conditions(spawn_seed(seed, done, 0), device):
-                trainer.advance(steps)
-            recent = trainer.terms(done)
-            alive &= np.isfinite(recent).all((0, 2))
-            if not alive.any():
-                break
-            log_likelihood, kl = recent[:, alive].mean((0, 1))
-            bar.set_postfix_str(f"log-likelihood {log_likelihood:.4g}, KL {kl:.4g}", False)
-            bar.update(steps)
+            checkpoint.restore(first.seed, trainer)
+
+    def work(step: Step) -> None:
+        if step is not trainer.step:
+            trainer.step = step
+            trainer.resume(torch.empty(0, len(replicas), 2), initial)
+            for replica in replicas:
+                replica.model.stop_warming_up(None)
             if checkpoint is not None:
-                checkpoint.record(seed, trainer)
-            yield_to_threads()
-        with conditions(seed, device):
-            if not trains_as_eagerly(trainer, trainer.runner):
-                fault = "by the end it no longer gave what your code gives"
-    except OutOfRangeError as error:
-        fault = str(error)
+                checkpoint.record(first.seed, trainer)
+                checkpoint.write()
+        bar.update(shown + trainer.steps_taken - bar.n)
+        _take_steps(trainer, schedules[0], run, bar, monitor)
+
+    def verify(step: Step) -> bool:
+        with conditions(first.seed):
+            return trainer.verify(step)
+
+    try:
+        run_verified(work, trainer.step, trainer.eager, verify, "training")
     except KeyboardInterrupt:
         interrupted = True
         if not trainer.steps_taken:
@@ -195,48 +142,70 @@ def _train_together(
     finally:
         if checkpoint is not None:
             checkpoint.write()
-    if fault is not None:
-        trainer.resume(torch.empty(0, len(replicas), 2), initial)
-        for replica in replicas:
-            replica.model.stop_warming_up(None)
-        if checkpoint is not None:
-            checkpoint.record(seed, trainer)
-            checkpoint.write()
-        bar.update(shown - bar.n)
-        raise _MismatchError(fault)
-    if engine.shard is not None and not interrupted:
+    if run.shard is not None and not interrupted:
         # The running statistics, as under `DistributedDataParallel`.
-        engine.shard.copy_from_first(trainer.step.state[3:])
-    trainer.step.write_back()
+        run.shard.copy_from_first(trainer.state[3:])
+    trainer.svi.write_back()
     for replica in replicas:
         replica.model.eval()
     terms = trainer.terms()
-    finite = trainer.step.state[0].view(len(replicas), -1).isfinite().all(1).tolist()
+    finite = trainer.state[0].view(len(replicas), -1).isfinite().all(1).tolist()
     seconds = time.perf_counter() - start - compile_seconds
     return [
         Record(
             terms[:, index],
-            trainer.runner.mode,
+            trainer.step.mode,
             seconds / len(replicas),
             compile_seconds / len(replicas),
             interrupted,
             _failure(terms[:, index], finite[index], schedules[index]),
-            tuple(trainer.step.per_example),
+            tuple(trainer.svi.per_example),
         )
         for index in range(len(replicas))
     ]
+
+
+def _conditions(replica: Replica, batch_size: int, seed: int) -> AbstractContextManager[None]:
+    # Torch's threads cost a small step more than they save, so they go to its replicas instead.
+    return step_conditions(1 if replica.is_small(batch_size) else None, seed, replica.y.device)
+
+
+def _take_steps(
+    trainer: Trainer, schedule: Schedule, run: Run, bar: Any, monitor: Monitor | None
+) -> None:
+    """To the end, or until the monitor stops them or every replica has diverged."""
+    first, total, batch_size = trainer.replicas[0], schedule.steps, schedule.batch_size
+    every = EXPENSIVE_STEPS_PER_CHECK if first.is_expensive(batch_size) else STEPS_PER_CHECK
+    # Scoring an expensive network every few steps would cost more than training it.
+    epoch = min(first.size // batch_size, total // 10, STEPS_PER_CHECK)
+    watched, alive = every * max(1, epoch // every), np.isfinite(trainer.terms()).all((0, 2))
+    while not _stops(monitor, trainer, watched) and (done := trainer.steps_taken) < total:
+        steps = min(every, total - done)
+        # A seed for each run of steps lets a resumed run draw what an unbroken one would.
+        with _conditions(first, batch_size, spawn_seed(first.seed, done, 0)):
+            trainer.advance(steps)
+        recent = trainer.terms(done)
+        alive &= np.isfinite(recent).all((0, 2))
+        if not alive.any():
+            break
+        log_likelihood, kl = recent[:, alive].mean((0, 1))
+        bar.set_postfix_str(f"log-likelihood {log_likelihood:.4g}, KL {kl:.4g}", False)
+        bar.update(steps)
+        if run.checkpoint is not None:
+            run.checkpoint.record(first.seed, trainer)
+        yield_to_threads()
 
 
 def _stops(monitor: Monitor | None, trainer: Trainer, since: int) -> bool:
     step, replicas = trainer.steps_taken, trainer.replicas
     if monitor is None or not step or (step % since and step < trainer.steps):
         return False
-    trainer.step.write_back()
+    trainer.svi.write_back()
     share = trainer.noise_warmup()
     with ExitStack() as stack:
         for replica in replicas:
             stack.enter_context(replica.model.warming_up(share.cpu().squeeze()))
-        stops = monitor.check(replicas, step, trainer.terms(max(0, step - since)))
+        stops = monitor(replicas, step, trainer.terms(max(0, step - since)))
     for replica in replicas if stops and share < 1 else ():
         replica.model.stop_warming_up(share)
     return stops

@@ -2,7 +2,6 @@
 
 import re
 import time
-from dataclasses import replace
 from typing import NoReturn
 
 import torch
@@ -13,13 +12,13 @@ from pyro_mcd._utils.plain import Plain, Tensors, digest, plain, prefixed, withi
 from pyro_mcd._utils.writing import check_writable
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.inference.engine.trainer import Engine, Trainer
+from pyro_mcd.inference.engine.trainer import Trainer
+from pyro_mcd.inference.run import Checks, Run
 from pyro_mcd.io import schemas
 from pyro_mcd.io.behaviour import Behaviour
 from pyro_mcd.io.container import read_file, write_file
 from pyro_mcd.io.old_checkpoints import Resumed
 from pyro_mcd.io.saved_objects import of_object
-from pyro_mcd.methods.base import Checks
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.search import Choice
@@ -89,12 +88,12 @@ class Checkpoint:
             "it to start again."
         )
 
-    def restore_choice(self, given: Settings, engine: Engine) -> Choice | None:
+    def restore_choice(self, given: Settings) -> Choice | None:
         if not (saved := self._content["choice"]):
             return None
         return Choice(
             schemas.to_settings(saved["settings"], **given.own_code),
-            replace(engine, reuse=saved["reuse"]),
+            Run(reuse=saved["reuse"]),
             schemas.to_tuning(saved["tuning"]),
         )
 
@@ -110,13 +109,13 @@ class Checkpoint:
         if (terms := self._tensors.get(f"{seed}/terms")) is not None:
             count = sum(bool(re.fullmatch(rf"{seed}/\d+", name)) for name in self._tensors)
             state = [self._tensors[f"{seed}/{index}"] for index in range(count)]
-            if [t.shape for t in state] != [t.shape for t in trainer.step.state]:
+            if [t.shape for t in state] != [t.shape for t in trainer.state]:
                 self._refuse("whose model or guide had other parameters, or other ones frozen")
             trainer.resume(terms, state)
 
     def record(self, seed: int, trainer: Trainer) -> None:
         """Keep a copy, since an interrupt may leave the trainer's own state in mid-step."""
-        state = {f"{seed}/{i}": t.to("cpu", copy=True) for i, t in enumerate(trainer.step.state)}
+        state = {f"{seed}/{i}": t.to("cpu", copy=True) for i, t in enumerate(trainer.state)}
         self._keep(state | {f"{seed}/terms": torch.from_numpy(trainer.terms().copy())})
 
     def restore_chains(self) -> Tensors:

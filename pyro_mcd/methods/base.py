@@ -1,7 +1,7 @@
 """The protocol of a method: settings and data go in, and a `Fit` comes out."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import pandas as pd
@@ -16,10 +16,8 @@ from pyro_mcd.data.dataset import Dataset, Inputs
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.guides.samples import SampleGuide
-from pyro_mcd.inference.engine.shard import Shard
-from pyro_mcd.inference.engine.trainer import Engine
-from pyro_mcd.inference.loop import Snapshots
 from pyro_mcd.inference.replica import Record
+from pyro_mcd.inference.run import Run
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.predictive.draws import Draws
 from pyro_mcd.predictive.functions import functions_of
@@ -27,39 +25,9 @@ from pyro_mcd.predictive.member import Member
 from pyro_mcd.predictive.passes import DrawSource
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
-from pyro_mcd.tuning.search import Choice, Tuning
+from pyro_mcd.tuning.search import Tuning
 
 MAX_R_HAT = 1.05
-
-
-@dataclass
-class Checks:
-    """By seed, each member's validation scores and latest check; and where a callback stopped."""
-
-    validation: dict[int, dict[int, float]] = field(default_factory=dict)
-    latest: dict[int, int] = field(default_factory=dict)
-    stopped_at: int | None = None
-
-
-class Checkpointing(Snapshots, Protocol):
-    checks: Checks
-
-    def restore_choice(self, given: Settings, engine: Engine) -> Choice | None: ...
-    def record_choice(self, choice: Choice) -> None: ...
-    def restore_chains(self) -> Tensors: ...
-    def record_chains(self, tensors: Tensors) -> None: ...
-
-
-@dataclass(frozen=True)
-class Run:
-    """How to fit."""
-
-    engine: Engine
-    progress: bool | None = None
-    shard: Shard | None = None
-    checkpoint: Checkpointing | None = None
-    equal_budget: bool = False
-    callback: Callable[[int, dict[str, float]], Any] | None = None
 
 
 @dataclass(frozen=True)

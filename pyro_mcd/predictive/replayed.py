@@ -4,7 +4,6 @@ Torch passes over a layer's units once for each operation. Here a tile of rows g
 layers while it is in the fastest cache.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pyro_mcd.inference.engine.native.library import kernels
-from pyro_mcd.inference.engine.native.program import Program
+from pyro_mcd.inference.engine.acceleration import accelerate
+from pyro_mcd.inference.engine.step import Step
 from pyro_mcd.models.mlp import LAYER_RUNNER, through_layers
 
 # From this many multiplications, the kernels save more time than it takes to build them. Beyond
@@ -35,27 +34,22 @@ def replayed_if_it_pays(weights: int, draws: int, rows: int) -> Iterator[None]:
 
 
 def _in_tiles(activation: str, x: Tensor, layers: Sequence[Tensor]) -> Tensor:
-    if not (x.is_cpu and x.dtype == torch.float32 and kernels()):
-        return through_layers(activation, x, layers)
-    # To a program, the tiles are steps and the draws are replicas.
+    def one_tile(x: Tensor, *layers: Tensor) -> Tensor:
+        return through_layers(activation, x, [part[None] for part in layers])[0]
+
+    # To a step, the tiles come one after another and the draws are replicas.
     tiles = pad(x, (0, -x.shape[1] % TILE_ROWS)).unflatten(1, (-1, TILE_ROWS))
-    tiles = tiles.transpose(0, 1).contiguous()[:, None]
-    shape = torch.Size([layers[-1].shape[1], TILE_ROWS])
-    program = _program(activation, shape, tiles.shape[2:], *(part.shape[1:] for part in layers))
+    tiles, shape = tiles.transpose(0, 1).contiguous()[:, None], (layers[-1].shape[1], TILE_ROWS)
+    example = x.new_empty(1, 1, *shape), [tiles], [part[0].contiguous() for part in layers]
+    eager = Step(one_tile, signature=("tile", activation))
+    if (step := accelerate(eager, lambda _: True, example, traces=False)) is eager:
+        return through_layers(activation, x, layers)
 
     def run(*weights: Tensor) -> Tensor:
         outputs = x.new_empty(len(weights[0]), len(tiles), *shape)
-        program([outputs.transpose(0, 1), tiles, *weights], len(tiles), len(outputs))
+        step.take(outputs.transpose(0, 1), [tiles], weights)
         return outputs.transpose(1, 2).flatten(2)[..., : x.shape[1]]
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         groups = (part.contiguous().split(DRAWS_PER_CALL) for part in layers)
         return torch.cat(list(pool.map(run, *groups)))
-
-
-@functools.lru_cache(maxsize=16)
-def _program(activation: str, *shapes: torch.Size) -> Program:
-    def one_tile(outputs: Tensor, x: Tensor, *layers: Tensor) -> None:
-        outputs.copy_(through_layers(activation, x, [part[None] for part in layers])[0])
-
-    return Program(one_tile, [torch.zeros(shape, dtype=torch.float32) for shape in shapes])

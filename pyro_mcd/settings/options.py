@@ -9,6 +9,7 @@ import torch
 
 from pyro_mcd._utils.checks import check_count, check_positive
 from pyro_mcd._utils.writing import PathLike
+from pyro_mcd.inference.run import Run
 from pyro_mcd.settings.keywords import check_keywords, keyword, one_of
 
 
@@ -72,3 +73,8 @@ class Options:
 
     def __post_init__(self) -> None:
         check_keywords(self)
+
+    @property
+    def run(self) -> Run:
+        same = {name: getattr(self, name) for name in ("progress", "callback", "equal_budget")}
+        return Run(self.compile, self.precision == "bf16", **same)

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_mcd as mcd
 from pyro_mcd._utils.notices import collected_notices
-from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Replica
+from pyro_mcd.inference.run import Run
 from pyro_mcd.inference.schedule import Schedule
 
 
@@ -59,7 +59,7 @@ def test_each_examples_own_noise_gives_such_a_network_its_true_elbo():
     x, y = torch.tensor([[1.0, 2.0]]).expand(100, 2), torch.zeros(100, 2)
     model(x)  # Its first run shows that it takes gradients.
     schedule = Schedule(steps=300, batch_size=100, learning_rate=1e-9, kl_warmup=0.0)
-    (record,) = train([Replica(model, guide, x, y, 0)], schedule, Engine(compile=False))
+    (record,) = train([Replica(model, guide, x, y, 0)], schedule, Run(compile=False))
     weights = net.energy[0].weight.detach() + torch.randn(10**5, 2)
     forces = weights * x[0].sin() / (weights @ x[0].cos()).cosh()[:, None] ** 2
     expected = torch.distributions.Normal(forces, 1).log_prob(y[0]).sum(1).mean()

@@ -19,9 +19,11 @@ import pyro_mcd as mcd
 from pyro_mcd._utils import devices
 from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.guides.named import TRAINED, guide_class
-from pyro_mcd.inference.engine import compiler, cuda_graph, shard
-from pyro_mcd.inference.engine.trainer import Engine, Trainer
+from pyro_mcd.inference import shard
+from pyro_mcd.inference.engine import compiler, cuda_graph
+from pyro_mcd.inference.engine.trainer import Trainer
 from pyro_mcd.inference.replica import Replica
+from pyro_mcd.inference.run import Run
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.likelihoods.named import LIKELIHOODS
@@ -59,11 +61,11 @@ def test_a_step_has_no_cpu_constant_and_reads_no_value(guide, likelihood):
     models = [mcd.BNN(net, 1.0, likelihood, data_size=8).to("meta") for _ in range(count)]
     fits = [Replica(model, guide_class(guide)(model), x, y, 0) for model in models]
     with pyro.validation_enabled(False):
-        trainer = Trainer(fits, [Schedule(2, 4)] * count, Engine(compile=False))
-        results, inputs = next(trainer.trials(1))
+        trainer = Trainer(fits, [Schedule(2, 4)] * count, Run(compile=False))
+        (results, inputs), taken = next(trainer.trials(1)), []
         with HostCopies(), OnlyMeta():
-            taken = sum(trainer.runner.run(results, inputs, trainer.step.state))
-    assert taken == 1
+            trainer.step.take(results, inputs, trainer.state, taken.append)
+    assert taken == [1]
 
 
 @pytest.fixture

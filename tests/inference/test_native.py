@@ -11,18 +11,19 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import autoguide
+from sklearn.datasets import load_digits
 from torch import nn
 
 import pyro_mcd as mcd
 from pyro_mcd._utils.global_state import threads
 from pyro_mcd.guides.named import TRAINED, traits_of
-from pyro_mcd.inference.engine import choice, compiler
+from pyro_mcd.inference.engine import acceleration, compiler, svi_step
 from pyro_mcd.inference.engine.native.library import kernels
 from pyro_mcd.inference.engine.native.program import Program
 from pyro_mcd.inference.engine.native.rewrites import REWRITES
-from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Replica
+from pyro_mcd.inference.run import Run
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.likelihoods.named import LIKELIHOODS
 from pyro_mcd.methods.sampling import nuts
@@ -33,7 +34,7 @@ pytestmark = pytest.mark.skipif(kernels() is None, reason="needs a C++ compiler"
 
 @pytest.fixture(autouse=True)
 def _short_fits_are_recorded(monkeypatch):
-    monkeypatch.setattr(choice, "STEPS_TO_RECORD", 0)
+    monkeypatch.setattr(acceleration, "STEPS_TO_RECORD", 0)
 
 
 @pytest.fixture
@@ -289,7 +290,7 @@ def test_nuts_samples_again_if_its_compiled_energy_is_wrong_at_the_draws(monkeyp
 @pytest.mark.slow
 @pytest.mark.parametrize("lacking", ["compiler", "folder"])
 def test_a_default_fit_says_once_that_it_has_no_compiler(quick_fit, line, monkeypatch, lacking):
-    monkeypatch.setattr(choice, "kernels", functools.cache(kernels.__wrapped__))
+    monkeypatch.setattr(acceleration, "kernels", functools.cache(kernels.__wrapped__))
     if lacking == "compiler":
         monkeypatch.setenv("CXX", "/no/such/compiler")
     else:
@@ -311,7 +312,58 @@ def test_a_seed_gives_the_same_on_any_number_of_threads(share_noise):
             model = mcd.BNN(MLP([3, 21, 1], "silu"), data_size=50)
             fits.append(Replica(model, mcd.AutoMixture(model), x, y, seed, torch.arange(45 + seed)))
         with threads(count):
-            records = train(fits, Schedule(230, 16), Engine(share_noise=share_noise))
+            records = train(fits, Schedule(230, 16), Run(share_noise=share_noise))
         return np.stack([record.terms for record in records])
 
     np.testing.assert_array_equal(history(1), history(3))
+
+
+def test_a_confident_classifier_with_a_tiny_rate_stays_compiled():
+    """Its gradient ends as the small sum of large terms. A notice would be an error here."""
+    x, y = load_digits(n_class=4, return_X_y=True)
+    torch.manual_seed(1)
+    net = nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 4))
+    options = {"drop_rate": (0.0, 2e-4), "lengthscale": 1.0, "steps": 1000}
+    posterior = mcd.fit(x / 16, y, net=net, likelihood="categorical", **options)
+    assert posterior.records[0].mode == "compiled"
+
+
+def used(*_):
+    pytest.fail("code that the network never calls was run")
+
+
+class Lazy(dict):
+    """Like the registries of transformers, which import a module for each of their values."""
+
+    items = values = __iter__ = __getitem__ = used
+
+
+class LazyList(list):
+    __iter__ = used
+
+
+class Proxy:
+    __class__ = __dict__ = property(used)
+    __getattr__ = __eq__ = used
+
+
+class Watchful(type):
+    __getattribute__ = __eq__ = used
+    __hash__ = type.__hash__
+
+
+UNUSED = Lazy(a=1), LazyList([1]), Proxy(), Watchful("Watched", (), {})()
+
+
+class WithRegistries(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * len(UNUSED)
+
+
+def test_the_look_at_a_network_runs_none_of_its_other_code(quick_fit, line):
+    assert_as_eager(functools.partial(quick_fit, *line(), net=WithRegistries(3, 1)), "compiled")
+
+
+def test_a_network_that_runs_as_written_is_not_looked_at(quick_fit, line, monkeypatch):
+    monkeypatch.setattr(svi_step, "habit_in", used)
+    assert quick_fit(*line(), net=nn.Linear(3, 1), compile=False).records[0].mode == "eager"

@@ -8,22 +8,22 @@ from scipy import stats
 from torch import nn
 
 import pyro_mcd as mcd
+from pyro_mcd.inference import replica
 from pyro_mcd.inference.elbo import elbo_terms
 from pyro_mcd.inference.engine import compiler
-from pyro_mcd.inference.engine import trainer as trainer_module
 from pyro_mcd.inference.engine.batches import Batches
-from pyro_mcd.inference.engine.choice import runner_for
 from pyro_mcd.inference.engine.noise_buffer import NoiseBuffer, NoiseCounter, NoiseSource
-from pyro_mcd.inference.engine.step import ReplicaStep
-from pyro_mcd.inference.engine.trainer import Engine, Trainer
+from pyro_mcd.inference.engine.svi_step import SVIStep
+from pyro_mcd.inference.engine.trainer import Trainer
 from pyro_mcd.inference.layer_uses import per_example_uses
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Replica
+from pyro_mcd.inference.run import Run
 from pyro_mcd.inference.schedule import ADAM_BETAS, Schedule
 from pyro_mcd.models.mlp import MLP
 
 SCHEDULE = Schedule(steps=12, batch_size=8, kl_warmup=0.5)
-EAGER = Engine(compile=False)
+EAGER = Run(compile=False)
 
 
 def replicas(guide=mcd.AutoDropout, net=lambda: MLP([3, 5, 2]), device="cpu", count=3):
@@ -38,8 +38,8 @@ def replicas(guide=mcd.AutoDropout, net=lambda: MLP([3, 5, 2]), device="cpu", co
     return made
 
 
-def trained(fits, engine=EAGER):
-    records = train(fits, SCHEDULE, engine)
+def trained(fits, run=EAGER):
+    records = train(fits, SCHEDULE, run)
     return [(r.terms, fit.guide.state_dict()) for r, fit in zip(records, fits, strict=True)]
 
 
@@ -63,9 +63,9 @@ def test_each_replica_follows_its_own_schedule():
 @pytest.mark.parametrize("share_noise", [False, True])
 def test_a_replicated_step_has_each_replicas_own_elbo_and_gradient(share_noise):
     fits = replicas()
-    step = ReplicaStep(fits, share_noise=share_noise)
+    step = SVIStep(fits, Run(share_noise=share_noise))
     x, y = (part[0] for part in Batches(fits, 8).draw(1))
-    step.measure(x[0], y[0])
+    step.measure(x[0], y[0], watches=False)
     source = NoiseSource(step.noise, [0, 1, 2], x)
     noise = [part[0, 0] if share_noise else part[0] for part in source.draw(1)]
     weights = torch.tensor([-1.0, 1.0])
@@ -159,12 +159,12 @@ def test_memory_is_flat_over_a_long_fit():
 
 def test_a_step_that_cannot_be_traced_says_so_and_runs_eagerly():
     with pytest.warns(mcd.Notice, match="could not be compiled"):
-        (record,) = train(replicas(net=lambda: Branching([3, 2]), count=1), SCHEDULE, Engine(True))
+        (record,) = train(replicas(net=lambda: Branching([3, 2]), count=1), SCHEDULE, Run(True))
     assert record.mode == "eager"
 
 
 def test_bf16_stays_close_and_keeps_the_kl_in_float32():
-    full, narrow = (train(replicas(), SCHEDULE, Engine(False, bf16))[0].terms for bf16 in (0, 1))
+    full, narrow = (train(replicas(), SCHEDULE, Run(False, bf16))[0].terms for bf16 in (0, 1))
     assert narrow[0, 1] == full[0, 1]
     assert narrow[0, 0] != full[0, 0]
     np.testing.assert_allclose(narrow, full, rtol=0.05)
@@ -173,30 +173,30 @@ def test_bf16_stays_close_and_keeps_the_kl_in_float32():
 @pytest.mark.slow
 @pytest.mark.parametrize(("guide", "count"), [(mcd.AutoDropout, 3), (mcd.AutoMixture, 1)])
 def test_inductors_step_gives_the_eager_result_and_is_reused(guide, count, monkeypatch):
-    monkeypatch.setattr(trainer_module, "EXPENSIVE_MULTIPLICATIONS", 0)  # As for a large network.
+    monkeypatch.setattr(replica, "EXPENSIVE_MULTIPLICATIONS", 0)  # As for a large network.
     # Other rates, priors and data first: none of them may be frozen into the reused step.
     others = replicas(guide, count=count + 1)[1:]
-    assert train(others, SCHEDULE, Engine(compile=True))[0].mode == "compiled"
+    assert train(others, SCHEDULE, Run(compile=True))[0].mode == "compiled"
     monkeypatch.setattr(compiler, "_compile", None)
     monkeypatch.setattr(compiler, "_trace", None)
-    compiled = trained(replicas(guide, count=count), Engine(compile=True))
+    compiled = trained(replicas(guide, count=count), Run(compile=True))
     assert_same(compiled, trained(replicas(guide, count=count)), 1e-3)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("guide", [mcd.AutoDropout, mcd.AutoMeanField])
 def test_a_cuda_graph_gives_the_eager_result(guide):
-    assert "CUDA graph" in train(replicas(guide, device="cuda"), SCHEDULE, Engine(True))[0].mode
-    fast, eager = (trained(replicas(guide, device="cuda"), e) for e in (Engine(True), EAGER))
+    assert "CUDA graph" in train(replicas(guide, device="cuda"), SCHEDULE, Run(True))[0].mode
+    fast, eager = (trained(replicas(guide, device="cuda"), e) for e in (Run(True), EAGER))
     assert_same(fast, eager, 1e-3)
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("engine", [EAGER, Engine(compile=True)])
-def test_no_cuda_step_waits_for_the_host(engine):
+@pytest.mark.parametrize("run", [EAGER, Run(compile=True)])
+def test_no_cuda_step_waits_for_the_host(run):
     with pyro.validation_enabled(False):
-        trainer = Trainer(replicas(device="cuda"), [SCHEDULE] * 3, engine)
-        trainer.runner = runner_for(trainer, engine)
+        trainer = Trainer(replicas(device="cuda"), [SCHEDULE] * 3, run)
+        trainer.step = trainer.fastest_step()
         trainer.advance(1)
         torch.cuda.set_sync_debug_mode("error")
         try:

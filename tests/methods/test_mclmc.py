@@ -16,8 +16,7 @@ from torch.distributions import constraints
 
 import pyro_mcd as mcd
 from pyro_mcd._utils.global_state import threads
-from pyro_mcd.inference.engine import choice
-from pyro_mcd.inference.engine.runners import Stepwise
+from pyro_mcd.inference.engine import acceleration
 from pyro_mcd.io import arviz_versions
 from pyro_mcd.methods.sampling import chains, mclmc, microcanonical, warm_up
 from pyro_mcd.methods.sampling.potentials import ModelPotential, NetworkPotential
@@ -202,13 +201,13 @@ def test_a_seed_gives_the_same_chains_on_any_number_of_threads(short, line):
 def test_a_traced_step_that_is_tied_to_its_memory_as_a_cuda_graph_is_gives_the_eager_chains(
     line, monkeypatch
 ):
-    def tied(work, forms, *rest):
-        traced = choice.fastest(work, replace(forms, replayed=False), *rest)
+    def tied(step, verify, example, *rest, **options):
+        traced = acceleration.accelerate(step, verify, example, *rest, **options, replays=False)
         assert traced.mode == "traced"
-        return Stepwise(lambda normal, *_: traced.step(normal, *work.state), "traced")
+        return replace(traced, function=lambda normal, *_: traced.function(normal, *example[2]))
 
-    monkeypatch.setattr(chains, "fastest", tied)
-    monkeypatch.setattr(chains, "STEPS_TO_RECORD", 1)
+    monkeypatch.setattr(chains, "accelerate", tied)
+    monkeypatch.setattr(acceleration, "STEPS_TO_RECORD", 11)  # Only the chains take as many.
     options = SHORT | {"samples": 5, "thinning": 3}
     found, eager = (mcd.fit(*line(30), compile=c, **options).guide.values for c in ("auto", False))
     torch.testing.assert_close(found, eager)

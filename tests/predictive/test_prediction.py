@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from pyro_mcd._utils.global_state import threads
 from pyro_mcd.inference.engine.native.library import kernels
+from pyro_mcd.inference.engine.native.replayed_step import ReplayedStep
 from pyro_mcd.models import base, bnn
 from pyro_mcd.predictive import member, replayed
 from pyro_mcd.predictive.mixture import Mixture
@@ -185,8 +186,9 @@ def test_a_long_prediction_in_the_kernels_is_torchs(quick_fit, line, monkeypatch
     monkeypatch.setattr(replayed, "FEWEST_MULTIPLICATIONS", 0)
     monkeypatch.setattr("pyro_mcd.predictive.draws.MULTIPLICATIONS_FOR_THREADS", 0)
     monkeypatch.setattr(replayed, "DRAWS_PER_CALL", 3)
-    replayed._program.cache_clear()
+    replays, take = [], ReplayedStep.take
+    monkeypatch.setattr(ReplayedStep, "take", lambda *args: replays.append(take(*args)))
     with threads(3):
         found = fitted.predict(x, 8).mean_draws()
-    assert replayed._program.cache_info().currsize == 1
+    assert replays
     np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -22,43 +22,18 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.inference.engine.code_cache import is_private, private_cache
 from pyro_mcd.inference.engine.reuse import reused
 
-Step = Callable[..., Tensor]
+Function = Callable[..., Tensor]
 
 # Torch reports a step that it cannot trace or compile by these; inductor's are RuntimeErrors.
 FAILURES = RuntimeError, AssertionError, OSError
 
 
-def accelerated(
-    step: Step,
-    inputs: Sequence[Tensor],
-    signature: Hashable | None,
-    announce: Callable[[str], object],
-    *,
-    compiles: bool,
-) -> tuple[Step, str]:
-    """The fastest form of `step` that can be made here, and its name. A failure is only noted."""
-    mode = "eager"
-    try:
-        graph = trace(step, inputs, signature)
-        step, mode = graph.forward, "traced"
-        if compiles and (inputs[0].is_cuda or has_compiler()):
-            announce("waiting for the compiler, 10 s or more for a new shape")
-            return compile_graph(graph, inputs), "compiled"
-    except FAILURES as error:
-        notify(f"The step could not be compiled, and runs {mode}: {first_line(error)}")
-    return step, mode
-
-
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0]
-
-
-def trace(step: Step, inputs: Sequence[Tensor], signature: Hashable | None) -> GraphModule:
+def trace(step: Function, inputs: Sequence[Tensor], signature: Hashable | None) -> GraphModule:
     """The graph of a step. Steps with one `signature` and the same inputs' shapes share it."""
     return reused("traced", signature, inputs, lambda: _trace(step, inputs))
 
 
-def _trace(step: Step, inputs: Sequence[Tensor]) -> GraphModule:
+def _trace(step: Function, inputs: Sequence[Tensor]) -> GraphModule:
     """Record one whole step: Pyro's handlers, the backward pass and Adam.
 
     Python runs only here, so what varies between steps or fits has to be a tensor.
@@ -85,14 +60,14 @@ def _is_shaped_by_values(node: Node) -> bool:
     return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
 
 
-def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Step:
+def compile_graph(graph: GraphModule, inputs: Sequence[Tensor]) -> Function:
     """Fuse a traced step into kernels, or return the result of doing so before."""
     constants = (getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr"))
     key = graph.code, tuple(tuple(constant.flatten().tolist()) for constant in constants)
     return reused("compiled", key, inputs, lambda: _compile(copy.deepcopy(graph), inputs))
 
 
-def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Step:
+def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Function:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Inductor warns about torch's own internals.
         from torch import _inductor

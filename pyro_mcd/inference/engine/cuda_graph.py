@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pyro_mcd.inference.engine.compiler import Step
+from pyro_mcd.inference.engine.compiler import Function
 
 WARM_UP_STEPS = 3
 
@@ -16,7 +16,7 @@ class Replay:
     Its result is overwritten by the next call.
     """
 
-    def __init__(self, step: Step, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> None:
+    def __init__(self, step: Function, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> None:
         # The graph holds only addresses, so all that the step reads must be kept alive.
         self._step, self._state, self._device = step, state, state[0].device
         self._inputs = [tensor.clone() for tensor in inputs]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd.family.noise import TorchNoise
-from pyro_mcd.inference.engine.native.library import kernels
 
 # Maps a 32-bit integer strictly inside (−1, 1), where erfinv is finite.
 _TO_UNIT = (1 - 2.0**-24) / 2**31
@@ -69,11 +67,7 @@ class NoiseSource:
     NumPy's SFC64 gives bits three times faster than torch's generator.
     """
 
-    def __init__(
-        self, measure: NoiseCounter, seeds: Sequence[int], like: Tensor, *, native: bool = False
-    ) -> None:
-        """With `native`, the C++ kernels draw the same variates, up to rounding."""
-        self._native = native
+    def __init__(self, measure: NoiseCounter, seeds: Sequence[int], like: Tensor) -> None:
         self._uniforms, self._normals = measure.uniforms, measure.normals
         self.width, self._words = measure.width, measure.width // 2
         self.count, self._like = len(seeds), like
@@ -94,13 +88,7 @@ class NoiseSource:
         if self._like.is_cuda:
             generator = self._generator
             return uniform.uniform_(generator=generator), normal.normal_(generator=generator)
-        if self._native:
-            self._fill_natively(uniform, normal)
-            return uniform, normal
-        if not self._like.is_meta:
-            self._fill_with_bits(uniform.numpy(), normal.numpy())
-        uniform.mul_(_TO_UNIT / 2).add_(0.5)
-        normal.mul_(_TO_UNIT).erfinv_().mul_(math.sqrt(2))
+        self._fill(uniform, normal)
         return uniform, normal
 
     def skip(self, steps: int) -> None:
@@ -111,22 +99,10 @@ class NoiseSource:
         for stream in self._streams:
             stream.random_raw(steps * self._words, output=False)
 
-    def _fill_natively(self, uniform: Tensor, normal: Tensor) -> None:
-        words = np.empty(self._words, np.uint64)
-        for index, stream in enumerate(self._streams):
-            state: Any = stream.state
-            kernels().draw(
-                state["state"]["state"].ctypes.data,
-                *uniform.shape[:2],
-                *(uniform[:, index].data_ptr(), self._uniforms),
-                *(normal[:, index].data_ptr(), self._normals),
-                words.ctypes.data,
-            )
-            stream.state = state
-
-    def _fill_with_bits(self, uniform: np.ndarray, normal: np.ndarray) -> None:
-        steps, split = len(uniform), self._uniforms
-        for index, stream in enumerate(self._streams):
-            bits = stream.random_raw((steps, self._words)).view(np.int32)
-            uniform[:, index] = bits[:, :split]
-            normal[:, index] = bits[:, split : split + self._normals]
+    def _fill(self, uniform: Tensor, normal: Tensor) -> None:
+        for index, stream in enumerate(() if self._like.is_meta else self._streams):
+            bits = stream.random_raw((len(uniform), self._words)).view(np.int32)
+            uniform.numpy()[:, index] = bits[:, : self._uniforms]
+            normal.numpy()[:, index] = bits[:, self._uniforms :][:, : self._normals]
+        uniform.mul_(_TO_UNIT / 2).add_(0.5)
+        normal.mul_(_TO_UNIT).erfinv_().mul_(math.sqrt(2))

@@ -1,14 +1,27 @@
-"""Finding what users' code does outside torch's sight, which a compiled step would leave out."""
+"""Finding what users' code does outside torch's sight, which a compiled step would leave out.
 
+Their objects are read through the built-in types alone, since any method or property of their own
+might import or change something. Even `isinstance` asks an object for its `__class__`.
+"""
+
+import gc
 import pickle
 import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,30 +29,25 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+KEEPS_STATE, READS_VALUES = "keeps state", "reads a tensor's values"
+
 _LIBRARIES = {"numpy", "pyro", "pyro_mcd", "torch", *sys.stdlib_module_names}
 _READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"}
 _BUILDS_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
+_HOLDERS = list, tuple, set, deque, MethodType, partial, CellType
 # Torch's recurrent layers note here which weights they were last given.
 _CACHES = {"_flat_weights", "_flat_weight_refs"}
 
 
-class Habits(NamedTuple):
-    """Whether code changes Python's objects, and whether it takes a tensor's values into Python."""
-
-    keeps_state: bool = False
-    reads_values: bool = False
-
-
-def habits_in(call: Callable[[], object], code: object, explicit: Iterable[Tensor]) -> Habits:
+def habit_in(call: Callable[[], object], code: object, explicit: Sequence[Tensor]) -> str | None:
     """Make one `call`, and watch all that `code` can reach but the `explicit` tensors."""
-    unwatched = {id(tensor): tensor for tensor in explicit}
-    before = _snapshot(code, unwatched)
+    before = _snapshot(code, explicit)
     with _ValueReads() as reads:
         call()
-    after = _snapshot(code, unwatched)
-    same = len(before) == len(after) and all(map(_are_same, before, after))
-    return Habits(not same, reads.found)
+    after = _snapshot(code, explicit)
+    if len(before) != len(after) or not all(map(_are_same, before, after)):
+        return KEEPS_STATE
+    return READS_VALUES if reads.found else None
 
 
 class _ValueReads(TorchFunctionMode):
@@ -62,50 +70,60 @@ class _ValueReads(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _snapshot(code: object, unwatched: Mapping[int, object]) -> list[object]:
+def _snapshot(code: object, unwatched: Sequence[object]) -> list[object]:
     values: list[object] = [random.getstate(), pickle.dumps(np.random.get_state())]
-    seen, waiting = dict(unwatched), [code]
-    while waiting:
-        if isinstance(item := waiting.pop(), str | bytes | int | float | None):
-            values.append(item)
-        elif id(item) not in seen:
-            seen[id(item)] = item
-            values += _own_values(item)
-            waiting += _parts(item)
+    seen, waiting = {id(item): item for item in unwatched}, [code]
+    with torch._C.DisableTorchFunction():
+        while waiting:
+            if issubclass(type(item := waiting.pop()), str | bytes | int | float | None):
+                values.append(item)
+            elif id(item) not in seen:
+                seen[id(item)] = item
+                values += _own_values(item, type(item))
+                waiting += _parts(item, type(item))
     return values
 
 
-def _own_values(item: Any) -> list[object]:
-    if isinstance(item, Tensor):
-        return [item, item.is_inference() or item._version]
-    if isinstance(item, torch.Generator):
-        return [item.get_state()]
-    if isinstance(item, np.ndarray | np.generic):
-        return [zlib.crc32(item.tobytes())]
-    if isinstance(item, _GENERATORS):
-        return [pickle.dumps(item)]
-    return [object() if isinstance(item, Iterator) else type(item)]  # An iterator hides its place.
+def _own_values(item: Any, kind: type) -> list[object]:
+    if issubclass(kind, Tensor):
+        return [item, Tensor.is_inference(item) or torch._C.TensorBase._version.__get__(item)]  # type: ignore[attr-defined]
+    if issubclass(kind, torch.Generator):
+        return [torch.Generator.get_state(item).numpy().tobytes()]
+    if issubclass(kind, np.ndarray | np.generic):
+        return [zlib.crc32(np.asarray(item).tobytes())]
+    if issubclass(kind, random.Random | np.random.Generator | np.random.RandomState):
+        return [object() if _is_users(kind) else pickle.dumps(item)]
+    is_iterator = _inherited(kind, "__next__") is not None  # It hides its place.
+    return [object() if is_iterator else kind]
 
 
-def _parts(item: Any) -> list[object]:
-    match item:
-        case Tensor() | ModuleType():
-            return []
-        case dict():
-            return [value for key, value in item.items() if key not in _CACHES]
-        case list() | tuple() | set() | deque():
-            return [*item]
-        case MethodType():
-            return [item.__self__, item.__func__]
-        case partial():
-            return [item.func, item.args, item.keywords]
-        case FunctionType():
-            names = _names(item.__code__) if _is_users(item) else []
-            cells = [_content(cell) for cell in item.__closure__ or ()]
-            return [*map(item.__globals__.get, names), *cells, item.__defaults__, vars(item)]
-        case type():
-            return [*vars(item).values(), *item.__bases__] if _is_users(item) else []
-    return [type(item), getattr(item, "__dict__", None)]
+def _parts(item: Any, kind: type) -> list[object]:
+    if issubclass(kind, Tensor | ModuleType):
+        return []
+    if issubclass(kind, dict):
+        return [v for key, v in dict.items(item) if not (type(key) is str and key in _CACHES)]
+    if issubclass(kind, _HOLDERS):
+        return gc.get_referents(item)
+    if kind is FunctionType:
+        names = _names(item.__code__) if _is_users(item) else []
+        found = (dict.get(item.__globals__, name) for name in names)
+        return [*found, item.__closure__, item.__defaults__, vars(item)]
+    if issubclass(kind, type):
+        own = _of_class(item, "__dict__").values()
+        return [*own, *_of_class(item, "__bases__")] if _is_users(item) else []
+    slot = _inherited(kind, "__dict__")
+    has_attributes = issubclass(type(slot), GetSetDescriptorType | MemberDescriptorType)
+    return [kind, slot.__get__(item) if has_attributes else None]
+
+
+def _of_class(cls: type, name: str) -> Any:
+    """One of the attributes that every class has, past any metaclass."""
+    return vars(type)[name].__get__(cls)
+
+
+def _inherited(cls: type, name: str) -> Any:
+    tables = (_of_class(base, "__dict__") for base in _of_class(cls, "__mro__"))
+    return next((table[name] for table in tables if name in table), None)
 
 
 def _names(code: CodeType) -> list[str]:
@@ -113,18 +131,13 @@ def _names(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for part in inner for name in _names(part))]
 
 
-def _content(cell: Any) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable has no value yet.
-        return None
-
-
-def _is_users(item: type | FunctionType) -> bool:
-    return str(item.__module__).partition(".")[0] not in _LIBRARIES
+def _is_users(item: Any) -> bool:
+    module = item.__module__ if type(item) is FunctionType else _of_class(item, "__module__")
+    return type(module) is not str or module.partition(".")[0] not in _LIBRARIES
 
 
 def _are_same(a: Any, b: Any) -> bool:
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return a is b or (isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b))
-    return a is b or a == b
+    """Only the libraries' own plain values are asked whether they are equal."""
+    kind = type(a)
+    is_plain = kind is type(b) and not (_is_users(kind) or issubclass(kind, Tensor))
+    return a is b or (is_plain and a == b)

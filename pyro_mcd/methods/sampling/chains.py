@@ -1,18 +1,18 @@
-"""Microcanonical chains as replicas of one step, on as many threads as their runner allows."""
+"""Microcanonical chains as replicas of one step, on as many threads as its form allows."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import spawn_seed
-from pyro_mcd.inference.engine.choice import STEPS_TO_RECORD, Announce, Forms, Work, fastest
+from pyro_mcd.inference.engine.acceleration import Announce, accelerate, is_worth_trying
 from pyro_mcd.inference.engine.feed import BLOCK_NUMBERS
-from pyro_mcd.inference.engine.noise_buffer import NoiseCounter, NoiseSource
-from pyro_mcd.inference.engine.runners import Runner, Stepwise, lanes, run_all
-from pyro_mcd.inference.engine.trainer import Engine
+from pyro_mcd.inference.engine.noise_buffer import NoiseCounter
+from pyro_mcd.inference.engine.step import Step, in_threads
+from pyro_mcd.inference.run import Run
 from pyro_mcd.methods.sampling import microcanonical
 from pyro_mcd.methods.sampling.microcanonical import State
 from pyro_mcd.methods.sampling.potentials import Potential
@@ -26,12 +26,11 @@ STEPS_TO_COMPILE = 10_000
 
 
 class Chains:
-    """Their `runner` is eager until `accelerate` finds a faster one."""
+    """Their `step` is the `eager` one, unless another is put there."""
 
     def __init__(self, potential: Potential, threads: int) -> None:
         self.potential, self._threads, self._vectorises = potential, threads, True
-        self.step = partial(microcanonical.step, self.field)
-        self.runner: Runner = Stepwise(self.step)
+        self.step = self.eager = Step(partial(microcanonical.step, self.field))
         self._working: State | None = None
 
     def _loaded(self, state: State) -> State:
@@ -70,55 +69,49 @@ class Chains:
         position[:, : starts.shape[1]] = starts
         return first_state(position.clone(), *self.field(position), normal)
 
-    def accelerate(self, state: State, steps: int, engine: Engine, announce: Announce) -> None:
-        asked, potential = engine.compile is True, self.potential
-        habits = potential.habits(lambda: self.field(state.position[0]))
-        self._vectorises &= not any(habits)
-        if not (asked or (engine.compile and steps >= STEPS_TO_RECORD)):
-            return
-        results, normal = state.energy[None].clone(), state.velocity[None].clone()
-        forms = Forms(
-            replayed=True,
-            traced=True,
-            compiled=asked or (potential.is_ours and steps >= STEPS_TO_COMPILE),
-            expected=True,  # An eager run takes minutes, so the user should know why.
+    def fastest_step(self, state: State, steps: int, run: Run, announce: Announce) -> Step:
+        habit = self.potential.habit(lambda: self.field(state.position[0]))
+        self._vectorises &= habit is None
+        self.eager = replace(self.eager, habit=habit)
+        if not is_worth_trying(run.compile, steps):
+            return self.eager
+        example = state.energy[None].clone(), [state.velocity[None].clone()], self._loaded(state)
+        pays = self.potential.is_ours and steps >= STEPS_TO_COMPILE
+        return accelerate(
+            self.eager,
+            partial(self.holds_at, state),
+            example,
+            announce,
+            compiles=run.compile is True or pays,
+            reports=True,  # An eager run takes minutes, so the user should know why.
         )
-        work = Work(self.step, results, [normal], self._loaded(state), habits)
-        self.runner = fastest(work, forms, partial(self.holds_at, state), announce)
 
-    def holds_at(self, state: State, runner: Runner) -> bool:
-        """Whether `runner` finds the eager energy and gradient at each chain's position."""
+    def holds_at(self, state: State, form: Step) -> bool:
+        """Whether `form` finds the eager energy and gradient at each chain's position."""
 
-        def still_step(runner: Runner, position: Tensor) -> Sequence[Tensor]:
+        def still_step(step: Step, position: Tensor) -> Sequence[Tensor]:
             own = self._loaded(state._replace(position=position))
             own.step_size.zero_()
             own.gradient.zero_()
-            errors = run_all(runner, own.energy[None].clone(), [own.velocity[None].clone()], own)
+            errors = step.take(own.energy[None].clone(), [own.velocity[None].clone()], own)
             return [*(state.energy + errors[0]), *own.gradient.clone()]
 
-        eager = partial(still_step, Stepwise(self.step))
-        at = state.position
-        is_trusted = runner.mode == "eager" or self.potential.is_ours
-        return is_trusted or self.potential.agrees(still_step(runner, at), eager, at)
+        at, eager = state.position, partial(still_step, self.eager)
+        return self.potential.is_ours or self.potential.agrees(still_step(form, at), eager, at)
 
     def advance(self, state: State, steps: int, seed: int) -> tuple[State, Tensor]:
         """A new state after these steps, and their energy errors as (steps, chains, 1)."""
         state = self._loaded(state)
         errors = state.energy.new_empty(steps, *state.energy.shape)
-        own = lanes(self.runner, len(state.energy), self._threads)
-        run = partial(self._run, state, errors, seed)
-        if len(own) == 1:
-            run(own[0])
-        else:
-            with ThreadPoolExecutor(len(own)) as pool:
-                list(pool.map(run, own))
+        lanes = self.step.lanes(len(state.energy), self._threads)
+        in_threads(partial(self._advance_lane, state, errors, seed), lanes)
         return state.cloned(), errors
 
-    def _run(self, state: State, errors: Tensor, seed: int, chains: slice) -> None:
+    def _advance_lane(self, state: State, errors: Tensor, seed: int, chains: slice) -> None:
         own, measure = state.of_chains(chains), NoiseCounter()
         measure.normals = own.position.shape[1]
         seeds = [spawn_seed(seed, chain) for chain in range(chains.start, chains.stop)]
-        noise = NoiseSource(measure, seeds, errors, native=self.runner.is_native)
+        noise = self.step.noise(measure, seeds, errors)
         at_once = max(1, BLOCK_NUMBERS.get(errors.device.type, 1) // own.position.numel())
         for block in errors[:, chains].split(at_once):
-            run_all(self.runner, block, [noise.draw(len(block))[1]], own)
+            self.step.take(block, [noise.draw(len(block))[1]], own)

@@ -16,9 +16,9 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.plain import Plain, Tensors, prefixed
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.replica import Record
-from pyro_mcd.methods.base import Fit, Run
+from pyro_mcd.inference.run import Run
+from pyro_mcd.methods.base import Fit
 from pyro_mcd.methods.sampling import mclmc
 from pyro_mcd.methods.sampling.convergence import judge, judged_values
 from pyro_mcd.methods.sampling.potentials import potential_class
@@ -88,20 +88,21 @@ class SampledFit(Fit):
         problem = Problem.resumed(data, model)
         potential, device = potential_class(problem)(model, problem), problem.like.device
         potential.frame = self.state["frame"].to(device)
-        schedule, state = mclmc.Schedule.of(self.settings), mclmc.saved_state(self.state, device)
-        seed = spawn_seed(seed, schedule.samples, 3)
+        rounds = mclmc.Rounds.of(self.settings.samples or 0, self.settings.thinning or 0)
+        state = mclmc.saved_state(self.state, device)
+        seed = spawn_seed(seed, rounds.samples, 3)
         if given.steps:
-            samples = max(FEWEST_SAMPLES, -(-given.steps // schedule.thinning))
-            schedule = replace(schedule, samples=samples)
-        kept = schedule.samples + len(self.stats["lp"][0])
+            samples = max(FEWEST_SAMPLES, -(-given.steps // rounds.thinning))
+            rounds = replace(rounds, samples=samples)
+        kept = rounds.samples + len(self.stats["lp"][0])
         check_numbers("the chains", kept, state.position.numel())
         fresh = mclmc.state_at(potential, state.position.clone(), seed)
         if same_rows := np.allclose(fresh.energy.cpu(), state.energy.cpu(), **SAME_ENERGY):
-            schedule = replace(schedule, warm_up_steps=0)
+            rounds = replace(rounds, warm_up_steps=0)
         else:
             notify("These are other rows, so the chains warm up again and leave their old draws.")
-        path = mclmc.Path.starting(state if same_rows else fresh, schedule)
-        sampled = mclmc.run_chains(potential, path, schedule, seed, Run(Engine(), progress))
+        walk = mclmc.Walk.starting(state if same_rows else fresh, rounds)
+        sampled = mclmc.run_chains(potential, walk, rounds, seed, Run(progress=progress))
         if same_rows:
             earlier = potential.vectors_of(self.member().guide)
             sampled.draws = torch.cat([earlier, sampled.draws], 1)

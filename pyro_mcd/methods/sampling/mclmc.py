@@ -2,28 +2,27 @@
 
 import math
 import time
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import spawn_seed
-from pyro_mcd._utils.notices import DivergenceError, notify
+from pyro_mcd._utils.notices import DivergenceError
 from pyro_mcd._utils.plain import Tensors, prefixed, within
 from pyro_mcd._utils.progress import progress_bar
 from pyro_mcd._utils.turns import yield_to_threads
-from pyro_mcd.data.problem import Problem
-from pyro_mcd.inference.engine.native.program import OutOfRangeError
+from pyro_mcd.inference.engine.acceleration import run_verified
+from pyro_mcd.inference.engine.step import Step
 from pyro_mcd.inference.loop import step_conditions
-from pyro_mcd.methods.base import Run
+from pyro_mcd.inference.run import Run
 from pyro_mcd.methods.sampling import warm_up
 from pyro_mcd.methods.sampling.chains import Chains
 from pyro_mcd.methods.sampling.microcanonical import DIVERGENCE, State
 from pyro_mcd.methods.sampling.potentials import Potential
-from pyro_mcd.methods.sampling.starts import Sampled, short_fits, untrained_potential
-from pyro_mcd.settings.settings import FEWEST_SAMPLES, Settings
+from pyro_mcd.methods.sampling.starts import Build, Sampled, short_fits
+from pyro_mcd.settings.settings import FEWEST_SAMPLES
 
 # The warm-up takes this share of the steps that follow it, in so many rounds of tuning.
 WARM_UP_SHARE, WARM_UP_ROUNDS = 0.5, 300
@@ -33,7 +32,7 @@ STATS = "lp", "step_size", "energy_variance", "diverging"
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Rounds:
     """A run is made of rounds: first those of the warm-up, and then one for each draw."""
 
     samples: int
@@ -41,27 +40,25 @@ class Schedule:
     warm_up_steps: int
 
     @classmethod
-    def of(cls, settings: Settings) -> Self:
-        assert settings.samples and settings.thinning  # noqa: PT018
-        steps = settings.samples * settings.thinning
-        return cls(settings.samples, settings.thinning, math.ceil(WARM_UP_SHARE * steps))
+    def of(cls, samples: int, thinning: int) -> Self:
+        return cls(samples, thinning, math.ceil(WARM_UP_SHARE * samples * thinning))
 
     @property
-    def warm_up_rounds(self) -> int:
+    def warming(self) -> int:
         return min(WARM_UP_ROUNDS, self.warm_up_steps)
 
     @property
-    def rounds(self) -> int:
-        return self.warm_up_rounds + self.samples
+    def count(self) -> int:
+        return self.warming + self.samples
 
     def steps_before(self, round_: int) -> int:
-        warming = min(round_, self.warm_up_rounds)
-        warm_up_steps = self.warm_up_steps * warming // max(1, self.warm_up_rounds)
-        return warm_up_steps + (round_ - warming) * self.thinning
+        warmed = min(round_, self.warming)
+        warm_up_steps = self.warm_up_steps * warmed // max(1, self.warming)
+        return warm_up_steps + (round_ - warmed) * self.thinning
 
 
 @dataclass(eq=False)
-class Path:
+class Walk:
     """Where the chains stand after `done` rounds. `trail` has (chains, rounds, ...) tensors."""
 
     state: State
@@ -69,11 +66,11 @@ class Path:
     done: int = 0
 
     @classmethod
-    def starting(cls, state: State, schedule: Schedule) -> Self:
+    def starting(cls, state: State, rounds: Rounds) -> Self:
         chains, size = state.position.shape
-        shapes = dict.fromkeys(STATS, (schedule.rounds,)) | {
-            "position": (schedule.rounds, size),
-            "gradient": (schedule.warm_up_rounds, size),
+        shapes = dict.fromkeys(STATS, (rounds.count,)) | {
+            "position": (rounds.count, size),
+            "gradient": (rounds.warming, size),
         }
         return cls(state, {k: state.energy.new_zeros(chains, *s) for k, s in shapes.items()})
 
@@ -95,16 +92,17 @@ def saved_state(saved: Tensors, device: torch.device) -> State:
     return State(*(saved[name].to(device, copy=True) for name in State._fields))
 
 
-def sample(settings: Settings, problem: Problem, run: Run) -> Sampled:
+def sample(
+    potential: Potential, build: Build, run: Run, chains: int, samples: int, thinning: int
+) -> Sampled:
     """Each chain starts from its own short fit, unless a checkpoint says where it stands."""
-    schedule, seed, device = Schedule.of(settings), problem.seed, problem.like.device
-    potential = untrained_potential(settings, problem)
+    rounds, seed, device = Rounds.of(samples, thinning), potential.problem.seed, potential.y.device
     if saved := run.checkpoint.restore_chains() if run.checkpoint else {}:
-        potential.frame, path = saved["frame"].to(device), Path.from_saved(saved, device)
+        potential.frame, walk = saved["frame"].to(device), Walk.from_saved(saved, device)
     else:
-        starts = potential.starts(short_fits(settings, problem, run.engine, run.progress))
-        path = Path.starting(state_at(potential, starts, seed), schedule)
-    return run_chains(potential, path, schedule, seed, run)
+        starts = short_fits(potential, build, chains, run)
+        walk = Walk.starting(state_at(potential, starts, seed), rounds)
+    return run_chains(potential, walk, rounds, seed, run)
 
 
 def state_at(potential: Potential, starts: Tensor, seed: int) -> State:
@@ -115,62 +113,56 @@ def state_at(potential: Potential, starts: Tensor, seed: int) -> State:
     return state
 
 
-def run_chains(
-    potential: Potential, path: Path, schedule: Schedule, seed: int, run: Run
-) -> Sampled:
-    """To the end of `schedule` or, after an interrupt, as far as they got."""
-    chains, device = Chains(potential, torch.get_num_threads()), path.state.energy.device
-    first, sampled = path.saved(), Sampled(potential, "mclmc")
-    with progress_bar(schedule.steps_before(schedule.rounds), "MCLMC", run.progress) as bar:
+def run_chains(potential: Potential, walk: Walk, rounds: Rounds, seed: int, run: Run) -> Sampled:
+    """To the end of `rounds` or, after an interrupt, as far as they got."""
+    chains, device = Chains(potential, torch.get_num_threads()), walk.state.energy.device
+    first, sampled = walk.saved(), Sampled(potential)
+
+    def work(step: Step) -> None:
+        nonlocal walk
+        if step is not chains.step:
+            chains.step, walk = step, Walk.from_saved(first, device)
+        while walk.done < rounds.count:
+            bar.update(rounds.steps_before(walk.done) - bar.n)
+            bar.set_postfix_str("warming up" * (walk.done < rounds.warming), False)
+            with step_conditions(potential.threads, own := spawn_seed(seed, walk.done, 2), device):
+                _take_round(chains, walk, rounds, own)
+            if run.checkpoint is not None:
+                run.checkpoint.record_chains(walk.saved() | {"frame": potential.frame})
+            yield_to_threads()
+
+    def verify(step: Step) -> bool:
+        with step_conditions(potential.threads, seed, device):
+            return chains.holds_at(walk.state, step)
+
+    with progress_bar(rounds.steps_before(rounds.count), "MCLMC", run.progress) as bar:
         sampled.compile_seconds -= time.perf_counter()
         with step_conditions(potential.threads, seed, device):
-            chains.accelerate(path.state, bar.total, run.engine, bar.set_postfix_str)
+            chains.step = chains.fastest_step(walk.state, bar.total, run, bar.set_postfix_str)
         sampled.compile_seconds += time.perf_counter()
         try:
-            if not _runs_rightly(chains, path, schedule, seed, run, bar):
-                notify("The compiled step cannot be trusted, so sampling starts again without it.")
-                path, chains = Path.from_saved(first, device), Chains(potential, 1)
-                _runs_rightly(chains, path, schedule, seed, run, bar)
+            run_verified(work, chains.step, chains.eager, verify, "sampling")
         except KeyboardInterrupt:
-            if path.done < schedule.warm_up_rounds + FEWEST_SAMPLES:
+            if walk.done < rounds.warming + FEWEST_SAMPLES:
                 raise
             sampled.interrupted = True
         finally:
             if run.checkpoint is not None:
                 run.checkpoint.write()
-    kept = slice(schedule.warm_up_rounds, path.done)
+    kept = slice(rounds.warming, walk.done)
     return replace(
         sampled,
-        draws=path.trail["position"][:, kept, : potential.size],
-        stats={name: path.trail[name][:, kept].cpu() for name in STATS},
-        state=path.state._asdict() | {"frame": potential.frame},
+        draws=walk.trail["position"][:, kept, : potential.size],
+        stats={name: walk.trail[name][:, kept].cpu() for name in STATS},
+        state=walk.state._asdict() | {"frame": potential.frame},
     )
 
 
-def _runs_rightly(
-    chains: Chains, path: Path, schedule: Schedule, seed: int, run: Run, bar: Any
-) -> bool:
-    """Go through the remaining rounds, and say whether the step still gives the eager one's."""
-    potential, device = chains.potential, path.state.energy.device
-    with suppress(OutOfRangeError):
-        while path.done < schedule.rounds:
-            bar.update(schedule.steps_before(path.done) - bar.n)
-            bar.set_postfix_str("warming up" * (path.done < schedule.warm_up_rounds), False)
-            with step_conditions(potential.threads, own := spawn_seed(seed, path.done, 2), device):
-                _take_round(chains, path, schedule, own)
-            if run.checkpoint is not None:
-                run.checkpoint.record_chains(path.saved() | {"frame": potential.frame})
-            yield_to_threads()
-        with step_conditions(potential.threads, seed, device):
-            return chains.holds_at(path.state, chains.runner)
-    return False
-
-
-def _take_round(chains: Chains, path: Path, schedule: Schedule, seed: int) -> None:
-    # The path changes only at the end, so that an interrupt never leaves it in mid-step.
-    now, trail = path.done, path.trail
-    steps = schedule.steps_before(now + 1) - schedule.steps_before(now)
-    state, errors = chains.advance(path.state, steps, seed)
+def _take_round(chains: Chains, walk: Walk, rounds: Rounds, seed: int) -> None:
+    # The walk changes only at the end, so that an interrupt never leaves it in mid-step.
+    now, trail = walk.done, walk.trail
+    steps = rounds.steps_before(now + 1) - rounds.steps_before(now)
+    state, errors = chains.advance(walk.state, steps, seed)
     is_sound, size = errors.abs() < DIVERGENCE, chains.potential.size
     diverged = ~is_sound.all(0)
     trail["position"][:, now] = state.position
@@ -179,13 +171,13 @@ def _take_round(chains: Chains, path: Path, schedule: Schedule, seed: int) -> No
     stats = spare - state.energy, state.step_size, variance, diverged
     for name, values in zip(STATS, stats, strict=True):
         trail[name][:, now] = values[:, 0]
-    if now < schedule.warm_up_rounds:
+    if now < rounds.warming:
         trail["gradient"][:, now] = state.gradient
-        warm_up.tune_step_size(state, errors, now / schedule.warm_up_rounds)
-        window = warm_up.window_ending_at(now + 1, schedule.warm_up_rounds)
+        warm_up.tune_step_size(state, errors, now / rounds.warming)
+        window = warm_up.window_ending_at(now + 1, rounds.warming)
         if window and (chains.potential.has_steady_scales or size <= warm_up.MOST_DENSE):
             points = trail["position"][:, window], trail["gradient"][:, window]
             warm_up.renew_preconditioner(state, *points)
     else:
         state.step_size.mul_(torch.where(diverged, AFTER_DIVERGENCE, 1.0))
-    path.state, path.done = state, now + 1
+    walk.state, walk.done = state, now + 1

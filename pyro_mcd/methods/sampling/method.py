@@ -3,35 +3,48 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd._utils.plain import Plain, Tensors, within
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.inference.replica import Record
+from pyro_mcd.inference.replica import Record, Replica
+from pyro_mcd.inference.run import Run
 from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND
-from pyro_mcd.methods.base import Fit, Run, check_exact
+from pyro_mcd.methods.base import Fit, check_exact
 from pyro_mcd.methods.sampling import mclmc, nuts
 from pyro_mcd.methods.sampling.fit import SampledFit
-from pyro_mcd.methods.sampling.potentials import multiplications, point_estimates, weak_priors
-from pyro_mcd.methods.sampling.starts import Sampled, untrained_model
+from pyro_mcd.methods.sampling.potentials import (
+    multiplications,
+    point_estimates,
+    potential_class,
+    weak_priors,
+)
+from pyro_mcd.methods.sampling.starts import Sampled
 from pyro_mcd.models.bnn import BNN
+from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 
 
 @dataclass(frozen=True)
-class Sampler:
-    """A `Method`. Its `network` and `noise` are for a fit that describes no network of its own."""
+class Sampling:
+    """A `Method`. Its `network` and `noise` are for a fit that describes no network of its own.
+
+    `sample` takes a potential, a `Build`, a `Run`, and the settings that `defaults` names.
+    """
 
     name: str
-    sample: Callable[[Settings, Problem, Run], Sampled]
+    sample: Callable[..., Sampled]
     defaults: dict[str, int]
     network: dict[str, Any]
     noise: str
     max_weights: int
     max_multiplications: float
     resumes: bool
+    precise: bool
 
     def with_defaults(self, given: Settings, problem: Problem) -> Settings:
         defaults: dict[str, Any] = dict(self.defaults)
@@ -56,7 +69,7 @@ class Sampler:
             )
         if settings.lengthscale == "learned":
             raise ValueError(f"{name} needs a fixed prior: give lengthscale as numbers")
-        model: Any = untrained_model(settings, problem)
+        model: Any = _replica(settings, problem, 0).model
         weights, cost = model.weight_count, multiplications(model, problem)
         if weights > self.max_weights or cost > self.max_multiplications:
             raise ValueError(
@@ -80,7 +93,10 @@ class Sampler:
         fits: list[Fit] = []
         for problem in problems:
             clock, complete = time.perf_counter(), self.with_defaults(settings, problem)
-            sampled = self.sample(complete, problem, run)
+            build = partial(_replica, complete, problem)
+            potential = potential_class(problem)(build(0).model.eval(), problem, self.precise)
+            lengths = {name: getattr(complete, name) for name in self.defaults}
+            sampled = self.sample(potential, build, run, **lengths)
             fits.append(SampledFit.of(sampled, complete, time.perf_counter() - clock))
         return fits
 
@@ -89,7 +105,12 @@ class Sampler:
         return SampledFit(**vars(common), stats=stats, state=state)
 
 
-NUTS = Sampler(
+def _replica(settings: Settings, problem: Problem, chain: int) -> Replica:
+    seed, guide = spawn_seed(problem.seed, chain), potential_class(problem).GUIDE
+    return build_replica(settings, problem, seed, reset=chain > 0, guide=guide)
+
+
+NUTS = Sampling(
     "NUTS",
     nuts.sample,
     defaults={"chains": 4, "samples": 200, "tree_depth": 7},
@@ -98,8 +119,9 @@ NUTS = Sampler(
     max_weights=10_000,
     max_multiplications=5e6,
     resumes=False,
+    precise=True,
 )
-MCLMC = Sampler(
+MCLMC = Sampling(
     "MCLMC",
     mclmc.sample,
     defaults={"chains": 8, "samples": 250, "thinning": 100},
@@ -109,4 +131,5 @@ MCLMC = Sampler(
     max_weights=100_000,
     max_multiplications=1e8,
     resumes=True,
+    precise=False,
 )

@@ -3,7 +3,8 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,55 +15,48 @@ from pyro.infer import MCMC, NUTS
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed, threads
-from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.plain import Tensors
 from pyro_mcd._utils.progress import progress_bar
 from pyro_mcd._utils.turns import yield_to_threads
-from pyro_mcd.data.problem import Problem
-from pyro_mcd.inference.engine.choice import Announce, Forms, Work, fastest
-from pyro_mcd.inference.engine.native.program import OutOfRangeError
-from pyro_mcd.inference.engine.runners import Runner, Stepwise, run_all
-from pyro_mcd.inference.engine.trainer import Engine
-from pyro_mcd.methods.base import Run
+from pyro_mcd.inference.engine.acceleration import Announce, accelerate, run_verified
+from pyro_mcd.inference.engine.step import Step
+from pyro_mcd.inference.run import Run
 from pyro_mcd.methods.sampling.potentials import Potential
-from pyro_mcd.methods.sampling.starts import Sampled, short_fits, untrained_potential
+from pyro_mcd.methods.sampling.starts import Build, Sampled, short_fits
 from pyro_mcd.models.batch import parts, rebuilt
-from pyro_mcd.settings.settings import Settings
+from pyro_mcd.models.layers import differentiable
 
 GRADIENTS_TO_COMPILE = 50_000
 # At how many of the draws a compiled energy is held to the eager one.
 TRIALS = 40
 
 
-def sample(settings: Settings, problem: Problem, run: Run) -> Sampled:
+def sample(
+    potential: Potential, build: Build, run: Run, chains: int, samples: int, tree_depth: int
+) -> Sampled:
     """Each chain starts from its own short fit, and warms up for as long as it samples."""
-    assert settings.chains and settings.samples  # noqa: PT018
-    potential = untrained_potential(settings, problem, precise=True)
-    starts = potential.starts(short_fits(settings, problem, run.engine, run.progress))
-    with progress_bar(2 * settings.samples * settings.chains, "NUTS", run.progress) as bar:
+    starts, energy = short_fits(potential, build, chains, run), _Energy(potential)
+    found: Tensors = {}
 
-        def run_chains() -> Tensors:
-            runs = []
-            for chain, start in enumerate(starts):
-                yield_to_threads()
-                seed = spawn_seed(problem.seed, chain, 1)
-                runs.append(run_chain(energy, start, settings, seed, bar))
-            return {name: torch.stack([each[name] for each in runs]) for name in runs[0]}
-
-        compile_seconds = -time.perf_counter()
-        energy = _Energy(potential)
-        energy.accelerate(starts, settings, run.engine, bar.set_postfix_str)
-        compile_seconds += time.perf_counter()
+    def work(step: Step) -> None:
+        energy.step, runs = step, []
+        bar.reset()
         bar.set_postfix_str("")
-        found = None
-        with suppress(OutOfRangeError):
-            found = run_chains()
-        if found is None or not energy.holds_at(found["draws"].flatten(0, 1), energy.runner):
-            notify("The compiled step cannot be trusted, so sampling starts again without it.")
-            bar.reset()
-            energy = _Energy(potential)
-            found = run_chains()
-    return Sampled(potential, "nuts", found.pop("draws"), found, compile_seconds=compile_seconds)
+        for chain, start in enumerate(starts):
+            yield_to_threads()
+            seed = spawn_seed(potential.problem.seed, chain, 1)
+            runs.append(run_chain(energy, start, samples, tree_depth, seed, bar))
+        found.update({name: torch.stack([each[name] for each in runs]) for name in runs[0]})
+
+    def verify(step: Step) -> bool:
+        return energy.holds_at(found["draws"].flatten(0, 1), step)
+
+    with progress_bar(2 * samples * chains, "NUTS", run.progress) as bar:
+        compile_seconds = -time.perf_counter()
+        fast = energy.fastest_step(starts, bar.total * 2**tree_depth, run, bar.set_postfix_str)
+        compile_seconds += time.perf_counter()
+        run_verified(work, fast, energy.eager, verify, "sampling")
+    return Sampled(potential, found.pop("draws"), found, compile_seconds=compile_seconds)
 
 
 @contextmanager
@@ -85,7 +79,9 @@ class _Precomputed(torch.autograd.Function):
         return weights[0] * context.gradient, None
 
 
-def run_chain(energy: "_Energy", start: Tensor, settings: Settings, seed: int, bar: Any) -> Tensors:
+def run_chain(
+    energy: "_Energy", start: Tensor, samples: int, depth: int, seed: int, bar: Any
+) -> Tensors:
     """Its "draws", and their statistics under ArviZ's names."""
     stats: dict[str, list[float]] = defaultdict(list)
 
@@ -100,11 +96,11 @@ def run_chain(energy: "_Energy", start: Tensor, settings: Settings, seed: int, b
     kernel = NUTS(
         potential_fn=lambda point: _Precomputed.apply(point["flat"], energy),
         step_size=0.01,
-        max_tree_depth=settings.tree_depth,
+        max_tree_depth=depth,
     )
     chain = MCMC(
         kernel,
-        settings.samples,
+        samples,
         initial_params={"flat": start},
         hook_fn=note_draw,
         disable_progbar=True,
@@ -123,41 +119,37 @@ class _Energy:
     def __init__(self, potential: Potential) -> None:
         self._potential, self.calls = potential, 0
         self._rows = [part.contiguous() for part in (*parts(potential.x), potential.y)]
-        self.runner: Runner = Stepwise(self._eager)
+        self.step = self.eager = Step(self._with_gradient)
 
-    def __call__(self, flat: Tensor, runner: Runner | None = None) -> Tensor:
+    def __call__(self, flat: Tensor, step: Step | None = None) -> Tensor:
         self.calls += 1
         results, inputs = flat.new_empty(1, 1, len(flat) + 1), [flat.contiguous()[None, None]]
-        return run_all(runner or self.runner, results, inputs, self._rows)[0, 0]
+        return (step or self.step).take(results, inputs, self._rows)[0, 0]
 
-    def _eager(self, flat: Tensor, *rows: Tensor) -> Tensor:
-        return self._potential.with_gradient(flat, rebuilt(self._potential.x, rows[:-1]), rows[-1])
+    def _with_gradient(self, flat: Tensor, *rows: Tensor) -> Tensor:
+        potential = self._potential
+        with torch.enable_grad(), differentiable(potential.model):
+            leaf = flat.detach().requires_grad_()
+            energy = potential.energy(leaf, rebuilt(potential.x, rows[:-1]), rows[-1])
+            return torch.cat([energy.detach()[None], *torch.autograd.grad(energy, leaf)])
 
     @_sampling_conditions()
-    def accelerate(
-        self, starts: Tensor, settings: Settings, engine: Engine, announce: Announce
-    ) -> None:
-        assert settings.chains and settings.samples and settings.tree_depth  # noqa: PT018
-        asked, potential, flat = engine.compile is True, self._potential, starts[0]
+    def fastest_step(self, starts: Tensor, gradients: int, run: Run, announce: Announce) -> Step:
+        asked, potential, flat = run.compile is True, self._potential, starts[0]
         # A hand-written model's rows never change here, and tracing fails on a branch by a latent.
-        traces = potential.is_ours or potential.model.is_hand_written
-        if not (asked or (engine.compile and traces)):
-            return
-        gradients = 2 * settings.chains * settings.samples * 2**settings.tree_depth
+        if not (asked or (run.compile and (potential.is_ours or potential.model.is_hand_written))):
+            return self.eager
         pays = asked or (potential.is_ours and gradients >= GRADIENTS_TO_COMPILE)
-        results = self(flat)[None, None]
-        habits = potential.habits(lambda: self(flat))
-        work = Work(self._eager, results, [flat[None, None]], self._rows, habits)
-        forms = Forms(True, True, compiled=pays and flat.is_cpu, expected=asked or pays)
+        example = self(flat)[None, None], [flat[None, None]], self._rows
+        self.eager = replace(self.eager, habit=potential.habit(lambda: self(flat)))
         points = torch.cat([starts, starts + torch.arange(len(flat)).cos().to(flat)])
-        self.runner = fastest(work, forms, partial(self.holds_at, points), announce)
+        verify, compiles = partial(self.holds_at, points), pays and flat.is_cpu
+        return accelerate(self.eager, verify, example, announce, compiles=compiles, reports=pays)
 
     @_sampling_conditions()
-    def holds_at(self, points: Tensor, runner: Runner) -> bool:
-        def split(runner: Runner, flat: Tensor) -> Sequence[Tensor]:
-            return self(flat, runner).split([1, len(flat)])
+    def holds_at(self, points: Tensor, form: Step) -> bool:
+        def split(step: Step, flat: Tensor) -> Sequence[Tensor]:
+            return self(flat, step).split([1, len(flat)])
 
-        eager, some = partial(split, Stepwise(self._eager)), points[:: 1 + len(points) // TRIALS]
-        return runner.mode == "eager" or all(
-            self._potential.agrees(split(runner, p), eager, p) for p in some
-        )
+        eager, some = partial(split, self.eager), points[:: 1 + len(points) // TRIALS]
+        return all(self._potential.agrees(split(form, point), eager, point) for point in some)

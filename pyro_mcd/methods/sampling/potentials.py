@@ -11,15 +11,13 @@ from torch.nn.functional import pad
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.guides.samples import SampleGuide, unflatten
 from pyro_mcd.inference.engine.agreement import agree
-from pyro_mcd.inference.engine.purity import Habits, habits_in
-from pyro_mcd.inference.engine.trainer import EXPENSIVE_MULTIPLICATIONS
-from pyro_mcd.inference.replica import Replica
+from pyro_mcd.inference.engine.purity import habit_in
+from pyro_mcd.inference.replica import EXPENSIVE_MULTIPLICATIONS, Replica
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import floats_as
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.bnn import as_network
 from pyro_mcd.models.hand_written.model import constrained
-from pyro_mcd.models.layers import differentiable
 
 # A likelihood's `logarithms` get this spread around their starting values.
 LIKELIHOOD_PRIOR_STD = 2.0
@@ -52,7 +50,8 @@ class Potential:
     `precise`, a network runs in float64.
     """
 
-    # The settings of the short fits from which the chains start.
+    # The guide and the `Schedule` of the short fits from which the chains start.
+    GUIDE: ClassVar[str]
     START: ClassVar[dict[str, Any]]
     frame: Tensor
     _shapes: dict[str, tuple[int, ...]]
@@ -93,9 +92,9 @@ class Potential:
         """Ready to predict under this guide, in the user's units."""
         return self.model
 
-    def habits(self, call: Callable[[], object]) -> Habits:
-        """Those of the user's code, in one `call` of the energy."""
-        return Habits() if self.is_ours else habits_in(call, self._running, ())
+    def habit(self, call: Callable[[], object]) -> str | None:
+        """That of the user's code, in one `call` of the energy."""
+        return None if self.is_ours else habit_in(call, self._running, ())
 
     def agrees(
         self, found: Sequence[Tensor], eager: Callable[[Tensor], Sequence[Tensor]], at: Tensor
@@ -108,17 +107,12 @@ class Potential:
         """The vector at which the model's own values are zero."""
         return self.frame.new_zeros(self.size)
 
-    def with_gradient(self, flat: Tensor, x: Any, y: Tensor) -> Tensor:
-        with torch.enable_grad(), differentiable(self.model):
-            leaf = flat.detach().requires_grad_()
-            energy = self.energy(leaf, x, y)
-            return torch.cat([energy.detach()[None], *torch.autograd.grad(energy, leaf)])
-
 
 class NetworkPotential(Potential):
     """Its `frame` is the centre of the prior on the likelihood's parameters, which come last."""
 
-    START: ClassVar = {"guide": "map", "steps": 4000, "batch_size": 128, "learning_rate": 0.01}
+    GUIDE = "map"
+    START: ClassVar = {"steps": 4000, "batch_size": 128, "learning_rate": 0.01}
     # The weights of an idle unit seem free, and would take far too long a step when it wakes.
     has_steady_scales = False
 
@@ -173,12 +167,8 @@ class ModelPotential(Potential):
     """Its `frame` is the centre and the unit of a mean-field fit, since a model's may be any."""
 
     # A hierarchical model's MAP lies in the neck of its funnel.
-    START: ClassVar = {
-        "guide": "mean-field",
-        "steps": 1500,
-        "learning_rate": 0.03,
-        "kl_warmup": 0.3,
-    }
+    GUIDE = "mean-field"
+    START: ClassVar = {"steps": 1500, "learning_rate": 0.03, "kl_warmup": 0.3}
 
     def __init__(self, model: Model, problem: Problem, precise: bool = False) -> None:
         super().__init__(model, problem)

@@ -12,9 +12,9 @@ from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, notify
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Record
+from pyro_mcd.inference.run import Run
 from pyro_mcd.methods.svi.final_checks import check_set_noise
 from pyro_mcd.methods.svi.pyro_laplace import with_pyros_covariance
 from pyro_mcd.methods.svi.settled import settle
@@ -58,7 +58,6 @@ def train_further(
     problem, *_ = [Problem.resumed(data, member.model) for member in members]
     if isinstance(first, HandWritten) and not first.signature.takes_batches:
         given, fitted = (replace(each, batch_size=len(data)) for each in (given, fitted))
-    cost = problem.probe.multiplications if problem.probe and not first.is_built_in else None
     usual = with_defaults(fitted, problem).schedule
     schedule = replace(
         usual,
@@ -76,9 +75,7 @@ def train_further(
         replicas.append(
             replica_of(member.model, member.guide, problem, own_seed, None, fitted.loss)
         )
-    records = train(
-        replicas, schedule, Engine(reuse=FINAL_REUSE, multiplications=cost), progress=progress
-    )
+    records = train(replicas, schedule, Run(progress=progress, reuse=FINAL_REUSE))
     if failures := [record.failure for record in records if record.failure]:
         raise DivergenceError(f"Training diverged: {failures[0]}.")
     if records[-1].interrupted:
@@ -88,7 +85,7 @@ def train_further(
             settle(member, data, seed, may_move=given.steps is None)
             if given.learning_rate is None:  # A rate that the user set bounds every change.
                 _widen_noise(member, problem, seed)
-        check_set_noise(trained_members(replicas, records), Choice(fitted, Engine(), None), problem)
+        check_set_noise(trained_members(replicas, records), Choice(fitted, Run(), None), problem)
     return [finished(*each, problem, fitted) for each in zip_longest(members, records)]
 
 

@@ -16,11 +16,11 @@ from pyro_mcd._utils.plain import Plain, Tensors
 from pyro_mcd.curvature.sites import Use
 from pyro_mcd.data.dataset import Dataset, Examples
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Record
+from pyro_mcd.inference.run import Run
 from pyro_mcd.likelihoods.base import as_likelihood
-from pyro_mcd.methods.base import Fit, Run
+from pyro_mcd.methods.base import Fit
 from pyro_mcd.methods.svi.curving import check_curvature, curve, uses_in, with_curvature_prior
 from pyro_mcd.methods.svi.final_checks import (
     check_curvature_rank,
@@ -140,7 +140,9 @@ def fit_each(
     for index, members in sorted(_train(choices, problems, run).items()):
         choice, problem = choices[index], problems[index]
         # The other processes of a shard would not be training with this one.
-        retrain = None if run.shard else partial(_retrain, problem, choice.engine, run)
+        retrain = (
+            None if run.shard else partial(_retrain, problem, run.aside(reuse=choice.engine.reuse))
+        )
         members = without_poor_members(members, choice, problem, retrain)
         fits.append(_assemble(members, choice, problem, settings))
     return fits
@@ -153,17 +155,17 @@ def restore(common: Fit, records: list[Record], content: Plain, tensors: Tensors
 def _choose(given: Settings, problem: Problem, run: Run) -> Choice:
     """Search, unless a checkpoint has the result. Of several processes, the first decides."""
     given = with_steps(given, problem)
-    if run.checkpoint and (choice := run.checkpoint.restore_choice(given, run.engine)):
+    if run.checkpoint and (choice := run.checkpoint.restore_choice(given)):
         return choice
     choice = choose(
-        given, problem, spawn_seed(problem.seed), run.engine, run.progress, run.equal_budget
+        given, problem, spawn_seed(problem.seed), run.aside(), run.progress, run.equal_budget
     )
     if choice.best_so_far:
         return choice
     if run.shard is not None:
         chosen = {k: v for k, v in vars(choice.settings).items() if getattr(given, k) is None}
-        chosen, engine, tuning = run.shard.gather((chosen, choice.engine, choice.tuning))[0]
-        choice = Choice(given.filled(chosen), engine, tuning)
+        chosen, reuse, tuning = run.shard.gather((chosen, choice.engine.reuse, choice.tuning))[0]
+        choice = Choice(given.filled(chosen), Run(reuse=reuse), tuning)
     if run.checkpoint is not None:
         run.checkpoint.record_choice(choice)
     return choice
@@ -181,21 +183,14 @@ def _train(
             seed = spawn_seed(problem.seed, member)
             replica = build_replica(choice.settings, problem, seed, reset=member > 0)
             groups[choice.settings.shape, inputs].append((index, replica))
-    trained, engine = defaultdict(list), replace(choices[0].engine, shard=run.shard)
+    trained, run = defaultdict(list), replace(run, reuse=choices[0].engine.reuse)
     for group in groups.values():
         indices, replicas = zip(*group, strict=True)
         schedules = [choices[index].settings.schedule for index in indices]
         # Only `fit` has validation rows or a callback, and it has one problem.
         monitor = FitMonitor(problems[0], choices[0].settings, run)
-        watched = monitor if run.callback or problems[0].has_validation else None
-        records = train(
-            replicas,
-            schedules,
-            engine,
-            progress=run.progress,
-            checkpoint=run.checkpoint,
-            monitor=watched,
-        )
+        watched = monitor.check if run.callback or problems[0].has_validation else None
+        records = train(replicas, schedules, run, monitor=watched)
         for index, replica, record in zip(indices, replicas, records, strict=False):
             record = replace(record, validation=monitor.validation(replica))
             trained[index].append(Member(replica.model, replica.guide, record))
@@ -205,13 +200,13 @@ def _train(
 
 
 def _retrain(
-    problem: Problem, engine: Engine, run: Run, settings: Settings, members: Sequence[int]
+    problem: Problem, run: Run, settings: Settings, members: Sequence[int]
 ) -> list[Member]:
     replicas = [
         build_replica(settings, problem, spawn_seed(problem.seed, member, 4), reset=member > 0)
         for member in members
     ]
-    records = train(replicas, settings.schedule, engine, progress=run.progress, label="retraining")
+    records = train(replicas, settings.schedule, run, label="retraining")
     return trained_members(replicas, records)
 
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.replica import Replica
-from pyro_mcd.methods.base import Checks, Run
+from pyro_mcd.inference.run import Checks, Run
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.calibration import held_out_score
