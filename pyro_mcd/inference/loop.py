@@ -38,7 +38,6 @@ def train(
     schedules: Schedule | Sequence[Schedule],
     run: Run,
     *,
-    progress: bool | None = None,
     label: str = "fit",
     monitor: Monitor | None = None,
 ) -> list[Record]:

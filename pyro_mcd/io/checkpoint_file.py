@@ -13,7 +13,7 @@ from pyro_mcd._utils.writing import check_writable
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.engine.trainer import Trainer
-from pyro_mcd.inference.run import Checks, Run
+from pyro_mcd.inference.run import Checks
 from pyro_mcd.io import schemas
 from pyro_mcd.io.behaviour import Behaviour
 from pyro_mcd.io.container import read_file, write_file
@@ -93,7 +93,7 @@ class Checkpoint:
             return None
         return Choice(
             schemas.to_settings(saved["settings"], **given.own_code),
-            Run(reuse=saved["reuse"]),
+            saved["reuse"],
             schemas.to_tuning(saved["tuning"]),
         )
 
@@ -101,7 +101,7 @@ class Checkpoint:
         self._content["choice"] = {
             "settings": schemas.of_settings(choice.settings),
             "tuning": schemas.of_tuning(choice.tuning),
-            "reuse": choice.engine.reuse,
+            "reuse": choice.reuse,
         }
         self.write()
 

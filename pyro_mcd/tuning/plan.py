@@ -9,7 +9,7 @@ from torch import nn
 
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.guides.dropout import DEFAULT_RATE
-from pyro_mcd.inference.engine.trainer import EXPENSIVE_MULTIPLICATIONS
+from pyro_mcd.inference.replica import EXPENSIVE_MULTIPLICATIONS
 from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND
 from pyro_mcd.models.batch import count_examples, parts
 from pyro_mcd.models.hand_written.model import HandWritten

@@ -8,7 +8,7 @@ import pandas as pd
 
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.inference.engine.trainer import Engine
+from pyro_mcd.inference.run import Run
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
@@ -44,31 +44,27 @@ class Tuning:
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """Complete settings. After an interrupt, `best_so_far` holds the best fits trained so far."""
+    """Complete settings. After an interrupt, `best_so_far` holds the best fits trained so far.
+
+    `reuse` is for the final fit's `Run`.
+    """
 
     settings: Settings
-    engine: Engine
+    reuse: int = 1
     tuning: Tuning | None = None
     best_so_far: list[Member] = field(default_factory=list)
 
 
-def choose(
-    given: Settings,
-    problem: Problem,
-    seed: int,
-    engine: Engine,
-    progress: bool | None,
-    equal_budget: bool = False,
-) -> Choice:
+def choose(given: Settings, problem: Problem, seed: int, run: Run) -> Choice:
     start = with_defaults(given, problem)
     free = candidates.free_settings(given, problem.kind == "real")
     if not free or (problem.hand_written is not None and not problem.hand_written.matrices):
-        return Choice(start, engine)
+        return Choice(start)
     if reason := _reason_not_to_tune(start, problem):
         used = {name: value for name, value in start.shown().items() if name in free}
         used.pop("noise_scale", None)
         notify(f"{reason}, so unset settings get defaults: {used}.")
-        return Choice(start, engine)
+        return Choice(start)
     if start.likelihood is not None and not as_likelihood(start.likelihood).learns_noise:
         free.discard("noise_scale")
     plan = Plan.of(given, problem, seed)
@@ -80,19 +76,21 @@ def choose(
     grid = candidates.first_grid(start, free, plan.expensive)
     if plan.expensive:
         if len(set(map(repr, grid))) == 1:
-            return Choice(start, engine)
+            return Choice(start)
         notify(
             f"This network is expensive to train, so the search is cut to {len(grid)} candidates "
             f"of {plan.short} steps on one fold. The fit then takes {start.steps} steps."
         )
-    searching = replace(engine, share_noise=True, reuse=SEARCH_REUSE if plan.has_all_stages else 1)
-    validator = Validator(problem, plan, free, seed, searching, progress)
+    searching = run.aside(share_noise=True, reuse=SEARCH_REUSE if plan.has_all_stages else 1)
+    validator = Validator(problem, plan, free, seed, searching)
     clock = time.perf_counter()
     try:
         # A point estimate is never mixed, but may spend the second member's steps on a second seed.
-        may_mix = "ensemble" in free or start.ensemble != 1 or (equal_budget and not given.ensemble)
+        may_mix = (
+            "ensemble" in free or start.ensemble != 1 or (run.equal_budget and not given.ensemble)
+        )
         members = 2 if plan.has_all_stages and may_mix else 1
-        search = Search(replace(start, steps=plan.short), validator, members, equal_budget)
+        search = Search(replace(start, steps=plan.short), validator, members, run.equal_budget)
         best = run_stages(search)
         tunes_steps = "steps" in free and not plan.expensive
         settings = _final_settings(best, given, validator, None if tunes_steps else start.steps)
@@ -104,13 +102,13 @@ def choose(
             settings, fits = validator.latest[0], [validator.latest[1]]
         else:
             raise
-        return Choice(settings, engine, None, [member.as_interrupted() for member in fits])
+        return Choice(settings, best_so_far=[member.as_interrupted() for member in fits])
 
     seconds = time.perf_counter() - clock - validator.compile_seconds
     table = _table(validator.results, best, free)
     return Choice(
         settings,
-        replace(engine, reuse=FINAL_REUSE),
+        FINAL_REUSE,
         Tuning(table, len(plan.folds), validator.replica_steps, seconds, validator.compile_seconds),
     )
 

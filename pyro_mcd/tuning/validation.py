@@ -7,9 +7,9 @@ from typing import Any
 
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.inference.engine.trainer import Engine
 from pyro_mcd.inference.loop import train
 from pyro_mcd.inference.replica import Replica
+from pyro_mcd.inference.run import Run
 from pyro_mcd.likelihoods.any_noise import AnyNoise
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.predictive.member import Member, trained_members
@@ -46,8 +46,7 @@ class Validator:
     plan: Plan
     free: set[str]
     seed: int
-    engine: Engine
-    progress: bool | None
+    how: Run
     results: list[Result] = field(default_factory=list)
     # The first fit of the group that was trained last, with its settings.
     latest: tuple[Settings, Member] | None = None
@@ -78,9 +77,7 @@ class Validator:
         each = [(fold, member) for fold in range(len(self.plan.folds)) for member in range(members)]
         replicas = [self._replica(settings, *place) for settings in padded for place in each]
         schedules = [settings.schedule for settings in padded for _ in each]
-        records = train(
-            replicas, schedules, self.engine, progress=self.progress, label=f"tuning: {stage}"
-        )
+        records = train(replicas, schedules, self.how, label=f"tuning: {stage}")
         trained = trained_members(replicas, records)
         self.latest = group[0], trained[0]
         if records[-1].interrupted:

@@ -18,7 +18,7 @@ from pyro_mcd.inference.engine.noise_buffer import NoiseSource
 from pyro_mcd.inference.engine.purity import KEEPS_STATE
 from pyro_mcd.inference.engine.step import Step, in_threads
 from pyro_mcd.inference.engine.svi_step import SVIStep
-from pyro_mcd.inference.replica import EXPENSIVE_MULTIPLICATIONS, Replica  # noqa: F401
+from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.run import Run
 from pyro_mcd.inference.schedule import Rates, Schedule
 from pyro_mcd.models.batch import count_examples, take
@@ -29,9 +29,6 @@ SECONDS_SAVED_PER_STEP = 1.3e-3
 SECONDS_SAVED_PER_NOISE_VALUE = 1e-8
 # A check takes every row, or else one batch for this many steps of training.
 STEPS_PER_TRIAL = FEWEST_TRIALS = 40
-
-
-Engine = Run
 
 
 class NotBatchableError(Exception):

@@ -85,7 +85,7 @@ def train_further(
             settle(member, data, seed, may_move=given.steps is None)
             if given.learning_rate is None:  # A rate that the user set bounds every change.
                 _widen_noise(member, problem, seed)
-        check_set_noise(trained_members(replicas, records), Choice(fitted, Run(), None), problem)
+        check_set_noise(trained_members(replicas, records), Choice(fitted), problem)
     return [finished(*each, problem, fitted) for each in zip_longest(members, records)]
 
 

@@ -140,9 +140,7 @@ def fit_each(
     for index, members in sorted(_train(choices, problems, run).items()):
         choice, problem = choices[index], problems[index]
         # The other processes of a shard would not be training with this one.
-        retrain = (
-            None if run.shard else partial(_retrain, problem, run.aside(reuse=choice.engine.reuse))
-        )
+        retrain = None if run.shard else partial(_retrain, problem, run.aside(reuse=choice.reuse))
         members = without_poor_members(members, choice, problem, retrain)
         fits.append(_assemble(members, choice, problem, settings))
     return fits
@@ -157,15 +155,13 @@ def _choose(given: Settings, problem: Problem, run: Run) -> Choice:
     given = with_steps(given, problem)
     if run.checkpoint and (choice := run.checkpoint.restore_choice(given)):
         return choice
-    choice = choose(
-        given, problem, spawn_seed(problem.seed), run.aside(), run.progress, run.equal_budget
-    )
+    choice = choose(given, problem, spawn_seed(problem.seed), run)
     if choice.best_so_far:
         return choice
     if run.shard is not None:
         chosen = {k: v for k, v in vars(choice.settings).items() if getattr(given, k) is None}
-        chosen, reuse, tuning = run.shard.gather((chosen, choice.engine.reuse, choice.tuning))[0]
-        choice = Choice(given.filled(chosen), Run(reuse=reuse), tuning)
+        chosen, reuse, tuning = run.shard.gather((chosen, choice.reuse, choice.tuning))[0]
+        choice = Choice(given.filled(chosen), reuse, tuning)
     if run.checkpoint is not None:
         run.checkpoint.record_choice(choice)
     return choice
@@ -183,7 +179,7 @@ def _train(
             seed = spawn_seed(problem.seed, member)
             replica = build_replica(choice.settings, problem, seed, reset=member > 0)
             groups[choice.settings.shape, inputs].append((index, replica))
-    trained, run = defaultdict(list), replace(run, reuse=choices[0].engine.reuse)
+    trained, run = defaultdict(list), replace(run, reuse=choices[0].reuse)
     for group in groups.values():
         indices, replicas = zip(*group, strict=True)
         schedules = [choices[index].settings.schedule for index in indices]
