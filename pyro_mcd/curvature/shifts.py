@@ -41,16 +41,18 @@ class Shifts:
                 found.append(torch.cat([self._products(x, directions) for x in batches], 1).cpu())
         return (torch.cat(found) * curvature.outputs)[self._picks].double().mul_(self._signs)
 
+    def along(self, x: Batch, directions: Tensor) -> Tensor:
+        """Those of some `directions`, on the model's device."""
+        with (jacobian := self._jacobian).differentiating():
+            shifts = jacobian.forward_by_any_means(jacobian.prepared(x), directions)
+        return shifts.mul_(self._curvature.outputs.to(shifts.device))
+
     def one_by_one(self, x: Batch) -> Iterator[Tensor]:
         """Those of a dense output, each with a leading axis of one, on the model's device."""
         curvature, jacobian = self._curvature, self._jacobian
         for draw in range(0, len(self._picks), 2):
             direction = curvature.draw(range(draw // 2, draw // 2 + 1), self._seed, alone=False)
-            with jacobian.differentiating():
-                shift = jacobian.forward_by_any_means(
-                    jacobian.prepared(x), direction.to(jacobian.weights[0])
-                )
-            yield shift.mul_(curvature.outputs.to(shift.device))
+            yield (shift := self.along(x, direction.to(jacobian.weights[0])))
             yield -shift
 
     def directions(self, draws: range) -> Tensor:
