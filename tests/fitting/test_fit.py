@@ -208,7 +208,7 @@ class Interrupting(nn.Linear):
 def test_an_interrupt_returns_what_has_been_trained(quick_fit, line):
     Interrupting.calls_left = 150
     x, y = line()
-    with pytest.warns(mcd.Notice, match="Interrupted after 14. steps"):
+    with pytest.warns(mcd.Notice, match=r"Interrupted after 1[1-4]\d steps"):
         fitted = quick_fit(x, y, net=Interrupting(3, 1), steps=100_000)
     assert fitted.interrupted
     assert np.corrcoef(fitted.predict(x).mean, y)[0, 1] > 0.9

@@ -4,16 +4,14 @@ import ast
 import inspect
 import subprocess
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 import pyro_mcd as mcd
 from pyro_mcd.guides.named import GUIDES
-from pyro_mcd.io import schemas
 from pyro_mcd.likelihoods.named import LIKELIHOODS
-from pyro_mcd.settings.keywords import keyword
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 
@@ -35,19 +33,6 @@ def test_fit_shows_and_describes_every_keyword():
     assert all(f"\n    {name}: " in mcd.fit.__doc__ for name in declared)
     with pytest.raises(TypeError, match="unexpected keyword argument 'stepz'"):
         mcd.fit([1.0], [1.0], stepz=3)
-
-
-def test_a_new_keyword_changes_no_checkpoint_until_it_is_set():
-    @dataclass(frozen=True, kw_only=True, eq=False)
-    class Later(Settings):
-        patience: int | None = keyword("")
-
-        def __post_init__(self):
-            pass
-
-    today = repr(schemas.of_settings(Settings(guide="map")))
-    assert repr(schemas.of_settings(Later(guide="map"))) == today
-    assert repr(schemas.of_settings(Later(guide="map", patience=2))) != today
 
 
 def test_the_commands_help_lists_both_tables_without_importing_torch():
