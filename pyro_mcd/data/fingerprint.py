@@ -3,7 +3,6 @@
 import hashlib
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_mcd._utils.global_state import seeded
+from pyro_mcd._utils.global_state import all_seeded
 from pyro_mcd._utils.plain import digest
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.stream import Stream, joined, loader_of
@@ -46,9 +45,7 @@ def fingerprint_of(stream: Stream, encode: Callable[[Any, Any], Pair]) -> tuple[
         _seed(0)
         return (encode(*stream.split(batch)) for batch in loader_of(loader, batches, **changes))
 
-    with seeded(0), ExitStack() as restoring:
-        restoring.callback(np.random.set_state, np.random.get_state())
-        restoring.callback(random.setstate, random.getstate())
+    with all_seeded(0):
         (x, y), whole = next(read(batches)), _hashes(read(batches))
         some = _hashes(islice(read(again), REPEATED_ROWS // len(y) + 1))
     repeats = [np.isin(second, first).all() for first, second in zip(whole, some, strict=True)]

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -23,6 +24,7 @@ from pyro_mcd.data.arrays import (
     index_of,
     is_several,
 )
+from pyro_mcd.data.pairing import rows_of
 from pyro_mcd.data.tables.missing import Codes, without_codes
 from pyro_mcd.models.batch import ROW_BY_ROW, Batch
 from pyro_mcd.models.layers import copied
@@ -55,48 +57,45 @@ class ArrayInputs:
     @classmethod
     def of(cls, x: Any, net: nn.Module | None = None) -> Self:
         """Integers become floats unless `net` runs on them as they are, as an embedding does."""
-        if not is_several(x):
-            array, forms = as_array("x", x), cls.candidates(x)
-            if net is None:
-                check_limit("columns", array[:1].size, MAX_COLUMNS, "leave some out, or pass net=")
-            if net is None or len(forms) == 1:
-                return forms[-1]
-            return _first_that_runs(forms, array[:2], copied(net))[0]
-        if net is None:
+        if net is None and is_several(x):
             raise ValueError(
                 f"x is a {type(x).__name__} of arrays, which only a network of your own can take: "
                 "pass net=, or make x one array or DataFrame"
             )
-        if isinstance(x, Mapping):
+        forms = cls.candidates(x)
+        if net is None:
+            size = math.prod(forms[-1].parts[0].shape)
+            check_limit("columns", size, MAX_COLUMNS, "leave some out, or pass net=")
+        elif isinstance(x, Mapping):
             return cls._of_mapping(x, copied(net))
-        return _first_that_runs(cls.candidates(x), tuple(_first_rows(x).values()), copied(net))[0]
+        elif len(forms) > 1:
+            return _first_that_runs(x, copied(net))[0]
+        return forms[-1]
 
-    @classmethod
-    def _of_mapping(cls, x: Mapping[str, Any], spare: nn.Module) -> Self:
+    @staticmethod
+    def _of_mapping(x: Mapping[str, Any], spare: nn.Module) -> Any:
         """The first of these that runs: all its entries, those that `forward` names, or one."""
-        sample = dict(zip(x, _first_rows(x).values(), strict=True))
-        whole, error = _first_that_runs(cls.candidates(x), sample, spare)
+        whole, error = _first_that_runs(x, spare)
         arguments = list(inspect.signature(spare.forward).parameters)
-        if error is None or sample.keys() <= set(arguments):
+        if error is None or x.keys() <= set(arguments):
             return whole
-        if named := {key: part for key, part in sample.items() if key in arguments}:
-            found, errors = [_first_that_runs(cls.candidates(named), named, spare)[0]], {}
+        if named := {key: part for key, part in x.items() if key in arguments}:
+            found = _first_that_runs(named, spare)[0]
         else:
-            tried = {k: _first_that_runs(cls.candidates(v), v, spare) for k, v in sample.items()}
-            found = [replace(f, keys=(key,)) for key, (f, fault) in tried.items() if not fault]
+            tried = {key: _first_that_runs(part, spare) for key, part in x.items()}
             errors = {key: fault for key, (_, fault) in tried.items() if fault}
             # A function of tensors was given the dict, so the fault lies with its only entry.
-            if len(tried) == 1 and isinstance(error, TypeError | AttributeError):
-                found = [replace(form, keys=(key,)) for key, (form, _) in tried.items()]
-        if len(found) != 1:
-            faults = "".join(f" On {key!r} alone it fails with: {e}." for key, e in errors.items())
-            raise ValueError(
-                f"x has the keys {list(x)}, but the network's forward takes {arguments}. Name the "
-                f"keys after those arguments. On the whole dict it fails with: {error}.{faults}"
-            )
-        if unused := [key for key in x if key not in (found[0].keys or ())]:
-            notify(f"The network gets {list(found[0].keys or ())} of x, and not {unused}.")
-        return found[0]
+            is_only = len(x) == 1 and isinstance(error, TypeError | AttributeError)
+            if len(keys := [key for key in x if is_only or key not in errors]) != 1:
+                raise ValueError(
+                    f"x has the keys {list(x)}, but the network's forward takes {arguments}. Name "
+                    f"the keys after those arguments. On the whole dict it fails with: {error}."
+                    + "".join(f" On {key!r} alone it fails with: {e}." for key, e in errors.items())
+                )
+            found = replace(tried[keys[0]][0], keys=tuple(keys))
+        if unused := [key for key in x if key not in found.keys]:
+            notify(f"The network gets {list(found.keys)} of x, and not {unused}.")
+        return found
 
     @classmethod
     def candidates(cls, x: Any) -> list[Self]:
@@ -106,7 +105,7 @@ class ArrayInputs:
             floats = cls((Part(array.shape[1:] or (1,)),), names, flat=array.ndim == 1)
             return [*(cls((part,), names) for part in _candidate_types(array)[:-1]), floats]
         keys = tuple(x) if isinstance(x, Mapping) else None
-        choices = itertools.product(*map(_candidate_types, _arrays(x).values()))
+        choices = itertools.product(*map(_candidate_types, _arrays(x, keys).values()))
         return [cls(choice, None, keys, True) for choice in choices]
 
     @property
@@ -122,20 +121,19 @@ class ArrayInputs:
         """A copy of `x` as tensors in the user's units."""
         if not self.several:
             return self._encode_one(x)
-        labelled = _labelled(x, self.keys)
+        labelled = _arrays(x, self.keys)
         if len(labelled) != len(self.parts):
             raise ValueError(f"x has {len(labelled)} parts, but the model takes {len(self.parts)}")
         tensors = [
             _encode(label, as_array(label, without_codes(values, self.missing)), part, None)
             for (label, values), part in zip(labelled.items(), self.parts, strict=True)
         ]
-        _check_lengths(dict(zip(labelled, tensors, strict=True)))
         return tuple(tensors) if self.keys is None else dict(zip(self.keys, tensors, strict=True))
 
     def _encode_one(self, x: Any) -> Tensor:
         (part,) = self.parts
         if self.keys and isinstance(x, Mapping):
-            (x,) = _labelled(x, self.keys).values()
+            (x,) = _arrays(x, self.keys).values()
         if isinstance(x, pd.Series) and x.name is not None and part.shape == (1,):
             x = x.to_frame()
         x = without_codes(in_fitted_order("x", x, self.names), self.missing)
@@ -143,11 +141,10 @@ class ArrayInputs:
         array = as_array("x", x.to_numpy(dtype=np.float64, na_value=np.nan) if numeric else x)
         shape = array.shape[1:] or (1,)
         if self.is_table and shape != part.shape:
+            found = f"rows of shape {shape}" if len(shape) > 1 else _columns(shape[0])
             hint = "; pass a single row as a table of one row" if array.shape == part.shape else ""
-            raise ValueError(
-                f"x has {_describe(shape)}, but the model was fitted on {_describe(part.shape)}"
-                + hint
-            )
+            fitted = _columns(*part.shape)
+            raise ValueError(f"x has {found}, but the model was fitted on {fitted}{hint}")
         with rows_among(index_of(x)):
             rows = array.reshape(-1, *shape) if self.is_table else array
             return _encode("x", rows, part, self.names)
@@ -169,14 +166,17 @@ class ArrayInputs:
         return self.encode(tuple(arrays) if self.several else arrays[0])
 
 
-def _labelled(x: Any, keys: tuple[str, ...] | None) -> dict[str, Any]:
-    if keys is None:
-        if not isinstance(x, tuple | list):
-            raise ValueError(f"the model takes a tuple of arrays, but x is a {type(x).__name__}")
-        return {f"x[{place}]": part for place, part in enumerate(x)}
-    if missing := [key for key in keys if not isinstance(x, Mapping) or key not in x]:
-        raise ValueError(f"x must be a dict with the keys {list(keys)}, but lacks {missing}")
-    return {f"x[{key!r}]": x[key] for key in keys}
+def _arrays(x: Any, keys: tuple[str, ...] | None) -> dict[str, Array]:
+    """The parts of a tuple, or those of a dict that have these keys, by their names in messages."""
+    if keys is None and not isinstance(x, tuple | list):
+        raise ValueError(f"the model takes a tuple of arrays, but x is a {type(x).__name__}")
+    if missing := [key for key in keys or () if not isinstance(x, Mapping) or key not in x]:
+        raise ValueError(f"x must be a dict with the keys {list(keys or ())}, but lacks {missing}")
+    arrays = {f"x[{key!r}]": as_array(f"x[{key!r}]", x[key]) for key in keys or range(len(x))}
+    if len(set(map(len, arrays.values()))) > 1:
+        listed = ", ".join(f"{label} has {len(array)}" for label, array in arrays.items())
+        raise ValueError(f"the parts of x differ in their number of rows: {listed}. {ROW_BY_ROW}")
+    return arrays
 
 
 def _candidate_types(array: Array) -> list[Part]:
@@ -185,11 +185,9 @@ def _candidate_types(array: Array) -> list[Part]:
     return [Part(array.shape[1:], kind) for kind in (*own, None)]
 
 
-def _first_that_runs(
-    forms: list[Any], sample: Any, spare: nn.Module
-) -> tuple[Any, Exception | None]:
-    """If none does, the likeliest, with the network's complaint about it."""
-    errors = []
+def _first_that_runs(x: Any, spare: nn.Module) -> tuple[Any, Exception | None]:
+    """Of the forms that `x` may have. If none does, the likeliest, with the network's complaint."""
+    forms, sample, errors = ArrayInputs.candidates(x), rows_of(x, slice(2)), []
     for form in forms:
         try:
             try_out(spare, form.encode(sample))
@@ -208,24 +206,7 @@ def count_rows(x: Any) -> int:
     refuse_graphs(x)
     if not is_several(x):
         return len(x if isinstance(x, pd.DataFrame) else as_array("x", x))
-    _check_lengths(arrays := _arrays(x))
-    return len(next(iter(arrays.values())))
-
-
-def _first_rows(x: Any) -> dict[str, Array]:
-    _check_lengths(arrays := _arrays(x))
-    return {label: array[:2] for label, array in arrays.items()}
-
-
-def _arrays(x: Any) -> dict[str, Array]:
-    keys = tuple(x) if isinstance(x, Mapping) else None
-    return {label: as_array(label, part) for label, part in _labelled(x, keys).items()}
-
-
-def _check_lengths(parts: Mapping[str, Any]) -> None:
-    if len(set((lengths := {label: len(part) for label, part in parts.items()}).values())) > 1:
-        listed = ", ".join(f"{label} has {length}" for label, length in lengths.items())
-        raise ValueError(f"the parts of x differ in their number of rows: {listed}. {ROW_BY_ROW}")
+    return len(next(iter(_arrays(x, tuple(x) if isinstance(x, Mapping) else None).values())))
 
 
 def refuse_graphs(x: Any) -> None:
@@ -249,7 +230,5 @@ def _encode(label: str, array: Array, part: Part, names: tuple[str, ...] | None)
     return torch.from_numpy(np.array(array, dtype=part.integers, order="C"))
 
 
-def _describe(shape: tuple[int, ...]) -> str:
-    if len(shape) > 1:
-        return f"rows of shape {shape}"
-    return f"{shape[0]} column{'s' * (shape[0] != 1)}"
+def _columns(count: int) -> str:
+    return f"{count} column{'s' * (count != 1)}"

@@ -43,7 +43,7 @@ def without_target(x: Any, y: Any) -> Any:
     return x.drop(columns=same)
 
 
-def rows_of(values: Any, rows: Array) -> Any:
+def rows_of(values: Any, rows: Array | slice) -> Any:
     """Of anything that may be given as x or y, in its own type if that says more than an array."""
     if isinstance(values, pd.DataFrame | pd.Series):
         return values.iloc[rows]

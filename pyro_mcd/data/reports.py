@@ -1,15 +1,15 @@
 """Notices about cells that lie far from the others in their column, or never differ from them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.rows import row_name
 from pyro_mcd.data.dataset import Dataset, StreamedDataset
-from pyro_mcd.data.outliers import Outliers, repeated_far_values
+from pyro_mcd.data.outliers import repeated_far_values
 from pyro_mcd.data.tables.cells import Cells
 from pyro_mcd.data.tables.table_inputs import TableInputs
 
@@ -20,8 +20,10 @@ def report_rows(data: Dataset) -> None:
     """Of rows that are about to be trained on. None is set aside."""
     if isinstance(data, StreamedDataset) and data.stream.is_ordered:
         notify("The loader does not shuffle. If its rows are in some order, set shuffle=True.")
-    for code in _suspected_codes(data):
-        names = [name for name, cells in _numeric_columns(data) if (cells == code).any()]
+    columns = [(name, cells.dropna().to_numpy()) for name, cells in _numeric_columns(data)]
+    # A value that is far in one column may be a code in the others too, where it looks usual.
+    for code in sorted({c for _, cells in columns for c in repeated_far_values(cells)}):
+        names = [name for name, cells in columns if (cells == code).any()]
         shown = str(code).removesuffix(".0")
         notify(
             f"{shown} repeats, far from the other values. It stands in {_listed(names)}. If it is "
@@ -45,51 +47,39 @@ def report_rows(data: Dataset) -> None:
 
 def _described(data: Dataset, side: str) -> str:
     """A sentence for each of the first columns of "x" or "y" that have any."""
-    table, found = (data.x, data.input_outliers) if side == "x" else (data.y, data.target_outliers)
-    assert isinstance(table, Tensor)
+    table: Any = data.x if side == "x" else data.y
+    found = data.input_outliers if side == "x" else data.target_outliers
     names = data.inputs.names if side == "x" else data.targets.names
+    dates: Any = ()
     if side == "x" and isinstance(data.inputs, TableInputs):
         names = tuple(column.name for column in data.inputs.columns for _ in column.bounded)
-
-    def name_of(outliers: Outliers) -> str | int:
-        return names[outliers.column] if names else outliers.column
-
+        dates = [column.name for column in data.inputs.columns if column.kind == "date"]
+    shown = [names[each.column] if names else each.column for each in found]
     sentences = []
-    for each in found[:DESCRIBED_COLUMNS]:
-        name, (column, (row, *more), low, high) = name_of(each), each
+    for place, (column, (row, *more), low, high) in enumerate(found[:DESCRIBED_COLUMNS]):
         value, others = f"{table[row, column]:g}", f"the others, from {low:.4g} to {high:.4g}"
-        if (
-            side == "x"
-            and isinstance(data.rows, pd.DataFrame)
-            and data.rows[name].dtype.kind == "M"
-        ):
+        if (name := shown[place]) in dates:
             value, others = str(data.rows[name].iloc[row]), "the others"
         where = row_name(data.row_labels, row)
         where += f" in column {name!r}" if names or table.shape[1] > 1 else ""
         where += f", and {len(more)} more such" if more else ""
         sentences.append(f"{side} has {value} at {where}, far from {others}.")
-    if rest := [repr(name_of(each)) for each in found[DESCRIBED_COLUMNS:]]:
-        sentences.append(f"So it is in the columns {_listed(rest)}.")
+    if rest := shown[DESCRIBED_COLUMNS:]:
+        sentences.append(f"So it is in the columns {_listed([*map(repr, rest)])}.")
     return " ".join(sentences)
 
 
-def _suspected_codes(data: Dataset) -> list[float]:
-    """A value that is far in one column may be a code in the others too, where it looks usual."""
-    columns = (cells.to_numpy() for _, cells in _numeric_columns(data))
-    return sorted({code for values in columns for code in repeated_far_values(values)})
-
-
 def _numeric_columns(data: Dataset) -> Iterator[tuple[str, Cells]]:
-    """Each by its name in a message, without gaps. A row that its weight repeats comes once."""
+    """Each by its name in a message. A row that its weight repeats comes once."""
     once = np.unique(data.positions, return_index=True)[1]
     if data.inputs.is_table and data.epochs is None:
         is_frame = isinstance(data.rows, pd.DataFrame)
         table = data.rows if is_frame else pd.DataFrame(data.rows.numpy(), None, data.inputs.names)
-        for name, cells in table.iloc[once].set_axis(once).select_dtypes("number").items():
-            yield repr(name) if isinstance(name, str) else f"column {name}", cells.dropna()
+        for name, cells in table.iloc[once].select_dtypes("number").items():
+            yield repr(name) if isinstance(name, str) else f"column {name}", cells
     if data.targets.classes is None and data.y.dim() == 2:
-        for name, cells in pd.DataFrame(data.y[once].numpy(), once, data.targets.names).items():
-            yield f"the target {name!r}" if data.targets.names else "the target", cells.dropna()
+        for name, cells in pd.DataFrame(data.y[once].numpy(), None, data.targets.names).items():
+            yield f"the target {name!r}" if data.targets.names else "the target", cells
 
 
 def _listed(names: list[str]) -> str:

@@ -81,14 +81,8 @@ class Targets:
         check_limit("classes", len(classes), MAX_CLASSES, "is y a quantity, or an identifier?")
         if kind == "binary" and len(classes) > 2:
             raise ValueError(f"a Bernoulli likelihood needs two classes, but y has {len(classes)}")
-        return cls(
-            kind,
-            len(classes) if kind == "class" else table.shape[1],
-            flat,
-            names,
-            classes,
-            ignore_index,
-        )
+        columns = len(classes) if kind == "class" else table.shape[1]
+        return cls(kind, columns, flat, names, classes, ignore_index)
 
     def widened(self, y: Any, outputs: int) -> Self:
         """With a class for each output, if `y` has that many categories or holds their indices."""
@@ -96,12 +90,9 @@ class Targets:
         classes = _categories(y)
         if classes is None and self.classes.dtype.kind in "iu":
             classes = np.arange(outputs)
-        if (
-            outputs <= self.columns
-            or classes is None
-            or len(classes) != outputs
-            or not pd.Index(self.classes).isin(classes).all()
-        ):
+        if outputs <= self.columns or classes is None or len(classes) != outputs:
+            return self
+        if not pd.Index(self.classes).isin(classes).all():
             return self
         notify(
             f"The network has {outputs} outputs, but y shows only {self.columns} of the classes."
@@ -134,15 +125,11 @@ class Targets:
             codes = torch.from_numpy(self._codes(table))
             return codes[:, 0] if self.kind == "class" else codes.double().where(codes >= 0, np.nan)
         if expected == 1 and pd.api.types.infer_dtype(table.ravel()) == "string":
-            table = spelled_numbers(pd.Series(table.ravel(), index_of(y), name="y")).reshape(
-                table.shape
-            )
+            table = spelled_numbers(pd.Series(table[:, 0], index_of(y), name="y"))[:, None]
         numbers = as_numbers("y", table, self.names, may_lack=True).astype(np.float64, order="C")
+        if self.kind == "class" and (wrong := numbers % 1 > 0).any():
+            raise ValueError(f"y has the label {numbers[wrong][0]:g}, which is no class's index")
         if self.kind == "class":
-            if (wrong := numbers % 1 > 0).any():
-                raise ValueError(
-                    f"y has the label {numbers[wrong][0]:g}, which is no class's index"
-                )
             return torch.from_numpy(numbers[:, 0]).nan_to_num(IGNORED).long()
         if self.kind == "binary":
             numbers[numbers == self.ignore_index] = np.nan

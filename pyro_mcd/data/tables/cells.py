@@ -90,8 +90,8 @@ def typed_table(
     for name, kind in found.items():
         parse = parsers.get(kind)
         columns[name] = parse(present[name], spelling) if parse else texts[name]
-        if kind == "number" and name not in kinds and mark == ".":
-            _check_no_labels(present[name], columns[name])
+        if kind == "number" and name not in kinds:
+            _check_no_labels(present[name], columns[name], mark)
     return pd.DataFrame(columns, index=table.index)
 
 
@@ -163,17 +163,17 @@ def _refuse(text: Cells, unread: Cells, wanted: str) -> None:
     raise ValueError(f"{where(text, stray)}, which is not {wanted}. {advice} {IF_LABELS}")
 
 
-def _check_no_labels(text: Cells, numbers: Cells) -> None:
+def _check_no_labels(text: Cells, numbers: Cells, mark: str) -> None:
     """As numbers, the versions 3.1 and 3.10 would become one, and so would the codes 07 and 7."""
-    if not (padded := matches(text, r"0\d+|\d+\.\d*[1-9]0+")).any():
+    # Among many values, 2.50 is only a slip, and so is 3.10 if 3.05 shows a measurement.
+    is_few = text.nunique() <= FEW_VALUES
+    decimals = r"\d*[1-9]0+" if is_few else "10"
+    if not (padded := matches(text, rf"0\d+|\d+[{mark}]{decimals}")).any():
         return
-    values = numbers.where(matches(text, r"\d+(?:\.\d+)?"))
-    times = [values.map(values[rows].value_counts()).fillna(0) for rows in (padded, ~padded)]
-    # Among many values, a spelling that comes once is a slip, and 3.05 shows a measurement.
-    least = 1 if text.nunique() <= FEW_VALUES else 2
-    is_measured = least > 1 and matches(text, r"\d+\.0[1-9]").any()
-    if (twins := padded & (times[0] >= least) & (times[1] >= least)).any() and not is_measured:
-        other = text[~padded & (values == values[twins].iloc[0]).fillna(False)].iloc[0]
+    plain = numbers[matches(text, rf"\d+(?:[{mark}]\d+)?") & ~padded]
+    is_measured = not is_few and matches(text, rf"\d+[{mark}]0[1-9]").any()
+    if (twins := padded & numbers.isin(plain)).any() and not is_measured:
+        other = text[~padded & numbers.isin(numbers[twins].iloc[:1])].iloc[0]
         raise ValueError(
             f"{where(text, twins)} beside {other!r}, which could be two labels or one number. Make "
             "it categorical (--categorical), or convert it to numbers (--numeric)."
@@ -222,7 +222,10 @@ def _seconds(text: Cells) -> Cells | None:
     """Only if every cell is a time, since 1:20 beside 1:100 is a ratio."""
     if not text.str.contains(":", regex=False, na=False).any():
         return None
+    # Only seconds have a fraction, so 9:40.5 is minutes and seconds.
     lower = text.mask(is_missing(text)).str.lower()
+    lower = lower.str.replace(r"^(\d\d?:\d\d[.,]\d+)$", r"0:\1", regex=True)
+    lower = lower.str.replace(r"^0:(\d:)", r"0:0\1", regex=True)
     if not matches(lower.dropna(), _TIME).all():
         return None
     parts = lower.str.replace(r"(\d),(\d)", r"\1.\2", regex=True).str.extract(_TIME)

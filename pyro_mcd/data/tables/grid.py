@@ -1,7 +1,7 @@
 """The table within a file's rows: below any titles, under its header, and above any notes."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, tee
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ _FORMS = {"number": r"\W*\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\W*", "figures": r"\W*\
 
 # The number of a line, and its cells. They are text, except for a workbook's fractions.
 Row = tuple[int, list[Any]]
+Rows = Sequence[list[str]]
 
 
 def split_header(path: Path, rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
@@ -37,7 +38,7 @@ def split_header(path: Path, rows: Iterator[Row]) -> tuple[list[str], Iterator[R
     check_limit(f"columns in {path}", len(names), MAX_COLUMNS, "leave some out")
     line = head[start][0]
     if _is_data(names, below):
-        if not _are_names(names, below[0]):
+        if not _are_names(names, below):
             raise ValueError(
                 f"{path} has no header: line {line}, {_shown(names)}, is like the rows below it. "
                 "Add a line of names or, if these are the names, put a word before each number."
@@ -84,7 +85,7 @@ def as_table(path: Path, names: list[str], rows: Iterator[Row], dtype: str) -> p
     return table
 
 
-def _header_place(lines: Sequence[int], rows: Sequence[list[str]]) -> int:
+def _header_place(lines: Sequence[int], rows: Rows) -> int:
     """The first row that is as full as the data, unless it is data under a header one short."""
     filled = [sum(map(bool, row)) for row in rows]
     full = np.quantile(filled, 0.75, method="lower")
@@ -101,28 +102,41 @@ def _form(cell: str) -> str:
     return next((form for form, shape in _FORMS.items() if re.fullmatch(shape, cell)), "word")
 
 
-def _is_data(row: list[str], below: Sequence[list[str]]) -> bool:
-    """Whether every cell is like its column, in being a number, say, or a label that recurs."""
-    signs = []
+def _size(cell: str) -> str:
+    """What tells a wavelength or a year from the numbers below it."""
+    return "year" if _YEAR.fullmatch(cell) else re.sub(r"[.,].*", ".", re.sub(r"-?\d", "9", cell))
+
+
+def _likeness(row: list[str], below: Rows, trait: Callable[[str], str]) -> dict[int, float]:
+    """For the place of each cell that has values below it, the share of them with its trait."""
+    shares = {}
     for place, cell in enumerate(row):
-        column = [other[place] for other in below if place < len(other)]
-        forms = [_form(each) for each in column if each.lower() not in ANY_MISSING]
-        if cell.lower() not in ANY_MISSING and forms:
-            if forms.count(_form(cell)) <= len(forms) / 4:
-                return False
-            signs.append((_form(cell) != "word", column.count(cell) > 1))
-    return bool(signs) and (any(figures for figures, _ in signs) or all(r for _, r in signs))
+        column = (other[place] for other in below if place < len(other))
+        traits = [trait(each) for each in column if each.lower() not in ANY_MISSING]
+        if traits and cell.lower() not in ANY_MISSING:
+            shares[place] = traits.count(trait(cell)) / len(traits)
+    return shares
 
 
-def _are_names(names: list[str], next_row: list[str]) -> bool:
-    """Whether its numbers are pandas's 0, 1, 2, years above other numbers, or an even scale."""
-    figures = [name for name in names if _form(name) != "word"]
-    if not figures or not all(re.fullmatch(r"[1-9]\d{2,3}(\.\d+)?", name) for name in figures):
-        return [*filter(None, names)] == [*map(str, range(len(figures)))]
-    if all(map(_YEAR.fullmatch, figures)) and not any(map(_YEAR.fullmatch, next_row)):
+def _is_data(row: list[str], below: Rows) -> bool:
+    """Whether every cell has its column's form, and some are figures or half of them recur."""
+    if min((shares := _likeness(row, below, _form)).values(), default=0) <= 1 / 4:
+        return False
+    recurring = np.count_nonzero([*_likeness(row, below, str).values()])
+    return any(_form(row[place]) != "word" for place in shares) or 2 * recurring >= len(shares)
+
+
+def _are_names(names: list[str], below: Rows) -> bool:
+    """Whether its numbers are a long, even scale, or are in order and unlike those below them."""
+    figures = {place: name for place, name in enumerate(names) if _form(name) != "word"}
+    steps = np.diff(pd.to_numeric([*figures.values()], errors="coerce"))
+    if len(steps) > 2 and np.ptp(steps) < abs(steps[0]) / 10:
         return True
-    steps = np.diff([*map(float, figures)])
-    return len(steps) > 1 and np.ptp(steps) < abs(steps[0]) / 10
+    # Any two numbers are in some order, so two must be years, or pandas's 0 and 1.
+    in_order = abs(np.sign(steps).sum()) == len(steps) > 1
+    is_scale = in_order or names[-2:] == ["0", "1"] or any(map(_YEAR.fullmatch, names))
+    shares = _likeness(names, below, _size)
+    return is_scale and all(shares.get(place, 0) < 1 / 20 for place in figures)
 
 
 def _with_gaps(rows: Iterator[Row]) -> Iterator[Row]:

@@ -57,7 +57,7 @@ def without_codes(values: Any, codes: Codes) -> Any:
 
 def _table_without(table: pd.DataFrame, codes: Codes) -> pd.DataFrame:
     gapped = table
-    for place, (_, cells) in enumerate(table.items()) if codes else ():
+    for place, (_, cells) in enumerate(table.items()):
         if (column := _column_without(cells, codes)) is not cells:
             gapped = table.copy(deep=False) if gapped is table else gapped
             gapped.isetitem(place, column.array)
@@ -73,7 +73,7 @@ def _column_without(cells: Cells, codes: Codes) -> Cells:
 
 def typed_without_codes(table: pd.DataFrame, codes: Codes, *how: Any) -> pd.DataFrame:
     """A word must go before its column is typed, but -1,000 is known as a number only after."""
-    return _table_without(typed_table(_table_without(table, codes), *how), codes)
+    return without_codes(typed_table(without_codes(table, codes), *how), codes)
 
 
 def _is_code(cells: Cells, codes: Codes) -> Any:

@@ -14,8 +14,8 @@ from pyro_mcd.data.tables.cells import MISSING, TEXT, Cells, folded
 
 # How often spellings that mean the same may be kept apart by chance.
 CHANCE = 1e-3
-# A floor on the variance of ranks, so that one odd row cannot tell two spellings apart.
-_LEAST_VARIANCE = 1 / 48
+# A floor on the variance of normal scores, so that one odd row cannot tell two spellings apart.
+_LEAST_VARIANCE = 1 / 2
 _MOST_SIGNALS, _SOLVER_STEPS = 20, 50
 _NAMES = {"Na", "Nan", "Nat"}  # They only look like NA, NaN and NaT.
 
@@ -39,8 +39,8 @@ def one_spelling(cells: Cells, signals: Callable[[], Array] | None = None) -> Ce
     commonest_first = np.argsort(-np.bincount(codes), kind="stable")
     usual = pd.Series(labels, dtype=object)[commonest_first].groupby(keys).transform("first")
     usual = usual.sort_index().mask(keys == "", "")
-    if signals and (rows := keys.duplicated(keep=False).to_numpy()[codes]).any():
-        apart = _told_apart(codes[rows], pd.factorize(keys)[0][codes[rows]], signals()[rows])
+    if signals and not keys.is_unique:
+        apart = _told_apart(codes, pd.factorize(keys)[0][codes], signals())
         usual = usual.mask(keys.isin(keys[apart]), labels.to_numpy(object))
     if (merged := (usual != labels.to_numpy(object)) & (usual != "")).any():
         notify(
@@ -64,13 +64,15 @@ def with_residuals(y: Tensor, inputs: Array) -> Array:
 
 
 def _told_apart(spellings: Array, groups: Array, signals: Array) -> Array:
-    """The spellings whose rows a rank-sum test tells from the other rows of their group."""
-    grouped = pd.DataFrame(signals).groupby(groups)
-    total = np.bincount(groups)[groups]
-    ranks = grouped.rank().sub((total + 1) / 2, axis=0).div(total, axis=0)
-    own = np.bincount(spellings)[spellings]
-    variance = (ranks**2).groupby(groups).transform("mean").clip(lower=_LEAST_VARIANCE)
-    means = ranks.groupby(spellings).transform("mean")
-    scores = (means**2 / variance).max(axis=1) * own * (total - 1) / (total - own)
-    tests = len(np.unique(spellings)) * signals.shape[1]
-    return np.unique(spellings[scores > ndtri(CHANCE / 2 / tests) ** 2])
+    """The spellings whose rows differ from the other rows of their group, by van der Waerden.
+
+    Ranks are taken among all rows, since a rare label has too few of its own to show anything.
+    """
+    scores = ndtri(pd.DataFrame(signals).rank() / (len(signals) + 1))
+    own, total = np.bincount(spellings)[spellings], np.bincount(groups)[groups]
+    means = scores.groupby(spellings).transform("mean")
+    variance = ((scores - means) ** 2).groupby(groups).transform("mean")
+    variance = np.maximum(variance, scores.var().to_numpy().clip(_LEAST_VARIANCE))
+    gaps = ((means - scores.groupby(groups).transform("mean")) ** 2 / variance).max(axis=1)
+    tests = len(np.unique(spellings[own < total])) * signals.shape[1]
+    return np.unique(spellings[gaps > ndtri(CHANCE / 2 / tests) ** 2 * (1 / own - 1 / total)])

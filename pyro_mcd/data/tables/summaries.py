@@ -114,7 +114,9 @@ def _chance(value: float, others: Array, statistic: str) -> float:
     over = abs(value) / (np.abs(others).max() or inf)
     if np.isclose(over, (0, 1, 2), 1e-3).any():  # Copying or doubling a term shows nothing.
         return 1.0
-    return float(min(1, max(2 * gap, last_digit) / abs(value) / max(over, 1) ** 2))
+    # Round terms, such as prices in hundreds, meet a round number more often.
+    step = next((10**d for d in range(9, 0, -1) if not (others % 10**d).any()), last_digit)
+    return float(min(1, max(2 * gap, step) / abs(value) / max(over, 1) ** 2))
 
 
 def _subtotals(values: Array) -> list[int]:

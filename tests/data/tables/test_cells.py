@@ -61,6 +61,7 @@ def test_labels_may_hold_digits(cells):
     ("cells", "hours"),
     [
         (["08:30", "23:15", "NA"], [8.5, 23.25, np.nan]),
+        (["59:24.0", "1:01:12.0", "9:00,0"], [0.99, 1.02, 0.15]),
         (["12:30 AM", "12:30 pm", "1:30 p.m."], [0.5, 12.5, 13.5]),
         (["26:00:00", "-0:30:00", "0:00:00,9"], [26, -0.5, 0.9 / 3600]),
         ([str(pd.Timedelta(hours=-1)), timedelta(hours=-1), time(6)], [-1, -1, 6]),
@@ -85,7 +86,7 @@ def test_a_number_among_text_never_takes_its_decimal_mark():
         (["2024-01-01 10:00+02:00", "2024-01-01 11:00"], "row 1: .* no time zone"),
         ([pd.Timestamp("2024-01-01"), pd.Timestamp("2024-01-02", tz="UTC")], "no time zone"),
         (["3.1", "3.9", "3.10"], "'3.10' beside '3.1'.* categorical"),
-        ([f"{a}.{b}" for a in range(4) for b in range(1, 13)] * 2, "'0.10'.* beside '0.1'"),
+        ([f"{a}.{b}" for a in range(4) for b in range(1, 13)], "'0.10'.* beside '0.1'"),
         (["7", "007", "8"], "'007' beside '7'"),
         (["<0.5"] * 9 + ["0.6", "0.7", "1.2"], "'<0.5'.* a limit"),
         *(([mark, "1.5", "2"], re.escape(f"missing='{mark}'")) for mark in ("***", "..", ":")),

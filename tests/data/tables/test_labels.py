@@ -32,6 +32,14 @@ def test_labels_that_the_target_tells_apart_stay_apart(quick_fit, effects, slope
     np.testing.assert_array_equal(inputs @ inputs.T, np.eye(len(effects)))
 
 
+@pytest.mark.parametrize("others", ["Oak", "AA"])
+def test_so_do_the_spellings_of_a_rare_label(quick_fit, others):
+    table = table_of({others: 0})
+    table.loc[:7, "g"] = ["AA", "aa"] * 4
+    table.loc[:7, "y"] += [-5, 5] * 4
+    assert {"AA", "aa"} <= {*quick_fit(table, "y").inputs.columns[0].levels}
+
+
 def test_classes_tell_spellings_apart_too(quick_fit):
     table = table_of({"AA": 0, "aa": 2})
     posterior = quick_fit(table.assign(y=np.where(table.y > 1, "ill", "well")), "y")

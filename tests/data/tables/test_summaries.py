@@ -95,4 +95,5 @@ def test_ordinary_columns_keep_their_rows():
     )
     columns = [draw(rows) for rows in (1, 3, 8, 30, 500) for draw in draws for _ in range(10)]
     columns += [2.0 ** np.arange(40), np.linspace(0, 2 * np.pi, 101), [1, 1, 2, 3, 5, 8, 13, 21]]
+    columns += [[1500, 2500, 3500, 7500]]
     assert [column for column in columns if found(pd.DataFrame({"c": column}))] == []

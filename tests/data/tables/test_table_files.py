@@ -137,6 +137,11 @@ def test_rs_write_table_is_read_as_pandas_reads_it(tmp_path, title, rows, separa
         "Trial 4\n\n1,2,3\n4,5,6\n7,8,9\n",
         "23 Nov 2007,Oslo\n24 Nov 2007,Rome\n",
         "a,x\nb,z\na,x\na,x\n",
+        "red,yes\nblue,no\nred,no\nblue,yes\n",
+        "0,1\n1,0\n1,1\n",
+        "100,200,300\n120,180,333\n",
+        "1990,Oslo\n1875,Rome\n1991,Oslo\n",
+        "Oslo,12,250\nRome,3.5,20\n",
     ],
 )
 def test_a_file_with_no_header_is_refused(read, text):
@@ -147,7 +152,10 @@ def test_a_file_with_no_header_is_refused(read, text):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("0,1\n3,4.5\n", "add a header"),
+        ("0,1\n3.2,4.5\n", "add a header"),
+        ("0,1,2,3\n1,0,0,1\n", "add a header"),
+        ("site,412,443,490\nbay,0.1,0.2,0.4\n", "add a header"),
+        ("id,10,20,50\nann,5,4,7\n", "add a header"),
         ("land,1990,2020\nPeru,3,4\n", "add a header"),
         ("400.5,401.0,401.5\n0.1,0.2,0.4\n", "add a header"),
         ("a y\nb c\n", "--separator ' '"),
@@ -224,6 +232,11 @@ def test_a_doubtful_mark_is_settled_by_a_flag(read):
     with pytest.raises(ValueError, match=r"line 2: .*'1,234'.*--decimal"):
         read(text)
     assert [read(text, decimal=mark).a.iloc[0] for mark in ",."] == [1.234, 1234]
+
+
+def test_codes_are_in_doubt_beside_decimal_commas_too(read):
+    with pytest.raises(ValueError, match="'007' beside '7'"):
+        read("code;y\n7;1,5\n007;2,25\n")
 
 
 def test_a_doubtful_date_is_settled_by_a_flag(read):
