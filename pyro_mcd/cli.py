@@ -118,7 +118,7 @@ def compare(
     date_order: DateOrder = None,
     sheet: Sheet = None,
 ) -> None:
-    """Cross-validate guides on a table, and report which predicts best."""
+    """Cross-validate guides on a table, and say which to take."""
     if (data is None) != (target is None):
         raise ValueError("DATA and --target go together: give both, or neither for the example")
     if bool(groups) + time_ordered + bool(gap) > 1:

@@ -169,6 +169,5 @@ def test_compare_also_shows_the_guides_away_from_the_data(
     for name, part in {"comparison": expected, "away": expected.away}.items():
         found = pd.read_csv(tmp_path / f"{name}.csv", index_col="guide")
         pd.testing.assert_series_equal(found.log_density, part.table.log_density)
-    near, away = (tmp_path / "verdict.txt").read_text().split(f"holding out {title}")
-    assert near.startswith(expected.verdict)
-    assert away.endswith(expected.away.verdict + "\n")
+    assert (tmp_path / "verdict.txt").read_text() == expected.verdict + "\n"
+    assert "Take" not in expected.away.verdict

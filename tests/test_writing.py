@@ -179,7 +179,7 @@ def test_a_narrow_console_gets_its_results_and_a_full_disk_leaves_them_whole():
     arguments = f"compare data.csv {COMPARE} --out=out --guides=dropout --away=温度".split()
     main = "from pyro_mcd.cli import main; main()"
     assert python(main, *arguments, PYTHONIOENCODING="cp1252").returncode == 0
-    assert "温度" in Path("out/verdict.txt").read_text(encoding="utf-8")
+    assert "温度" in Path("out/report.html").read_text(encoding="utf-8")
     before = everything()
     limit = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (30_000, 30_000))"
     failed = python(f"{limit}; {main}", *arguments, "--away=a")

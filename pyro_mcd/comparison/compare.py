@@ -1,14 +1,16 @@
 """`compare`: which guide should I use?"""
 
+from dataclasses import replace
 from typing import Any
 
 from sklearn.model_selection import TimeSeriesSplit
 
 from pyro_mcd._utils.checks import check_count, check_fraction
 from pyro_mcd._utils.notices import collected_notices, notify
-from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.comparison.comparison import Comparison
-from pyro_mcd.evaluation.experiment import Experiment, Guides
+from pyro_mcd.evaluation.experiment import run, set_up
+from pyro_mcd.evaluation.reference import reusing, with_references, with_sampler
+from pyro_mcd.evaluation.rows import Guides, named
 from pyro_mcd.evaluation.splits import RangeSplit, make_splits
 
 
@@ -17,7 +19,7 @@ def compare(
     y: Any,
     guides: Guides = ("dropout", "mean-field"),
     *,
-    reference: str | None = None,
+    reference: str | Comparison | None = None,
     splits: Any = 5,
     away: Any = None,
     groups: Any = None,
@@ -31,11 +33,12 @@ def compare(
     progress: bool | None = None,
     **options: Any,
 ) -> Comparison:
-    r"""Cross-validate several guides, and rank them by their log density on held-out rows.
+    r"""Cross-validate several guides, and say which to take.
 
-    Every guide gets the same splits and seeds. Whatever you leave unset is tuned inside each
-    training split, and each guide may try the same number of candidates. The verdict says if what
-    you set leaves one with fewer. A guide that diverges on any split gets no score.
+    Every guide gets the same splits and seeds, and has one member unless you give `ensemble`.
+    Whatever you leave unset is tuned inside each training split, on equal budgets, and the table
+    has every setting in which the guides then differ. A guide that diverges on any split gets no
+    score. If you set `steps`, a copy of a fit takes as many again, to see whether it had converged.
 
     A guide's difference from the best is taken on each of the K splits. Because the splits share
     training rows, its standard error has the correction of Nadeau and Bengio:
@@ -49,14 +52,17 @@ def compare(
 
     Args:
         x, y: the rows and their targets, as for `fit`, except that `x` cannot be a `DataLoader`.
-        guides: a list of guides, each a name or a function from a model to a guide. It may instead
-            map names of your choice to guides, or to dicts of keywords for `fit`. In place of a
-            guide, it takes a scikit-learn estimator that has `predict_proba` or
-            `predict(return_std=True)`.
+        guides: a list of guides, as `fit` takes them, or of scikit-learn estimators that have
+            `predict_proba` or `predict(return_std=True)`. It may instead map names of your choice
+            to those, or to dicts of keywords for `fit`. The dict `{"fit": train}` is a method of
+            your own: `train(x, y, seed)` gets a split's training rows in the types that you gave,
+            and returns a `Posterior`. Its row may also state its `prior` or `temperature`.
         reference: "mclmc" or "nuts", to sample the exact posterior on each split and measure every
-            guide's distance from it. All guides then get one model, and tune only what is their
-            own. Unless you say otherwise, it has 10 tanh units, a length-scale of 1 and, for
-            numbers, constant Gaussian noise.
+            guide's distance from it. There is one reference for each prior and temperature among
+            the rows. All guides then get one model, and train until they have converged unless you
+            set `steps`. Unless you say otherwise, the model has 10 tanh units, a length-scale of 1
+            and, for numbers, constant Gaussian noise. Give an earlier `Comparison` of the same
+            rows, splits and model to reuse its samples.
         splits: the number of folds, which are stratified by class. It may instead be a splitter,
             such as `GapSplit`, `RangeSplit` or one from scikit-learn, or a list of pairs of
             training and test positions.
@@ -99,36 +105,57 @@ def compare(
         'light'
     """
     check_fraction("level", level)
-    experiment = Experiment.of(guides, options, reference)
+    check_count("seed", seed, minimum=0)
     if isinstance(splits, TimeSeriesSplit) and groups is None and time_ordered is False:
         time_ordered = True
-    with in_turn(), collected_notices() as notices:
-        data = experiment.dataset(
-            x,
-            y,
-            sample_weight=sample_weight,
-            groups=groups,
-            missing=missing,
-            time_ordered=time_ordered,
-        )
-    for message in notices:
-        notify(message)
-    if reference is not None:
-        experiment = experiment.within_one_model(data)
-    made = make_splits(splits, data, check_count("seed", seed, minimum=0))
     away = RangeSplit(away) if isinstance(away, str) else away
     if isinstance(away, int):
         raise ValueError("away takes a splitter or a column's name; for a position, RangeSplit(0)")
+    asked = listed = named(guides)
+    earlier, name = None, reference
+    if isinstance(reference, Comparison):
+        earlier, name = reference, reference.options.get("reference")
+        if name is None:
+            raise ValueError("that comparison was given no reference, so it has none to reuse")
+        asked = asked | {
+            name: asked.get(name, {"guide": earlier.rows[str(earlier.reference)].method})
+        }
+    asked = asked if name is None else with_sampler(asked, name)
+    about = {"groups": groups, "time_ordered": time_ordered, "missing": missing}
+    with collected_notices() as notices:
+        rows, data = set_up(asked, options, x, y, sample_weight=sample_weight, **about)
+    for message in notices:
+        notify(message)
+    recorded: dict[str, Any] = {"guides": {key: row.asked for key, row in rows.items()}}
+    recorded |= {
+        "reference": name,
+        "draws": draws,
+        "level": level,
+        "seed": seed,
+        "splits": _described(splits),
+    }
+    recorded |= {"grouped": groups is not None, "time_ordered": time_ordered is not False}
+    for key, row in rows.items():
+        is_set = row.method == "svi" and bool(row.settings.steps or row.settings.epochs)
+        rows[key] = replace(row, is_checked=is_set)
+    if isinstance(name, str):
+        rows = with_references(rows, name, name in listed, data.targets.kind)
+    made = make_splits(splits, data, seed)
     further = [] if away is None else make_splits(away, data, seed)
-    outcomes = experiment.run(data, made + further, draws, level, seed, n_jobs, progress)
-    outcomes.notices[:0] = notices
-    outcomes.options.update(grouped=groups is not None, time_ordered=time_ordered is not False)
-    outcomes.options.update({} if reference is None else {"reference": reference})
-    comparison = Comparison(*outcomes.on(slice(len(made))))
-    comparison.options["splits"] = _described(splits)
+    rows = rows if earlier is None else reusing(earlier, rows, data, made + further)
+    with collected_notices() as later:
+        outcomes = run(rows, data, made + further, recorded, n_jobs, progress)
+    for message in later:
+        notify(message)
+    near = {key: each[: len(made)] for key, each in outcomes.items()}
+    comparison = Comparison(near, rows, data, made, recorded)
+    comparison.notices[:0] = notices + later
     if further:
-        comparison.away = Comparison(*outcomes.on(slice(len(made), None)))
-        comparison.options["away"] = comparison.away.options["splits"] = _described(away)
+        recorded["away"], far = _described(away), {k: v[len(made) :] for k, v in outcomes.items()}
+        comparison.away = Comparison(
+            far, rows, data, further, recorded | {"splits": recorded["away"]}
+        )
+        comparison.away.is_away, comparison.away.notices = True, comparison.notices
     return comparison
 
 

@@ -80,11 +80,10 @@ def _files(comparison: Comparison, command: str) -> dict[str, bytes]:
         name = picture.kind if picture.guide is None else f"{picture.guide}-{picture.kind}"
         files[f"{name}.png"] = picture.png
     texts = {"comparison.csv": comparison.table.to_csv(), "verdict.txt": f"{comparison.verdict}\n"}
-    if comparison.measured is not None:
-        texts["distances.csv"] = comparison.measured.table.to_csv()
+    if len(comparison.measured):
+        texts["distances.csv"] = comparison.measured.to_csv()
     if comparison.away is not None:
         texts["away.csv"] = comparison.away.table.to_csv()
-        texts["verdict.txt"] += f"\n{comparison.away_title}\n\n{comparison.away.verdict}\n"
     texts["report.html"] = report.html
     return files | {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
 

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 
 from pyro_mcd.data.arrays import Array, as_array
+from pyro_mcd.posterior.posterior import Posterior
+from pyro_mcd.posterior.site_draws import site_draws
 from pyro_mcd.predictive.prediction import Prediction
 
 # Correlations are compared among this many rows, and for this many of a row's outputs.
@@ -16,13 +18,13 @@ NO_SPREAD = 1e-4
 Differences = dict[str, Array]
 
 
-def distance(prediction: Prediction, reference: Any) -> "pd.Series[float]":
-    r"""Measure how far a prediction is from a reference for the same rows, such as a sampler's.
+def distance(prediction: Prediction | Posterior, reference: Any) -> Any:
+    r"""Measure how far a prediction or a posterior is from a reference, such as a sampler's.
 
-    The measures are about the function, and leave the observation noise out. For classes, the
-    function is the vector of probabilities. With μ for a row's mean, σ for its epistemic standard
-    deviation, Q for the quantile function of its draws, ρ for the correlation between two rows'
-    draws, and a star for the reference, they are
+    For predictions, the measures are about the function, and leave the observation noise out. For
+    classes, the function is the vector of probabilities. With μ for a row's mean, σ for its
+    epistemic standard deviation, Q for the quantile function of its draws, ρ for the correlation
+    between two rows' draws, and a star for the reference, they are
 
     .. math::
 
@@ -34,17 +36,26 @@ def distance(prediction: Prediction, reference: Any) -> "pd.Series[float]":
 
         \text{correlation error} = \sqrt{\mathrm{mean} \, (\rho - \rho^*)^2}
 
+    Two posteriors of one model are compared site by site, with a site's elements in place of the
+    rows, and with any curvature included. Hidden units can swap places and signs without changing
+    the function, so for a network with hidden layers each draw's magnitudes are sorted first. A
+    distance then shows that the posteriors differ, but its absence does not show that they agree.
+    Judge such a network by its predictions.
+
     Args:
-        prediction: the `Prediction` to judge.
+        prediction: the `Prediction` or the `Posterior` to judge.
         reference: the `Prediction` of the same rows that is taken for the truth. It may instead be
             an array of draws of the function, without noise, from any library. Its shape is then
             (draws, rows, ...) as for `Prediction.mean_draws`, or (chains, draws, rows, ...).
+            For a posterior, it is a `Posterior` of the same model and rows.
 
     Returns:
         A Series. `mean_error` and `wasserstein` are in the targets' units, and 0 is best, as it is
         for `correlation_error`. `spread_ratio` is best at 1, and below 1 the prediction is too
         sure. If the reference has several chains, `reference_error` is the Wasserstein distance
         between their two halves. A smaller difference between two predictions means nothing.
+        Posteriors give a DataFrame with those columns and a row for each latent site. Its
+        `is_identified` is False where the magnitudes were sorted.
 
     Examples:
         >>> import pyro_mcd as mcd
@@ -59,18 +70,35 @@ def distance(prediction: Prediction, reference: Any) -> "pd.Series[float]":
         True
         >>> mcd.distance(exact, exact.mean_draws()).round(1).to_dict()
         {'mean_error': 0.0, 'spread_ratio': 1.0, 'wasserstein': 0.0, 'correlation_error': 0.0}
+        >>> linear = dict(hidden=(), lengthscale=1.0, likelihood="gaussian")
+        >>> laplace = mcd.fit(x, y, guide="laplace", steps=1000, **linear)
+        >>> sampled = mcd.fit(x, y, guide="mclmc", thinning=5, **linear)
+        >>> mcd.distance(laplace, sampled)["spread_ratio"].round().tolist()  # A slope and a bias.
+        [1.0, 1.0]
     """
-    if not isinstance(prediction, Prediction):
-        raise TypeError("distance takes a Prediction first; an array of draws is its reference")
+    if isinstance(prediction, Posterior) and isinstance(reference, Posterior):
+        return _by_site(prediction, reference)
+    if not isinstance(prediction, Prediction) or isinstance(reference, Posterior):
+        raise TypeError("distance takes two Posteriors, or a Prediction and another or its draws")
     own = FunctionDraws.of(prediction)
     if isinstance(reference, Prediction):
-        truth = FunctionDraws.of(reference)
-    else:
-        truth = FunctionDraws.given(reference, own.mean.shape)
-    found = summarised([own.differences_from(truth)])
-    if (halves := truth.own_differences()) is not None:
-        found["reference_error"] = summarised([halves])["wasserstein"]
-    return pd.Series(found)
+        return pd.Series(own.measured_from(FunctionDraws.of(reference)))
+    return pd.Series(own.measured_from(FunctionDraws.given(reference, own.mean.shape)))
+
+
+def _by_site(posterior: Posterior, reference: Posterior) -> pd.DataFrame:
+    own, truth = site_draws(posterior), site_draws(reference)
+    shapes = [{name: site.shape for name, site in each.items()} for each in (own, truth)]
+    if shapes[0] != shapes[1] or posterior.standardised != reference.standardised:
+        raise ValueError(
+            "the posteriors must be of one model, standardised alike, and have the sites "
+            f"{shapes[0]} and {shapes[1]}. Compare their predictions instead."
+        )
+    rows = {}
+    for name, site in own.items():
+        first, second = (FunctionDraws.of_array(s.values, s.chains) for s in (site, truth[name]))
+        rows[name] = first.measured_from(second) | {"is_identified": site.is_identified}
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("site")
 
 
 class FunctionDraws(NamedTuple):
@@ -107,6 +135,10 @@ class FunctionDraws(NamedTuple):
             raise ValueError("the reference's draws are not all finite")
         chains = np.arange(leading[0]).repeat(leading[1]) if leading[1:] else None
         return cls.of_array(array.reshape(-1, *shape), chains)
+
+    def measured_from(self, truth: "FunctionDraws") -> dict[str, float]:
+        found, halves = summarised([self.differences_from(truth)]), truth.own_differences()
+        return found | ({"reference_error": summarised([halves])["wasserstein"]} if halves else {})
 
     def differences_from(self, truth: "FunctionDraws") -> Differences:
         if self.mean.shape != truth.mean.shape:

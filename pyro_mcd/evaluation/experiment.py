@@ -1,8 +1,8 @@
 """Fitting and scoring every guide on every split."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from joblib import Parallel, delayed, effective_n_jobs
@@ -10,216 +10,137 @@ from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.checks import check_count
 from pyro_mcd._utils.global_state import spawn_seed, threads
-from pyro_mcd._utils.names import name_of
 from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
 from pyro_mcd._utils.progress import progress_bar
 from pyro_mcd._utils.turns import in_turn
+from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.as_given import AsGiven
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.reading import read_rows
 from pyro_mcd.evaluation.neighbours import joint_scores
-from pyro_mcd.evaluation.reference import settled, with_reference
-from pyro_mcd.evaluation.results import Trial
+from pyro_mcd.evaluation.rows import SETTINGS, Fitted, Fold, Row, row_of
 from pyro_mcd.evaluation.splits import Split
 from pyro_mcd.fitting.fitter import Fitter
-from pyro_mcd.guides.named import is_estimator
 from pyro_mcd.models.rows import REGISTERED
 from pyro_mcd.predictive.scores import score_rows
-from pyro_mcd.settings.keywords import names_of
-from pyro_mcd.settings.options import Options
-from pyro_mcd.settings.settings import Guide, Settings, has_curvature, takes
 from pyro_mcd.tuning.candidates import free_settings
 
 # Untuned splits train together as replicas; a tuned one has replicas enough of its own. The
 # grouping is fixed, so that results do not depend on the number of workers.
 SPLITS_PER_JOB = 8
 
-# `compare` has a seed and a progress of its own, and the others are for a single fit.
-_NOT_BY_ROW = {"seed", "progress", "distributed", "checkpoint", "checkpoint_seconds", "callback"}
-_SETTINGS, _OPTIONS = names_of(Settings), names_of(Options) - _NOT_BY_ROW
 
-Guides = Sequence[Guide] | Mapping[str, Guide | Mapping[str, Any]]
-Outcome = Trial | DivergenceError
+class Trial(NamedTuple):
+    """One guide on one split: its fit, each held-out row's scores, and `JointScores.gain`."""
 
-
-class Outcomes(NamedTuple):
-    """The arguments of `Results`."""
-
-    by_guide: dict[str, list[Outcome]]
-    data: Dataset
-    splits: Sequence[Split]
-    notices: list[str]
-    options: dict[str, Any]
-
-    def on(self, splits: slice) -> "Outcomes":
-        by_guide = {name: outcomes[splits] for name, outcomes in self.by_guide.items()}
-        return self._replace(
-            by_guide=by_guide, splits=self.splits[splits], options={**self.options}
-        )
+    fitted: Fitted
+    scores: dict[str, Array]
+    joint_gain: float
 
 
-@dataclass(frozen=True)
-class Experiment:
-    """How each row of a comparison is fitted."""
+Outcomes = dict[str, list[Trial | DivergenceError]]
 
-    fitters: dict[str, Fitter]
 
-    @classmethod
-    def of(cls, guides: Guides, shared: Mapping[str, Any], reference: str | None = None) -> Self:
-        if "guide" in shared:
-            raise TypeError("compare takes guides=[...], not guide=")
-        named = _named(guides) if reference is None else with_reference(_named(guides), reference)
-        fitters = {name: _fitter(shared, own) for name, own in named.items()}
-        for setting in _SETTINGS & {name for name, value in shared.items() if value is not None}:
-            rows = [fitter.settings for fitter in fitters.values()]
-            rows = [row for row in rows if row.curvature or not setting.startswith("curvature_")]
-            if not any(takes(row.guide, setting) for row in rows):
-                raise ValueError(f"{setting} has no meaning for any of these guides")
-        return cls(fitters)
-
-    @property
-    def asked(self) -> dict[str, Any]:
-        """The keywords that each row has."""
-        asked = {}
-        for name, fitter in self.fitters.items():
-            given = fitter.settings.shown() | {
-                key: getattr(fitter.options, key) for key in sorted(_OPTIONS)
-            }
-            asked[name] = {key: value for key, value in given.items() if value is not None}
-        return asked
-
-    def within_one_model(self, data: Dataset) -> Self:
-        """With the network, the prior and the likelihood settled, so that no guide tunes them."""
-        fitters = {
-            name: replace(fitter, settings=settled(fitter.settings, data.targets.kind))
-            for name, fitter in self.fitters.items()
-        }
-        return type(self)(fitters)
-
-    def dataset(self, x: Any, y: Any, **about_rows: Any) -> Dataset:
-        if isinstance(x, DataLoader):
-            raise ValueError(
-                "a comparison splits the rows, so it needs arrays and not a DataLoader"
-            )
-        settings = [fitter.settings for fitter in self.fitters.values()]
-        if len(kinds := {each.kind for each in settings if each.kind is not None}) > 1:
-            raise ValueError(
-                f"the rows' likelihoods treat y in different ways ({', '.join(sorted(kinds))}), "
-                "so their log densities cannot be compared"
-            )
-        # Those whose own code or likelihood has most to say of the rows come first.
-        reader = min(
-            self.fitters.values(),
-            key=lambda f: (f.settings.model is None, f.settings.net is None, not f.settings.kind),
-        ).reader
+def set_up(
+    asked: Mapping[str, Mapping[str, Any]], shared: Mapping[str, Any], x: Any, y: Any, **about: Any
+) -> tuple[dict[str, Row], Dataset]:
+    """The rows of a comparison, and its data. `about` has `fit`'s keywords about the data."""
+    if "guide" in shared:
+        raise TypeError("compare takes guides=[...], not guide=")
+    if isinstance(x, DataLoader):
+        raise ValueError("a comparison splits the rows, so it needs arrays and not a DataLoader")
+    rows = {name: row_of(own, shared) for name, own in asked.items()}
+    settings = [row.settings for row in rows.values()]
+    for name in SETTINGS & {name for name, value in shared.items() if value is not None}:
+        if not any(name in row.usable for row in rows.values()):
+            raise ValueError(f"{name} has no meaning for any of these guides")
+    # Those whose own code or likelihood has most to say of the rows come first.
+    first = min(rows.values(), key=lambda r: (not r.settings.model, r.settings.net is None))
+    kinds, reader = sorted({each.kind for each in settings if each.kind}), first.fitter.reader
+    if len(kinds) < 2:
         options = reader.options._replace(kind=next(iter(kinds), None))
-        data = read_rows(x, y, replace(reader, options=options), **about_rows)
-        if kinds - {data.targets.kind}:
-            raise ValueError(
-                f"the model treats y as {data.targets.kind} and a likelihood as {kinds.pop()}, "
-                "so their log densities cannot be compared"
-            )
-        return data
-
-    def run(
-        self,
-        data: Dataset,
-        splits: Sequence[Split],
-        draws: int,
-        level: float,
-        seed: int,
-        n_jobs: int | None,
-        progress: bool | None,
-    ) -> Outcomes:
-        check_count("draws", draws)
-        with in_turn(), collected_notices():  # The fits themselves repeat these.
-            largest = data.training(max((split.train for split in splits), key=len))
-            for fitter in self.fitters.values():
-                fitter.problem(largest, seed)
-        folds = [(split, spawn_seed(seed, number)) for number, split in enumerate(splits)]
-        jobs = []
-        for name, fitter in self.fitters.items():
-            alone = fitter.settings.traits.method != "svi" or free_settings(
-                fitter.settings, data.targets.kind == "real"
-            )
-            size = 1 if alone else SPLITS_PER_JOB
-            jobs += [(at, name, folds[at : at + size]) for at in range(0, len(folds), size)]
-        # Alternating the guides lets workers compile different steps at the same time.
-        jobs.sort(key=lambda job: job[0])
-        # The rows go by pipe: joblib would else write them to a folder that may be small or full.
-        run = Parallel(n_jobs=n_jobs, return_as="generator", max_nbytes=None)
-        inner = progress if effective_n_jobs(n_jobs) == 1 else False
-        share = max(1, torch.get_num_threads() // effective_n_jobs(n_jobs))
-        fitters = {
-            name: Fitter(fitter.settings, replace(fitter.options, progress=inner))
-            for name, fitter in self.fitters.items()
-        }
-        calls = (
-            delayed(_run_job)(fitters[name], data, part, draws, level, dict(REGISTERED), share)
-            for _, name, part in jobs
+        with in_turn():
+            data = read_rows(x, y, replace(reader, options=options), **about)
+    if len(kinds) > 1 or len(kinds := sorted({*kinds, data.targets.kind})) > 1:
+        raise ValueError(
+            f"the rows treat y in different ways ({', '.join(kinds)}), so their log densities "
+            "cannot be compared"
         )
-        results: dict[str, list[Outcome]] = {name: [] for name in fitters}
-        notices: dict[str, None] = {}
-        with progress_bar(len(fitters) * len(splits), "compare", progress, unit="fit") as bar:
-            for (outcomes, messages), (_, name, _) in zip(run(calls), jobs, strict=True):
-                results[name] += outcomes
-                notices |= dict.fromkeys(f"{name}: {message}" for message in messages)
-                bar.update(len(outcomes))
-        for message in notices:
-            notify(message)
-        options = {"guides": self.asked, "draws": draws, "level": level, "seed": seed}
-        return Outcomes(results, data, splits, list(notices), options)
+    for name, row in rows.items():
+        if row.train:
+            columns = map(about.get, ("groups", "sample_weight", "missing"))
+            rows[name] = replace(row, given=AsGiven.of(x, y, *columns))
+    return rows, data
+
+
+def run(
+    rows: Mapping[str, Row],
+    data: Dataset,
+    splits: Sequence[Split],
+    options: Mapping[str, Any],
+    n_jobs: int | None = None,
+    progress: bool | None = False,
+) -> Outcomes:
+    """`options` has the `draws`, the `level` and the `seed`."""
+    check_count("draws", options["draws"])
+    folds = [(split, spawn_seed(options["seed"], number)) for number, split in enumerate(splits)]
+    jobs, workers = [], effective_n_jobs(n_jobs)
+    with in_turn(), collected_notices():  # The fits themselves repeat these.
+        largest = data.training(max((split.train for split in splits), key=len))
+        for name, row in rows.items():
+            if not row.train:  # What cannot be fitted is refused before any work.
+                row.fitter.problem(largest, options["seed"])
+            alone = row.method != "svi" or free_settings(row.settings, data.targets.kind == "real")
+            size = 1 if alone else SPLITS_PER_JOB
+            inner = replace(row.fitter.options, progress=progress if workers == 1 else False)
+            row = replace(row, fitter=Fitter(row.settings, inner))
+            jobs += [(at, name, row, folds[at : at + size]) for at in range(0, len(folds), size)]
+    # Alternating the guides lets workers compile different steps at the same time.
+    jobs.sort(key=lambda job: job[0])
+    share = max(1, torch.get_num_threads() // workers)
+    # The rows go by pipe: joblib would else write them to a folder that may be small or full.
+    done = Parallel(n_jobs=n_jobs, return_as="generator", max_nbytes=None)(
+        delayed(_run_job)(row, data, part, options, dict(REGISTERED), share)
+        for _, _, row, part in jobs
+    )
+    results: Outcomes = {name: [] for name in rows}
+    notices: dict[str, None] = {}
+    with progress_bar(len(rows) * len(splits), "compare", progress, unit="fit") as bar:
+        for (outcomes, messages), (_, name, *_) in zip(done, jobs, strict=True):
+            results[name] += outcomes
+            notices |= dict.fromkeys(f"{name}: {message}" for message in messages)
+            bar.update(len(outcomes))
+    for message in notices:
+        notify(message)
+    return results
 
 
 def _run_job(
-    fitter: Fitter,
+    row: Row,
     data: Dataset,
-    folds: Sequence[tuple[Split, int]],
-    draws: int,
-    level: float,
+    folds: Sequence[Fold],
+    options: Mapping[str, Any],
     registered: Mapping[type, Any],
     thread_count: int,
-) -> tuple[list[Outcome], list[str]]:
+) -> tuple[list[Trial | DivergenceError], list[str]]:
     """Fit and score some splits. A worker has no registered layers, and no one sees its notices."""
     REGISTERED.update(registered)
+    outcomes: list[Trial | DivergenceError] = []
     with in_turn(), threads(thread_count), collected_notices() as messages:
-        problems = [fitter.problem(data.training(split.train), seed) for split, seed in folds]
-        outcomes: list[Outcome] = []
-        for result, (split, seed) in zip(fitter.fit_each(problems), folds, strict=False):
-            if isinstance(result, DivergenceError):
-                outcomes.append(result)
+        for fitted, (split, seed) in zip(row.fits(data, folds), folds, strict=True):
+            if isinstance(fitted, DivergenceError):
+                outcomes.append(fitted)
                 continue
-            if result.interrupted:
-                raise KeyboardInterrupt  # Half-trained guides cannot be compared fairly.
-            test = data.take(split.test)
-            with collected_notices():  # Held-out rows are bound to hold the odd new category.
-                prediction = result.predict(test.rows, draws, seed)
-            scores = score_rows(prediction, test.labels, result.targets, level)
-            weights = {} if test.weights is None else {"weight": test.weights.numpy()}
-            joint = joint_scores(result, prediction, test, scores["log_density"], seed)
+            test, posterior = data.take(split.test), fitted.posterior
+
+            def predict(some: Dataset, posterior: Any = posterior, seed: int = seed) -> Any:
+                with collected_notices():  # Held-out rows are bound to hold the odd new category.
+                    return posterior.predict(row.inputs(some), options["draws"], seed)
+
+            prediction = predict(test)
+            scores = score_rows(prediction, test.labels, posterior.targets, options["level"])
+            joint = joint_scores(predict, prediction, test, scores["log_density"])
             scores["joint_log_density"] = joint.by_row
-            outcomes.append(Trial(result, scores | weights, joint.gain))
+            weights = {} if test.weights is None else {"weight": test.weights.numpy()}
+            outcomes.append(Trial(fitted, scores | weights, joint.gain))
     return outcomes, messages
-
-
-def _named(guides: Any) -> dict[str, Mapping[str, Any]]:
-    if not isinstance(guides, Mapping):
-        is_one = isinstance(guides, str) or callable(guides) or is_estimator(guides)
-        guides = [guides] if is_one else list(guides)
-        names = [guide if isinstance(guide, str) else name_of(guide) for guide in guides]
-        if len(set(names)) < len(names):
-            raise ValueError(f"the guides' names {names} repeat; pass a mapping of name to guide")
-        guides = dict(zip(names, guides, strict=True))
-    if not guides:
-        raise ValueError("guides is empty: name at least one")
-    return {str(n): g if isinstance(g, Mapping) else {"guide": g} for n, g in guides.items()}
-
-
-def _fitter(shared: Mapping[str, Any], own: Mapping[str, Any]) -> Fitter:
-    if unknown := sorted({*shared, *own} - _SETTINGS - _OPTIONS):
-        raise TypeError(f"compare got unknown keywords: {unknown}")
-    guide = own.get("guide")
-    kept = _OPTIONS | {name for name in _SETTINGS if takes(guide, name)}
-    options = {name: value for name, value in shared.items() if name in kept} | dict(own)
-    if not has_curvature(options):
-        options = {k: v for k, v in options.items() if k in own or not k.startswith("curvature_")}
-    return Fitter.of({"equal_budget": True} | options)

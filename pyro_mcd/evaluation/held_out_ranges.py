@@ -1,7 +1,7 @@
 """What a comparison's guides do where a range of one feature has no training rows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +10,13 @@ import pandas as pd
 from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.evaluation.experiment import Experiment, Outcome
+from pyro_mcd.evaluation.experiment import Outcomes, run
 from pyro_mcd.evaluation.results import Results
+from pyro_mcd.evaluation.rows import Row
 from pyro_mcd.evaluation.splits import GapSplit, RangeSplit, Split, feature_values
 from pyro_mcd.evaluation.weaknesses import FEWEST_ROWS, NO_SPREAD, most_related
-from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.scores import mean_of
-from pyro_mcd.settings.keywords import take_keywords
-from pyro_mcd.settings.options import Options
 
 # Folds are taken until they hold out this many rows, of which a fifth or a third are scored.
 MAX_FOLDS, ENOUGH_ROWS = 3, 1000
@@ -63,30 +61,29 @@ def refit_without_ranges(comparison: Results) -> list[HeldOutRange]:
     if not (guides := [name for name in comparison.posteriors if name not in left_out]):
         raise NoRangeError("a sampler takes too long to be run again unasked")
     by_fold = [_cuts(data, fold) for fold in _folds(comparison)]
-    outcomes: dict[str, list[Outcome]] = {name: [] for name in guides}
+    outcomes: Outcomes = {name: [] for name in guides}
     with collected_notices() as notices:
         for number, cuts in enumerate(by_fold):
-            fitters = {
-                name: Fitter(
-                    comparison.posteriors[name][number].settings,
-                    take_keywords(Options, options["guides"][name]),
-                )
-                for name in guides
-            }
-            splits, seed = [cut.split for cut in cuts], options["seed"] + number
-            found = Experiment(fitters).run(
-                data, splits, options["draws"], options["level"], seed, None, False
-            )
+            rows = {name: _as_tuned(comparison, name, number) for name in guides}
+            seeded = options | {"seed": options["seed"] + number}
+            found = run(rows, data, [cut.split for cut in cuts], seeded)
             for name in guides:
-                outcomes[name] += found.by_guide[name]
+                outcomes[name] += found[name]
     ranges = []
     for place, name in enumerate(RANGES):
         cuts = [each[place] for each in by_fold]
         own = {guide: each[place :: len(RANGES)] for guide, each in outcomes.items()}
-        results = Results(own, data, [c.split for c in cuts], list(dict.fromkeys(notices)), options)
+        results = Results(own, rows, data, [cut.split for cut in cuts], options)
+        results.notices = list(dict.fromkeys(notices))
         table = _table(comparison, results, np.sort(np.concatenate([c.split.test for c in cuts])))
         ranges.append(HeldOutRange(name, cuts, results, table, left_out))
     return ranges
+
+
+def _as_tuned(comparison: Results, guide: str, split: int) -> Row:
+    row, fit = comparison.rows[guide], comparison.posteriors[guide][split]
+    fitter = row.fitter if row.train else replace(row.fitter, settings=fit.settings)
+    return replace(row, fitter=fitter, is_checked=False)
 
 
 def _folds(comparison: Results) -> Iterator[Split]:
@@ -138,15 +135,18 @@ def _table(comparison: Results, results: Results, tested: Array) -> pd.DataFrame
             if name in scores
         }
         originals = comparison.posteriors[guide][: len(fits)]
-        rows[guide]["growth"] = _spread(fits, results) / (_spread(originals, results) or np.nan)
+        rows[guide]["growth"] = _spread(guide, fits, results) / (
+            _spread(guide, originals, results) or np.nan
+        )
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
-def _spread(fits: Sequence[Posterior], results: Results) -> float:
+def _spread(guide: str, fits: Sequence[Posterior], results: Results) -> float:
     """The epistemic spread of each fit on the rows that the same split of `results` tests."""
     draws, seed = results.options["draws"], results.options["seed"]
     with collected_notices():
-        found = [fit.predict(results.held_out(n).rows, draws, seed) for n, fit in enumerate(fits)]
+        inputs = (results.rows[guide].inputs(results.held_out(n)) for n in range(len(fits)))
+        found = [fit.predict(x, draws, seed) for fit, x in zip(fits, inputs, strict=True)]
         epistemic = np.mean(np.concatenate([each.epistemic_std for each in found]) ** 2)
         total = np.mean(np.concatenate([each.std for each in found]) ** 2)
     return float(np.sqrt(epistemic)) * bool(epistemic > NO_SPREAD**2 * total)

@@ -1,17 +1,16 @@
 """Scoring held-out rows in groups of neighbours, since those share their errors."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.models.batch import Batch, parts
-from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.joint import over_draws
 from pyro_mcd.predictive.prediction import Prediction
 
@@ -60,7 +59,7 @@ class JointScores(NamedTuple):
 
 
 def joint_scores(
-    posterior: Posterior, whole: Prediction, test: Dataset, singly: Array, seed: int
+    predict: Callable[[Dataset], Prediction], whole: Prediction, test: Dataset, singly: Array
 ) -> JointScores:
     """`whole` is the prediction of all the `test` rows, and `singly` their own log densities."""
     is_scored = ~np.isnan(singly)
@@ -69,10 +68,8 @@ def joint_scores(
         some = groups[start : start + GROUPS_AT_ONCE]
         order = (rows := np.concatenate(some)).argsort()
         rows, labels = rows[order], np.arange(len(some)).repeat([*map(len, some)])[order]
-        part, prediction = test.take(rows), whole
-        if len(rows) < len(test):
-            with collected_notices():
-                prediction = posterior.predict(part.rows, whole.passes.draws.count, seed)
+        part = test.take(rows)
+        prediction = predict(part) if len(rows) < len(test) else whole
         terms = prediction.joint_terms(part.labels, labels)
         totals = over_draws(terms)
         own = np.nan_to_num(singly[rows], nan=0, neginf=0)

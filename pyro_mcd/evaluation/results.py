@@ -1,9 +1,8 @@
 """The table and the verdict, from each guide's scores on each split."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import cached_property
 from html import escape
-from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
@@ -13,37 +12,26 @@ from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.evaluation.reference import Distances, shares_the_model
+from pyro_mcd.evaluation.distance import FunctionDraws, summarised
+from pyro_mcd.evaluation.experiment import Outcomes, Trial
+from pyro_mcd.evaluation.ranking import Ranking, across_splits
+from pyro_mcd.evaluation.rows import TARGET, Fitted, Row, target_names
 from pyro_mcd.evaluation.splits import Split
-from pyro_mcd.evaluation.verdict import (
-    Ranking,
-    describe_budgets,
-    describe_distances,
-    describe_joint,
-    describe_lead,
-)
+from pyro_mcd.evaluation.verdict import Verdict, with_error
 from pyro_mcd.guides.named import SAMPLERS
 from pyro_mcd.io import arviz_versions
 from pyro_mcd.io.arviz_data import input_dataset
-from pyro_mcd.posterior.posterior import Posterior, objective
+from pyro_mcd.posterior.posterior import objective
 from pyro_mcd.predictive.scores import mean_of, summarise
-from pyro_mcd.settings.settings import Settings
 
-# The columns that are printed. The others are for the table and the report.
-PRINTED = "log_density", "joint_log_density", "rmse", "crps", "coverage", "width"
-PRINTED_FOR_CLASSES = "log_density", "joint_log_density", "accuracy", "brier", "ece"
+# A sampler gives all its draws, up to this many times as many as a guide gives.
+MORE_DRAWS = 4
+_MEASURES = "mean_error", "spread_ratio", "wasserstein", "wasserstein_se", "correlation_error"
+_PRINTED = "wasserstein", "spread_ratio", "log_density", "rmse", "coverage", "accuracy", "ece"
+_PRINTED_AWAY = "away_log_density", "away_coverage", "away_accuracy"
 _UNEQUAL_MASKS = (
     "Some models mask rows that others score. They are ranked on the rows that all score."
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Trial:
-    """One guide on one split: its fit, each held-out row's scores, and `JointScores.gain`."""
-
-    posterior: Posterior
-    scores: dict[str, Array]
-    joint_gain: float
 
 
 class Results:
@@ -51,70 +39,60 @@ class Results:
 
     def __init__(
         self,
-        results: Mapping[str, Sequence[Trial | DivergenceError]],
+        outcomes: Outcomes,
+        rows: dict[str, Row],
         data: Dataset,
         splits: Sequence[Split],
-        notices: list[str],
         options: dict[str, Any],
     ) -> None:
-        self.data, self.test_rows = data, [data.positions[split.test] for split in splits]
-        self._tests = [split.test for split in splits]
-        self.notices, self.options = notices, options
+        self.rows, self.data, self.splits, self.options = rows, data, splits, options
+        self.test_rows = [data.positions[split.test] for split in splits]
+        self.tested = len(np.unique(np.concatenate(self.test_rows)))
+        self.notices: list[str] = []
         self.away: Self | None = None
-        self._trials: dict[str, list[Trial]] = {}
-        self._distances: dict[str, Distances] = {}
-        failures = []
-        for name, outcomes in results.items():
-            errors = [outcome for outcome in outcomes if isinstance(outcome, DivergenceError)]
-            if errors:  # A score over the splits that went well would flatter the guide.
-                failures.append(f"{name} has no score: on {len(errors)} split(s): {errors[0]}")
+        self.is_away = False
+        self.trials: dict[str, list[Trial]] = {}
+        self.failures = []
+        for name, each in outcomes.items():
+            # A score over the splits that went well would flatter the guide.
+            if errors := [outcome for outcome in each if isinstance(outcome, DivergenceError)]:
+                self.failures.append(f"{name} has no score: on {len(errors)} split(s): {errors[0]}")
             else:
-                self._trials[name] = [o for o in outcomes if isinstance(o, Trial)]
-        if not self._trials:
-            raise DivergenceError(" ".join(failures))
-        self.posteriors = {n: [t.posterior for t in trials] for n, trials in self._trials.items()}
+                self.trials[name] = [outcome for outcome in each if isinstance(outcome, Trial)]
+        if not self.trials:
+            raise DivergenceError(" ".join(self.failures))
+        self.posteriors = {n: [t.fitted.posterior for t in ts] for n, ts in self.trials.items()}
+        self._sizes = np.array([(len(split.test), len(split.train)) for split in splits]).T
+        self.ranking, self._joint = map(self._ranked, ("log_density", "joint_log_density"))
+        self.best = max(self.trials, key=lambda name: self.ranking.level(name).mean)
+        self.used = pd.DataFrame({name: self._used(name) for name in self.trials}).T
+        self.differing = [key for key in self.used.columns if key != "guide" and self._differs(key)]
+        table = pd.DataFrame.from_dict({n: self._row(n) for n in self.trials}, orient="index")
+        table = table.join(self.used[self.differing].infer_objects())
+        self.table = table.reindex(list(outcomes)).rename_axis("guide")
 
-        sizes = np.array([(len(split.test), len(split.train)) for split in splits]).T
-        self._single, self._joint = (
-            Ranking(self._means(score), *sizes) for score in ("log_density", "joint_log_density")
+    @cached_property
+    def facts(self) -> pd.DataFrame:
+        """The table with each row's distance, target and scores away. What it lacks is NaN."""
+        facts = self.table.assign(
+            reference=pd.Series({name: row.reference for name, row in self.rows.items()}),
+            target=pd.Series(dict.fromkeys(self.rows, "") | target_names(self.rows)),
+            tested=self.tested,
         )
-        self.best, self.differences = self._single.best, self._single.differences
-        rows = {name: self._row(name) for name in self._trials}
-        self.table = pd.DataFrame.from_dict(rows, orient="index").reindex(list(results))
-        self.table.index.name = "guide"
-        asked = options.get("reference")
-        self.measured = (
-            self.measure(asked) if asked in self._trials and rows.keys() - {asked} else None
-        )
-        self.verdict = "\n".join(self._verdict(failures))
+        facts = facts.join(self.measured.drop(columns="reference", errors="ignore"))
+        if self.away is not None:
+            away = self.away.table.assign(tested=self.away.tested)
+            facts = facts.join(away.add_prefix("away_"))
+        wanted = *_MEASURES, *_PRINTED, *_PRINTED_AWAY, "reference_error", "r_hat", "away_tested"
+        return facts.assign(**{name: np.nan for name in wanted if name not in facts})
 
-    def _verdict(self, failures: list[str]) -> Iterator[str]:
-        stalled = {
-            name: sum(not fit.convergence.converged for fit in fits if fit.convergence)
-            for name, fits in self.posteriors.items()
-        }
-        if (measured := self.measured) is not None:
-            own = [n for n in measured.table.index if shares_the_model(self._settings(n).guide)]
-            is_exact = not stalled[measured.reference]
-            yield from describe_distances(measured, own, is_exact, self._single)
-        for name, count in stalled.items():
-            if count:
-                yield f"{name} did not converge on {count} split(s), so it is not exact."
-        leads = [
-            describe_lead(self.best, n, d) for n, d in self.differences.items() if n != self.best
-        ]
-        yield from leads + failures or [f"{self.best} is the only guide."]
-        trained = {n: s for n in self._trials if (s := self._settings(n)).traits.method == "svi"}
-        yield from describe_budgets(
-            {name: int(self.table["candidates"][name]) for name in trained},
-            {name: settings.ensemble or 1 for name, settings in trained.items()},
-        )
-        if leads and _UNEQUAL_MASKS not in self.notices:
-            gains = {n: fmean(t.joint_gain for t in ts) for n, ts in self._trials.items()}
-            yield from describe_joint(self._joint, gains)
-
-    def _settings(self, guide: str) -> Settings:
-        return self.posteriors[guide][0].settings
+    @cached_property
+    def verdict(self) -> str:
+        """At most 90 words: which guide to take, the evidence, and the caveat that matters most."""
+        away = self.away.trials if self.away else ()
+        shifted = {name: self.away.scores(name)["log_density"] for name in away if self.away}
+        verdict = Verdict(self.facts, self.ranking, shifted, self.options["level"])
+        return verdict.text(advises=not self.is_away)
 
     def scores(self, guide: str) -> dict[str, Array]:
         """Give one guide's scores on each held-out row.
@@ -143,14 +121,14 @@ class Results:
             >>> scores["log_density"].shape
             (200,)
         """
-        check_choice("guide", guide, self._trials)
-        trials, order = self._trials[guide], np.concatenate(self.test_rows).argsort(kind="stable")
+        check_choice("guide", guide, self.trials)
+        trials, order = self.trials[guide], np.concatenate(self.test_rows).argsort(kind="stable")
         return {k: np.concatenate([t.scores[k] for t in trials])[order] for k in trials[0].scores}
 
-    def _means(self, score: str) -> dict[str, Array]:
-        """Each guide's mean on each split, over the rows that every one of them scores."""
-        found: dict[str, list[float]] = {name: [] for name in self._trials}
-        for trials in zip(*self._trials.values(), strict=True):
+    def _ranked(self, score: str) -> Ranking:
+        """By each guide's mean on each split, over the rows that every one of them scores."""
+        found: dict[str, list[float]] = {name: [] for name in self.trials}
+        for trials in zip(*self.trials.values(), strict=True):
             masked = np.isnan([trial.scores["log_density"] for trial in trials])
             if (masked.any(0) != masked.all(0)).any() and _UNEQUAL_MASKS not in self.notices:
                 self.notices.append(_UNEQUAL_MASKS)
@@ -158,31 +136,42 @@ class Results:
             for means, trial in zip(found.values(), trials, strict=True):
                 shared = np.where(masked.any(0), np.nan, trial.scores[score])
                 means.append(mean_of(trial.scores | {"shared": shared}, "shared"))
-        return {name: np.array(means) for name, means in found.items()}
+        return Ranking({name: np.array(means) for name, means in found.items()}, self._sizes)
 
     def held_out(self, split: int) -> Dataset:
-        return self.data.take(self._tests[split])
+        return self.data.take(self.splits[split].test)
+
+    def fits_by_split(self, guide: str) -> dict[bytes, Fitted]:
+        """Those of `away` too."""
+        fits = {
+            s.key: trial.fitted for s, trial in zip(self.splits, self.trials[guide], strict=True)
+        }
+        return fits | (self.away.fits_by_split(guide) if self.away else {})
 
     @property
     def reference(self) -> str | None:
         """The name of the guide from which `distances` measures by default.
 
         It is the `reference` that was given, or else a sampler, or else the Gaussian process.
-        With none of these, it is None.
+        With none of these, it is None. With a reference for each of several targets, it is the
+        first.
         """
-        if (asked := self.options.get("reference")) in self._trials:
-            return asked
-        kinds = [(self._settings(name).traits.method, name) for name in self._trials]
+        if asked := [name for name in self.trials if self.rows[name].reference == name]:
+            return asked[0]
+        kinds = [(self.rows[name].method, name) for name in self.trials]
         return next((n for want in (*SAMPLERS, "gp") for kind, n in kinds if kind == want), None)
 
     def distances(self, reference: str | None = None) -> pd.DataFrame:
         """Measure how far each guide's predictions are from a reference, on the held-out rows.
 
         Args:
-            reference: the name of the guide to measure from. By default it is `reference`.
+            reference: the name of the guide to measure from. By default each guide is measured
+                from the reference that was sampled for it, or else from `reference`.
 
         Returns:
-            A DataFrame with a row for each other guide, and the measures of `distance` as columns.
+            A DataFrame with a row for each other guide that was given the reference's prior and
+            temperature. Its columns are the measures of `distance`, and `wasserstein_se`, the
+            standard error over the splits. With several references, `reference` names each row's.
             Estimators are left out, since they draw no functions.
 
         Examples:
@@ -195,20 +184,53 @@ class Results:
             >>> guides = ["dropout", "gp"]
             >>> comparison = mcd.compare(x, y, guides, splits=2, likelihood="gaussian", **settings)
             >>> table = comparison.distances()
-            >>> list(table.index), list(table.columns)
-            (['dropout'], ['mean_error', 'spread_ratio', 'wasserstein', 'correlation_error'])
+            >>> print(*table.index, *table.columns)
+            dropout mean_error spread_ratio wasserstein wasserstein_se correlation_error
         """
+        if reference is None and self.options.get("reference"):
+            return self.measured.copy()
         if (reference := reference or self.reference) is None:
             raise ValueError("no row is 'mclmc', 'nuts' or 'gp', so name the reference")
-        check_choice("reference", reference, self._trials)
-        return self.measure(reference).table.copy()
+        check_choice("reference", reference, self.trials)
+        alike = [n for n in self.trials if self.rows[n].target == self.rows[reference].target]
+        return self._measure(reference, [n for n in alike if self.rows[n].method != "estimator"])
 
-    def measure(self, reference: str) -> Distances:
-        if reference not in self._distances:
-            rows = (self.held_out(index).rows for index in range(len(self._tests)))
-            draws, seed = self.options["draws"], self.options["seed"]
-            self._distances[reference] = Distances.of(reference, self.posteriors, rows, draws, seed)
-        return self._distances[reference]
+    @cached_property
+    def measured(self) -> pd.DataFrame:
+        """Each guide's distances from the reference that was sampled for it."""
+        tables = {
+            name: self._measure(name, [n for n in self.trials if self.rows[n].reference == name])
+            for name in self.trials
+            if self.rows[name].reference == name
+        }
+        if len(tables) > 1:
+            return pd.concat(table.assign(reference=name) for name, table in tables.items())
+        return next(iter(tables.values()), pd.DataFrame())
+
+    def _measure(self, reference: str, guides: Sequence[str]) -> pd.DataFrame:
+        def drawn(name: str, split: int, count: int) -> FunctionDraws:
+            x, posterior = (
+                self.rows[name].inputs(self.held_out(split)),
+                self.posteriors[name][split],
+            )
+            with collected_notices():
+                return FunctionDraws.of(posterior.predict(x, count, self.options["seed"]))
+
+        draws, sampled = self.options["draws"], self.posteriors[reference][0].settings
+        count = max(draws, min((sampled.chains or 0) * (sampled.samples or 0), MORE_DRAWS * draws))
+        parts: dict[str, list[Any]] = {name: [] for name in guides if name != reference}
+        halves: list[Any] = []
+        for split in range(len(self.splits) if parts else 0):
+            truth = drawn(reference, split, count)
+            halves += filter(None, [truth.own_differences()])
+            for name, found in parts.items():
+                found.append(drawn(name, split, draws).differences_from(truth))
+        rows = {name: summarised(found) for name, found in parts.items()}
+        for name, found in parts.items():
+            each = np.array([summarised([part])["wasserstein"] for part in found])
+            rows[name]["wasserstein_se"] = across_splits(each, *self._sizes).error
+        table = pd.DataFrame(rows, index=_MEASURES).T.rename_axis("guide")
+        return table.assign(reference_error=summarised(halves)["wasserstein"]) if halves else table
 
     def to_arviz(self, guide: str, *, draws: int = 500, seed: int = 0) -> Any:
         """Export one guide's predictions of the held-out rows as ArviZ data.
@@ -237,14 +259,17 @@ class Results:
         """
         import xarray
 
-        check_choice("guide", guide, self._trials)
+        check_choice("guide", guide, self.trials)
         parts = []
         with collected_notices():
             for index, posterior in enumerate(self.posteriors[guide]):
                 test = self.held_out(index)
-                data = posterior.to_arviz(test.rows, test.labels, draws=draws, seed=seed + index)
+                x = self.rows[guide].inputs(test)
+                data = posterior.to_arviz(x, test.labels, draws=draws, seed=seed + index)
                 parts.append(arviz_versions.datasets(data))
-            rows, first = np.unique(np.concatenate(self._tests), return_index=True)
+            rows, first = np.unique(
+                np.concatenate([s.test for s in self.splits]), return_index=True
+            )
             # Each split may have left out other columns, so the inputs come from the whole table.
             groups = {"constant_data": input_dataset(self.data.take(rows).rows, self.data.inputs)}
         # Latent variables and a sampler's statistics differ from split to split, and have no rows.
@@ -256,53 +281,84 @@ class Results:
         return arviz_versions.build({n: g.assign_coords(row=labels) for n, g in groups.items()})
 
     def _row(self, name: str) -> dict[str, Any]:
-        level, joint = self._single.level(name), self._joint.level(name)
-        posteriors, difference = self.posteriors[name], self.differences[name]
-        records = [record for posterior in posteriors for record in posterior.records]
+        level, joint = self.ranking.level(name), self._joint.level(name)
+        posteriors, difference = self.posteriors[name], self.ranking.difference(name, self.best)
         tunings = [posterior.tuning for posterior in posteriors if posterior.tuning]
+        fits = [trial.fitted for trial in self.trials[name]]
+        chains = [each.convergence for each in posteriors if each.convergence]
+        checks = [each.converged for each in chains]
+        checks += [fit.converged for fit in fits if fit.converged is not None]
         return {
             "log_density": level.mean,
             "log_density_se": level.error,
             "difference": difference.mean,
             "difference_se": difference.error,
-            "within_noise": not difference.is_clear if len(self._tests) > 1 else np.nan,
+            "within_noise": not difference.is_clear if len(fits) > 1 else np.nan,
             "joint_log_density": joint.mean,
             "joint_log_density_se": joint.error,
             **summarise(self.scores(name)),
-            **objective(posteriors),
+            **({} if self.rows[name].train else objective(posteriors)),
+            **({"r_hat": max(each.r_hat for each in chains)} if chains else {}),
+            "converged": all(checks) if checks else np.nan,
             "parameters": round(np.mean([each.parameter_count for each in posteriors])) or np.nan,
             "candidates": round(sum(len(tuning.table) for tuning in tunings) / len(posteriors)),
             "tuning_steps": sum(tuning.replica_steps for tuning in tunings) // len(posteriors),
-            "seconds": sum(r.seconds for r in records) + sum(t.seconds for t in tunings),
+            "seconds": sum(fit.seconds for fit in fits),
         }
 
-    def _printed(self) -> Iterator[tuple[str, pd.DataFrame]]:
-        """Tables of text under their titles. Guides go across, since there are few of them."""
-        table = self.table.loc[list(self._trials)]
-        names = PRINTED if self.data.targets.classes is None else PRINTED_FOR_CLASSES
-        cells = table[[*names, "seconds"]].map(as_text)
-        for name in names[:2] if len(self._tests) > 1 else ():
-            cells[name] += table[f"{name}_se"].map(" ± {:.2g}".format)
-        yield "On held-out rows", cells.T
-        if self.measured is not None and len(self.measured.table):
-            shown = self.measured.shown().dropna().map(as_text)
-            yield f"Distance from {self.measured.reference}", shown
+    def _used(self, name: str) -> "pd.Series[Any]":
+        """Its settings. Where the splits chose differently, a text with every choice."""
+        row, splits = self.rows[name], []
+        for fit in self.posteriors[name]:
+            own = (row if row.train else fit).settings.shown()
+            own |= {"temperature": row.target[-1]} if row.shares_the_model else {}
+            own |= {"steps": len(fit.records[0].terms)} if row.method == "svi" else {}
+            own |= {"ensemble": len(fit.members) or None} if row.method in ("svi", "own") else {}
+            splits.append(own)
+        used = {}
+        for key, value in splits[0].items():
+            texts = dict.fromkeys(as_text(each[key]) or "none" for each in splits)
+            is_plain = len(texts) == 1 and isinstance(value, int | float | None)
+            used[key] = value if is_plain else " | ".join(texts)
+        return pd.Series(used, dtype=object)
+
+    def _differs(self, key: str) -> bool:
+        """Among the rows that it means something to. A guide without dropout differs by that."""
+        rows = {name: self.rows[name] for name in self.trials}
+        if key == "drop_rate":
+            return bool(self.used[key].notna().any()) and len(rows) > 1
+        stated = (*TARGET, "ensemble")
+        names = [
+            n for n, row in rows.items() if (key in stated if row.train else key in row.usable)
+        ]
+        return self.used[key][names].map(as_text).nunique() > 1
+
+    def printed(self) -> pd.DataFrame:
+        """The one table. Guides go across, since there are few of them."""
+        facts = self.facts.loc[list(self.trials)]
+        own_errors = facts.groupby("reference").reference_error.first().dropna()
+        budgets = {facts.candidates[n] for n in facts.index if self.rows[n].method == "svi"}
+        marks = ["converged"] * bool(facts.converged.eq(False).any())
+        marks += ["candidates"] * (len(budgets) > 1)
+        cells = facts[[*_PRINTED, *_PRINTED_AWAY, *marks, *self.differing, "seconds"]].map(as_text)
+        cells = cells.replace(r".* \| .*", "varies", regex=True)
+        for name in ("wasserstein", "log_density"):
+            cells[name] = list(map(with_error, facts[name], facts[f"{name}_se"]))
+        cells.loc[own_errors.index, "wasserstein"] = own_errors.map("own error {:.2g}".format)
+        cells = cells.rename(columns={"wasserstein": "distance"}).rename_axis(None).T
+        return cells[cells.ne("").any(axis=1)]
 
     def __repr__(self) -> str:
-        tables = (t.rename_axis(columns=title).to_string() for title, t in self._printed())
-        text = "\n\n".join([self.verdict, *tables])
-        return text if self.away is None else f"{text}\n\n{self.away_title}\n\n{self.away!r}"
+        text = f"{self.verdict}\n\n{self.printed().to_string(line_width=100)}"
+        return text + (f"\n{self.away_title}." if self.away else "")
 
     @property
     def away_title(self) -> str:
-        return f"Away from the training rows, holding out {self.options['away']}"
+        return f"The scores away come from holding out {self.options['away']}"
 
     def _repr_html_(self) -> str:
-        tables = (t.rename_axis(columns=title).to_html() for title, t in self._printed())
-        html = f"<p>{'<br>'.join(map(escape, self.verdict.splitlines()))}</p>{''.join(tables)}"
-        if self.away is None:
-            return html
-        return f"{html}<h4>{escape(self.away_title)}</h4>{self.away._repr_html_()}"
+        lines = "<br>".join(map(escape, self.verdict.splitlines()))
+        return f"<p>{lines}</p>{self.printed().to_html()}"
 
 
 def as_text(value: Any) -> str:

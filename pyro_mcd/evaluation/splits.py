@@ -17,6 +17,10 @@ class Split(NamedTuple):
     train: Array
     test: Array
 
+    @property
+    def key(self) -> bytes:
+        return np.concatenate([self.train, [-1], self.test]).astype(np.int64).tobytes()
+
 
 @dataclass(frozen=True)
 class GapSplit:

@@ -1,162 +1,151 @@
-"""Whether one guide predicts better than another, or the difference is noise."""
+"""Which guide to take, the evidence and the caveat, in a few lines."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from pyro_mcd.evaluation.reference import Distances
+from pyro_mcd.data.arrays import Array
+from pyro_mcd.evaluation.ranking import Ranking
 
-CONFIDENCE = 0.95
+MOST_WORDS, MOST_WORDS_IN_A_NAME = 90, 6
 # A spread within this share of the reference's is near enough.
 SPREAD_TOLERANCE = 0.1
-# A joint score that doubling the draws raised by more than this, per row, is still too low.
-JOINT_GAIN = 0.02
+# A shift often has one split, whose rows cannot show the noise of training. So a lead there must be
+# beyond their own noise, and also this many nats per row.
+SHIFT_NATS = 0.1
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """A mean over cross-validation splits, its standard error, and its confidence margin."""
+class Verdict:
+    """`facts` is `Results.facts`, and `away` has each guide's log densities under the shift."""
 
-    mean: float
-    error: float
-    margin: float
+    def __init__(
+        self, facts: Any, ranking: Ranking, away: Mapping[str, Array], level: float
+    ) -> None:
+        self.facts, self.ranking, self.away, self.level = facts, ranking, away, level
+        scored = facts[facts.log_density.notna()].sort_values("log_density", ascending=False)
+        measured = scored[scored.wasserstein.notna()]
+        # With a reference, only converged rows of its model may be advised.
+        self.pool = measured[measured.converged.ne(False)] if len(measured) else scored
 
-    @property
-    def is_clear(self) -> bool:
-        """Whether its confidence interval leaves out zero."""
-        return not abs(self.mean) <= self.margin
+    def _choice(self) -> str:
+        """The closest to its reference, of those that do not predict clearly worse.
 
+        That is first under the shift, and then on the folds. Density decides between targets.
+        """
+        if len(shifted := (pool := self.pool)[pool.away_log_density.notna()]):
+            leader = shifted.away_log_density.idxmax()
+            pool = shifted[[not self._leads_away(leader, name) for name in shifted.index]]
+        best, *others = pool.index
+        pool = pool.drop([name for name in others if self.ranking.difference(name, best).is_clear])
+        closest = pool.sort_values("wasserstein", kind="stable").drop_duplicates("reference")
+        return str(closest.log_density.idxmax())
 
-def across_splits(
-    values: NDArray[np.float64], test_sizes: NDArray[np.int64], train_sizes: NDArray[np.int64]
-) -> Estimate:
-    """Combine one mean score, or paired difference, from each split.
+    def _leads_away(self, guide: str, other: str) -> bool:
+        scores, by_row = self.facts.away_log_density, self.away[guide] - self.away[other]
+        error = np.nanstd(by_row) / np.sqrt(np.isfinite(by_row).sum())
+        return bool(scores[guide] - scores[other] > max(SHIFT_NATS, 2 * error))
 
-    Every split has its own fit, so the spread between splits holds the noise of training as well
-    as that of the test rows. Splits share training rows, and the correction of Nadeau and Bengio
-    (2003) widens the variance for that from 1/K to 1/K + test rows / training rows.
-    """
-    from scipy.special import stdtrit
+    def text(self, advises: bool = True) -> str:
+        """A sentence a line. If they are too long, the last of the evidence goes first."""
+        faults = list(self._faults())
+        if not advises:
+            best = self.facts.log_density.idxmax()
+            return f"{self._name(best)} predicts best here.\n{self._density(best)}"
+        if self.pool.empty:
+            return "\n".join(["No guide can be advised yet.", *faults])
+        first = f"Take {self._name(choice := self._choice())}."
+        evidence = [*self._distance(choice), *self._shift(choice), self._density(choice)]
+        caveats = faults or list(self._caveats(choice))[:1]
+        while len(" ".join(lines := [first, *evidence, *caveats]).split()) > MOST_WORDS:
+            (evidence or caveats).pop()
+        return "\n".join(lines)
 
-    count = len(values)
-    if count == 1:
-        return Estimate(float(values[0]), np.nan, np.inf)
-    overlap = test_sizes.mean() / train_sizes.mean()
-    error = float(np.sqrt(values.var(ddof=1) * (1 / count + overlap)))
-    margin = error * float(stdtrit(count - 1, (1 + CONFIDENCE) / 2))
-    return Estimate(float(np.average(values, weights=test_sizes)), error, margin)
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """The guides by one score, of which higher is better, from its mean on each split."""
-
-    by_split: Mapping[str, NDArray[np.float64]]
-    test_sizes: NDArray[np.int64]
-    train_sizes: NDArray[np.int64]
-
-    def level(self, guide: str) -> Estimate:
-        return across_splits(self.by_split[guide], self.test_sizes, self.train_sizes)
-
-    def difference(self, guide: str, other: str) -> Estimate:
-        paired = self.by_split[guide] - self.by_split[other]
-        return across_splits(paired, self.test_sizes, self.train_sizes)
-
-    def best_of(self, guides: Sequence[str]) -> str:
-        return max(guides, key=lambda guide: self.level(guide).mean)
-
-    @property
-    def best(self) -> str:
-        return self.best_of(list(self.by_split))
-
-    @property
-    def differences(self) -> dict[str, Estimate]:
-        return {guide: self.difference(guide, self.best) for guide in self.by_split}
-
-
-def describe_lead(best: str, other: str, difference: Estimate) -> str:
-    if np.isnan(difference.error):
-        lead = f"{best} leads {other} by {-difference.mean:.3f} nats per row"
-        return f"{lead}, but one split cannot tell that from noise."
-    size = f"{-difference.mean:.3f} ± {difference.error:.3f} nats per row"
-    if not difference.is_clear:
-        few = -difference.mean > 2 * difference.error
-        return f"{best} leads {other} by {size}, which is within noise{' for so few splits' * few}."
-    return f"{best} predicts better than {other}, by {size}."
-
-
-def describe_budgets(candidates: Mapping[str, int], members: Mapping[str, int]) -> Iterator[str]:
-    if len(set(candidates.values())) > 1:
-        each = [
-            f"{guide} tried {count}" + f" (and mixes {members[guide]} fits)" * (members[guide] > 1)
-            for guide, count in candidates.items()
-        ]
-        yield f"Your settings leave the guides unequal numbers of candidates: {_listed(each)}."
-
-
-def describe_joint(ranking: Ranking, gains: Mapping[str, float]) -> Iterator[str]:
-    """`gains` has each guide's `JointScores.gain`."""
-    best, by_verdict = ranking.best, dict[str, list[str]]()
-    for guide, difference in ranking.differences.items():
-        if guide == best:
-            continue
-        if np.isnan(difference.error):
-            size, verdict = f"{-difference.mean:.3f}", "on this one split"
+    def _distance(self, choice: str) -> Iterator[str]:
+        if pd.isna((own := self.facts.loc[choice]).wasserstein):
+            return
+        truth = "exact posterior" if self.facts.converged[own.reference] else "reference"
+        truth = f"its {truth}" if own.target else f"the {truth}"
+        size = with_error(own.wasserstein, own.wasserstein_se)
+        if (others := self.pool[self.pool.reference == own.reference].drop(choice)).empty:
+            yield f"Its distance from {truth} is {size}."
+            return
+        name, other = _short(rival := others.wasserstein.idxmin()), others.loc[rival]
+        sizes = f"{size} against {with_error(other.wasserstein, other.wasserstein_se)}"
+        errors = 0, own.reference_error, np.hypot(own.wasserstein_se, other.wasserstein_se)
+        if abs(gap := other.wasserstein - own.wasserstein) <= np.nanmax(errors):
+            yield f"It and {name} are equally close to {truth}, within error: {sizes}."
+        elif gap > 0:
+            yield f"It is closest to {truth}: {sizes} for {name}."
         else:
-            size = f"{-difference.mean:.3f} ± {difference.error:.3f}"
-            verdict = "beyond noise" if difference.is_clear else "within noise"
-        by_verdict.setdefault(verdict, []).append(f"{guide} by {size}")
-    leads = "; and ".join(f"{_listed(each)}, {verdict}" for verdict, each in by_verdict.items())
-    yield f"Jointly, on groups of neighbouring rows, {best} leads {leads}."
-    if rising := [guide for guide, gain in gains.items() if gain > JOINT_GAIN]:
-        yield f"More draws would raise the joint score of {_listed(rising)}."
+            yield f"It is further from {truth} than {name}, which predicts worse: {sizes}."
+
+    def _rival(self, choice: str, score: str) -> Any:
+        """The best of the others, of which a reference is none."""
+        others = self.facts[self.facts.reference != self.facts.index].drop(choice, errors="ignore")
+        return others[score].idxmax() if others[score].notna().any() else None
+
+    def _shift(self, choice: str) -> Iterator[str]:
+        scores = self.facts.away_log_density
+        if pd.notna(scores[choice]) and (rival := self._rival(choice, "away_log_density")):
+            is_clear = self._leads_away(choice, rival) or self._leads_away(rival, choice)
+            lead = self._lead(rival, scores[choice] - scores[rival], np.nan)
+            yield f"Away from the training rows it {lead}{', which may be noise' * (not is_clear)}."
+
+    def _density(self, choice: str) -> str:
+        if (rival := self._rival(choice, "log_density")) is None:
+            return "It is the only guide with a score."
+        lead = self.ranking.difference(choice, rival)
+        doubt = "" if lead.is_clear else ", which is within noise"
+        doubt = ", but one split cannot tell that from noise" if np.isnan(lead.error) else doubt
+        return f"On held-out rows it {self._lead(rival, lead.mean, lead.error)}{doubt}."
+
+    def _lead(self, rival: str, lead: float, error: float) -> str:
+        size = with_error(abs(lead), error)
+        return f"{'leads' if lead >= 0 else 'trails'} {self._name(rival)} by {size} nats per row"
+
+    def _faults(self) -> Iterator[str]:
+        facts = self.facts
+        if failed := list(facts.index[facts.log_density.isna()]):
+            yield f"{_have(failed)} no score, since training diverged."
+        stalled = facts.converged.eq(False)
+        if samplers := list(facts.index[stalled & facts.r_hat.notna()]):
+            yield f"{_have(samplers)} not converged: sample for longer."
+        if guides := list(facts.index[stalled & facts.r_hat.isna()]):
+            yield f"{_have(guides)} not converged: give more steps, or leave them unset."
+
+    def _caveats(self, choice: str) -> Iterator[str]:
+        own = self.facts.loc[choice]
+        if abs(own.spread_ratio - 1) > SPREAD_TOLERANCE:
+            fault = "sure" if own.spread_ratio < 1 else "cautious"
+            yield f"But it is too {fault}, with {own.spread_ratio:.0%} of the exact spread."
+        for where, prefix in (("away from the training rows ", "away_"), ("", "")):
+            coverage = own[f"{prefix}coverage"]
+            if is_miscalibrated(coverage, self.level, own[f"{prefix}tested"]):
+                yield f"But {where}its {self.level:.0%} intervals cover {coverage:.0%}."
+
+    def _name(self, guide: str) -> str:
+        """With its target, if the rows have several."""
+        target = self.facts.target[guide]
+        return _short(guide) + (f" ({_short(target)})" if target and target not in guide else "")
 
 
-def describe_distances(
-    distances: Distances, guides: Sequence[str], is_exact: bool, ranking: Ranking
-) -> Iterator[str]:
-    """Which of these guides to take, and why. None is ranked by less than the reference's error."""
-    if not guides or (own := distances.own) is None:
-        return
-    table = distances.table.loc[list(guides)].sort_values("wasserstein")
-    truth = "the exact posterior" if is_exact else "the reference"
-    if len(guides) > 1:
-        yield _advice(table, own, truth, ranking)
-    each = ", ".join(f"{guide} {value:.3g}" for guide, value in table["wasserstein"].items())
-    yield (
-        f"Distance from {truth}, as {distances.reference} sampled it: {each}. "
-        f"Its own error is {own['wasserstein']:.3g}."
-    )
-    ratios = table["spread_ratio"]
-    tolerance = max(SPREAD_TOLERANCE, abs(own["spread_ratio"] - 1))
-    faults = {"Too sure": ratios < 1 - tolerance, "Too cautious": ratios > 1 + tolerance}
-    for fault, has_it in faults.items():
-        if shares := [f"{guide} has {ratio:.0%}" for guide, ratio in ratios[has_it].items()]:
-            yield f"{fault}: {_listed(shares)} of the reference's spread."
+def is_miscalibrated(coverage: Any, level: float, rows: float) -> bool:
+    """By more than the test rows' own noise."""
+    return bool(abs(coverage - level) > 3 * (level * (1 - level) / rows) ** 0.5)
 
 
-def _advice(table: pd.DataFrame, own: Mapping[str, float], truth: str, ranking: Ranking) -> str:
-    """The closest guide. Correlations break a tie, and clearly better predictions overrule both."""
-
-    def least(measure: str, among: Sequence[str]) -> list[str]:
-        values = table[measure].fillna(np.inf)[list(among)]
-        return list(values.index[~(values > values.min() + own[measure])])
-
-    chosen = least("correlation_error", closest := least("wasserstein", list(table.index)))
-    why = f"{closest[0]} is closest to {truth}"
-    if len(closest) > 1:
-        equals = "the guides" if len(closest) == len(table) else _listed(closest)
-        why = f"{equals} are equally close to {truth}, within its error"
-    if chosen != closest:
-        why += f", and the correlations between rows are truest under {_listed(chosen)}"
-    leader = ranking.best_of(list(table.index))
-    if all(ranking.difference(guide, leader).is_clear for guide in chosen):
-        return f"Take {leader}: it predicts clearly better, although {why}."
-    return f"Take {' or '.join(chosen)}: {why}."
+def with_error(value: float, error: float) -> str:
+    return f"{value:.3g}" + f" ± {error:.2g}" * bool(pd.notna(error)) if pd.notna(value) else ""
 
 
-def _listed(items: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))
+def _short(name: Any) -> str:
+    words = name.split()
+    return " ".join(words[:MOST_WORDS_IN_A_NAME]) + "…" * (len(words) > MOST_WORDS_IN_A_NAME)
+
+
+def _have(names: list[str]) -> str:
+    first, *others = map(_short, names)
+    rest = others[0] if len(others) == 1 else f"{len(others)} others"
+    return f"{first} and {rest} have" if others else f"{first} has"

@@ -8,12 +8,12 @@ import pandas as pd
 
 from pyro_mcd._utils.checks import check_count
 from pyro_mcd._utils.notices import collected_notices
-from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.folds import stratified_folds
-from pyro_mcd.evaluation.experiment import Experiment, Guides
+from pyro_mcd.evaluation.experiment import run, set_up
 from pyro_mcd.evaluation.results import Results
+from pyro_mcd.evaluation.rows import Guides, named
 from pyro_mcd.evaluation.splits import (
     Split,
     as_table,
@@ -80,9 +80,7 @@ def check_uncertainty(
     """
     if check_count("repeats", repeats) > FOLDS:
         raise ValueError(f"repeats can be at most {FOLDS}, got {repeats}")
-    experiment = Experiment.of(guides, options)
-    with in_turn():
-        data = experiment.dataset(x, y)
+    methods, data = set_up(named(guides), options, x, y)
     if len(data) < FEWEST_ROWS:
         raise ValueError(f"these checks need at least {FEWEST_ROWS} rows, got {len(data)}")
     table = as_table(data.table)
@@ -99,7 +97,10 @@ def check_uncertainty(
             raise ValueError(f"the feature {name!r} has too few distinct values for a gap")
         fewer = train[stratified_folds(data.y[train], data.targets.kind, FEWER_ROWS, seed)[0]]
         splits += [Split(rows, test) for rows in (train, fewer, train[~inside[train]])]
-    comparison = Results(*experiment.run(data, splits, draws, 0.9, seed, n_jobs, progress))
+    how = {"draws": draws, "level": 0.9, "seed": seed}
+    comparison = Results(
+        run(methods, data, splits, how, n_jobs, progress), methods, data, splits, how
+    )
 
     def spread(posterior: Posterior, rows: pd.DataFrame) -> float:
         prediction = posterior.predict(rows, draws, seed)
@@ -120,7 +121,7 @@ def check_uncertainty(
         guide: np.array([ratios(fits[i : i + 3], splits[i].test) for i in range(0, len(fits), 3)])
         for guide, fits in comparison.posteriors.items()
     }
-    return _table(by_guide, list(experiment.fitters)).assign(feature=name)
+    return _table(by_guide, list(methods)).assign(feature=name)
 
 
 def most_related(table: pd.DataFrame, data: Dataset) -> str:

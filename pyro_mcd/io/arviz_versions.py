@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,13 +46,24 @@ def as_netcdf(data: Any) -> bytes:
     return file.getvalue()
 
 
-def predictive_check(data: Any, samples: int, *, cumulative: bool) -> list[Any]:
+def diagnostic(name: Literal["rhat", "ess"], values: NDArray[Any]) -> NDArray[Any]:
+    """The rank-normalised, folded R-hat or the bulk ESS of each of (chains, draws, numbers)."""
+    import xarray
+
+    numbers = xarray.Dataset({"values": (["chain", "draw", "number"], values)})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A chain that never moves gives NaN, which says so itself.
+        return np.asarray(getattr(_arviz(), name)(numbers)["values"])
+
+
+def predictive_check(data: Any, samples: int, ax: Any, cumulative: bool) -> list[Any]:
     """Matplotlib axes, one for each variable: its distribution in black, over replicated ones."""
     arviz = _arviz()
     if _is_legacy():
         return _stacked(
             arviz.plot_ppc,
             data,
+            ax,
             kind="cumulative" if cumulative else "kde",
             num_pp_samples=samples,
             random_seed=0,
@@ -61,10 +72,10 @@ def predictive_check(data: Any, samples: int, *, cumulative: bool) -> list[Any]:
         )
     kind = "ecdf" if cumulative else "kde"
     visuals = {"remove_axis": False}
-    return _stacked(arviz.plot_ppc_dist, data, num_samples=samples, kind=kind, visuals=visuals)
+    return _stacked(arviz.plot_ppc_dist, data, ax, num_samples=samples, kind=kind, visuals=visuals)
 
 
-def pit_check(data: Any) -> tuple[list[Any], str, str]:
+def pit_check(data: Any, ax: Any) -> tuple[list[Any], str, str]:
     """The axes of the PIT values against uniform ones, what their height is, and how to read it."""
     if _is_legacy():
         reading = (
@@ -72,13 +83,13 @@ def pit_check(data: Any) -> tuple[list[Any], str, str]:
             "intervals are too narrow, a hump that they are too wide, and a slope that they are "
             "biased."
         )
-        return _stacked(_arviz().plot_bpv, data, kind="u_value"), "density", reading
+        return _stacked(_arviz().plot_bpv, data, ax, kind="u_value"), "density", reading
     reading = (
         "A calibrated curve stays near 0, and a small p is evidence of a fault. Above 0 and then "
         "below means that the intervals are too narrow, the reverse that they are too wide, and "
         "one arch that they are biased."
     )
-    panels = _stacked(_arviz().plot_ppc_pit, data)
+    panels = _stacked(_arviz().plot_ppc_pit, data, ax)
     for axes in panels:  # The curve would touch the frame, and run through the p-value.
         low, high = axes.get_ylim()
         axes.set_ylim(1.1 * low, 1.35 * high)
@@ -87,12 +98,20 @@ def pit_check(data: Any) -> tuple[list[Any], str, str]:
     return panels, "ECDF − uniform", reading
 
 
-def _stacked(plot: Callable[..., Any], data: Any, **options: Any) -> list[Any]:
-    """One panel for each variable, in their order and in one column."""
+def _stacked(plot: Callable[..., Any], data: Any, ax: Any, **options: Any) -> list[Any]:
+    """One panel for each variable, in their order: those in the list `ax`, or a new column."""
+    from matplotlib import pyplot
+
     names = list(datasets(data)["observed_data"])
     if _is_legacy():
-        return list(np.ravel(plot(data, var_names=names, grid=(len(names), 1), **options)))
+        place = {"grid": (len(names), 1)} if ax is None else {"ax": np.array(ax)}
+        return list(np.ravel(plot(data, var_names=names, **place, **options)))
     plots = plot(data, backend="matplotlib", col_wrap=1, **options)
+    if ax is not None:  # It takes no axes, but draws again in a layout of its own making.
+        pyplot.close(plots.viz["figure"].item())
+        for name, axes in zip(names, ax, strict=True):
+            plots.viz["plot"][name].values[()] = axes
+        plot(data, plot_collection=plots, **options)
     return [plots.viz["plot"][name].item() for name in names]
 
 

@@ -96,10 +96,15 @@ class EstimatorDraws:
     def _labels(self, x: Tensor) -> Categorical | Bernoulli:
         probs = np.zeros((len(x), len(self._classes)))
         probs[:, self.estimator.classes_] = self.estimator.predict_proba(x.numpy())
-        logits = torch.from_numpy(probs).clamp_min(LEAST_PROBABILITY).log()
-        if self.targets.kind == "class":
-            return Categorical(logits=logits)
-        return Bernoulli(logits=logits.diff())
+        return labels_with(torch.from_numpy(probs), self.targets)
+
+
+def labels_with(probs: Tensor, targets: Targets) -> Categorical | Bernoulli:
+    """The distribution of one label, from a probability for each class."""
+    logits = probs.clamp_min(LEAST_PROBABILITY).log()
+    if targets.kind == "class":
+        return Categorical(logits=logits)
+    return Bernoulli(logits=logits.diff())
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -18,9 +18,10 @@ from pyro_mcd.plotting.style import (
     DPI,
     HEIGHT,
     WIDTH,
-    add_legend,
-    explained,
+    Ax,
     figure_of,
+    finished,
+    given_axes,
     label_axes,
     label_ticks,
 )
@@ -44,7 +45,7 @@ class Panel(NamedTuple):
         return self.observed.dtype.kind in "iub"
 
 
-def plot_ppc(data: Any) -> Figure:
+def plot_ppc(data: Any, *, ax: Ax = None) -> Figure:
     """Plot ArviZ's predictive check: the observed targets over data sets that the model simulates.
 
     The observed curve should look like one of the simulated ones. Counts, classes and very heavy
@@ -54,6 +55,7 @@ def plot_ppc(data: Any) -> Figure:
     Args:
         data: ArviZ data with observed targets, from `Posterior.to_arviz`, `Comparison.to_arviz`
             or `from_svi`.
+        ax: Matplotlib axes, one for each panel. Their figure gets no title or caption.
 
     Returns:
         The Matplotlib figure.
@@ -73,8 +75,9 @@ def plot_ppc(data: Any) -> Figure:
         p.is_discrete or np.ptp(p.simulated) > HEAVY_TAILS * np.ptp(p.observed) for p in panels
     )
     samples = min(REPLICATIONS, len(panels[0].simulated))
-    drawn = arviz_versions.predictive_check(_as_arviz(panels), samples, cumulative=cumulative)
-    figure, classes = _restyled(drawn), _classes(data)
+    given, classes = given_axes(ax, len(panels)), _classes(data)
+    drawn = arviz_versions.predictive_check(_as_arviz(panels), samples, given, cumulative)
+    _restyle(drawn, ax)
     for axes, panel in zip(drawn, panels, strict=True):
         label_axes(axes, panel.name, "share at or below" if cumulative else "density")
         low, high = float(panel.observed.min()), float(panel.observed.max())
@@ -84,17 +87,12 @@ def plot_ppc(data: Any) -> Figure:
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
         if classes:
             label_ticks(axes, classes)
-    colours = {"observed": "k", "simulated": "C0"}
-    add_legend(drawn[0], {name: Line2D([], [], color=colour) for name, colour in colours.items()})
-    return explained(
-        figure,
-        "Predictive check",
-        "Each thin curve is a data set that the model simulated. The observed curve should look "
-        "like one of them.",
-    )
+    entries = {"observed": Line2D([], [], color="k"), "simulated": Line2D([], [], color="C0")}
+    reading = "Each thin curve is a data set that the model simulated. The observed curve should "
+    return finished(drawn[0], ax, entries, "Predictive check", reading + "look like one of them.")
 
 
-def plot_pit(data: Any) -> Figure:
+def plot_pit(data: Any, *, ax: Ax = None) -> Figure:
     """Plot ArviZ's check that the targets' predictive quantiles are uniform.
 
     The probability integral transform (PIT) of a target is the share of its predictive draws that
@@ -105,6 +103,7 @@ def plot_pit(data: Any) -> Figure:
     Args:
         data: ArviZ data with observed targets, as for `plot_ppc`. Use rows that the model was not
             trained on.
+        ax: Matplotlib axes, one for each panel. Their figure gets no title or caption.
 
     Returns:
         The Matplotlib figure.
@@ -120,11 +119,13 @@ def plot_pit(data: Any) -> Figure:
         'predictive quantile of height'
     """
     panels = [_without_ties(panel) for panel in _panels(data)]
-    drawn, height, reading = arviz_versions.pit_check(_as_arviz(panels))
-    figure = _restyled(drawn)
+    drawn, height, reading = arviz_versions.pit_check(
+        _as_arviz(panels), given_axes(ax, len(panels))
+    )
+    _restyle(drawn, ax)
     for axes, panel in zip(drawn, panels, strict=True):
         label_axes(axes, f"predictive quantile of {panel.name}", height)
-    return explained(figure, "Probability integral transform", reading)
+    return finished(drawn[0], ax, {}, "Probability integral transform", reading)
 
 
 def _panels(data: Any) -> Iterator[Panel]:
@@ -179,10 +180,11 @@ def _classes(data: Any) -> list[str]:
     return names if len(names) <= MAX_NAMED_CLASSES else []
 
 
-def _restyled(drawn: Sequence[Axes]) -> Figure:
+def _restyle(drawn: Sequence[Axes], ax: Ax) -> None:
     """With the size and the type of the other plots, in place of ArviZ's."""
-    figure = figure_of(drawn[0])
-    figure.set(dpi=DPI, size_inches=(WIDTH, HEIGHT * len(drawn)), layout_engine="constrained")
+    if ax is None:
+        size = WIDTH, HEIGHT * len(drawn)
+        figure_of(drawn[0]).set(dpi=DPI, size_inches=size, layout_engine="constrained")
     for axes in drawn:
         axes.set_title("")
         axes.tick_params(labelsize="medium")
@@ -190,4 +192,3 @@ def _restyled(drawn: Sequence[Axes]) -> Figure:
         axes.yaxis.set_major_formatter(ScalarFormatter())
         for text in (axes.xaxis.label, axes.yaxis.label, *axes.texts):
             text.set_fontsize("medium")
-    return figure

@@ -12,7 +12,7 @@ from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd.data.arrays import Array, check_same_rows, index_of
 from pyro_mcd.data.outliers import ordinary_span
 from pyro_mcd.data.pairing import labelled
-from pyro_mcd.plotting.style import add_legend, explained, figure_of, label_axes, new_figure
+from pyro_mcd.plotting.style import finished, label_axes, new_axes
 from pyro_mcd.plotting.sweep import Sweep, default_column, find_column, places_of
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.prediction import Prediction
@@ -119,7 +119,7 @@ def draw_bands(
         sweep = Sweep.of(inputs, x, table, column)
         bands = bands_of(posterior.predict(sweep.rows), level, output, targets.kind == "count")
 
-    axes = ax or new_figure()[1][0]
+    (axes,) = new_axes(ax)
     entries = _draw(axes, sweep, bands, level)
     target = targets.names[output] if targets.names else "y" + f"{output}" * (targets.columns > 1)
     reading = (
@@ -157,10 +157,7 @@ def draw_bands(
         )
     sweep.set_ticks(axes)
     label_axes(axes, sweep.name, target)
-    add_legend(axes, entries, above=ax is None)
-    if ax is not None:
-        return figure_of(axes)
-    return explained(figure_of(axes), title or f"Predicted {target}", reading)
+    return finished(axes, ax, entries, title or f"Predicted {target}", reading)
 
 
 def has_bands(posterior: Posterior) -> bool:

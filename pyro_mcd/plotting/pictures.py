@@ -75,7 +75,9 @@ def guide_pictures(comparison: Results, keep: Keep | None) -> Iterator[Picture]:
             yield Picture.of("pit", plot_pit(data), guide)
         if _can_draw_bands(comparison, guide):
             with suppress(NoAxisError):
-                figure = draw_bands(posterior, test.rows, test.labels, level=level)
+                figure = draw_bands(
+                    posterior, comparison.rows[guide].inputs(test), test.labels, level=level
+                )
                 yield Picture.of("bands", figure, guide)
 
 
@@ -100,14 +102,12 @@ def _bands(kind: str, results: Results, feature: str, held_out: Array) -> list[P
     """Each guide's first fit, on one scale so that their widths can be compared."""
     data, figures = results.data, {}
     for guide, (posterior, *_) in results.posteriors.items():
-        if _can_draw_bands(results, guide):
+        x = results.rows[guide].inputs(data)
+        # A method of the user's may have been fitted without the columns' names.
+        if _can_draw_bands(results, guide) and feature in map(str, posterior.inputs.read(x)):
             with suppress(NoAxisError):
-                figures[guide] = draw_bands(
-                    *(posterior, data.rows, data.labels, feature),
-                    level=results.options["level"],
-                    title=guide,
-                    held_out=held_out,
-                )
+                shown = {"level": results.options["level"], "title": guide, "held_out": held_out}
+                figures[guide] = draw_bands(posterior, x, data.labels, feature, **shown)
     limits = [end for figure in figures.values() for end in figure.axes[0].get_ylim()]
     for figure in figures.values():
         figure.axes[0].set_ylim(min(limits), max(limits))

@@ -1,25 +1,29 @@
 """A comparison as one self-contained HTML page."""
 
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from html import escape
 from importlib import metadata, resources
 from typing import Any
 
 import jinja2
+import numpy as np
 import pandas as pd
 
 from pyro_mcd import __version__
 from pyro_mcd._utils.notices import DivergenceError
 from pyro_mcd._utils.writing import PathLike, replacing
 from pyro_mcd.evaluation.held_out_ranges import HeldOutRange, refit_without_ranges
+from pyro_mcd.evaluation.ranking import CONFIDENCE
 from pyro_mcd.evaluation.results import Results, as_text
-from pyro_mcd.evaluation.verdict import CONFIDENCE
+from pyro_mcd.evaluation.verdict import is_miscalibrated
 from pyro_mcd.evaluation.weaknesses import GROWTH
 from pyro_mcd.plotting import pictures
 from pyro_mcd.plotting.style import target_name
 
 PACKAGES = "torch", "pyro-ppl", "arviz", "numpy", "pandas", "scikit-learn"
+# A joint score that doubling the draws raised by more than this, per row, is still too low.
+JOINT_GAIN = 0.02
 
 
 class Report:
@@ -48,18 +52,12 @@ class Report:
         self.pictures += [picture for section in sections for picture in section["pictures"]]
         source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
         template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-        table, away = comparison.table, comparison.away
         self.html = template.render(
             comparison=comparison,
             target=target_name(comparison.data.targets),
-            rows=len(comparison.data),
             confidence=f"{CONFIDENCE:.0%}",
-            table=_cells(table.T),
-            remarks=list(_remarks(comparison)),
-            away_table=away and _cells(away.table.T),
-            away_remarks=away and list(_remarks(away)),
-            distances=_distances(comparison),
-            away_distances=away and _distances(away),
+            as_cells=_cells,
+            remarks=_remarks,
             scores=scores,
             away_pictures=away_pictures,
             checks=checks,
@@ -67,7 +65,6 @@ class Report:
             why_not=why_not,
             growth=GROWTH,
             command=command,
-            settings=_cells(_settings(comparison)),
             versions={"pyro_mcd": __version__, "Python": platform.python_version()}
             | {package: metadata.version(package) for package in PACKAGES},
         )
@@ -82,12 +79,6 @@ class Report:
         return (
             f'<iframe sandbox title="Report" style="{style}" srcdoc="{escape(self.html)}"></iframe>'
         )
-
-
-def _distances(results: Results) -> Mapping[str, Any] | None:
-    if results.reference is None or results.measure(results.reference).table.empty:
-        return None
-    return _cells(results.measure(results.reference).shown().round(10))
 
 
 def _ranges(comparison: Results, refit: bool) -> tuple[list[HeldOutRange], str]:
@@ -112,11 +103,10 @@ def _section(each: HeldOutRange) -> dict[str, Any]:
         if f"{name} after" in table
     }
     rows["epistemic_spread"] = [f"× {g:.2f}" if pd.notna(g) else "none" for g in table["growth"]]
-    remarks = list(_remarks(results))
+    remarks = _remarks(results)
     for guide, growth in table["growth"].dropna().items():
         change = "grew" if growth >= GROWTH else "hardly grew" if growth > 1 else "did not grow"
         remarks.append(f"{guide}: its epistemic spread {change} (×\N{NO-BREAK SPACE}{growth:.2f}).")
-    remarks += [f"{guide} diverged." for guide in results.table.index.difference(table.index)]
     remarks += [f"{guide} takes too long to be run again." for guide in each.left_out]
     return {
         "name": each.name,
@@ -125,29 +115,27 @@ def _section(each: HeldOutRange) -> dict[str, Any]:
         "rows": sum(map(len, results.test_rows)),
         "remarks": remarks,
         "notices": results.notices,
-        "table": _cells(pd.DataFrame(rows, index=table.index).T),
+        "table": pd.DataFrame(rows, index=table.index).T,
         "pictures": list(pictures.range_pictures(each)),
     }
 
 
-def _remarks(comparison: Results) -> Iterator[str]:
-    """Plain words on calibration, where it is off by more than the test rows' own noise."""
-    level, rows = comparison.options["level"], len(set().union(*map(set, comparison.test_rows)))
-    margin = 3 * (level * (1 - level) / rows) ** 0.5
-    for guide, coverage in comparison.table.get("coverage", pd.Series()).items():
-        if abs(coverage - level) > margin:
+def _remarks(comparison: Results) -> list[str]:
+    """Plain words on each guide's faults, of which the verdict has room for only one."""
+    level, remarks = comparison.options["level"], list(comparison.failures)
+    for guide, trials in comparison.trials.items():
+        if is_miscalibrated(
+            coverage := comparison.table.loc[guide].get("coverage", np.nan),
+            level,
+            comparison.tested,
+        ):
             fault = "too narrow" if coverage < level else "wider than they need be"
-            yield f"{guide}: its {level:.0%} intervals covered {coverage:.0%}, so they are {fault}."
-
-
-def _settings(comparison: Results) -> pd.DataFrame:
-    """What each guide used. Where the splits chose differently, every choice."""
-    columns = {}
-    for guide, fits in comparison.posteriors.items():
-        shown = [fit.settings.shown() for fit in fits]
-        choices = {name: dict.fromkeys(as_text(each[name]) for each in shown) for name in shown[0]}
-        columns[guide] = {name: " | ".join(filter(None, seen)) for name, seen in choices.items()}
-    return pd.DataFrame(columns)
+            remarks.append(
+                f"{guide}: its {level:.0%} intervals covered {coverage:.0%}, so they are {fault}."
+            )
+        if np.mean([trial.joint_gain for trial in trials]) > JOINT_GAIN:
+            remarks.append(f"{guide}: more draws would raise its joint score.")
+    return remarks
 
 
 def _cells(table: pd.DataFrame) -> Mapping[str, Any]:

@@ -1,5 +1,6 @@
 """Scores on held-out rows."""
 
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -7,23 +8,17 @@ from matplotlib.figure import Figure
 
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.pairing import labelled
+from pyro_mcd.evaluation.ranking import CONFIDENCE
 from pyro_mcd.evaluation.results import Results
-from pyro_mcd.evaluation.verdict import CONFIDENCE
-from pyro_mcd.plotting.style import (
-    LINE,
-    add_legend,
-    explained,
-    label_axes,
-    new_figure,
-    target_name,
-    wrapped,
-)
+from pyro_mcd.plotting.style import LINE, Ax, finished, label_axes, new_axes, target_name, wrapped
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.abstention import abstention_curve
 from pyro_mcd.predictive.scores import mean_of, reliability, score_rows
 
 
-def plot_calibration(source: Results | Posterior, x: Any = None, y: Any = None) -> Figure:
+def plot_calibration(
+    source: Results | Posterior, x: Any = None, y: Any = None, *, ax: Ax = None
+) -> Figure:
     """Plot how often the intervals hold the target, or how often a confident label is right.
 
     For numbers, the plot shows the coverage of the central interval at every level. For classes,
@@ -33,6 +28,7 @@ def plot_calibration(source: Results | Posterior, x: Any = None, y: Any = None) 
         source: A `Comparison`, whose held-out rows are used, or a `Posterior`.
         x: For a posterior, rows that it was not trained on.
         y: Their targets, or the name of that column of `x`.
+        ax: The Matplotlib axes to draw in. Their figure gets no title or caption.
 
     Returns:
         The Matplotlib figure, with one curve for each guide.
@@ -48,9 +44,9 @@ def plot_calibration(source: Results | Posterior, x: Any = None, y: Any = None) 
         'share of targets covered'
     """
     scores = _held_out_scores(source, x, y)
-    figure, (axes,) = new_figure()
+    (axes,) = new_axes(ax)
     (diagonal,) = axes.plot([0, 1], [0, 1], color="0.6", linestyle="--", label="calibrated")
-    entries = {}
+    entries = {"calibrated": diagonal}
     for name, rows in scores.items():
         if "pit" in rows:
             levels, needed = np.linspace(0, 1, 21), 2 * np.abs(rows["pit"] - 0.5)
@@ -72,11 +68,12 @@ def plot_calibration(source: Results | Posterior, x: Any = None, y: Any = None) 
             label_axes(axes, "confidence in the predicted class", "accuracy")
             reading = "Below the diagonal, the model is overconfident. A larger dot stands for "
             reading += "more rows, so it counts for more."
-    add_legend(axes, {"calibrated": diagonal} | entries)
-    return explained(figure, f"Calibration: {_target(source)}", reading)
+    return finished(axes, ax, entries, f"Calibration: {_target(source)}", reading)
 
 
-def plot_abstention(source: Results | Posterior, x: Any = None, y: Any = None) -> Figure:
+def plot_abstention(
+    source: Results | Posterior, x: Any = None, y: Any = None, *, ax: Ax = None
+) -> Figure:
     """Plot a classifier's accuracy as it declines to answer its most doubtful rows.
 
     Rows are declined in the order of their entropy, the highest first. A curve that rises shows
@@ -86,6 +83,7 @@ def plot_abstention(source: Results | Posterior, x: Any = None, y: Any = None) -
         source: A `Comparison`, whose held-out rows are used, or a `Posterior`.
         x: For a posterior, rows that it was not trained on.
         y: Their labels, or the name of that column of `x`.
+        ax: The Matplotlib axes to draw in. Their figure gets no title or caption.
 
     Returns:
         The Matplotlib figure, with one curve for each guide.
@@ -105,30 +103,30 @@ def plot_abstention(source: Results | Posterior, x: Any = None, y: Any = None) -
     scores = _held_out_scores(source, x, y)
     if not all("entropy" in rows for rows in scores.values()):
         raise ValueError("abstention is for classifiers")
-    figure, (axes,) = new_figure()
+    (axes,) = new_axes(ax)
     entries = {}
     for name, rows in scores.items():
         known = ~np.isnan(entropy := rows["entropy"].ravel())
         curve = abstention_curve(entropy[known], rows["accuracy"].ravel()[known])
         (entries[name],) = axes.plot(curve.abstained, curve.accuracy, label=name)
     label_axes(axes, "share of rows abstained on", "accuracy on the rest")
-    add_legend(axes, entries)
-    return explained(
-        figure,
-        f"Abstention: {_target(source)}",
-        "The most doubtful rows are declined first. A curve that rises shows that the uncertainty "
-        "finds the mistakes.",
-    )
+    reading = "The most doubtful rows are declined first. A curve that rises shows that the "
+    reading += "uncertainty finds the mistakes."
+    return finished(axes, ax, entries, f"Abstention: {_target(source)}", reading)
 
 
-def plot_comparison(comparison: Results) -> Figure:
-    """Plot how far each guide's held-out log density falls behind the best guide's.
+def plot_comparison(comparison: Results, *, ax: Ax = None) -> Figure:
+    """Plot how far each guide is from the exact posterior or, without one, from the best guide.
 
-    The differences are paired by split, and each has a 95% confidence interval. A bar that
-    reaches zero is within noise of the best. A single split gives no bars.
+    With a `reference`, each guide is a point: its distance, with one standard error, and its
+    spread as a share of the reference's. The reference is black, at its own error.
+
+    Without one, the plot shows the held-out log density, paired by split and with 95% confidence
+    intervals. A bar that reaches zero is within noise of the best. A single split gives no bars.
 
     Args:
         comparison: What `compare` returned, or its `away`.
+        ax: The Matplotlib axes to draw in. Their figure gets no title or caption.
 
     Returns:
         The Matplotlib figure.
@@ -143,10 +141,12 @@ def plot_comparison(comparison: Results) -> Figure:
         >>> [label.get_text() for label in figure.axes[0].get_yticklabels()]
         ['relu', 'erf']
     """
-    differences = comparison.differences.values()
-    names = [wrapped(name, 20) for name in comparison.differences]
+    if len(comparison.measured):
+        return _plot_distances(comparison, ax)
+    differences = [comparison.ranking.difference(n, comparison.best) for n in comparison.trials]
+    names = [wrapped(name, 20) for name in comparison.trials]
     lines = max(len(name.splitlines()) for name in names)
-    figure, (axes,) = new_figure(height=1 + LINE * (1 + lines) * len(names))
+    (axes,) = new_axes(ax, height=1 + LINE * (1 + lines) * len(names))
     means, places = [d.mean for d in differences], np.arange(len(names))
     axes.axvline(0, color="0.6", linestyle="--")
     margins = [d.margin if d.margin < np.inf else 0 for d in differences]
@@ -160,7 +160,29 @@ def plot_comparison(comparison: Results) -> Figure:
         if len(comparison.test_rows) > 1
         else "One split cannot tell a difference from noise, so there are no bars."
     )
-    return explained(figure, f"Held-out log density: {_target(comparison)}", reading)
+    return finished(axes, ax, {}, f"Held-out log density: {_target(comparison)}", reading)
+
+
+def _plot_distances(comparison: Results, ax: Ax) -> Figure:
+    facts, (axes,), entries = comparison.facts, new_axes(ax), dict[str, Any]()
+    axes.axhline(100, color="0.6", linestyle="--", zorder=0)
+    groups = facts[facts.wasserstein.notna()].groupby("reference", sort=False)
+    for shape, (reference, rows) in zip(cycle("os^Dv"), groups):
+        error = rows.reference_error.iloc[0]
+        axes.axvspan(0, error, color="k", alpha=0.08, lw=0)
+        (entries[str(reference)],) = axes.plot(error, 100, shape, color="k")
+        for name, row in rows.iterrows():
+            colour = f"C{list(comparison.trials).index(str(name))}"
+            label = str(name) + " (not converged)" * (row.converged in [False])
+            place = row.wasserstein, 100 * row.spread_ratio
+            axes.errorbar(*place, xerr=row.wasserstein_se, color=colour, capsize=3)
+            (entries[label],) = axes.plot(*place, shape, color=colour)
+    axes.set(xlim=(0, None), ylim=(-5, 1.1 * axes.get_ylim()[1]))
+    label_axes(axes, "distance from the reference", "spread, as % of the reference's")
+    reading = "Nearer the black mark is better. Below the line, a guide is too sure. Grey is the "
+    reading += "reference's own error, and a bar is one standard error."
+    reading += " Compare only marks of one shape, which share a target." * (groups.ngroups > 1)
+    return finished(axes, ax, entries, f"Against the reference: {_target(comparison)}", reading)
 
 
 def _target(source: Results | Posterior) -> str:

@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pyro_mcd.evaluation.results import Results
 from pyro_mcd.plotting.style import (
     LETTERS_PER_INCH,
     WIDTH,
-    add_legend,
-    explained,
+    Ax,
+    finished,
     label_axes,
-    new_figure,
+    new_axes,
     target_name,
 )
 from pyro_mcd.posterior.posterior import Posterior
@@ -22,7 +23,7 @@ from pyro_mcd.posterior.posterior import Posterior
 TUNING_RANGE = 2.0
 
 
-def plot_training(source: Results | Posterior) -> Figure:
+def plot_training(source: Results | Posterior, *, ax: Ax = None) -> Figure:
     """Plot the two terms of the ELBO during training, and any validation score.
 
     The ELBO is the log-likelihood of the training rows minus the KL divergence from the prior.
@@ -31,6 +32,7 @@ def plot_training(source: Results | Posterior) -> Figure:
 
     Args:
         source: A `Comparison` or a `Posterior` that was trained by SVI.
+        ax: Matplotlib axes, one for each panel. A single one gets the ELBO itself.
 
     Returns:
         The Matplotlib figure. It has a third panel if the fit was given `validation`.
@@ -52,12 +54,15 @@ def plot_training(source: Results | Posterior) -> Figure:
     scored = [
         r.validation for each in fits.values() for p in each for r in p.records if r.validation
     ]
-    figure, panels = new_figure(3 if scored else 2, height=1.7)
+    terms = {"log-likelihood": [1, 0], "KL": [0, 1]}
+    if isinstance(ax, Axes):
+        terms, scored = {"ELBO": [1, -1]}, []
+    panels = new_axes(ax, len(terms) + bool(scored), height=1.7)
     for scores in scored:
         panels[2].plot(list(scores), list(scores.values()), ".-", color="C0", linewidth=0.8)
         label_axes(panels[2], "step", "validation score")
     entries: dict[str, Any] = {}
-    for column, (axes, label) in enumerate(zip(panels, ("log-likelihood", "KL"), strict=False)):
+    for column, (axes, label) in enumerate(zip(panels, terms, strict=False)):
         label_axes(axes, "step", label)
         settled = []
         for colour, (name, posteriors) in enumerate(fits.items()):
@@ -65,7 +70,7 @@ def plot_training(source: Results | Posterior) -> Figure:
                 is_point = posteriors[0].settings.traits.is_point  # Which has no finite KL.
                 if not (steps := len(record.terms)) or (column and is_point and len(fits) > 1):
                     continue
-                curve = pd.Series(record.terms[:, column]).rolling(1 + steps // 50, 1).mean()
+                curve = pd.Series(record.terms @ terms[label]).rolling(1 + steps // 50, 1).mean()
                 (line,) = axes.plot(curve.index + 1, curve, color=f"C{colour}", linewidth=0.8)
                 entries.setdefault(name, line)
                 settled.append(curve.to_numpy()[steps // 20 :])
@@ -75,18 +80,17 @@ def plot_training(source: Results | Posterior) -> Figure:
         low, high = np.concatenate(settled).min(), np.concatenate(settled).max()
         if high > low:
             axes.set_ylim(low - 0.1 * (high - low), high + 0.1 * (high - low))
-    if len(fits) > 1:
-        add_legend(panels[0], entries)
     reading = (
         "Training raises the log-likelihood minus the KL, in nats. Curves that still move at the "
         "end call for more steps."
     )
     reading += " The validation score is the log density per row." * bool(scored)
     targets = next(iter(fits.values()))[0].targets
-    return explained(figure, f"Training: {target_name(targets)}", reading)
+    entries = entries if len(fits) > 1 else {}
+    return finished(panels[0], ax, entries, f"Training: {target_name(targets)}", reading)
 
 
-def plot_tuning(posterior: Posterior) -> Figure:
+def plot_tuning(posterior: Posterior, *, ax: Ax = None) -> Figure:
     """Plot the held-out log density of every candidate that `fit` tried.
 
     The candidates run from top to bottom in the order of the search. Each is labelled with the
@@ -94,6 +98,7 @@ def plot_tuning(posterior: Posterior) -> Figure:
 
     Args:
         posterior: A fit that had some setting left to choose.
+        ax: The Matplotlib axes to draw in. Their figure gets no title or caption.
 
     Returns:
         The Matplotlib figure.
@@ -121,9 +126,7 @@ def plot_tuning(posterior: Posterior) -> Figure:
     )
     settings = settings.map(lambda value: "-" if value != value or value is None else str(value))
     header, *labels = _aligned(settings.loc[:, settings.nunique() > 1])
-    figure, (axes,) = new_figure(
-        height=1 + 0.18 * len(table), width=WIDTH + 0.9 * len(header) / LETTERS_PER_INCH
-    )
+    (axes,) = new_axes(ax, 1, 1 + 0.18 * len(table), WIDTH + 0.9 * len(header) / LETTERS_PER_INCH)
     entries = {
         f"stage: {stage}": axes.scatter(rows.log_density, rows.index, 20)
         for stage, rows in table.groupby("stage", sort=False)
@@ -139,8 +142,7 @@ def plot_tuning(posterior: Posterior) -> Figure:
     axes.grid(axis="y", color="0.92")
     axes.set_axisbelow(True)
     label_axes(axes, "held-out log density per row", "candidate")
-    add_legend(axes, entries)
-    return explained(figure, f"Tuning: {target_name(posterior.targets)}", reading)
+    return finished(axes, ax, entries, f"Tuning: {target_name(posterior.targets)}", reading)
 
 
 def _aligned(table: pd.DataFrame) -> list[str]:

@@ -7,7 +7,7 @@ from pyro.infer.autoguide import AutoNormal
 
 import pyro_mcd as mcd
 from pyro_mcd._utils.global_state import threads
-from pyro_mcd.evaluation.verdict import across_splits
+from pyro_mcd.evaluation.ranking import across_splits
 from pyro_mcd.fitting.fitter import Fitter
 
 
@@ -37,8 +37,10 @@ def test_the_verdict_tells_a_real_difference_from_noise(line, fixed):
     comparison = mcd.compare(*line(200), rows, **fixed | {"steps": 100})
     assert comparison.table.within_noise.tolist() == [True, True, False]
     assert comparison.table.difference["twin"] == 0  # The same splits and seeds.
-    assert "which is within noise" in comparison.verdict
-    assert "a predicts better than crippled" in comparison.verdict
+    assert comparison.verdict.startswith("Take a (lengthscale=1.0).")
+    assert (
+        "leads twin (lengthscale=1.0) by 0 ± 0 nats per row, which is within" in comparison.verdict
+    )
 
 
 def test_the_error_holds_the_variation_between_fits():
@@ -119,16 +121,22 @@ def test_every_guide_gets_the_same_budget(line, options):
         *line(40), guides, splits=[(range(32), range(32, 40))], draws=4, steps=45, **options
     )
     table = comparison.table
-    assert "unequal" not in comparison.verdict
     assert table.candidates.nunique() == table.tuning_steps.nunique() == 1
     assert table.candidates.min() >= 8
 
 
-def test_the_verdict_says_when_the_settings_leave_one_guide_nothing_to_tune(line):
+def test_a_row_has_one_member_unless_asked_and_the_table_shows_what_differs(line):
     options = {"hidden": (4,), "lengthscale": 1.0, "likelihood": "gaussian", "compile": False}
+    rows = {"tuned": "dropout", "two": {"guide": "mean-field", "ensemble": 2}}
     split = [(range(32), range(32, 40))]
-    verdict = mcd.compare(*line(40), splits=split, draws=4, steps=5, **options).verdict
-    assert "dropout tried 9 (and mixes 4 fits) and mean-field tried 0." in verdict
+    comparison = mcd.compare(*line(40), rows, splits=split, draws=4, steps=5, **options)
+    assert [len(fit.members) for (fit,) in comparison.posteriors.values()] == [1, 2]
+    table = comparison.table
+    assert table.ensemble.tolist() == [1, 2]
+    assert table.noise_scale["tuned"] == comparison.posteriors["tuned"][0].settings.noise_scale
+    assert table.candidates["tuned"] > table.candidates["two"] == 0
+    assert not {"hidden", "steps", "likelihood"} & {*table}
+    assert all(name in str(comparison) for name in ("ensemble", "noise_scale", "candidates"))
 
 
 def test_workers_share_out_the_threads(line, fixed, monkeypatch):

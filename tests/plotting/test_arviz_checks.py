@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from matplotlib import pyplot
 
 import pyro_mcd as mcd
 from pyro_mcd.io import arviz_versions
@@ -38,3 +39,15 @@ def test_the_pit_of_calibrated_counts_is_uniform():
     curve = max((np.asarray(line.get_ydata()) for line in axes.lines), key=len)
     uniform, within = (1, 0.3) if axes.get_ylabel() == "density" else (0, 0.07)
     assert np.abs(curve - uniform).max() < within
+
+
+@pytest.mark.parametrize("plot", [mcd.plot_ppc, mcd.plot_pit])
+def test_a_check_is_drawn_in_the_users_axes(plot):
+    values = np.random.default_rng(0).normal(size=(11, 30, 2))
+    data, (figure, axes) = arviz_data(values[0], values[1:], ["a", "b"]), pyplot.subplots(3)
+    assert plot(data, ax=axes[1:]) is figure
+    assert pyplot.get_fignums() == [figure.number]
+    assert [each.has_data() for each in axes] == [False, True, True]
+    assert not figure.get_suptitle()
+    with pytest.raises(ValueError, match="2 panel"):
+        plot(data, ax=axes[0])

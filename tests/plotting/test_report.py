@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from matplotlib import pyplot
 from matplotlib.dates import date2num
 
 import pyro_mcd as mcd
@@ -51,7 +52,7 @@ def test_the_report_stands_alone_and_names_stay_text(line, fixed, tmp_path, clas
     assert all(picture.caption for picture in report.pictures)
     for expected in (
         y.name,
-        comparison.verdict,
+        *comparison.verdict.splitlines(),
         *comparison.notices,
         torch.__version__.partition("+")[0],
         "seed = 0",
@@ -77,3 +78,16 @@ def test_the_guides_are_drawn_on_one_scale_over_the_range_that_away_held_out(
     held_out, (shade,) = table.picked[comparison.away.test_rows[0]], bands[0].patches
     shaded = bands[0].transData.inverted().transform(shade.get_verts())[:, 0]
     assert [shaded.min(), shaded.max()] == pytest.approx(date2num([held_out.min(), held_out.max()]))
+
+
+def test_every_plot_draws_in_the_users_axes_and_leaves_their_figure_alone(line):
+    (x, y), options = line(40), {"hidden": (4,), "lengthscale": 1.0, "steps": 5, "draws": 4}
+    comparison = mcd.compare(x, y > 0, ["dropout"], splits=[(range(30), range(30, 40))], **options)
+    plots = [mcd.plot_comparison, mcd.plot_calibration, mcd.plot_abstention, mcd.plot_training]
+    sources = [comparison] * 4 + comparison.posteriors["dropout"]
+    figure, panels = pyplot.subplots(5, figsize=(4, 9))
+    for plot, source, axes in zip([*plots, mcd.plot_tuning], sources, panels, strict=True):
+        assert plot(source, ax=axes) is figure
+        assert axes.has_data()
+    assert pyplot.get_fignums() == [figure.number]
+    assert (figure.get_figheight(), figure.get_suptitle()) == (9, "")

@@ -1,19 +1,19 @@
 """Whether several chains agree."""
 
-import math
-
+import numpy as np
 import torch
-from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 from torch import Tensor
 
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.guides.samples import SampleGuide, unflatten
+from pyro_mcd.io.arviz_versions import diagnostic
 from pyro_mcd.methods.base import MAX_R_HAT, Convergence
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, take
 from pyro_mcd.models.hand_written.model import HandWritten
 
-JUDGED_ROWS, JUDGED_NUMBERS = 100, 10_000
+# ArviZ takes a millisecond a number, so it gets at most so many of the outputs and of each site.
+JUDGED_ROWS, JUDGED_NUMBERS = 100, 1000
 
 
 @torch.no_grad()
@@ -28,7 +28,7 @@ def judged_values(model: Model, guide: SampleGuide, x: Batch, y: Tensor) -> Tens
         for draws in (unflatten(chain, guide.shapes) for chain in guide.values):
             outputs = model.outputs([draws[site] for site in model.sites], x)
             outputs = (outputs.log_softmax(-1) if model.kind == "class" else outputs).flatten(1)
-            found.append(outputs[:, :: -(-outputs.shape[1] // JUDGED_NUMBERS)])
+            found.append(_some(outputs, JUDGED_NUMBERS))
     return torch.stack(found)
 
 
@@ -40,15 +40,22 @@ def _densities_and_latents(model: HandWritten, guide: SampleGuide, x: Batch, y: 
     for name, values in unflatten(guide.values, guide.shapes).items():
         if (site := model.sites[name]).role == "latent":
             judged.append(values if site.transform is None else site.transform.inv(values))
-    return torch.cat([values.reshape(*leading, -1) for values in judged], -1)
+    return torch.cat([_some(each.reshape(*leading, -1), JUDGED_NUMBERS) for each in judged], -1)
+
+
+def _some(values: Tensor, most: int) -> Tensor:
+    """Evenly along the last axis."""
+    return values[..., :: max(1, -(-values.shape[-1] // most))]
 
 
 def judge(values: Tensor, divergences: int, sampler: str, remedy: str) -> Convergence:
     """From `judged_values`, with a notice if the chains do not agree."""
     values = values.cpu().double()
-    r_hat = float(split_gelman_rubin(values).nan_to_num(math.inf, math.inf).max())
-    effective_draws = float(effective_sample_size(values).nan_to_num(0).median())
-    convergence = Convergence(r_hat, effective_draws, divergences)
+    r_hat = float(
+        np.nan_to_num(diagnostic("rhat", values.numpy()), nan=np.inf, posinf=np.inf).max()
+    )
+    sizes = diagnostic("ess", _some(values, JUDGED_ROWS).numpy())
+    convergence = Convergence(r_hat, float(np.median(np.nan_to_num(sizes))), divergences)
     if not convergence.converged:
         notify(
             f"{sampler} has not converged: R-hat on its predictions is up to {r_hat:.3f} (at most "
