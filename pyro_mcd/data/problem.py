@@ -10,11 +10,10 @@ from torch import Tensor, nn
 
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.data.dataset import Dataset, Examples
-from pyro_mcd.data.scaling import Scaling, take_units
 from pyro_mcd.data.tables.table_inputs import TableInputs
-from pyro_mcd.data.units import Units, answers_in_own_units, resumed_units, target_scaling
+from pyro_mcd.data.units import answers_in_own_units, resumed_units, target_scaling
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
-from pyro_mcd.models.base import Model
+from pyro_mcd.models.base import Found, Model
 from pyro_mcd.models.batch import (
     ROW_BY_ROW,
     Batch,
@@ -29,6 +28,7 @@ from pyro_mcd.models.bnn import BNN, as_network
 from pyro_mcd.models.hand_written.model import HandWritten
 from pyro_mcd.models.layers import copied
 from pyro_mcd.models.probe import MOST_ROWS, REFUSALS, MisfitError, Probe, try_out
+from pyro_mcd.models.units import Scaling, Units
 
 MOST_TRIED = 2 * 10**7
 
@@ -38,6 +38,7 @@ class Problem:
     """One data set to fit, with its seed. `x` and `y` are standardised, and placed as `like`.
 
     `hand_written` is the user's own model, if there is one, checked on these rows and untrained.
+    The fields of `Units` make up its `units`.
     """
 
     data: Dataset
@@ -47,9 +48,7 @@ class Problem:
     seed: int = 0
     probe: Probe | None = None
     hand_written: HandWritten | None = None
-    # Whether the targets' units follow a likelihood that is yet to be chosen.
     follows_likelihood: bool = False
-    # Whether the targets are left as they are because the network answers in their units.
     in_own_units: bool = False
 
     @classmethod
@@ -128,12 +127,10 @@ class Problem:
             problem = cls.for_model(data, model)
         else:
             network = as_network(model, "train_further")
-            units = resumed_units(data, *take_units(network))
+            units = resumed_units(data, network.release_units())
             problem = cls.for_network(data, network.net, units, model.device, trains=True)
-            network.ignore_index = None  # The rows' own has been encoded.
-        model.data_size = problem.like.new_tensor(problem.total_weight())
-        model.masks_missing = data.has_gaps
-        model.stop_warming_up(None)
+        model.take_rows(problem.total_weight(), Found(data.targets.layout, data.has_gaps))
+        model.resume()
         return problem
 
     def for_likelihood(self, likelihood: str | Likelihood | None) -> Self:
@@ -228,10 +225,7 @@ class Problem:
 
     def restore_units(self, model: BNN) -> None:
         """Make a model that was trained on these rows take and give the user's units."""
-        if self.x_scaling is not None:
-            units = self.x_scaling.copied_to(self.like.device)
-            model.input_centre, model.input_unit, model.input_compression = units
-        model.likelihood.restore_units(*self.y_scaling.copied_to(self.like.device)[:2])
+        model.restore_units(self.units)
 
     def _network_y(self, y: Tensor) -> Tensor:
         if self.kind == "class":

@@ -1,4 +1,4 @@
-"""Standardisation."""
+"""The moments of columns, and the scalings that standardise them."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from pyro_mcd.data.outliers import Outliers
-from pyro_mcd.models.batch import standardised
 from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.units import Scaling as Scaling
 
 # The window of compressed values extends this factor beyond those that were seen.
 MARGIN = 1.25
@@ -74,71 +74,42 @@ class Moments:
         return Moments(count, self.mean + share * gap, variance.sqrt(), low, high, self.rounding)
 
 
-@dataclass(frozen=True, eq=False)
-class Scaling:
-    """value = centre + unit · standardised value, in float64 so that offsets lose no digits.
+def scaling_of(name: Literal["x", "y"], moments: Moments) -> Scaling:
+    """A constant input is ignored; a constant target's unit is its own size."""
+    size, unit = moments.low.abs().maximum(moments.high.abs()), moments.std
+    constant = moments.high - moments.low <= moments.rounding * size
+    if not (constant | (unit.isfinite() & (unit > 0))).all():
+        raise ValueError(f"{name} has values too large or small to standardise; rescale them")
+    # Training never sees a constant input's weights, so a new value there must not reach them.
+    fallback = math.inf if name == "x" else torch.where(size > 0, size, 1.0)
+    return Scaling(moments.mean, torch.where(constant, fallback, unit))
 
-    With a `compression`, values like the outliers are compressed; see `standardised`.
-    """
 
-    centre: Tensor
-    unit: Tensor
-    compression: Tensor | None = None
+def robust(
+    scaling: Scaling, found: Sequence[Outliers], table: Tensor, weights: Tensor | None, knee: float
+) -> Scaling:
+    """Set by the ordinary cells, with a knee `knee` times as far out as those go."""
+    centre, unit = scaling.centre.clone(), scaling.unit.clone()
+    for column, _, low, high in found:
+        values = table[:, column].double()
+        kept = (values >= low) & (values <= high)
+        others = Moments.of(values[kept, None], None if weights is None else weights[kept])
+        centre[column], unit[column] = others.mean[0], others.std[0]
+    return compressing(Scaling(centre, unit), found, table, knee)
 
-    @classmethod
-    def of(cls, name: Literal["x", "y"], moments: Moments) -> Self:
-        """A constant input is ignored; a constant target's unit is its own size."""
-        size, unit = moments.low.abs().maximum(moments.high.abs()), moments.std
-        constant = moments.high - moments.low <= moments.rounding * size
-        if not (constant | (unit.isfinite() & (unit > 0))).all():
-            raise ValueError(f"{name} has values too large or small to standardise; rescale them")
-        # Training never sees a constant input's weights, so a new value there must not reach them.
-        fallback = math.inf if name == "x" else torch.where(size > 0, size, 1.0)
-        return cls(moments.mean, torch.where(constant, fallback, unit))
 
-    @classmethod
-    def unchanged(cls) -> Self:
-        return cls(torch.zeros(1, dtype=torch.float64), torch.ones(1, dtype=torch.float64))
-
-    def robust_to(
-        self, found: Sequence[Outliers], table: Tensor, weights: Tensor | None, knee_factor: float
-    ) -> "Scaling":
-        """Set by the ordinary cells, with a knee `knee_factor` times as far out as those go."""
-        centre, unit = self.centre.clone(), self.unit.clone()
-        for column, _, low, high in found:
-            values = table[:, column].double()
-            kept = (values >= low) & (values <= high)
-            others = Moments.of(values[kept, None], None if weights is None else weights[kept])
-            centre[column], unit[column] = others.mean[0], others.std[0]
-        return Scaling(centre, unit).compressing(found, table, knee_factor)
-
-    def compressing(self, found: Sequence[Outliers], table: Any, knee_factor: float) -> "Scaling":
-        if not found:
-            return self
-        none = self.unit.new_tensor([[1.0], [0.0], [0.0]]).repeat(1, len(self.unit))
-        compression = none if self.compression is None else self.compression.clone()
-        for column, rows, low, high in found:
-            mean, spread = self.centre[column], self.unit[column]
-            near, far = (table[rows, column].double() - mean).abs().aminmax()
-            knee = knee_factor * max(high - mean, mean - low)
-            compression[:, column] = torch.stack([knee, near / MARGIN, far * MARGIN]) / spread
-        return Scaling(self.centre, self.unit, compression)
-
-    def copied_to(self, device: torch.device) -> tuple[Any, Any, Any]:
-        parts = self.centre, self.unit, self.compression
-        centre, unit, compression = (t if t is None else t.to(device, copy=True) for t in parts)
-        return centre, unit, compression
-
-    def apply(self, values: Tensor) -> Tensor:
-        return standardised(values, self.centre, self.unit, self.compression)
+def compressing(scaling: Scaling, found: Sequence[Outliers], table: Any, knee: float) -> Scaling:
+    if not found:
+        return scaling
+    none = scaling.unit.new_tensor([[1.0], [0.0], [0.0]]).repeat(1, len(scaling.unit))
+    compression = none if scaling.compression is None else scaling.compression.clone()
+    for column, rows, low, high in found:
+        mean, spread = scaling.centre[column], scaling.unit[column]
+        near, far = (table[rows, column].double() - mean).abs().aminmax()
+        bend = knee * max(high - mean, mean - low)
+        compression[:, column] = torch.stack([bend, near / MARGIN, far * MARGIN]) / spread
+    return Scaling(scaling.centre, scaling.unit, compression)
 
 
 def take_units(model: BNN) -> tuple[Scaling | None, Scaling]:
-    """The inverse of `Problem.restore_units`: the scalings of x and y, which the model gives up."""
-    x_scaling = None
-    if model.input_centre is not None and model.input_unit is not None:
-        compression = None if model.input_compression is None else model.input_compression.cpu()
-        x_scaling = Scaling(model.input_centre.cpu(), model.input_unit.cpu(), compression)
-        model.input_centre = model.input_unit = model.input_compression = None
-    units = model.likelihood.release_units()
-    return x_scaling, Scaling(*(part.cpu() for part in units)) if units else Scaling.unchanged()
+    return model.release_units()[:2]

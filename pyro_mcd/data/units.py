@@ -1,37 +1,25 @@
-"""The units in which a network gets its inputs and targets."""
-
-from typing import NamedTuple
+"""Choosing the units in which a network gets its inputs and targets."""
 
 import torch
 from torch import Tensor, nn
 
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.dataset import Dataset
-from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.data.scaling import compressing, robust, scaling_of
 from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.likelihoods.base import Likelihood, as_likelihood
 from pyro_mcd.models.layout import Layout, is_observed
 from pyro_mcd.models.probe import Probe
+from pyro_mcd.models.units import Scaling
+from pyro_mcd.models.units import Units as Units
 
 # A table is unlike what a network starts out for if its mean or spread is beyond these.
 LARGE_SCALE, SMALL_SCALE = 10.0, 0.02
-# See `Scaling.robust_to`. An outlying target is compressed only so that its square stays finite.
+# See `robust`. An outlying target is compressed only so that its square stays finite.
 INPUT_KNEE, TARGET_KNEE = 2.0, 1e6
 # The largest error, in standard deviations of the targets, at which outputs are in their units.
 # Weights must have learned something to count. The part that needs none may be a naive forecast.
 WITH_WEIGHTS, WITHOUT_WEIGHTS = 0.7, 2.0
-
-
-class Units(NamedTuple):
-    """These fields of a `Problem`."""
-
-    x_scaling: Scaling | None
-    y_scaling: Scaling
-    follows_likelihood: bool = False
-    in_own_units: bool = False
-
-    def left_to_network(self) -> "Units":
-        return Units(self.x_scaling, Scaling.unchanged(), in_own_units=True)
 
 
 def units_for(
@@ -41,22 +29,21 @@ def units_for(
     standardise: bool | None,
 ) -> Units:
     if standardise is False:
-        return Units(None, Scaling.unchanged())
+        return Units()
     y_scaling = target_scaling(data, as_likelihood(likelihood or "gaussian"))
     follows = likelihood is None and data.targets.kind == "real"
     return Units(input_scaling(data, net, standardise), y_scaling, follows)
 
 
-def resumed_units(data: Dataset, x_scaling: Scaling | None, y_scaling: Scaling) -> Units:
+def resumed_units(data: Dataset, earlier: Units) -> Units:
     """Those of an earlier fit, which stay the same for its rows, and meet others as `fit` would.
 
     So a column that was constant gets a unit once it varies, and new outliers are compressed.
     """
-    if x_scaling is not None and (fresh := input_scaling(data, None, True)) is not None:
-        unit = fresh.unit.where(x_scaling.unit.isinf(), x_scaling.unit)
-        x_scaling = Scaling(x_scaling.centre, unit, x_scaling.compression)
-        x_scaling = x_scaling.compressing(data.input_outliers, data.x, INPUT_KNEE)
-    return Units(x_scaling, y_scaling)
+    if (old := earlier.x_scaling) is None or (fresh := input_scaling(data, None, True)) is None:
+        return earlier
+    scaling = Scaling(old.centre, fresh.unit.where(old.unit.isinf(), old.unit), old.compression)
+    return Units(compressing(scaling, data.input_outliers, data.x, INPUT_KNEE), earlier.y_scaling)
 
 
 def answers_in_own_units(probe: Probe, y: Tensor, layout: Layout | None, scaling: Scaling) -> bool:
@@ -98,18 +85,16 @@ def input_scaling(data: Dataset, net: nn.Module | None, standardise: bool | None
                 "that scale, pass standardise=True."
             )
         return None
-    scaling = Scaling.of("x", moments)
+    scaling = scaling_of("x", moments)
     if isinstance(data.inputs, TableInputs):
         # Dividing a rare category's indicator by its spread would make it the largest input.
         spare = torch.tensor(data.inputs.bounded) & scaling.unit.isfinite()
         scaling = Scaling(scaling.centre, scaling.unit.masked_fill(spare, 1.0))
-    return scaling.robust_to(data.input_outliers, data.x, data.weights, INPUT_KNEE)
+    return robust(scaling, data.input_outliers, data.x, data.weights, INPUT_KNEE)
 
 
 def target_scaling(data: Dataset, likelihood: Likelihood) -> Scaling:
     if data.targets.kind != "real" or not likelihood.standardises_targets:
         return Scaling.unchanged()
     outliers = data.target_outliers if likelihood.tolerates_outliers else ()
-    return Scaling.of("y", data.target_moments).robust_to(
-        outliers, data.y, data.weights, TARGET_KNEE
-    )
+    return robust(scaling_of("y", data.target_moments), outliers, data.y, data.weights, TARGET_KNEE)

@@ -19,11 +19,11 @@ from pyro_mcd.guides.point import AutoPoint
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.likelihoods.gaussian import Gaussian
 from pyro_mcd.models.batch import floats_as, take
-from pyro_mcd.models.layers import copied
+from pyro_mcd.models.layers import copied, first_difference
 from pyro_mcd.models.layout import is_observed
 from pyro_mcd.models.network import RandomNetwork
 from pyro_mcd.models.own_dropout import find_own_dropout
-from pyro_mcd.models.roles import Layers, Role, assign_roles
+from pyro_mcd.models.roles import Layers, Role, assign_roles, sites_of
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
@@ -80,7 +80,7 @@ def adopt(
     Args:
         net: the trained network, or a list of two or more of the same shapes. They are copied.
         x, y: rows in the form that the network took in training, or a `DataLoader` of them.
-            Classes are the indices of the network's outputs, or are one-hot.
+            Classes are the indices of the network's outputs, or one-hot, or text in sorted order.
         weight_decay: that of the optimiser, which is SGD or Adam. AdamW's is not an L2 penalty.
             With `curvature`, or with a list, you may leave it out.
         loss: the training loss, which is "mse", "squared-error", "half-squared-error" or
@@ -208,13 +208,8 @@ def _alike(given: Any) -> list[nn.Module]:
         raise ValueError(f"a list needs two networks or more to have a spread, got {len(nets)}")
     first = _forms(nets[0])
     for number, net in enumerate(nets):
-        own = _forms(net)
-        for name in (name for name in first | own if first.get(name) != own.get(name)):
-            raise ValueError(
-                f"the networks must have the same shapes, but {name!r} is "
-                f"{first.get(name, 'absent')} in network 0 and {own.get(name, 'absent')} in "
-                f"network {number}"
-            )
+        if unlike := first_difference(first, _forms(net), "network 0", f"network {number}"):
+            raise ValueError(f"the networks must have the same shapes, but {unlike}")
         if not all(parameter.isfinite().all() for parameter in net.parameters()):
             raise ValueError(f"network {number} has weights that are not finite: leave it out")
     if all(net is nets[0] for net in nets):
@@ -229,16 +224,16 @@ def _forms(net: nn.Module) -> dict[str, str]:
 def _decays(
     rows: TrainedRows, roles: Mapping[str, Role], rates: Mapping[str, float], loss: Loss | None
 ) -> dict[str, WeightDecay]:
-    data, sites = rows.data, [f"net.{n}" for n, role in roles.items() if role.rows is not None]
+    data = rows.data
     # A dense loss is a mean over elements, where the likelihood is their sum.
     is_dense = data.targets.layout is not None
     count = round(rows.size * float(is_observed(data.y).sum() / len(data.y) if is_dense else 1))
     # Any other likelihood's loss is its mean negative log, as the cross-entropy is.
     loss = loss or ("mse" if isinstance(rows.likelihood, Gaussian) else "cross-entropy")
-    outputs = 1 if is_dense else rows.width
+    outputs = 1 if is_dense else data.targets.columns
     return {
         site: WeightDecay(rows=count, drop_rate=rates.get(site, 0.0), loss=loss, outputs=outputs)
-        for site in sites
+        for site in sites_of(roles)
     }
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import pyro
 import torch
@@ -26,7 +26,7 @@ from pyro_mcd.guides.family import is_family
 from pyro_mcd.guides.fitted import FittedGuide
 from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.methods.svi.pyro_laplace import pyros_covariance
-from pyro_mcd.models.base import Model
+from pyro_mcd.models.base import Found, Model
 from pyro_mcd.models.batch import Batch, to_device
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.hand_written.parameters import trained_guide
@@ -99,7 +99,6 @@ def as_posterior(
             own.likelihood.kind, width, own.class_axis, IGNORED if ignored is None else ignored
         )
         data = read_rows(x, y, Reader(options, own.net, trained=True))
-        own.layout = data.targets.layout
         Probe.of(own.net, own.network_input(to_device(data.fixed_rows(MOST_ROWS).x, own.device)))
         described: dict[str, Any] = {"net": own.net, "likelihood": own.likelihood}
         described |= {"temperature": own.temperature} if own.temperature != 1 else {}
@@ -108,11 +107,9 @@ def as_posterior(
         device = y.device if isinstance(y, torch.Tensor) else torch.device("cpu")
         data = read_rows(x, y, Reader(model=model, trained=True, device=device))
         described = {"model": model}
-        found = problem_for(model, data, device, trained=True).hand_written
-        assert found is not None
-        own = found
-    if own.data_size is None:
-        own.data_size = torch.tensor(float(len(data)), device=own.device)
+        own = cast(Model, problem_for(model, data, device, trained=True).hand_written)
+    size = len(data) if own.data_size is None else float(own.data_size)
+    own.take_rows(size, Found(data.targets.layout, data.has_gaps))
     rows = own.as_argument(to_device(data.x, own.device))
     fitted: FittedGuide
     convergence = covariance = None

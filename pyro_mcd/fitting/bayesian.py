@@ -151,7 +151,7 @@ class Bayesian(nn.Module):
             return self._run({}, args, kwargs)
         call = Call.of(args, kwargs)
         if (form := call.form()) not in self._uses:
-            self._uses[form] = uses_in_call(self.network, self.guide.families(), call)
+            self._uses[form] = torch.compiler.disable(uses_in_call)(self.network, self.guide, call)
         try:
             return self._run(self._uses[form], args, kwargs)
         except REFUSALS:
@@ -245,7 +245,7 @@ class Bayesian(nn.Module):
 
         Args:
             x, y: the training rows, as the network took them, or a `DataLoader` of them. Classes
-                are the indices of the network's outputs, or are one-hot.
+                are the indices of the network's outputs, or one-hot, or text in sorted order.
             likelihood: the one that your loss stands for, as for `fit`. By default it is
                 "categorical" for one label and several outputs, "bernoulli" for zeros and ones,
                 and otherwise "gaussian".

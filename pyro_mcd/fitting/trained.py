@@ -13,22 +13,23 @@ from torch import Tensor, nn
 from pyro_mcd._utils.checks import check_count
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.rows import rows_among
+from pyro_mcd.data.arrays import as_array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.reader import Reader
 from pyro_mcd.data.reading import read_rows
-from pyro_mcd.data.scaling import Scaling
-from pyro_mcd.data.units import Units
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.likelihoods.location_scale import NOISE_FLOOR, LocationScale
 from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND
 from pyro_mcd.methods.base import Convergence
 from pyro_mcd.methods.svi.method import SVIFit
+from pyro_mcd.models.base import Found
 from pyro_mcd.models.batch import take
-from pyro_mcd.models.bnn import BNN, Found
+from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layout import is_observed
 from pyro_mcd.models.probe import output_shape
 from pyro_mcd.models.roles import Layers
+from pyro_mcd.models.units import Units
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.draws import Draws
 from pyro_mcd.predictive.member import Member
@@ -57,24 +58,19 @@ class TrainedRows:
     def __init__(
         self, settings: Settings, x: Any, y: Any, data_size: int | None, device: torch.device
     ) -> None:
-        self.data = data = _read(settings, x, y)
-        kind, layout, columns = data.targets.kind, data.targets.layout, data.targets.columns
-        self.problem = Problem.for_network(
-            data, settings.net, Units(None, Scaling.unchanged()), device
-        )
-        assert self.problem.probe is not None
-        self.width = self.problem.probe.outputs.shape[-1]
-        named = settings.likelihood if kind == settings.kind else None
-        self.settings = replace(settings, likelihood=named or LIKELIHOOD_OF_KIND[kind])
-        self.likelihood = as_likelihood(named or LIKELIHOOD_OF_KIND[kind])
-        if kind == "real" and layout is None and self.width > self.likelihood.width(1) == columns:
+        self.data = data = _read(settings, x, y, settings.kind or _kind(settings, x, y))
+        self.problem = Problem.for_network(data, settings.net, Units(), device)
+        probe, kind, is_dense = self.problem.probe, data.targets.kind, bool(data.targets.layout)
+        named = (settings.likelihood if kind == settings.kind else None) or LIKELIHOOD_OF_KIND[kind]
+        self.settings, self.likelihood = replace(settings, likelihood=named), as_likelihood(named)
+        assert probe is not None
+        width = self.likelihood.width(data.targets.columns)
+        if kind == "real" and not is_dense and probe.outputs.shape[-1] > width == 1:
             raise ValueError(
-                f"the network has {self.width} outputs, but y has one column; for a classifier, "
-                "pass likelihood='categorical', or to adopt loss='cross-entropy'"
+                f"the network has {probe.outputs.shape[-1]} outputs, but y has one column; for a "
+                "classifier, pass likelihood='categorical', or to adopt loss='cross-entropy'"
             )
-        self.problem.probe.check_suits(
-            self.likelihood, self.likelihood.width(columns), layout is not None
-        )
+        probe.check_suits(self.likelihood, width, is_dense)
         with rows_among(data.row_labels):
             self.likelihood.check_targets(data.y)
         self.size = len(data) if data_size is None else check_count("data_size", data_size)
@@ -132,35 +128,28 @@ class TrainedRows:
         return torch.cat(outputs, 1), torch.cat(targets)
 
 
-def _read(settings: Settings, x: Any, y: Any) -> Dataset:
-    def read(kind: Kind | None) -> Dataset:
-        options = settings.target_options._replace(kind=kind)
-        return read_rows(x, y, Reader(options, settings.net, trained=True))
+def _read(settings: Settings, x: Any, y: Any, kind: Kind | None) -> Dataset:
+    """Text cannot be an output's index, so such labels take the outputs in their sorted order."""
+    is_text = not isinstance(y, str | None) and as_array("y", y).dtype.kind in "OUS"
+    options = settings.target_options._replace(kind=kind)
+    return read_rows(x, y, Reader(options, settings.net, trained=not is_text))
 
-    if settings.kind is not None:
-        return read(settings.kind)
-    assert settings.net is not None
-    with collected_notices() as notices:
-        data = read(None)
+
+def _kind(settings: Settings, x: Any, y: Any) -> Kind:
+    """What y must be, given the network's outputs."""
+    with collected_notices():
+        data = _read(settings, x, y, None)
     targets, known = data.targets, data.y[is_observed(data.y)]
-    width, is_labelled = output_shape(settings.net, data.x)[-1], targets.classes is not None
-    has_one_column = targets.kind == "class" or targets.columns == 1
-    kind: Kind = "real"
     if targets.layout is not None:
-        kind = targets.kind
-    elif width > 1 and has_one_column and (known == known.round()).all():
-        kind = "class"
-    elif ((known == 0) | (known == 1)).all():
-        kind = "binary"
-        notify(
-            "y has two values, so outputs are read as logits. If they are not, name a likelihood."
-        )
-    if kind != targets.kind or (is_labelled and not targets.layout and width != targets.columns):
-        return read(kind)
-    for notice in notices:
-        if "likelihood=" not in notice:  # The network has settled what y is.
-            notify(notice)
-    return data
+        return targets.kind
+    assert settings.net is not None
+    has_one_column = targets.kind == "class" or targets.columns == 1
+    if has_one_column and output_shape(settings.net, data.x)[-1] > 1 and not (known % 1).any():
+        return "class"
+    if not ((known == 0) | (known == 1)).all():
+        return "real"
+    notify("y has two values, so outputs are read as logits. If they are not, name a likelihood.")
+    return "binary"
 
 
 def _fitted(likelihood: Likelihood, outputs: Tensor, y: Tensor) -> Likelihood:

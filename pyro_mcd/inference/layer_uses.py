@@ -13,7 +13,7 @@ from pyro_mcd.guides.family import Family
 from pyro_mcd.guides.row_family import DEFAULT_SCALE
 from pyro_mcd.guides.uses import CONVOLUTIONS, Use, UseRecorder, layer_rows
 from pyro_mcd.inference.per_example import LayerUse, as_row_mixture
-from pyro_mcd.models.base import Model
+from pyro_mcd.models.base import Model, Values
 from pyro_mcd.models.batch import Batch, count_examples, take
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.call import Call
@@ -27,78 +27,64 @@ _WEIGHT, _BIAS = 1, 2  # Their places among a layer's tensors.
 _FEWER, _MORE, _FOLLOWED = 2, 3, 1
 
 
-# Given the weights and some rows' places, it runs the network and returns its tensors.
-Run = Callable[[list[Tensor], list[int]], list[Tensor]]
+# Given the weights and some rows' places, it runs the network.
+Run = Callable[[list[Tensor], list[int]], Any]
 
 
 def per_example_uses(model: Model, guide: Any, x: Batch) -> dict[str, LayerUse]:
     if not isinstance(model, BNN):
         return {}
 
-    def run(weights: list[Tensor], rows: list[int]) -> list[Tensor]:
-        return [model.outputs(weights, take(x, [row % count_examples(x) for row in rows]))]
+    def run(weights: list[Tensor], rows: list[int]) -> Tensor:
+        return model.outputs(weights, take(x, [row % count_examples(x) for row in rows]))
 
     saved = [buffer.clone() for buffer in model.buffers()]
-    found = _uses(model.net, guide.families(), model.initial_weights(), run)
+    found = _uses(model.net, guide.families(), model.initial_weights(), run, False)
     for buffer, value in zip(model.buffers(), saved, strict=True):
         buffer.copy_(value)
     return found
 
 
 @torch.inference_mode(False)
-def uses_in_call(
-    network: RandomNetwork, families: Mapping[str, Family], call: Call
-) -> dict[str, LayerUse]:
-    """The same for any arguments and outputs. There are none unless it runs on some of its rows."""
-    if not call.rows:
-        return {}
-    spare = copied(network, shared=network.parameters())
+def uses_in_call(network: RandomNetwork, guide: Any, call: Call) -> dict[str, LayerUse]:
+    """The same for any arguments and outputs."""
+    spare, families = copied(network, shared=network.parameters()), guide.families()
     spare.training = False  # So that it reports nothing. Its layers keep their modes.
     weights = [family.site.start.detach().clone() for family in families.values()]
     shake(weights)  # A layer that starts at zero would hide what comes before it.
 
-    def run(weights: list[Tensor], rows: list[int]) -> list[Tensor]:
+    def run(weights: list[Tensor], rows: list[int]) -> Any:
         with spare.using(weights):
-            output = call.made_to(spare.net, [row % call.rows for row in rows])
-        return [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]
+            return call.made_to(spare.net, [row % call.rows for row in rows])
 
-    leaves = [weight.requires_grad_() for weight in weights]
-    with seeded(0, weights[0].device), torch.enable_grad():
-        try:
-            counts = {len(run(leaves, list(range(size)))) for size in (_FEWER, _MORE)}
-        except REFUSALS:
-            return {}
-        if counts == {0} or len(counts) > 1:
-            return {}
-        differentiated = any(tensor.requires_grad for tensor in call.tensors)
-        return _uses(spare.net, families, weights, run, differentiated)
+    differentiated = any(tensor.requires_grad for tensor in call.tensors)
+    with seeded(0, weights[0].device):
+        return _uses(spare.net, families, weights, run, differentiated) if call.rows else {}
 
 
 def _uses(
-    net: nn.Module,
-    families: Mapping[str, Family],
-    weights: Sequence[Tensor],
-    run: Run,
-    differentiated: bool = False,
+    net: nn.Module, families: Mapping[str, Family], weights: Values, run: Run, differentiated: bool
 ) -> dict[str, LayerUse]:
     """The sites that are read only by one kind of layer, along a known axis of examples.
 
     A shape alone cannot show that an axis is the batch. It must follow two batch sizes, and the
     gradient of one example's output must stay within that example's place on it.
     """
-    with torch.enable_grad(), with_fixed_statistics(net):
-        (fewer, first), (more, outputs) = (
-            _trace(dict(zip(families, weights, strict=True)), run, size) for size in (_FEWER, _MORE)
-        )
-        # An output that has no rows belongs to every example.
-        followed = [
-            many[_FOLLOWED] if few.shape[:1] + many.shape[:1] == (_FEWER, _MORE) else many
-            for few, many in zip(first, outputs, strict=True)
-        ]
-        uses = [use for site in more.values() for use in site if use.function in _FUNCTIONS]
-        output = torch.cat([part.flatten() for part in followed])
-        reach = dict(zip(map(id, uses), _gradients(output, uses), strict=True))
-    found, differentiated = {}, differentiated or takes_gradients(net)
+    named = dict(zip(families, weights, strict=True))
+    try:
+        with torch.enable_grad(), with_fixed_statistics(net):
+            (fewer, first), (more, outputs) = (_trace(named, run, n) for n in (_FEWER, _MORE))
+            # An output that has no rows belongs to every example.
+            followed = [
+                many[_FOLLOWED] if few.shape[:1] + many.shape[:1] == (_FEWER, _MORE) else many
+                for few, many in zip(first, outputs, strict=True)
+            ]
+            uses = [use for site in more.values() for use in site if use.function in _FUNCTIONS]
+            gradients = _gradients(torch.cat([part.flatten() for part in followed]), uses)
+    except REFUSALS:  # It cannot take some rows alone. A real fault raises again in training.
+        return {}
+    reach, found = dict(zip(map(id, uses), gradients, strict=True)), {}
+    differentiated = differentiated or takes_gradients(net)
     for name, family in families.items():
         if len(fewer[name]) == len(more[name]):
             pairs = zip(fewer[name], more[name], strict=True)
@@ -114,13 +100,13 @@ def _trace(weights: Tensors, run: Run, size: int) -> tuple[dict[str, list[Use]],
     with UseRecorder() as recorder:
         for name, leaf in zip(weights, leaves, strict=True):
             recorder.watch(name, leaf)
-        outputs = run(leaves, list(range(size)))
-    return recorder.uses, outputs
+        outputs = tree_leaves(run(leaves, list(range(size))))
+    return recorder.uses, [t for t in outputs if isinstance(t, Tensor) and t.requires_grad]
 
 
 def _gradients(output: Tensor, uses: Sequence[Use]) -> list[Tensor | None]:
     tensors = [use.output for use in uses if use.output.requires_grad]
-    if not (tensors and output.requires_grad):
+    if not tensors:
         return [None] * len(uses)
     # Unequal weights, since a plain sum of normalised outputs is constant.
     weights = torch.arange(output.numel(), device=output.device).cos().to(output).view(output.shape)

@@ -12,9 +12,10 @@ from pyro_mcd._utils.plain import Plain, Tensors, as_tuple, named_tensors, prefi
 from pyro_mcd.guides.uses import Rows
 from pyro_mcd.io.saved_guide import fixed_draw, of_guide, to_guide
 from pyro_mcd.io.schemas import of_likelihood, to_likelihood
+from pyro_mcd.models.base import Found
 from pyro_mcd.models.batch import Batch, floats_as, parts, rebuilt, to_device
-from pyro_mcd.models.bnn import BNN, Found
-from pyro_mcd.models.layers import copied, evaluating
+from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.layers import copied, evaluating, first_difference
 from pyro_mcd.models.layout import Layout
 from pyro_mcd.models.mlp import MLP
 from pyro_mcd.models.roles import Role
@@ -58,33 +59,23 @@ def to_member(
     content: Plain, tensors: Tensors, own: Settings, example: Batch, device: torch.device
 ) -> Member:
     """`own` holds the network, likelihood and guide, where they are the user's own code."""
+    has_families = content["guide"]["kind"] == "families"
     with seeded(0, device):
         model = _model(content, own)
         names = {key: name for name, key in _KEYS.items()}
-        _fill(
-            model,
-            _renamed(within(tensors, "model/"), names),
-            content["guide"]["kind"] == "families",
-        )
+        _fill(model, _renamed(within(tensors, "model/"), names), has_families)
         model.to(device).eval()
-        guide = to_guide(
-            content["guide"],
-            within(tensors, "guide/"),
-            model,
-            own,
-            partial(_example_pair, model, example),
-        )
-        if content["guide"]["kind"] == "families":
+        pair = partial(_example_pair, model, example)
+        guide = to_guide(content["guide"], within(tensors, "guide/"), model, own, pair)
+        if has_families:
             torch._foreach_copy_(model.initial_weights(), _centres(guide, model))
     if (saved := tensors.get("example/log_prior")) is not None and not (
         model.log_prior(model.initial_weights()).cpu().isclose(saved, 1e-4)
     ):
         raise ValueError("prior is not the saved one: it gives the weights another density")
     if "example/output" in tensors:
-        inputs = [tensors[f"example/{place}"] for place in range(len(parts(example)))]
-        found = _fingerprint(model, model.initial_weights(), rebuilt(example, inputs)).get(
-            "example/output"
-        )
+        x = rebuilt(example, [tensors[f"example/{place}"] for place in range(len(parts(example)))])
+        found = _fingerprint(model, model.initial_weights(), x).get("example/output")
         saved = tensors["example/output"]
         tolerance = OUTPUT_TOLERANCE * saved.abs().max()
         if found is None or found.shape != saved.shape or (found - saved).abs().max() > tolerance:
@@ -127,14 +118,9 @@ def _fingerprint(model: BNN, weights: list[Tensor], example: Batch) -> Tensors:
 
 def _model(content: Plain, own: Settings) -> BNN:
     net = copied(own.net) if own.net is not None else MLP(*content["mlp"])
-    assert net is not None
     shapes = {name: list(tensor.shape) for name, tensor in net.named_parameters()}
-    for name in {**content["shapes"], **shapes}:
-        if (saved := content["shapes"].get(name)) != (given := shapes.get(name)):
-            raise ValueError(
-                f"net is not the saved network: its parameter {name!r} is "
-                f"{_shape(given)}, and the saved one is {_shape(saved)}"
-            )
+    if unlike := first_difference(shapes, content["shapes"], "net", "the file"):
+        raise ValueError(f"net is not the saved network: the shape of its parameter {unlike}")
     net.to(torch.float64 if content["float64"] else torch.float32)
     roles = {}
     for name, (kind, why, rows) in content["treatments"].items():
@@ -142,13 +128,10 @@ def _model(content: Plain, own: Settings) -> BNN:
         net.get_parameter(name).requires_grad_(kind != "frozen")
     likelihood = own.likelihood or to_likelihood(content["likelihood"])
     lengthscale: Any = "learned" if content["learns_prior"] else None
+    objective: Any = {"prior": own.prior, "temperature": own.temperature or 1.0}
     layout, replaced = content["layout"], as_tuple(content["replaced_dropout"])
     found = Found(layout and Layout(*layout), replaced_dropout=replaced)
-    return BNN(net, lengthscale, likelihood, prior=own.prior, layers=roles, found=found)
-
-
-def _shape(shape: list[int] | None) -> str:
-    return "absent" if shape is None else f"of shape {tuple(shape)}"
+    return BNN(net, lengthscale, likelihood, layers=roles, found=found, **objective)
 
 
 def _fill(model: BNN, tensors: Tensors, sites_come_later: bool) -> None:

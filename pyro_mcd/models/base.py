@@ -1,8 +1,9 @@
 """The contract between a Pyro model, whoever wrote it, and all that trains, predicts and scores."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import pandas as pd
 import pyro
@@ -19,6 +20,7 @@ from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.sites import Initialiser, Site, is_computed
 from pyro_mcd.likelihoods.base import Kind, Likelihood
 from pyro_mcd.models.batch import Batch, count_examples
+from pyro_mcd.models.layout import Layout
 from pyro_mcd.models.log_likelihood import LogLikelihood
 
 # A tensor for each of a model's `sites`, in their order, with a leading axis if it has many draws.
@@ -26,6 +28,14 @@ Values = Sequence[Tensor]
 
 # The most outputs that a block of rows has, over all its draws.
 OUTPUT_BUDGET = 2**21
+
+
+class Found(NamedTuple):
+    """What reading the rows, and running the network on them, has shown."""
+
+    layout: Layout | None = None
+    has_gaps: bool = False
+    replaced_dropout: tuple[int, ...] | None = None
 
 
 class Model(nn.Module):
@@ -49,6 +59,22 @@ class Model(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("data_size", None)
+
+    def take_rows(self, size: float, found: Found) -> None:
+        """Make a copy stand for other rows than those for which it was made."""
+        self.data_size = torch.tensor(size, dtype=self.dtype, device=self.device)
+        self.masks_missing = found.has_gaps
+
+    def resume(self) -> None:
+        """Make a copy ready for more training, on encoded rows."""
+
+    def as_part(self, left_out: str) -> Self:
+        """A view of it, which knows what else its posterior has."""
+        if left_out == self.left_out:
+            return self
+        view = copy.copy(self)
+        view.left_out = left_out
+        return view
 
     def report_if_partial(self, y: Tensor | None) -> None:
         if y is None and self.left_out:
@@ -124,6 +150,10 @@ class Model(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> torch.dtype:
         raise NotImplementedError
 
     @property

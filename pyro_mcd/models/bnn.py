@@ -4,7 +4,7 @@ import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import dropwhile
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyro
 import torch
@@ -18,13 +18,12 @@ from pyro_mcd.guides.sites import POINT_PRIOR
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.likelihoods.densities import OneColumn
 from pyro_mcd.likelihoods.named import likelihood_name
-from pyro_mcd.models.base import Model, Values
+from pyro_mcd.models.base import Found, Model, Values
 from pyro_mcd.models.batch import (
     Batch,
     count_examples,
     floats_as,
     parts,
-    standardised,
     take,
     to_device,
 )
@@ -37,19 +36,12 @@ from pyro_mcd.models.network import Lengthscale as Lengthscale
 from pyro_mcd.models.network import RandomNetwork
 from pyro_mcd.models.own_prior import Prior
 from pyro_mcd.models.roles import Layers
+from pyro_mcd.models.units import Scaling, Units
 from pyro_mcd.models.whole_batches import WholeBatches
 
 # The most numbers that a block of rows has in one layer: for a table, and for a dense output.
 ACTIVATION_BUDGET = {"cpu": 2**20, "cuda": 2**26}
 DENSE_BUDGET = {"cpu": 2**23, "cuda": 2**27}
-
-
-class Found(NamedTuple):
-    """What reading the rows, and running the network on them, has shown."""
-
-    layout: Layout | None = None
-    has_gaps: bool = False
-    replaced_dropout: tuple[int, ...] | None = None
 
 
 class BNN(RandomNetwork, Model):
@@ -136,10 +128,39 @@ class BNN(RandomNetwork, Model):
         self.temperature = check_positive("temperature", temperature)
         self.masks_missing = found.has_gaps
         if data_size is not None:
-            self.data_size = like.new_tensor(check_positive("data_size", data_size))
-        self.register_buffer("input_centre", None)
-        self.register_buffer("input_unit", None)
-        self.register_buffer("input_compression", None)
+            self.take_rows(check_positive("data_size", data_size), found)
+        self._hold(None)
+
+    def take_rows(self, size: float, found: Found) -> None:
+        super().take_rows(size, found)
+        self.layout = found.layout
+
+    def resume(self) -> None:
+        self.ignore_index = None
+        self.stop_warming_up(None)
+
+    @property
+    def input_scaling(self) -> Scaling | None:
+        if self.input_centre is None or self.input_unit is None:
+            return None
+        return Scaling(self.input_centre, self.input_unit, self.input_compression)
+
+    def _hold(self, scaling: Scaling | None) -> None:
+        for part in ("centre", "unit", "compression"):
+            self.register_buffer(f"input_{part}", getattr(scaling, part, None))
+
+    def restore_units(self, units: Units) -> None:
+        """Take and give the user's units from now on, having been trained in these."""
+        targets = units.y_scaling.copied_to(self.device)
+        self._hold(units.x_scaling and units.x_scaling.copied_to(self.device))
+        self.likelihood.restore_units(targets.centre, targets.unit)
+
+    def release_units(self) -> Units:
+        """Undo `restore_units`, and return its argument."""
+        inputs, pair = self.input_scaling, self.likelihood.release_units()
+        self._hold(None)
+        targets = Scaling(*pair).copied_to("cpu") if pair else Scaling.unchanged()
+        return Units(inputs and inputs.copied_to("cpu"), targets)
 
     def site_axes(self, weights: bool) -> dict[str, list[str]]:
         pairs = zip(self.sites, self.initial_weights(), strict=True)
@@ -293,9 +314,9 @@ class BNN(RandomNetwork, Model):
 
     def network_input(self, x: Batch) -> Batch:
         """`x` as the network sees it: standardised if `fit` did so, and in its precision."""
-        if self.input_centre is not None and self.input_unit is not None:
-            x = standardised(x, self.input_centre, self.input_unit, self.input_compression)  # type: ignore[arg-type]
-        return floats_as(x, self.initial_weights()[0].dtype)
+        if (scaling := self.input_scaling) is not None:
+            x = scaling.apply(x)  # type: ignore[arg-type]
+        return floats_as(x, self.dtype)
 
     def _point_values(self) -> list[Tensor]:
         pairs = zip(self._point_names, self._points.values(), strict=True)

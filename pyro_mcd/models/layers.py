@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -28,21 +28,25 @@ def frozen_normalisers(net: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def evaluating(model: nn.Module, only: type[nn.Module] = nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each submodule has its own mode back."""
-    training = [m for m in model.modules() if m.training and isinstance(m, only)]
+def _in_mode(training: bool, layers: Iterable[nn.Module]) -> Iterator[None]:
+    """Afterwards each has its own mode back."""
+    changed = [layer for layer in layers if layer.training != training]
     try:
-        for module in training:
-            module.training = False
+        for layer in changed:
+            layer.training = training
         yield
     finally:
-        for module in training:
-            module.training = True
+        for layer in changed:
+            layer.training = not training
+
+
+def evaluating(model: nn.Module) -> AbstractContextManager[None]:
+    return _in_mode(False, model.modules())
 
 
 def with_fixed_statistics(model: nn.Module) -> Any:
     """A context in which normalisation layers neither learn from a batch nor mix its rows."""
-    return evaluating(model, only=_NormBase)
+    return _in_mode(False, (m for m in model.modules() if isinstance(m, _NormBase)))
 
 
 def differentiable(model: nn.Module) -> AbstractContextManager[Any]:
@@ -51,17 +55,9 @@ def differentiable(model: nn.Module) -> AbstractContextManager[Any]:
     return torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext()
 
 
-@contextmanager
-def dropping(net: nn.Module) -> Iterator[None]:
+def dropping(net: nn.Module) -> AbstractContextManager[None]:
     """Training mode for all but normalisation layers, which is what turns dropout on."""
-    resting = [m for m in net.modules() if not (m.training or isinstance(m, _NormBase))]
-    try:
-        for module in resting:
-            module.training = True
-        yield
-    finally:
-        for module in resting:
-            module.training = False
+    return _in_mode(True, (m for m in net.modules() if not isinstance(m, _NormBase)))
 
 
 @contextmanager
@@ -92,6 +88,14 @@ def copied(net: M, shared: Iterable[Tensor] = ()) -> M:
     tensors = (t for m in net.modules() for t in vars(m).values() if isinstance(t, Tensor))
     memo = {id(t): t.detach().clone() for t in tensors if not t.is_leaf}
     return copy.deepcopy(net, memo | {id(t): t for t in shared})
+
+
+def first_difference(own: Mapping[str, Any], other: Mapping[str, Any], *whose: str) -> str | None:
+    """Between two descriptions of a network's tensors by name, in words."""
+    for name in {**own, **other}:
+        if (first := own.get(name, "absent")) != (second := other.get(name, "absent")):
+            return f"{name!r} is {first} in {whose[0]} and {second} in {whose[1]}"
+    return None
 
 
 def fixed_numbers(tensors: Iterable[Tensor]) -> Iterator[Tensor]:

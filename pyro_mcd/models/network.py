@@ -29,7 +29,7 @@ from pyro_mcd.models.batch import Batch
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.layers import copied, frozen_normalisers, prepare_embeddings
 from pyro_mcd.models.own_prior import OwnPrior, Prior
-from pyro_mcd.models.roles import NOT_CHOSEN, Layers, assign_roles, summary_table
+from pyro_mcd.models.roles import NOT_CHOSEN, Layers, assign_roles, sites_of, summary_table
 from pyro_mcd.models.rows import rows_of
 from pyro_mcd.models.runner import runner_for
 
@@ -62,7 +62,7 @@ class RandomNetwork(nn.Module):
         self.roles = assign_roles(net, layers)
         self.net = copied(net)
         self.runner = runner_for(self.net)
-        self.sites = {f"net.{n}": t.rows for n, t in self.roles.items() if t.rows is not None}
+        self.sites = sites_of(self.roles)
         # What stays in the network are the guide's starting values, which nothing trains.
         initial = [self.get_parameter(site).requires_grad_(False) for site in self.sites]
         self.weights = Bindings(self.net, initial)
@@ -124,6 +124,10 @@ class RandomNetwork(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.initial_weights()[0].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.initial_weights()[0].dtype
 
     def latent_sites(self, initialiser: Initialiser | None = None) -> list[Site]:
         starts = self.initial_weights()

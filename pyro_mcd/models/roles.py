@@ -55,7 +55,7 @@ def assign_roles(net: nn.Module, layers: Layers = "all") -> dict[str, Role]:
         return dict(layers)
     chosen = _chosen_layers(net, last_layer(net) if layers == "last" else layers)
     roles = {name: _role(places, chosen) for name, places in _places(net).items()}
-    if not any(role.rows is not None for role in roles.values()):
+    if not sites_of(roles):
         where = "" if layers == "all" else f" among {layers!r}"
         raise ValueError(
             f"the network has no trainable layer of a known type{where}, such as Linear, "
@@ -68,6 +68,10 @@ def assign_roles(net: nn.Module, layers: Layers = "all") -> dict[str, Role]:
             "estimates. register_layer can make them random."
         )
     return roles
+
+
+def sites_of(roles: Mapping[str, Role]) -> dict[str, Rows]:
+    return {f"net.{name}": role.rows for name, role in roles.items() if role.rows is not None}
 
 
 def check_usable(net: nn.Module) -> None:

@@ -13,7 +13,7 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.limits import MAX_COLUMNS, MAX_NUMBERS, check_limit
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.data.scaling import Scaling
+from pyro_mcd.data.scaling import scaling_of
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.guides.dropout import AutoDropout
@@ -23,15 +23,15 @@ from pyro_mcd.guides.fitted import FittedGuide
 from pyro_mcd.guides.named import guide_class
 from pyro_mcd.inference.replica import Replica
 from pyro_mcd.likelihoods.base import as_likelihood
-from pyro_mcd.models.base import Model
+from pyro_mcd.models.base import Found, Model
 from pyro_mcd.models.batch import take
-from pyro_mcd.models.bnn import BNN, Found
+from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import evaluating, reinitialised
 from pyro_mcd.models.layout import is_observed
 from pyro_mcd.models.mlp import MLP
 from pyro_mcd.models.network import Lengthscale, RandomNetwork
 from pyro_mcd.models.probe import Probe
-from pyro_mcd.models.roles import NO_RULE, assign_roles, last_layer
+from pyro_mcd.models.roles import NO_RULE, assign_roles, last_layer, sites_of
 from pyro_mcd.settings.settings import Settings
 
 
@@ -49,14 +49,17 @@ def build_replica(
     `guide` names one that has no rates, to take the place of that in `settings`.
     """
     size, temperature = problem.total_weight(indices), settings.temperature or 1.0
+    found = Found(problem.data.targets.layout, problem.data.has_gaps)
     with seeded(seed, problem.like.device):
         model: Model
         if problem.hand_written is None:
-            model = _bnn(settings, problem, reset, size, temperature)
+            model = _bnn(
+                settings, problem, reset, temperature=temperature, data_size=size, found=found
+            )
         else:
             model = copy.deepcopy(problem.hand_written)
-            model.data_size = problem.like.new_tensor(size)
-            model.masks_missing, model.temperature = problem.data.has_gaps, temperature
+            model.take_rows(size, found)
+            model.temperature = temperature
         made = guide_class(guide)(model) if guide else build_guide(settings, model, problem.probe)
         return replica_of(model, made, problem, seed, indices, settings.loss)
 
@@ -80,30 +83,21 @@ def replica_of(
     )
 
 
-def _bnn(settings: Settings, problem: Problem, reset: bool, size: float, temperature: float) -> BNN:
+def _bnn(settings: Settings, problem: Problem, reset: bool, **known: Any) -> BNN:
     assert settings.likelihood is not None
     x, y, device = problem.x, problem.y, problem.like.device
     likelihood = copy.deepcopy(as_likelihood(settings.likelihood))
     likelihood.adapt(_observed_table(y, problem.data.targets), problem.y_scaling.unit)
     if problem.in_own_units:  # The noise would take too long to get from a scale of 1 to theirs.
-        likelihood.scale_noise(Scaling.of("y", problem.data.target_moments).unit.float())
+        likelihood.scale_noise(scaling_of("y", problem.data.target_moments).unit.float())
     width = likelihood.width(problem.columns)
     net = _network(settings, x, width, reset)
     layers = settings.layers or "all"
     if layers == "last" and problem.probe is not None:
         layers = last_layer(net, problem.probe.widths)
     roles = assign_roles(net, layers)
-    model = BNN(
-        net,
-        _lengthscales(settings, [f"net.{n}" for n, role in roles.items() if role.rows is not None]),
-        likelihood,
-        prior=settings.prior,
-        temperature=temperature,
-        data_size=size,
-        layers=roles,
-        ignore_index=None,
-        found=Found(problem.data.targets.layout, problem.data.has_gaps),
-    ).to(device)
+    known |= {"prior": settings.prior, "layers": roles, "ignore_index": None}
+    model = BNN(net, _lengthscales(settings, sites_of(roles)), likelihood, **known).to(device)
     if problem.probe is not None:
         problem.probe.check_suits(likelihood, width, model.is_dense)
         # What a network builds on its first call would otherwise look like a state that it keeps.
@@ -135,7 +129,7 @@ def _observed_table(y: Tensor, targets: Targets) -> Tensor:
     return torch.stack([column[places % len(column)] for column in columns], 1)
 
 
-def _lengthscales(settings: Settings, sites: list[str]) -> Lengthscale | None:
+def _lengthscales(settings: Settings, sites: Mapping[str, Any]) -> Lengthscale | None:
     if settings.lengthscale is None:
         return None
     gain = f"net.{int(bool(settings.bins))}.gain"
