@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pyro_mcd.curvature.sites import CoveredSites
 from pyro_mcd.models.batch import Batch, count_examples, each, take, to_device
-from pyro_mcd.models.bnn import SLOW_VMAP_WARNING
 from pyro_mcd.models.layers import differentiable, evaluating
+from pyro_mcd.models.network import SLOW_VMAP_WARNING
 
 # The memory budget, in numbers held at once.
 GRADIENT_BUDGET, ACTIVATION_BUDGET = 2**21, 2**24

@@ -10,8 +10,7 @@ from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.likelihoods.base import Likelihood, as_likelihood
 from pyro_mcd.models.layout import Layout, is_observed
 from pyro_mcd.models.probe import Probe
-from pyro_mcd.models.units import Scaling
-from pyro_mcd.models.units import Units as Units
+from pyro_mcd.models.units import Scaling, Units
 
 # A table is unlike what a network starts out for if its mean or spread is beyond these.
 LARGE_SCALE, SMALL_SCALE = 10.0, 0.02

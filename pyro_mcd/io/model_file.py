@@ -63,7 +63,8 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
     content, tensors = read_file(path, "model")
     own = _own_code(path, content, **code)
     settings, inputs = _settings(content, own), schemas.to_inputs(content["inputs"])
-    given, example = replace(Settings(**own), prior=settings.prior), inputs.example()
+    given = replace(Settings(**own), prior=settings.prior, temperature=settings.temperature)
+    example = inputs.example()
     read = to_member if given.model is None else to_hand_written
     records = [
         schemas.RECORD.read(

@@ -17,10 +17,11 @@ from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd._utils.plain import Plain, Tensors, digest
 from pyro_mcd.data.dataset import Dataset, StreamedDataset
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.data.units import Units, units_for
+from pyro_mcd.data.units import units_for
 from pyro_mcd.guides.named import guide_class
 from pyro_mcd.io import schemas
 from pyro_mcd.models.batch import parts
+from pyro_mcd.models.units import Units
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 

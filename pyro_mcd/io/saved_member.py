@@ -118,9 +118,10 @@ def _fingerprint(model: BNN, weights: list[Tensor], example: Batch) -> Tensors:
 
 def _model(content: Plain, own: Settings) -> BNN:
     net = copied(own.net) if own.net is not None else MLP(*content["mlp"])
-    shapes = {name: list(tensor.shape) for name, tensor in net.named_parameters()}
-    if unlike := first_difference(shapes, content["shapes"], "net", "the file"):
-        raise ValueError(f"net is not the saved network: the shape of its parameter {unlike}")
+    given = {name: f"of shape {tuple(p.shape)}" for name, p in net.named_parameters()}
+    saved = {name: f"of shape {tuple(shape)}" for name, shape in content["shapes"].items()}
+    if unlike := first_difference(given, saved, "net", "the file"):
+        raise ValueError(f"net is not the saved network: its parameter {unlike}")
     net.to(torch.float64 if content["float64"] else torch.float32)
     roles = {}
     for name, (kind, why, rows) in content["treatments"].items():

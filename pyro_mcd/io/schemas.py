@@ -13,11 +13,9 @@ from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.link import Link
 from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.inputs import ArrayInputs, Part
-from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.data.tables.columns import Column
 from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.data.units import Units
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.inference.run import Checks
 from pyro_mcd.io.saved_objects import OBJECT_SETTINGS, of_object, to_object
@@ -25,6 +23,7 @@ from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.likelihoods.named import likelihood_class, likelihood_name
 from pyro_mcd.methods.base import Convergence
 from pyro_mcd.models.layout import Layout
+from pyro_mcd.models.units import Scaling, Units
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.search import Tuning
 

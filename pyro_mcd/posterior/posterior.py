@@ -59,9 +59,9 @@ class ModelAndGuide(NamedTuple):
 class Posterior:
     """A fitted model, which predicts, exports to ArviZ and saves.
 
-    You get one from `fit`, `load`, `adopt` or `as_posterior`, and do not construct it yourself. It
-    holds one or more trained Pyro models with their guides, and its predictions are a mixture of
-    these members. Any number of threads may use it, and they take turns.
+    You get one from `fit`, `load`, `adopt`, `as_posterior` or `Bayesian.posterior`, and do not
+    construct it yourself. It holds one or more trained Pyro models with their guides, and predicts
+    by a mixture of these members. Any number of threads may use it, and they take turns.
 
     Attributes:
         settings: every setting that was used, whether you gave it or tuning chose it. Each is an
@@ -89,13 +89,14 @@ class Posterior:
 
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
-        self.members = [ModelAndGuide(member.model, member.guide) for member in fit.members]
+        self.members = []
         self.records, self.settings = fit.records, fit.settings
         self.tuning, self.convergence = fit.tuning, fit.convergence
         self.inputs, self.targets = fit.inputs, fit.targets
         for member in fit.members:
             others = {"the curvature": member.curvature, "the other members": fit.members[1:]}
-            member.model.left_out = " and ".join(name for name, part in others.items() if part)
+            left_out = " and ".join(name for name, part in others.items() if part)
+            self.members.append(ModelAndGuide(member.model.as_part(left_out), member.guide))
 
     def __repr__(self) -> str:
         return repr(self.settings).replace("Settings", "Posterior", 1)
@@ -108,7 +109,8 @@ class Posterior:
         model returns what it always did. With `guide` it is one member without curvature, so
         predicting from the two gives a `Notice` if the posterior has more. See `to_pyro`.
         """
-        return self._fit.member().model
+        self._fit.member()  # The Gaussian process says here that it has none.
+        return self.members[0].model
 
     @property
     def guide(self) -> Any:

@@ -129,9 +129,11 @@ def test_each_network_of_a_list_is_a_draw(tmp_path):
     np.testing.assert_array_equal(loaded.std, prediction.std)
 
 
-def test_a_list_of_classifiers_averages_their_probabilities():
-    nets, x = [normalised(30) for _ in range(4)], torch.randn(10, 3)
-    posterior = mcd.adopt(nets, x, 3 * torch.arange(10))
+@pytest.mark.parametrize(("outputs", "y"), [(30, 3 * np.arange(10)), (2, np.array(list("ba") * 5))])
+@pytest.mark.parametrize("loss", [None, "cross-entropy"])
+def test_a_list_of_classifiers_averages_their_probabilities(outputs, y, loss):
+    nets, x = [normalised(outputs) for _ in range(4)], torch.randn(10, 3)
+    posterior = mcd.adopt(nets, x, y, loss=loss)
     expected = outputs_of(nets, x).softmax(-1).mean(0)
     np.testing.assert_allclose(posterior.predict(x, draws=8).probs, expected, atol=1e-6)
 
@@ -151,6 +153,8 @@ def test_each_output_may_be_given_its_tau():
     net, x, y = regressor(), torch.randn(5, 3), torch.randn(5, 2)
     posterior = mcd.adopt(net, x, y, weight_decay=1e-3, tau=[400, 4])
     np.testing.assert_allclose(posterior.predict(x, draws=2).aleatoric_std[0], [0.05, 0.5], 1e-6)
+    exact = mcd.fit(x, y, guide="gp", likelihood=mcd.Gaussian([400, 4]))
+    np.testing.assert_allclose(exact.tau, [400, 4])
     with pytest.raises(ValueError, match="tau has 3 values, but y has 2"):
         mcd.adopt(net, x, y, weight_decay=1e-3, tau=[1, 2, 3])
 

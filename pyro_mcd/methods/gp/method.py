@@ -14,7 +14,6 @@ from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd._utils.plain import Plain, Schema, Tensors
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.likelihoods.named import likelihood_name
@@ -28,6 +27,7 @@ from pyro_mcd.methods.gp.process import (
     ProcessDraws,
     known_rows,
 )
+from pyro_mcd.models.units import Scaling
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 

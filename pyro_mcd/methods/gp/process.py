@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.data.scaling import Scaling
 from pyro_mcd.likelihoods.location_scale import NOISE_FLOOR
 from pyro_mcd.methods.gp.kernel import augmented, covariance, variance
 from pyro_mcd.models.log_likelihood import LogLikelihood
+from pyro_mcd.models.units import Scaling
 from pyro_mcd.predictive.joint import Coupling
 from pyro_mcd.predictive.mixture import Mixture
 from pyro_mcd.predictive.ready_block import ReadyBlock
@@ -150,8 +150,9 @@ class GaussianProcess:
         x, y = x_scaling.apply(problem.data.x), y_scaling.apply(problem.data.y)
         tau = getattr(settings.likelihood, "fixed_tau", None)
         processes = []
-        for column, unit in zip(y.T, y_scaling.unit.expand(y.shape[1]).tolist(), strict=True):
-            fixed = {} if tau is None else {"noise_std": tau**-0.5 / unit}
+        stds = torch.tensor(tau or 1, dtype=torch.float64) ** -0.5 / y_scaling.unit
+        for column, std in zip(y.T, stds.expand(y.shape[1]).tolist(), strict=True):
+            fixed = {} if tau is None else {"noise_std": std}
             if isinstance(settings.lengthscale, float | int):
                 fixed["lengthscale"] = settings.lengthscale
             rows = known_rows(x, column)
