@@ -67,9 +67,12 @@ class EstimatorDraws:
             raise NoPriorDrawsError("an estimator has none")
         width, done = len(self._classes) if self.targets.kind == "class" else columns, 0
         for x in torch.cat(list(chunks)).split(1 + OUTPUT_BUDGET // (self.count * width)):
-            own = self._numbers(x) if self.targets.kind == "real" else self._labels(x)
+            own = self._at(x)
             mixture = Mixture([own.expand((self.count, *own.batch_shape))])
             yield ReadyBlock(slice(done, done := done + len(x)), mixture, width)
+
+    def with_own_rows(self, x: Tensor) -> Mixture:
+        return Mixture([own.expand((1, *own.batch_shape)) for own in map(self._at, x)])
 
     def running(self, rows: int) -> AbstractContextManager[None]:
         return nullcontext()
@@ -80,6 +83,9 @@ class EstimatorDraws:
     @property
     def _classes(self) -> Any:
         return self.targets.classes
+
+    def _at(self, x: Tensor) -> Any:
+        return self._numbers(x) if self.targets.kind == "real" else self._labels(x)
 
     def _numbers(self, x: Tensor) -> Normal:
         found = self.estimator.predict(x.numpy(), return_std=True)
