@@ -320,12 +320,21 @@ def test_a_seed_gives_the_same_on_any_number_of_threads(share_noise):
 
 def test_a_confident_classifier_with_a_tiny_rate_stays_compiled():
     """Its gradient ends as the small sum of large terms. A notice would be an error here."""
-    x, y = load_digits(n_class=4, return_X_y=True)
-    torch.manual_seed(1)
-    net = nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 4))
+    x, y = load_digits(n_class=6, return_X_y=True)
+    torch.manual_seed(8)
+    net = nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 6))
     options = {"drop_rate": (0.0, 2e-4), "lengthscale": 1.0, "steps": 1000}
     posterior = mcd.fit(x / 16, y, net=net, likelihood="categorical", **options)
     assert posterior.records[0].mode == "compiled"
+
+
+def test_a_small_error_in_such_a_gradient_is_still_found(monkeypatch):
+    exact = REWRITES["logsumexp"]
+    monkeypatch.setitem(REWRITES, "logsumexp", lambda *args: exact(*args) + 1e-3)
+    x, y = load_digits(n_class=6, return_X_y=True)
+    options = {"drop_rate": (0.0, 2e-4), "lengthscale": 1.0, "steps": 10}
+    with pytest.warns(mcd.Notice, match="does not give what your code gives"):
+        mcd.fit(x / 16, y, net=nn.Linear(64, 6), likelihood="categorical", **options)
 
 
 def used(*_):

@@ -1,6 +1,7 @@
 """Whether two results differ by no more than rounding explains."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch import Tensor
 RELATIVE, OF_THE_LARGEST = 1e-4, 1e-5
 # A nudge is a few roundings. A difference may be some times as large as what a nudge changes.
 NUDGE, BF16_NUDGE, NUDGES_ALLOWED = 1e-6, 1e-2, 4
+# One nudge may round just as before, as a confident classifier's log-probabilities often do.
+PATTERNS = 8
 
 
 def agree(
@@ -20,16 +23,17 @@ def agree(
     """Whether rounding explains how `found` differs from `eager(at)`.
 
     Rounding can matter much, as at the kink of a ReLU, under a narrow likelihood, or where a
-    gradient is the small sum of large terms. How much is measured, by nudging `at` both ways.
+    gradient is the small sum of large terms. How much is measured, by nudging `at`.
     """
     expected = eager(at)
     excess = _differences(found, expected, RELATIVE, OF_THE_LARGEST)
-    if not excess.any():
-        return True
-    pattern = nudge * torch.arange(at.numel(), device=at.device).cos().to(at).view(at.shape)
-    nudged = (eager(at * (1 + sign * pattern)) for sign in (1, -1))
-    changes = (_differences(each, expected, RELATIVE, 0.0) for each in nudged)
-    return bool((excess <= NUDGES_ALLOWED * torch.maximum(*changes)).all())
+    places, moved = torch.arange(at.numel(), device=at.device), torch.zeros_like(excess)
+    for frequency, sign in product(range(1, PATTERNS + 1), (1, -1)):
+        if (excess <= NUDGES_ALLOWED * moved).all():
+            break
+        pattern = sign * nudge * (frequency * places).cos().to(at).view(at.shape)
+        moved = moved.maximum(_differences(eager(at * (1 + pattern)), expected, RELATIVE, 0.0))
+    return bool((excess <= NUDGES_ALLOWED * moved).all())
 
 
 def _differences(
