@@ -91,7 +91,7 @@ class _MemberFunctions(nn.Module):
                 "fixed; adopt it with keep_dropout=False"
             )
         model: Any = copy.deepcopy(member.model)
-        self.model, model.reports_dropout = model, False
+        self.model = model
         self.weights, self.means, self.tangents = _held(weights), _held([]), _held([])
         self.link = _held([])
         if (curvature := member.curvature) is not None and curvature.outputs.any():

@@ -308,16 +308,14 @@ class Settings:
             object.__setattr__(self, "drop_rate", tuple(self.drop_rate))
 
     def _resolve_guide(self) -> None:
-        guide, named = split_name(self.guide)
-        curvature = (
-            self.curvature if isinstance(self.curvature, str | None) else bool(self.curvature)
-        )
-        if named and curvature is False:
+        (guide, named), curvature = split_name(self.guide), self.curvature
+        if named and not (curvature is None or curvature):
             raise ValueError(f"the guide {self.guide!r} contradicts curvature=False")
-        if curvature is None and (named or (self.guide is None and self.is_built_in)):
-            curvature = True
-            if not named and self.prior is not None and self.curvature_prior is None:
-                object.__setattr__(self, "curvature_prior", "auto")
+        is_default = curvature is None and self.guide is None and self.is_built_in
+        if is_default and self.prior is not None and self.curvature_prior is None:
+            object.__setattr__(self, "curvature_prior", "auto")
+        if not isinstance(curvature, str):
+            curvature = bool(curvature) or has_curvature(vars(self))
         for name in ("curvature_prior", "curvature_scale"):
             if not curvature and getattr(self, name) is not None:
                 raise ValueError(f"{name} has no meaning without curvature; pass curvature=True")
@@ -419,6 +417,7 @@ def takes(guide: Guide | None, setting: str) -> bool:
 
 def has_curvature(keywords: Mapping[str, Any]) -> bool:
     """Whether a fit with these keywords would have it."""
-    names = "guide", "net", "model", "curvature"
-    deciding: dict[str, Any] = {name: keywords.get(name) for name in names}
-    return takes(deciding["guide"], "curvature") and bool(Settings(**deciding).curvature)
+    guide, net, model, asked = map(keywords.get, ("guide", "net", "model", "curvature"))
+    is_default = guide is None and net is None and model is None
+    implied = is_default or split_name(guide)[1]
+    return takes(guide, "curvature") and (implied if asked is None else bool(asked))

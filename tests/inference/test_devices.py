@@ -98,7 +98,7 @@ def cuda(monkeypatch):
 
 def test_a_graph_is_captured_on_its_own_stream_and_keeps_its_step(cuda):
     step = nn.Identity()
-    alive, replay = weakref.ref(step), cuda_graph.Replay(step, [], [torch.zeros(1)])
+    alive, replay = weakref.ref(step), cuda_graph.Launch(step, [], [torch.zeros(1)])
     del step
     gc.collect()
     assert (cuda.captured_on, cuda.current) == (cuda.side, "default")
@@ -109,7 +109,7 @@ def test_a_graph_is_captured_on_its_own_stream_and_keeps_its_step(cuda):
 def test_a_failed_capture_leaves_the_stream_as_it_was(cuda):
     cuda.fails = True
     with pytest.raises(RuntimeError, match="capturing"):
-        cuda_graph.Replay(nn.Identity(), [], [torch.zeros(1)])
+        cuda_graph.Launch(nn.Identity(), [], [torch.zeros(1)])
     assert cuda.current == "default"
 
 

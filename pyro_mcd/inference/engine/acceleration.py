@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import TypeVar
 
 import torch
 
@@ -19,7 +18,6 @@ from pyro_mcd.inference.engine.native.replayed_step import ReplayedStep
 from pyro_mcd.inference.engine.native.rewrites import UnsupportedError
 from pyro_mcd.inference.engine.step import Arguments, Step
 
-T = TypeVar("T")
 Announce = Callable[[str], object]
 Verify = Callable[[Step], bool]
 
@@ -77,18 +75,20 @@ def accelerate(
     return step
 
 
-def run_verified(work: Callable[[Step], T], fast: Step, eager: Step, verify: Verify, job: str) -> T:
-    """`work(fast)`, if `fast` still passes `verify` at its end. Otherwise `work(eager)` follows."""
+def run_verified(
+    work: Callable[[Step], None], fast: Step, eager: Step, verify: Verify, job: str
+) -> None:
+    """Do `work` by `fast`, and again by `eager` unless `fast` still passes `verify` at the end."""
     if fast is not eager:
         try:
-            result = work(fast)
+            work(fast)
             if verify(fast):
-                return result
+                return
             fault = "by the end it no longer gave what your code gives"
         except OutOfRangeError as error:
             fault = str(error)
         notify(f"The compiled step cannot be trusted, so {job} starts again without it: {fault}.")
-    return work(eager)
+    work(eager)
 
 
 def _traced(step: Step, example: Arguments, announce: Announce, compiles: bool) -> Step:
@@ -106,7 +106,7 @@ def _traced(step: Step, example: Arguments, announce: Announce, compiles: bool) 
         notify(f"The step could not be compiled, and runs {step.mode}: {_first_line(error)}")
     if results.is_cuda and step.mode != "eager":
         try:
-            launch = cuda_graph.Replay(step.function, inputs, state)
+            launch = cuda_graph.Launch(step.function, inputs, state)
             return replace(step, function=launch, mode=f"{step.mode}, CUDA graph")
         except RuntimeError as error:
             notify(f"The step runs without a CUDA graph: {_first_line(error)}")

@@ -1,4 +1,4 @@
-"""Replaying a step on CUDA as one graph launch."""
+"""Running a step on CUDA as one graph launch."""
 
 from collections.abc import Sequence
 
@@ -10,8 +10,8 @@ from pyro_mcd.inference.engine.compiler import Function
 WARM_UP_STEPS = 3
 
 
-class Replay:
-    """A step that copies its inputs into fixed memory, and replays `step` on `state`.
+class Launch:
+    """A step that copies its inputs into fixed memory, and runs the graph of `step` on `state`.
 
     Its result is overwritten by the next call.
     """

@@ -2,24 +2,22 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import pyro
 import torch
-from pyro import poutine
 from pyro.infer import MCMC, NUTS
 from torch import Tensor
 
-from pyro_mcd._utils.global_state import seeded, spawn_seed, threads
+from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.plain import Tensors
 from pyro_mcd._utils.progress import progress_bar
 from pyro_mcd._utils.turns import yield_to_threads
 from pyro_mcd.inference.engine.acceleration import Announce, accelerate, run_verified
 from pyro_mcd.inference.engine.step import Step
+from pyro_mcd.inference.loop import step_conditions
 from pyro_mcd.inference.run import Run
 from pyro_mcd.methods.sampling.potentials import Potential
 from pyro_mcd.methods.sampling.starts import Build, Sampled, short_fits
@@ -37,6 +35,7 @@ def sample(
     """Each chain starts from its own short fit, and warms up for as long as it samples."""
     starts, energy = short_fits(potential, build, chains, run), _Energy(potential)
     found: Tensors = {}
+    conditions = partial(step_conditions, 1, potential.problem.seed, starts.device)
 
     def work(step: Step) -> None:
         energy.step, runs = step, []
@@ -49,20 +48,16 @@ def sample(
         found.update({name: torch.stack([each[name] for each in runs]) for name in runs[0]})
 
     def verify(step: Step) -> bool:
-        return energy.holds_at(found["draws"].flatten(0, 1), step)
+        with conditions():
+            return energy.holds_at(found["draws"].flatten(0, 1), step)
 
     with progress_bar(2 * samples * chains, "NUTS", run.progress) as bar:
         compile_seconds = -time.perf_counter()
-        fast = energy.fastest_step(starts, bar.total * 2**tree_depth, run, bar.set_postfix_str)
+        with conditions():
+            fast = energy.fastest_step(starts, bar.total * 2**tree_depth, run, bar.set_postfix_str)
         compile_seconds += time.perf_counter()
         run_verified(work, fast, energy.eager, verify, "sampling")
     return Sampled(potential, found.pop("draws"), found, compile_seconds=compile_seconds)
-
-
-@contextmanager
-def _sampling_conditions() -> Iterator[None]:
-    with threads(1), pyro.validation_enabled(False), poutine.block(), torch.enable_grad():
-        yield
 
 
 class _Precomputed(torch.autograd.Function):
@@ -105,7 +100,7 @@ def run_chain(
         hook_fn=note_draw,
         disable_progbar=True,
     )
-    with _sampling_conditions(), seeded(seed, start.device):
+    with step_conditions(1, seed, start.device):
         chain.run()
     draws = chain.get_samples()["flat"]
     diverging = torch.zeros(len(draws), dtype=torch.bool)
@@ -133,7 +128,6 @@ class _Energy:
             energy = potential.energy(leaf, rebuilt(potential.x, rows[:-1]), rows[-1])
             return torch.cat([energy.detach()[None], *torch.autograd.grad(energy, leaf)])
 
-    @_sampling_conditions()
     def fastest_step(self, starts: Tensor, gradients: int, run: Run, announce: Announce) -> Step:
         asked, potential, flat = run.compile is True, self._potential, starts[0]
         # A hand-written model's rows never change here, and tracing fails on a branch by a latent.
@@ -146,7 +140,6 @@ class _Energy:
         verify, compiles = partial(self.holds_at, points), pays and flat.is_cpu
         return accelerate(self.eager, verify, example, announce, compiles=compiles, reports=pays)
 
-    @_sampling_conditions()
     def holds_at(self, points: Tensor, form: Step) -> bool:
         def split(step: Step, flat: Tensor) -> Sequence[Tensor]:
             return self(flat, step).split([1, len(flat)])

@@ -30,7 +30,7 @@ _PANEL_COLUMNS, _ALIGNMENT = 64, 16
 # The slots of a program's own memory. Those of its arguments follow.
 _SCRATCH, _CONSTANTS, _FIRST_ARGUMENT = range(3)
 MAX_INSTRUCTIONS = 20_000
-Layout = tuple[torch.Size, tuple[int, ...]]
+ShapeAndStrides = tuple[torch.Size, tuple[int, ...]]
 
 
 class OutOfRangeError(UnsupportedError):
@@ -159,7 +159,9 @@ def _may_replace(operation: Operation, old: _Result) -> bool:
     return operation.name in FORMULAS and {*reads} == {view_of(operation.out)[1:]}
 
 
-def _slot(tensor: Tensor, layout: Layout, steps: int, replicas: int) -> tuple[int, int, int]:
+def _slot(
+    tensor: Tensor, layout: ShapeAndStrides, steps: int, replicas: int
+) -> tuple[int, int, int]:
     """Its address, and its strides from step to step and from replica to replica."""
     shape, strides = layout
     tensor = tensor.expand(steps, replicas, *shape)
