@@ -22,7 +22,7 @@ from pyro_mcd.inference.engine.trainer import NotBatchableError, Trainer
 from pyro_mcd.inference.replica import Record, Replica
 from pyro_mcd.inference.run import Run
 from pyro_mcd.inference.schedule import Schedule
-from pyro_mcd.models.bnn import SLOW_VMAP_WARNING
+from pyro_mcd.models.network import SLOW_VMAP_WARNING
 
 # The host reads the losses this often, and waits for a GPU at no other time.
 STEPS_PER_CHECK, EXPENSIVE_STEPS_PER_CHECK = 100, 10

@@ -31,9 +31,7 @@ from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.layers import evaluating, tolerating_one_row
 from pyro_mcd.models.layout import IGNORED, Layout, is_observed
 from pyro_mcd.models.log_likelihood import LogLikelihood, masked
-from pyro_mcd.models.network import SLOW_VMAP_WARNING as SLOW_VMAP_WARNING
-from pyro_mcd.models.network import Lengthscale as Lengthscale
-from pyro_mcd.models.network import RandomNetwork
+from pyro_mcd.models.network import Lengthscale, RandomNetwork
 from pyro_mcd.models.own_prior import Prior
 from pyro_mcd.models.roles import Layers
 from pyro_mcd.models.units import Scaling, Units

@@ -33,9 +33,9 @@ from pyro_mcd.guides.named import (
 from pyro_mcd.inference.schedule import Schedule
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
 from pyro_mcd.likelihoods.named import LIKELIHOODS
-from pyro_mcd.models.bnn import Lengthscale
 from pyro_mcd.models.layout import IGNORED
 from pyro_mcd.models.mlp import ACTIVATIONS
+from pyro_mcd.models.network import Lengthscale
 from pyro_mcd.models.own_prior import Prior, check_prior
 from pyro_mcd.models.roles import Layers
 from pyro_mcd.settings.keywords import check_keywords, keyword, one_of

@@ -15,9 +15,10 @@ from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd._utils.plain import Plain, Schema, Tensors
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.replica import Record
+from pyro_mcd.inference.run import Run
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.likelihoods.named import likelihood_name
-from pyro_mcd.methods.base import Fit, Run, check_exact
+from pyro_mcd.methods.base import Fit, check_exact
 from pyro_mcd.methods.gp.functions import UNITS, ProcessFunctions
 from pyro_mcd.methods.gp.kernel import FEATURES
 from pyro_mcd.methods.gp.process import (
