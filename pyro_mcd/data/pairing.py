@@ -12,6 +12,7 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.rows import RowError
 from pyro_mcd.data.arrays import Array, as_array, as_numbers, check_same_rows, is_several
 from pyro_mcd.data.tables.missing import Codes, without_codes
+from pyro_mcd.data.tables.summaries import summary_rows
 from pyro_mcd.data.tables.table_inputs import match_columns
 
 # Weights below this on average have probably been normalised.
@@ -93,5 +94,5 @@ def labelled(x: Any, y: Any, missing: Codes = ()) -> tuple[Any, Any]:
     if y is None or not isinstance(x, pd.DataFrame):
         return x, y
     check_same_rows(y, len(x), x.index)
-    kept = np.flatnonzero(has_targets(y, np.full(len(x), True)))
+    kept = np.flatnonzero(has_targets(y, ~summary_rows(x, y)))
     return x.iloc[kept], rows_of(y, kept)

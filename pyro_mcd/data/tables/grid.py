@@ -26,7 +26,9 @@ Row = tuple[int, list[Any]]
 Rows = Sequence[list[str]]
 
 
-def split_header(path: Path, rows: Iterator[Row]) -> tuple[list[str], Iterator[Row]]:
+def split_header(
+    path: Path, rows: Iterator[Row], wanted: Sequence[str]
+) -> tuple[list[str], Iterator[Row]]:
     """The columns' names, with "" for a column that has none, and the rows of data."""
     rows, ahead = tee(rows)
     head = list(islice((row for row in ahead if holds_data(row[1])), HEAD_ROWS))
@@ -37,7 +39,8 @@ def split_header(path: Path, rows: Iterator[Row]) -> tuple[list[str], Iterator[R
     names, below = as_text(pd.Series(texts[start])).tolist(), texts[start + 1 :]
     check_limit(f"columns in {path}", len(names), MAX_COLUMNS, "leave some out")
     line = head[start][0]
-    if _is_data(names, below):
+    # A line that has several of the names that are wanted is the header, whatever it looks like.
+    if _is_data(names, below) and not (len(wanted) > 1 and set(wanted) <= set(names)):
         if not _are_names(names, below):
             raise ValueError(
                 f"{path} has no header: line {line}, {_shown(names)}, is like the rows below it. "
@@ -122,7 +125,7 @@ def _is_data(row: list[str], below: Rows) -> bool:
     """Whether every cell has its column's form, and some are figures or half of them recur."""
     if min((shares := _likeness(row, below, _form)).values(), default=0) <= 1 / 4:
         return False
-    recurring = np.count_nonzero([*_likeness(row, below, str).values()])
+    recurring = sum(map(bool, _likeness(row, below, str).values()))
     return any(_form(row[place]) != "word" for place in shares) or 2 * recurring >= len(shares)
 
 

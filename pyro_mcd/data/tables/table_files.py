@@ -60,7 +60,8 @@ def read_cells(
     separator = separator or _separator(path, text)
     if len(separator) != 1:
         raise ValueError(f"separator must be one character, got {separator!r}")
-    return as_table(path, *split_header(path, _rows(path, text, separator)), TEXT), separator
+    names, rows = split_header(path, _rows(path, text, separator), wanted)
+    return as_table(path, names, rows, TEXT), separator
 
 
 def write_table(table: pd.DataFrame, path: Path) -> None:

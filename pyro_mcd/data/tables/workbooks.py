@@ -41,10 +41,10 @@ def read_sheet(path: Path, name: str | None, wanted: Sequence[str]) -> pd.DataFr
             raise ValueError(f"{path} shows no cells; give one of {book.sheet_names} as --sheet")
         sheet = book.get_sheet_by_name(name or visible[0])
     if name or len(visible) == 1:
-        return _table(path, sheet)
+        return _table(path, sheet, wanted)
     choice = f"Of the sheets {visible}, the first is read; sheet= (--sheet) chooses another."
     try:
-        table = _table(path, sheet)
+        table = _table(path, sheet, wanted)
         match_columns(table, wanted)
         if not (wanted or any(spells_numbers(cells) for _, cells in table.items())):
             raise ValueError("the sheet has no column of numbers, so it may be a cover")
@@ -54,9 +54,9 @@ def read_sheet(path: Path, name: str | None, wanted: Sequence[str]) -> pd.DataFr
     return table
 
 
-def _table(path: Path, sheet: CalamineSheet) -> pd.DataFrame:
+def _table(path: Path, sheet: CalamineSheet, wanted: Sequence[str]) -> pd.DataFrame:
     merges = _merges(path, sheet)
-    names, rows = split_header(path, _filled_down(sheet, merges))
+    names, rows = split_header(path, _filled_down(sheet, merges), wanted)
     # A title or a note is merged across columns too, so only the rows of data are filled that way.
     return as_table(path, names, _filled_across(rows, merges, names), "object")
 

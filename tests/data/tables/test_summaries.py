@@ -83,6 +83,14 @@ def test_a_fit_is_that_of_the_table_without_its_summary(quick_fit, sales, in_ind
     np.testing.assert_array_equal(posterior.predict(sales).mean, clean.predict(sales).mean)
 
 
+def test_a_total_is_no_row_to_calibrate_on(quick_fit, sales):
+    posterior = quick_fit(sales, "y")
+    with pytest.warns(mcd.Notice, match="as a summary"):
+        conformal = posterior.conformal(with_rows(sales, Shell="sum"), "y", 9)
+    expected = posterior.conformal(sales, "y", 9).interval(sales)
+    np.testing.assert_array_equal(conformal.interval(sales), expected)
+
+
 def test_ordinary_columns_keep_their_rows():
     rng = np.random.default_rng(0)
     draws = (

@@ -207,6 +207,13 @@ def test_every_row_of_data_is_predicted(tmp_path, names, text, first):
     pd.testing.assert_series_equal(x.a.astype(float), pd.Series(first, x.index, float, "a"))
 
 
+def test_a_models_own_names_are_a_header_even_if_they_look_like_data(tmp_path):
+    table = pd.DataFrame({"0": [1, 2], "1": [0, 1], "2": [2, 0]})
+    table.to_csv(tmp_path / "t.csv", index=False)
+    x, _ = TableFile(tmp_path / "t.csv").for_predicting(TableInputs.of(table))
+    assert x.to_dict("list") == table.to_dict("list")
+
+
 def test_predicting_says_that_it_skips_empty_rows(tmp_path):
     (tmp_path / "t.csv").write_text("a,b\n1,2\n,\n3,4\n")
     with pytest.warns(mcd.Notice, match="more lines than rows"):
