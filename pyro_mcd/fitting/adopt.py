@@ -128,7 +128,7 @@ def adopt(
         A list of networks gives a draw for each.
 
         >>> nets = [nn.Linear(2, 1) for _ in range(5)]
-        >>> len(set(mcd.adopt(nets, x, y).predict(x).mean_draws()[:, 0]))
+        >>> len(set(mcd.adopt(nets, x, y).predict(x).mean_draws()[:, 0, 0]))
         5
     """
     is_one = isinstance(net, nn.Module) and not isinstance(net, nn.ModuleList)

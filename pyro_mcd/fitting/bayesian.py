@@ -264,8 +264,9 @@ class Bayesian(nn.Module):
             >>> _ = torch.manual_seed(0)
             >>> line, x = torch.nn.Linear(3, 2), torch.randn(1000, 3)
             >>> y = line(x).detach() + torch.tensor([0.1, 1.0]) * torch.randn(1000, 2)
-            >>> (mcd.bayesian(line, "mean-field").posterior(x, y).tau ** -0.5).round(1)
-            array([0.1, 1. ])
+            >>> posterior = mcd.bayesian(line, "mean-field").posterior(x, y)
+            >>> print(posterior.predict(x[:1]).aleatoric_std[0].round(1))
+            [0.1 1. ]
         """
         with self._at_means():
             net = copied(self.network.net)

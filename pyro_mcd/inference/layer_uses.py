@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
 
 from pyro_mcd._utils.global_state import seeded
@@ -58,7 +59,8 @@ def uses_in_call(network: RandomNetwork, guide: Any, call: Call) -> dict[str, La
             return call.made_to(spare.net, [row % call.rows for row in rows])
 
     differentiated = any(tensor.requires_grad for tensor in call.tensors)
-    with seeded(0, weights[0].device):
+    # Activation checkpointing around the call must not count the tensors that this trial saves.
+    with seeded(0, weights[0].device), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         return _uses(spare.net, families, weights, run, differentiated) if call.rows else {}
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import pyro_mcd as mcd
 from pyro_mcd.inference.elbo import elbo_terms
@@ -169,6 +170,13 @@ def test_a_network_may_take_another_path_later():
     net, x = mcd.bayesian(Tied(2, 2), "map"), torch.eye(2)
     there, back = net(x, "in") - net(0 * x, "in"), net(x, "out")
     torch.testing.assert_close(there.T, back)
+
+
+def test_activation_checkpointing_replays_the_draw():
+    net, x = mcd.bayesian(mlp()), torch.randn(4, 2)
+    outputs = seeded(checkpoint, net, x, use_reentrant=False), seeded(net, x)
+    gradients = [torch.autograd.grad(each.sum(), list(net.parameters())) for each in outputs]
+    torch.testing.assert_close(*gradients)
 
 
 def test_its_own_dropout_is_replaced():
