@@ -70,6 +70,8 @@ def _model_3_to_4(content: Plain, tensors: Tensors) -> None:
     for member in content["members"]:
         member.pop("by_element", None)
         _name_classes(member["guide"])
+    for name in [name for name in tensors if name.endswith("/model/input_pull")]:
+        tensors[name.removesuffix("pull") + "compression"] = tensors.pop(name)
 
 
 def _name_classes(guide: Plain) -> None:

@@ -24,8 +24,6 @@ from pyro_mcd.settings.settings import Settings
 
 # Wide enough for another device's rounding, as a share of the outputs' size.
 OUTPUT_TOLERANCE = 1e-2
-# The tensors whose key in a file is not their name in the model.
-_KEYS = {"input_compression": "input_pull"}
 
 
 def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
@@ -36,7 +34,7 @@ def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
     if described["kind"] == "families":  # The initial weights have had their use.
         own = {name: tensor for name, tensor in own.items() if name not in model.sites}
         weights = _centres(guide, model)
-    tensors = prefixed(guides, "guide/") | prefixed(_renamed(own, _KEYS), "model/")
+    tensors = prefixed(guides, "guide/") | prefixed(own, "model/")
     if (arguments := model.runner.saved_arguments()) is None:
         tensors |= _fingerprint(model, weights, example)
     if model.own_prior is not None:
@@ -62,8 +60,7 @@ def to_member(
     has_families = content["guide"]["kind"] == "families"
     with seeded(0, device):
         model = _model(content, own)
-        names = {key: name for name, key in _KEYS.items()}
-        _fill(model, _renamed(within(tensors, "model/"), names), has_families)
+        _fill(model, within(tensors, "model/"), has_families)
         model.to(device).eval()
         pair = partial(_example_pair, model, example)
         guide = to_guide(content["guide"], within(tensors, "guide/"), model, own, pair)
@@ -93,10 +90,6 @@ def _centres(guide: Any, model: BNN) -> list[Tensor]:
         families[site].gaussian_parameters() or [fixed_draw(families[site])] for site in model.sites
     )
     return [each[0].detach() for each in found]
-
-
-def _renamed(tensors: Tensors, names: dict[str, str]) -> Tensors:
-    return {names.get(name, name): tensor for name, tensor in tensors.items()}
 
 
 def _fingerprint(model: BNN, weights: list[Tensor], example: Batch) -> Tensors:
