@@ -8,7 +8,7 @@ from sklearn.model_selection import TimeSeriesSplit
 from pyro_mcd._utils.checks import check_count, check_fraction
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd.comparison.comparison import Comparison
-from pyro_mcd.evaluation.experiment import run, set_up
+from pyro_mcd.evaluation.experiment import set_up
 from pyro_mcd.evaluation.reference import reusing, with_references, with_sampler
 from pyro_mcd.evaluation.rows import Guides, named
 from pyro_mcd.evaluation.splits import RangeSplit, make_splits
@@ -111,53 +111,27 @@ def compare(
     away = RangeSplit(away) if isinstance(away, str) else away
     if isinstance(away, int):
         raise ValueError("away takes a splitter or a column's name; for a position, RangeSplit(0)")
-    asked = listed = named(guides)
-    earlier, name = None, reference
-    if isinstance(reference, Comparison):
-        earlier, name = reference, reference.options.get("reference")
-        if name is None:
-            raise ValueError("that comparison was given no reference, so it has none to reuse")
-        asked = asked | {
-            name: asked.get(name, {"guide": earlier.rows[str(earlier.reference)].method})
-        }
-    asked = asked if name is None else with_sampler(asked, name)
+    listed = named(guides)
+    asked, name = (listed, None) if reference is None else with_sampler(listed, reference)
     about = {"groups": groups, "time_ordered": time_ordered, "missing": missing}
     with collected_notices() as notices:
         rows, data = set_up(asked, options, x, y, sample_weight=sample_weight, **about)
     for message in notices:
         notify(message)
-    recorded: dict[str, Any] = {"guides": {key: row.asked for key, row in rows.items()}}
-    recorded |= {
-        "reference": name,
-        "draws": draws,
-        "level": level,
-        "seed": seed,
-        "splits": _described(splits),
-    }
-    recorded |= {"grouped": groups is not None, "time_ordered": time_ordered is not False}
-    for key, row in rows.items():
-        is_set = row.method == "svi" and bool(row.settings.steps or row.settings.epochs)
-        rows[key] = replace(row, is_checked=is_set)
-    if isinstance(name, str):
-        rows = with_references(rows, name, name in listed, data.targets.kind)
+    how: dict[str, Any] = {"guides": {key: row.asked for key, row in rows.items()}}
+    how |= {"reference": name, "splits": _described(splits), "away": _described(away)}
+    how |= {"grouped": groups is not None, "time_ordered": time_ordered is not False}
+    how |= {"draws": draws, "level": level, "seed": seed, "n_jobs": n_jobs, "progress": progress}
+    rows = {key: replace(row, is_checked=row.has_set_steps) for key, row in rows.items()}
+    rows = with_references(rows, name, name in listed, data.targets.kind) if name else rows
     made = make_splits(splits, data, seed)
     further = [] if away is None else make_splits(away, data, seed)
-    rows = rows if earlier is None else reusing(earlier, rows, data, made + further)
-    with collected_notices() as later:
-        outcomes = run(rows, data, made + further, recorded, n_jobs, progress)
-    for message in later:
-        notify(message)
-    near = {key: each[: len(made)] for key, each in outcomes.items()}
-    comparison = Comparison(near, rows, data, made, recorded)
-    comparison.notices[:0] = notices + later
-    if further:
-        recorded["away"], far = _described(away), {k: v[len(made) :] for k, v in outcomes.items()}
-        comparison.away = Comparison(
-            far, rows, data, further, recorded | {"splits": recorded["away"]}
-        )
-        comparison.away.is_away, comparison.away.notices = True, comparison.notices
+    if isinstance(reference, Comparison):
+        rows = reusing(reference, rows, data, made + further)
+    comparison = Comparison.of(rows, data, how, made, further)
+    comparison.notices[:0] = notices
     return comparison
 
 
 def _described(splits: Any) -> Any:
-    return splits if isinstance(splits, int) or hasattr(splits, "split") else "given rows"
+    return splits if isinstance(splits, int | None) or hasattr(splits, "split") else "given rows"

@@ -8,14 +8,17 @@ class Comparison(Results):
     """Several guides, fitted to the same splits and scored on the rows that each held out.
 
     You get one from `compare`, and do not construct it yourself. Printing it shows the verdict and
-    the main scores.
+    one table.
 
     Attributes:
         table: a DataFrame with a row for each guide, and the columns that are listed below.
         best: the name of the guide with the highest held-out log density.
-        verdict: sentences that say which differences from the best are more than noise. With a
-            `reference`, they also say which guide is closest to it, and which are too sure.
-        away: the same comparison on the splits that were given as `away`, or None.
+        verdict: at most 90 words on which guide to take, the evidence, and the main caveat. It sets
+            aside guides that predict clearly worse, first under the shift of `away` and then on the
+            folds, and those that are clearly further from the `reference`. Of the rest it takes the
+            best predictor.
+        away: the same comparison on the splits that were given as `away`, or None. Its own verdict
+            gives no advice.
         posteriors: for each guide's name, a list of its `Posterior` on each split.
         test_rows: for each split, the positions of the rows that it held out.
         notices: the messages about what was decided, or went wrong, on the way.
@@ -23,7 +26,7 @@ class Comparison(Results):
 
     Columns:
         log_density, log_density_se: the mean log density of a held-out row, and its standard
-            error. Higher is better, and this alone ranks the guides.
+            error. Higher is better.
         difference, difference_se: the paired difference from the best guide, and its standard
             error.
         within_noise: whether the 95% interval of that difference reaches zero. It is missing if
@@ -39,10 +42,15 @@ class Comparison(Results):
             steps. They are never used to rank.
         log_marginal_likelihood: that of the Gaussian process, averaged over the splits.
         r_hat: the worst R-hat of a sampler on any split.
+        converged: whether a sampler's chains agree, or a guide's ELBO gains nothing from as many
+            steps again. It is missing for a guide that has neither set `steps` nor a reference,
+            since tuning then chooses the steps that predict best.
         parameters: how many numbers each fit trained.
         candidates, tuning_steps: how many settings tuning tried on each split, and their steps in
             all.
         seconds: the time spent on tuning and training over all the splits, without compilation.
+        temperature, ensemble and so on: each keyword of `fit` in which the guides differ, whether
+            you set it or tuning did. If the splits chose differently, it has every choice.
 
     Examples:
         >>> import pyro_mcd as mcd
@@ -68,8 +76,9 @@ class Comparison(Results):
         every notice, and the settings and versions that would repeat the comparison.
 
         Args:
-            refit: whether to fit the guides again without a range of one feature, to show how
-                they behave away from the data. A comparison that was given `away` needs no refit.
+            refit: whether to fit the guides, other than samplers, once more without the highest
+                fifth of the feature that is most correlated with the target. That shows how they
+                behave away from the data. A comparison that was given `away` needs no refit.
 
         Returns:
             A report that shows itself in a notebook. Its `save(path)` writes the page to a file,

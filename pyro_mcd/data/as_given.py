@@ -16,9 +16,10 @@ class AsGiven(NamedTuple):
     y: Any
 
     @classmethod
-    def of(cls, x: Any, y: Any, groups: Any, sample_weight: Any, missing: Any) -> Self:
-        """With gaps for the missing codes, and no column in x that is not an input."""
-        x, codes = split_off(split_off(x, groups)[0], sample_weight)[0], as_codes(missing)
+    def of(cls, x: Any, y: Any, **about: Any) -> Self:
+        """With gaps for the missing codes, and only inputs in x. The keywords are `fit`'s."""
+        x = split_off(split_off(x, about.get("groups"))[0], about.get("sample_weight"))[0]
+        codes = as_codes(about.get("missing"))
         x, y = split_off(without_codes(x, codes), y)
         y = without_codes(y, codes)
         with collected_notices():  # Reading the rows has said it already.

@@ -13,7 +13,7 @@ from pyro_mcd.predictive.prediction import Prediction
 
 # Correlations are compared among this many rows, and for this many of a row's outputs.
 CORRELATED_ROWS, CORRELATED_OUTPUTS = 300, 10
-# A spread below this share of the reference's is rounding, and has no correlations.
+# A spread below this share of another is rounding, and has no correlations or ratios.
 NO_SPREAD = 1e-4
 Differences = dict[str, Array]
 

@@ -18,7 +18,7 @@ from pyro_mcd.data.as_given import AsGiven
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.reading import read_rows
 from pyro_mcd.evaluation.neighbours import joint_scores
-from pyro_mcd.evaluation.rows import SETTINGS, Fitted, Fold, Row, row_of
+from pyro_mcd.evaluation.rows import MODEL, SETTINGS, TARGET, Fitted, Fold, Row, row_of
 from pyro_mcd.evaluation.splits import Split
 from pyro_mcd.fitting.fitter import Fitter
 from pyro_mcd.models.rows import REGISTERED
@@ -50,13 +50,13 @@ def set_up(
     if isinstance(x, DataLoader):
         raise ValueError("a comparison splits the rows, so it needs arrays and not a DataLoader")
     rows = {name: row_of(own, shared) for name, own in asked.items()}
-    settings = [row.settings for row in rows.values()]
-    for name in SETTINGS & {name for name, value in shared.items() if value is not None}:
-        if not any(name in row.usable for row in rows.values()):
-            raise ValueError(f"{name} has no meaning for any of these guides")
-    # Those whose own code or likelihood has most to say of the rows come first.
-    first = min(rows.values(), key=lambda r: (not r.settings.model, r.settings.net is None))
-    kinds, reader = sorted({each.kind for each in settings if each.kind}), first.fitter.reader
+    usable = {key for row in rows.values() for key in (MODEL + TARGET if row.train else row.usable)}
+    if idle := [key for key in SETTINGS - usable if shared.get(key) is not None]:
+        raise ValueError(f"{min(idle)} has no meaning for any of these guides")
+    kinds = sorted({row.settings.kind for row in rows.values() if row.settings.kind})
+    # Those whose own code has most to say of the rows come first.
+    first = min(rows.values(), key=lambda r: (r.settings.model is None, r.settings.net is None))
+    reader = first.fitter.reader
     if len(kinds) < 2:
         options = reader.options._replace(kind=next(iter(kinds), None))
         with in_turn():
@@ -66,22 +66,15 @@ def set_up(
             f"the rows treat y in different ways ({', '.join(kinds)}), so their log densities "
             "cannot be compared"
         )
-    for name, row in rows.items():
-        if row.train:
-            columns = map(about.get, ("groups", "sample_weight", "missing"))
-            rows[name] = replace(row, given=AsGiven.of(x, y, *columns))
-    return rows, data
+    given = AsGiven.of(x, y, **about) if any(row.train for row in rows.values()) else None
+    return {n: replace(row, given=given) if row.train else row for n, row in rows.items()}, data
 
 
 def run(
-    rows: Mapping[str, Row],
-    data: Dataset,
-    splits: Sequence[Split],
-    options: Mapping[str, Any],
-    n_jobs: int | None = None,
-    progress: bool | None = False,
-) -> Outcomes:
-    """`options` has the `draws`, the `level` and the `seed`."""
+    rows: Mapping[str, Row], data: Dataset, splits: Sequence[Split], options: Mapping[str, Any]
+) -> tuple[Outcomes, list[str]]:
+    """And the notices. `options` has `compare`'s draws, level, seed, n_jobs and progress."""
+    n_jobs, progress = options["n_jobs"], options["progress"]
     check_count("draws", options["draws"])
     folds = [(split, spawn_seed(options["seed"], number)) for number, split in enumerate(splits)]
     jobs, workers = [], effective_n_jobs(n_jobs)
@@ -112,7 +105,7 @@ def run(
             bar.update(len(outcomes))
     for message in notices:
         notify(message)
-    return results
+    return results, list(notices)
 
 
 def _run_job(

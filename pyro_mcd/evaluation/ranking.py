@@ -1,7 +1,6 @@
 """Whether one guide scores better than another, or the difference is noise."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -41,8 +40,7 @@ def across_splits(values: Array, test_sizes: Array, train_sizes: Array) -> Estim
     return Estimate(float(np.average(values, weights=test_sizes)), error, margin)
 
 
-@dataclass(frozen=True)
-class Ranking:
+class Ranking(NamedTuple):
     """The guides by one score, from its mean on each split. `sizes` are as for `across_splits`."""
 
     by_split: Mapping[str, Array]

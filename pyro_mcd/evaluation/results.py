@@ -13,9 +13,9 @@ from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.evaluation.distance import FunctionDraws, summarised
-from pyro_mcd.evaluation.experiment import Outcomes, Trial
+from pyro_mcd.evaluation.experiment import Outcomes, Trial, run
 from pyro_mcd.evaluation.ranking import Ranking, across_splits
-from pyro_mcd.evaluation.rows import TARGET, Fitted, Row, target_names
+from pyro_mcd.evaluation.rows import Fitted, Row, target_names
 from pyro_mcd.evaluation.splits import Split
 from pyro_mcd.evaluation.verdict import Verdict, with_error
 from pyro_mcd.guides.named import SAMPLERS
@@ -71,6 +71,20 @@ class Results:
         table = table.join(self.used[self.differing].infer_objects())
         self.table = table.reindex(list(outcomes)).rename_axis("guide")
 
+    @classmethod
+    def of(
+        cls, rows: dict[str, Row], data: Dataset, options: dict[str, Any], *parts: Sequence[Split]
+    ) -> Self:
+        """From one run over the splits and, if there is a second part, those of `away`."""
+        outcomes, notices = run(rows, data, [split for part in parts for split in part], options)
+        found = []
+        for part in filter(None, parts):
+            own = {name: [each.pop(0) for _ in part] for name, each in outcomes.items()}
+            found.append(cls(own, rows, data, part, options))
+            found[-1].notices[:0], found[-1].is_away = notices, len(found) > 1
+        found[0].away = found[1] if found[1:] else None
+        return found[0]
+
     @cached_property
     def facts(self) -> pd.DataFrame:
         """The table with each row's distance, target and scores away. What it lacks is NaN."""
@@ -81,16 +95,15 @@ class Results:
         )
         facts = facts.join(self.measured.drop(columns="reference", errors="ignore"))
         if self.away is not None:
-            away = self.away.table.assign(tested=self.away.tested)
-            facts = facts.join(away.add_prefix("away_"))
+            facts = facts.join(self.away.table.assign(tested=self.away.tested).add_prefix("away_"))
         wanted = *_MEASURES, *_PRINTED, *_PRINTED_AWAY, "reference_error", "r_hat", "away_tested"
         return facts.assign(**{name: np.nan for name in wanted if name not in facts})
 
     @cached_property
     def verdict(self) -> str:
         """At most 90 words: which guide to take, the evidence, and the caveat that matters most."""
-        away = self.away.trials if self.away else ()
-        shifted = {name: self.away.scores(name)["log_density"] for name in away if self.away}
+        away = self.away
+        shifted = {name: away.scores(name)["log_density"] for name in away.trials} if away else {}
         verdict = Verdict(self.facts, self.ranking, shifted, self.options["level"])
         return verdict.text(advises=not self.is_away)
 
@@ -143,9 +156,7 @@ class Results:
 
     def fits_by_split(self, guide: str) -> dict[bytes, Fitted]:
         """Those of `away` too."""
-        fits = {
-            s.key: trial.fitted for s, trial in zip(self.splits, self.trials[guide], strict=True)
-        }
+        fits = {s.key: t.fitted for s, t in zip(self.splits, self.trials[guide], strict=True)}
         return fits | (self.away.fits_by_split(guide) if self.away else {})
 
     @property
@@ -209,12 +220,9 @@ class Results:
 
     def _measure(self, reference: str, guides: Sequence[str]) -> pd.DataFrame:
         def drawn(name: str, split: int, count: int) -> FunctionDraws:
-            x, posterior = (
-                self.rows[name].inputs(self.held_out(split)),
-                self.posteriors[name][split],
-            )
+            x, seed = self.rows[name].inputs(self.held_out(split)), self.options["seed"]
             with collected_notices():
-                return FunctionDraws.of(posterior.predict(x, count, self.options["seed"]))
+                return FunctionDraws.of(self.posteriors[name][split].predict(x, count, seed))
 
         draws, sampled = self.options["draws"], self.posteriors[reference][0].settings
         count = max(draws, min((sampled.chains or 0) * (sampled.samples or 0), MORE_DRAWS * draws))
@@ -225,10 +233,10 @@ class Results:
             halves += filter(None, [truth.own_differences()])
             for name, found in parts.items():
                 found.append(drawn(name, split, draws).differences_from(truth))
-        rows = {name: summarised(found) for name, found in parts.items()}
+        rows = {}
         for name, found in parts.items():
-            each = np.array([summarised([part])["wasserstein"] for part in found])
-            rows[name]["wasserstein_se"] = across_splits(each, *self._sizes).error
+            each = across_splits(np.array([p["wasserstein"].mean() for p in found]), *self._sizes)
+            rows[name] = summarised(found) | {"wasserstein_se": each.error}
         table = pd.DataFrame(rows, index=_MEASURES).T.rename_axis("guide")
         return table.assign(reference_error=summarised(halves)["wasserstein"]) if halves else table
 
@@ -313,7 +321,7 @@ class Results:
             own = (row if row.train else fit).settings.shown()
             own |= {"temperature": row.target[-1]} if row.shares_the_model else {}
             own |= {"steps": len(fit.records[0].terms)} if row.method == "svi" else {}
-            own |= {"ensemble": len(fit.members) or None} if row.method in ("svi", "own") else {}
+            own |= {"ensemble": len(fit.members) or None} if "ensemble" in row.usable else {}
             splits.append(own)
         used = {}
         for key, value in splits[0].items():
@@ -324,13 +332,7 @@ class Results:
 
     def _differs(self, key: str) -> bool:
         """Among the rows that it means something to. A guide without dropout differs by that."""
-        rows = {name: self.rows[name] for name in self.trials}
-        if key == "drop_rate":
-            return bool(self.used[key].notna().any()) and len(rows) > 1
-        stated = (*TARGET, "ensemble")
-        names = [
-            n for n, row in rows.items() if (key in stated if row.train else key in row.usable)
-        ]
+        names = [n for n in self.trials if key == "drop_rate" or key in self.rows[n].usable]
         return self.used[key][names].map(as_text).nunique() > 1
 
     def printed(self) -> pd.DataFrame:

@@ -77,6 +77,10 @@ class Row:
         return takes(self.settings.guide, "model")
 
     @property
+    def has_set_steps(self) -> bool:
+        return bool(self.settings.steps or self.settings.epochs)
+
+    @property
     def target(self) -> tuple[Any, ...]:
         """Equal for rows that were given the same prior and temperature."""
         described = of_object("prior", self.settings.prior)
@@ -88,32 +92,20 @@ class Row:
         """The settings that mean something to it."""
         names = {name for name in SETTINGS if takes(self.settings.guide, name)}
         names -= set() if self.settings.curvature else {"curvature_prior", "curvature_scale"}
-        return names & {*MODEL, *TARGET} if self.train else names
+        return {*TARGET, "ensemble"} if self.train else names
 
     @property
     def asked(self) -> dict[str, Any]:
-        given = self.settings.shown() | {
-            k: getattr(self.fitter.options, k) for k in sorted(OPTIONS)
-        }
-        return {key: value for key, value in given.items() if value is not None}
+        given = self.settings.shown() | vars(self.fitter.options)
+        return {k: v for k, v in given.items() if v is not None and k not in _NOT_BY_ROW}
 
-    def unlike(self, other: "Row") -> list[str]:
-        """The keywords in which a sampler differs from another. The user's code is only itself."""
-
-        def values(row: Row) -> dict[str, Any]:
-            own = (
-                vars(row.settings)
-                | vars(row.fitter.options)
-                | dict(zip(TARGET, row.target, strict=True))
-            )
-            is_ours = class_name(type(own["likelihood"])).startswith("pyro_mcd.")
-            return own | {"likelihood": repr(own["likelihood"])} if is_ours else own
-
-        own, others = values(self), values(other)
-        stated = [
-            key for key in ("guide", "chains", "samples", "thinning", "tree_depth") if own[key]
-        ]
-        return [key for key in (*MODEL, *TARGET, *stated) if own[key] != others[key]]
+    @property
+    def model(self) -> dict[str, Any]:
+        """Equal for rows of one model and target. Code of the user's is equal only to itself."""
+        own = vars(self.settings) | vars(self.fitter.options)
+        if class_name(type(own["likelihood"])).startswith("pyro_mcd."):
+            own["likelihood"] = repr(own["likelihood"])
+        return {key: own[key] for key in MODEL} | dict(zip(TARGET, self.target, strict=True))
 
     def inputs(self, data: Dataset) -> Any:
         """These rows, as its posteriors take them."""

@@ -30,17 +30,22 @@ class Verdict:
         self.pool = measured[measured.converged.ne(False)] if len(measured) else scored
 
     def _choice(self) -> str:
-        """The closest to its reference, of those that do not predict clearly worse.
+        """The best predictor, near and away together, of those that are not clearly worse.
 
-        That is first under the shift, and then on the folds. Density decides between targets.
+        That is first under the shift, then on the folds, and then by distance within a target.
         """
         if len(shifted := (pool := self.pool)[pool.away_log_density.notna()]):
             leader = shifted.away_log_density.idxmax()
             pool = shifted[[not self._leads_away(leader, name) for name in shifted.index]]
         best, *others = pool.index
         pool = pool.drop([name for name in others if self.ranking.difference(name, best).is_clear])
-        closest = pool.sort_values("wasserstein", kind="stable").drop_duplicates("reference")
-        return str(closest.log_density.idxmax())
+        pool = pool.drop([n for n in pool.index if any(self._is_closer(m, n) for m in pool.index)])
+        return str((pool.log_density + pool.away_log_density.fillna(0)).idxmax())
+
+    def _is_closer(self, guide: str, other: str) -> bool:
+        a, b = self.facts.loc[guide], self.facts.loc[other]
+        error = np.nanmax([0, a.reference_error, np.hypot(a.wasserstein_se, b.wasserstein_se)])
+        return bool(a.reference == b.reference and b.wasserstein - a.wasserstein > error)
 
     def _leads_away(self, guide: str, other: str) -> bool:
         scores, by_row = self.facts.away_log_density, self.away[guide] - self.away[other]
@@ -73,13 +78,12 @@ class Verdict:
             return
         name, other = _short(rival := others.wasserstein.idxmin()), others.loc[rival]
         sizes = f"{size} against {with_error(other.wasserstein, other.wasserstein_se)}"
-        errors = 0, own.reference_error, np.hypot(own.wasserstein_se, other.wasserstein_se)
-        if abs(gap := other.wasserstein - own.wasserstein) <= np.nanmax(errors):
-            yield f"It and {name} are equally close to {truth}, within error: {sizes}."
-        elif gap > 0:
+        if self._is_closer(choice, rival):
             yield f"It is closest to {truth}: {sizes} for {name}."
-        else:
+        elif self._is_closer(rival, choice):
             yield f"It is further from {truth} than {name}, which predicts worse: {sizes}."
+        else:
+            yield f"It and {name} are equally close to {truth}, within error: {sizes}."
 
     def _rival(self, choice: str, score: str) -> Any:
         """The best of the others, of which a reference is none."""
@@ -137,7 +141,10 @@ def is_miscalibrated(coverage: Any, level: float, rows: float) -> bool:
 
 
 def with_error(value: float, error: float) -> str:
-    return f"{value:.3g}" + f" ± {error:.2g}" * bool(pd.notna(error)) if pd.notna(value) else ""
+    if not 0 < error < np.inf:
+        return f"{value:.3g}" if pd.notna(value) else ""
+    decimals = max(0, 1 - int(np.floor(np.log10(error))))
+    return f"{value:.{decimals}f} ± {error:.{decimals}f}"
 
 
 def _short(name: Any) -> str:

@@ -11,15 +11,18 @@ from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.folds import stratified_folds
-from pyro_mcd.evaluation.experiment import run, set_up
+from pyro_mcd.evaluation.distance import NO_SPREAD
+from pyro_mcd.evaluation.experiment import set_up
 from pyro_mcd.evaluation.results import Results
 from pyro_mcd.evaluation.rows import Guides, named
 from pyro_mcd.evaluation.splits import (
+    RangeSplit,
     Split,
     as_table,
     feature_place,
     feature_values,
     gap_features,
+    make_splits,
     middle_third,
 )
 from pyro_mcd.posterior.posterior import Posterior
@@ -28,8 +31,6 @@ FOLDS, FEWER_ROWS, FEWEST_ROWS = 5, 4, 40
 STDS_AWAY = 3.0
 # A check passes if the spread grows by this factor, and in every repeat grows at all.
 GROWTH = 1.2
-# Below this share of the whole spread there is only rounding, whose ratios mean nothing.
-NO_SPREAD = 1e-4
 CHECKS = "less data", "gap", "far away"
 
 
@@ -97,15 +98,13 @@ def check_uncertainty(
             raise ValueError(f"the feature {name!r} has too few distinct values for a gap")
         fewer = train[stratified_folds(data.y[train], data.targets.kind, FEWER_ROWS, seed)[0]]
         splits += [Split(rows, test) for rows in (train, fewer, train[~inside[train]])]
-    how = {"draws": draws, "level": 0.9, "seed": seed}
-    comparison = Results(
-        run(methods, data, splits, how, n_jobs, progress), methods, data, splits, how
-    )
+    how = {"draws": draws, "level": 0.9, "seed": seed, "n_jobs": n_jobs, "progress": progress}
+    comparison = Results.of(methods, data, how, splits)
 
     def spread(posterior: Posterior, rows: pd.DataFrame) -> float:
         prediction = posterior.predict(rows, draws, seed)
-        share = np.mean(prediction.epistemic_std**2) / np.mean(prediction.std**2)
-        return float(np.sqrt(np.mean(prediction.epistemic_std**2))) * bool(share > NO_SPREAD**2)
+        own, whole = (np.mean(s**2) ** 0.5 for s in (prediction.epistemic_std, prediction.std))
+        return float(own) * bool(own > NO_SPREAD * whole)
 
     def ratios(fits: Sequence[Posterior], test: Array) -> list[float]:
         (whole, fewer, gapped), rows = fits, table.iloc[test]
@@ -122,6 +121,22 @@ def check_uncertainty(
         for guide, fits in comparison.posteriors.items()
     }
     return _table(by_guide, list(methods)).assign(feature=name)
+
+
+def without_a_range(comparison: Results) -> Results:
+    """As if `away` had named the feature that is most related to the target.
+
+    A sampler is left out, since it is too slow to be run again unasked.
+    """
+    data, rows = comparison.data, comparison.rows
+    if not data.inputs.is_table or data.targets.layout is not None or len(data) < FEWEST_ROWS:
+        raise ValueError(f"the data are not a table of at least {FEWEST_ROWS} rows")
+    guides = {n: rows[n] for n, fits in comparison.posteriors.items() if not fits[0].convergence}
+    if not guides:
+        raise ValueError("a sampler takes too long to be run again unasked")
+    options = comparison.options | {"away": RangeSplit(most_related(data.table, data))}
+    with collected_notices():  # The results keep them.
+        return Results.of(guides, data, options, make_splits(options["away"], data, 0))
 
 
 def most_related(table: pd.DataFrame, data: Dataset) -> str:
@@ -143,17 +158,13 @@ def _beyond(values: Array) -> Array:
 
 
 def _table(ratios: Mapping[str, Array], guides: Sequence[str]) -> pd.DataFrame:
-    rows = {}
+    rows = []
     for guide in guides:
         # A guide that diverged has no ratios, and passes nothing.
         by_check = ratios.get(guide, np.full((1, len(CHECKS)), np.nan)).T
         for check, values in zip(CHECKS, by_check, strict=True):
             ratio, lowest = values.prod() ** (1 / len(values)), values.min()
             passed = bool(ratio >= GROWTH and lowest > 1)
-            rows[guide, check] = {
-                "ratio": ratio,
-                "lowest": lowest,
-                "highest": values.max(),
-                "passed": passed,
-            }
-    return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["guide", "check"])
+            rows.append((guide, check, ratio, lowest, values.max(), passed))
+    columns = ["guide", "check", "ratio", "lowest", "highest", "passed"]
+    return pd.DataFrame(rows, columns=columns).set_index(columns[:2])

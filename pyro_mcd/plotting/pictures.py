@@ -7,12 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import numpy as np
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 
-from pyro_mcd.data.arrays import Array
-from pyro_mcd.evaluation.held_out_ranges import HeldOutRange
 from pyro_mcd.evaluation.results import Results
 from pyro_mcd.evaluation.splits import RangeSplit, feature_place
 from pyro_mcd.plotting.arviz_checks import plot_pit, plot_ppc
@@ -74,44 +71,30 @@ def guide_pictures(comparison: Results, keep: Keep | None) -> Iterator[Picture]:
         if targets.classes is None:
             yield Picture.of("pit", plot_pit(data), guide)
         if _can_draw_bands(comparison, guide):
+            x = comparison.rows[guide].inputs(test)
             with suppress(NoAxisError):
-                figure = draw_bands(
-                    posterior, comparison.rows[guide].inputs(test), test.labels, level=level
-                )
-                yield Picture.of("bands", figure, guide)
+                yield Picture.of("bands", draw_bands(posterior, x, test.labels, level=level), guide)
 
 
 def away_pictures(away: Results) -> Iterator[Picture]:
-    """For the splits that the user gave as `away`."""
-    if isinstance(splitter := away.options["splits"], RangeSplit):
-        table = away.data.table
-        feature = str(table.columns[feature_place(table, splitter.feature)])
-        held_out = np.flatnonzero(np.isin(away.data.positions, away.test_rows[0]))
-        yield from _bands("away", away, feature, held_out)
-    yield Picture.of("away", plot_calibration(away))
-
-
-def range_pictures(refit: HeldOutRange) -> Iterator[Picture]:
-    kind, cut = refit.name.replace(" ", "-"), refit.cuts[0]
-    held_out = np.concatenate([cut.removed, cut.split.test])
-    bands = _bands(kind, refit.results, cut.feature, held_out)
-    yield from bands or [Picture.of(kind, plot_calibration(refit.results))]
-
-
-def _bands(kind: str, results: Results, feature: str, held_out: Array) -> list[Picture]:
-    """Each guide's first fit, on one scale so that their widths can be compared."""
-    data, figures = results.data, {}
-    for guide, (posterior, *_) in results.posteriors.items():
-        x = results.rows[guide].inputs(data)
-        # A method of the user's may have been fitted without the columns' names.
-        if _can_draw_bands(results, guide) and feature in map(str, posterior.inputs.read(x)):
-            with suppress(NoAxisError):
-                shown = {"level": results.options["level"], "title": guide, "held_out": held_out}
-                figures[guide] = draw_bands(posterior, x, data.labels, feature, **shown)
+    """Each guide's bands over a held-out range, on one scale so that they can be compared."""
+    data, splitter, figures = away.data, away.options["away"], {}
+    if isinstance(splitter, RangeSplit):
+        feature = str(data.table.columns[feature_place(data.table, splitter.feature)])
+        shown = {"level": away.options["level"], "held_out": away.splits[0].test}
+        for guide, (posterior, *_) in away.posteriors.items():
+            x = away.rows[guide].inputs(data)
+            # A method of the user's may have been fitted without the columns' names.
+            if _can_draw_bands(away, guide) and feature in map(str, posterior.inputs.read(x)):
+                with suppress(NoAxisError):
+                    figures[guide] = draw_bands(
+                        posterior, x, data.labels, feature, title=guide, **shown
+                    )
     limits = [end for figure in figures.values() for end in figure.axes[0].get_ylim()]
-    for figure in figures.values():
+    for guide, figure in figures.items():
         figure.axes[0].set_ylim(min(limits), max(limits))
-    return [Picture.of(kind, figure, guide) for guide, figure in figures.items()]
+        yield Picture.of("away", figure, guide)
+    yield Picture.of("away", plot_calibration(away))
 
 
 def _can_draw_bands(results: Results, guide: str) -> bool:

@@ -73,17 +73,22 @@ class _Reordered(Fit):
 @dataclass(frozen=True, eq=False)
 class _ReorderedDraws:
     fit: _Reordered
-    own: DrawSource
+    own: Any
     count: int
 
     def blocks(self, chunks: Iterable[Any], columns: int, together: bool) -> Iterator[ReadyBlock]:
-        own, targets = self.fit.own.targets, self.fit.targets
-        for block in self.own.blocks(chunks, own.columns, together):
-            known = block.mixture.means().cpu().double()
-            known = known if own.kind == "class" else torch.cat([1 - known, known], -1)
-            probs = known.new_zeros(*known.shape[:-1], max(2, columns))
-            probs[..., self.fit.places] = known
-            yield ReadyBlock(block.rows, Mixture([labels_with(probs, targets)]), columns)
+        for block in self.own.blocks(chunks, self.fit.own.targets.columns, together):
+            yield ReadyBlock(block.rows, self._reordered(block.mixture), columns)
+
+    def with_own_rows(self, x: torch.Tensor) -> Mixture:
+        return self._reordered(self.own.with_own_rows(x))
+
+    def _reordered(self, mixture: Mixture) -> Mixture:
+        known, targets = mixture.means().cpu().double(), self.fit.targets
+        known = known if self.fit.own.targets.kind == "class" else torch.cat([1 - known, known], -1)
+        probs = known.new_zeros(*known.shape[:-1], max(2, targets.columns))
+        probs[..., self.fit.places] = known
+        return Mixture([labels_with(probs, targets)])
 
     def running(self, rows: int) -> AbstractContextManager[None]:
         return self.own.running(rows)

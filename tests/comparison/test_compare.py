@@ -38,9 +38,7 @@ def test_the_verdict_tells_a_real_difference_from_noise(line, fixed):
     assert comparison.table.within_noise.tolist() == [True, True, False]
     assert comparison.table.difference["twin"] == 0  # The same splits and seeds.
     assert comparison.verdict.startswith("Take a (lengthscale=1.0).")
-    assert (
-        "leads twin (lengthscale=1.0) by 0 ± 0 nats per row, which is within" in comparison.verdict
-    )
+    assert "leads twin (lengthscale=1.0) by 0 nats per row, which is within" in comparison.verdict
 
 
 def test_the_error_holds_the_variation_between_fits():

@@ -120,4 +120,4 @@ def test_a_method_on_workers_is_in_the_report_with_its_shift(orchard, fixed):
     for more in ({"away": "picked", "n_jobs": 2}, {}):
         comparison = mcd.compare(orchard(), "crop", rows, splits=2, draws=20, **fixed, **more)
         kinds = {p.kind for p in comparison.report().pictures if p.guide == "mine"}
-        assert {"ppc", "pit", "bands", "away" if more else "highest-fifth"} <= kinds
+        assert {"ppc", "pit", "bands", "away"} <= kinds

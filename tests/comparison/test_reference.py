@@ -93,7 +93,7 @@ def test_a_reference_is_reused_only_for_the_same_rows_splits_and_model(line):
         ({"y": y + 1}, "other rows"),
         ({"seed": 1}, "other splits"),
         ({"away": mcd.RangeSplit(0)}, "other splits"),
-        ({"hidden": (2,)}, "hidden"),
+        ({"hidden": (2,)}, "another hidden"),
         ({"prior": dist.Normal(0.0, 1.0)}, "prior"),
         ({"temperature": 0.5}, "temperature"),
         ({"thinning": 2}, "thinning"),

@@ -31,6 +31,7 @@ def verdict(rows):
         ({}, "Take a.", "It is closest to the exact posterior"),
         ({"wasserstein_se": 0.3}, "Take a.", "It and b are equally close"),
         ({"reference_error": 0.3}, "Take a.", "It and b are equally close"),
+        ({"wasserstein_se": 0.3, "away_log_density": -0.05}, "Take b.", "It and a are equally"),
         ({"log_density": -1.0}, "Take b.", "further from the exact posterior than a"),
         ({"away_log_density": -1.0}, "Take b.", "Away from the training rows it leads a by 1 "),
         ({"away_log_density": -0.05}, "Take a.", "trails b by 0.05 nats per row, which may be"),
@@ -51,7 +52,7 @@ def test_distances_are_not_ranked_across_targets():
     cold = {"reference": "cold", "target": "temperature=0.1"}
     rows = {"a": cold | {"wasserstein": 0.1, "log_density": -0.001}, "cold": REFERENCE | cold}
     text = verdict(rows | {"b": {"target": "temperature=1"}})
-    assert text.startswith("Take b (temperature=1).\nIts distance from its exact posterior is 1 ")
+    assert text.startswith("Take b (temperature=1).\nIts distance from its exact posterior is 1.0")
     assert "a (temperature=0.1)" in text
 
 

@@ -8,6 +8,7 @@ from matplotlib import pyplot
 from matplotlib.dates import date2num
 
 import pyro_mcd as mcd
+from pyro_mcd.evaluation.weaknesses import without_a_range
 from pyro_mcd.plotting import pictures
 
 MARKUP = '<script>alert("x")</script> $\\nonsense{$'
@@ -47,7 +48,7 @@ def test_the_report_stands_alone_and_names_stay_text(line, fixed, tmp_path, clas
 
     assert not {"script", "link", "a"} & {tag for tag, _ in page.tags}
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
-    assert len(sources) == (8 if classes else 13)
+    assert len(sources) == (7 if classes else 12)
     assert all(source.startswith("data:image/png") for source in sources)
     assert all(picture.caption for picture in report.pictures)
     for expected in (
@@ -56,8 +57,7 @@ def test_the_report_stands_alone_and_names_stay_text(line, fixed, tmp_path, clas
         *comparison.notices,
         torch.__version__.partition("+")[0],
         "seed = 0",
-        f"Without the highest fifth of {MARKUP}",
-        f"Without the middle third of {MARKUP}",
+        f"holding out the highest fifth of {MARKUP}",
     ):
         assert expected in page.text
     assert ("Distance from exact" in page.text) != classes
@@ -78,6 +78,14 @@ def test_the_guides_are_drawn_on_one_scale_over_the_range_that_away_held_out(
     held_out, (shade,) = table.picked[comparison.away.test_rows[0]], bands[0].patches
     shaded = bands[0].transData.inverted().transform(shade.get_verts())[:, 0]
     assert [shaded.min(), shaded.max()] == pytest.approx(date2num([held_out.min(), held_out.max()]))
+
+
+def test_without_away_the_report_holds_out_the_range_that_away_would(line, fixed):
+    (x, y), options = line(50), fixed | {"splits": [(range(30), range(30, 50))], "draws": 20}
+    found = without_a_range(mcd.compare(x, y, ["dropout"], **options))
+    assert sorted(found.test_rows[0]) == sorted(x[:, 1].argsort()[40:])
+    asked = mcd.compare(x, y, ["dropout"], **options | {"splits": mcd.RangeSplit(1)})
+    assert found.table.log_density.item() == asked.table.log_density.item()
 
 
 def test_every_plot_draws_in_the_users_axes_and_leaves_their_figure_alone(line):
