@@ -49,12 +49,13 @@ def with_references(rows: dict[str, Row], name: str, is_listed: bool, kind: Kind
     """The row `name` is the pattern of the references. It stays if the user `is_listed` it."""
     rows = {key: _settled(row, kind) for key, row in rows.items()}
     pattern = rows[name] if is_listed else rows.pop(name)
-    labels, samplers = target_names(rows), {name: pattern} if is_listed else {}
+    has_several, samplers = target_names(rows), {name: pattern} if is_listed else {}
     samplers |= {key: row for key, row in rows.items() if row.method == pattern.method}
     for key, row in [(key, row) for key, row in rows.items() if row.shares_the_model]:
         found = next((n for n, each in samplers.items() if each.target == row.target), None)
         if found is None:
-            found = f"{name}, {labels[key]}" if labels and row.target != pattern.target else name
+            label = has_several and target_names({key: row, name: pattern}).get(key)
+            found = f"{name}, {label}" if label else name
             found += f", for {key}" * (found in rows)
             settings = replace(pattern.settings, **{k: vars(row.settings)[k] for k in TARGET})
             fitter = replace(pattern.fitter, settings=settings)

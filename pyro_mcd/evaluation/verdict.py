@@ -101,7 +101,8 @@ class Verdict:
         if (rival := self._rival(choice, "log_density")) is None:
             return "It is the only guide with a score."
         lead = self.ranking.difference(choice, rival)
-        doubt = "" if lead.is_clear else ", which is within noise"
+        few = " for so few splits" * (abs(lead.mean) > 2 * lead.error)
+        doubt = "" if lead.is_clear else f", which is within noise{few}"
         doubt = ", but one split cannot tell that from noise" if np.isnan(lead.error) else doubt
         return f"On held-out rows it {self._lead(rival, lead.mean, lead.error)}{doubt}."
 
