@@ -63,9 +63,8 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
     content, tensors = read_file(path, "model")
     own = _own_code(path, content, **code)
     settings, inputs = _settings(content, own), schemas.to_inputs(content["inputs"])
-    given = replace(Settings(**own), prior=settings.prior, temperature=settings.temperature)
     example = inputs.example()
-    read = to_member if given.model is None else to_hand_written
+    read = to_member if settings.model is None else to_hand_written
     records = [
         schemas.RECORD.read(
             values,
@@ -75,7 +74,7 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
         for index, values in enumerate(content["records"])
     ]
     members = [
-        read(described, within(tensors, f"member/{index}/"), given, example, device)
+        read(described, within(tensors, f"member/{index}/"), settings, example, device)
         for index, described in enumerate(content["members"])
     ]
     for member in members:

@@ -56,7 +56,7 @@ def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
 def to_member(
     content: Plain, tensors: Tensors, own: Settings, example: Batch, device: torch.device
 ) -> Member:
-    """`own` holds the network, likelihood and guide, where they are the user's own code."""
+    """`own` are the fit's settings, with the code that the user has passed again."""
     has_families = content["guide"]["kind"] == "families"
     with seeded(0, device):
         model = _model(content, own)
@@ -120,7 +120,8 @@ def _model(content: Plain, own: Settings) -> BNN:
     for name, (kind, why, rows) in content["treatments"].items():
         roles[name] = Role(kind, why, rows and Rows.of_plain(rows))
         net.get_parameter(name).requires_grad_(kind != "frozen")
-    likelihood = own.likelihood or to_likelihood(content["likelihood"])
+    is_own = "own" in (described := content["likelihood"])
+    likelihood = own.likelihood if is_own else to_likelihood(described)
     lengthscale: Any = "learned" if content["learns_prior"] else None
     objective: Any = {"prior": own.prior, "temperature": own.temperature or 1.0}
     layout, replaced = content["layout"], as_tuple(content["replaced_dropout"])
