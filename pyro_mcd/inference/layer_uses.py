@@ -29,7 +29,7 @@ _FEWER, _MORE, _FOLLOWED = 2, 3, 1
 
 
 # Given the weights and some rows' places, it runs the network.
-Run = Callable[[list[Tensor], list[int]], Any]
+Trial = Callable[[list[Tensor], list[int]], Any]
 
 
 def per_example_uses(model: Model, guide: Any, x: Batch) -> dict[str, LayerUse]:
@@ -65,7 +65,11 @@ def uses_in_call(network: RandomNetwork, guide: Any, call: Call) -> dict[str, La
 
 
 def _uses(
-    net: nn.Module, families: Mapping[str, Family], weights: Values, run: Run, differentiated: bool
+    net: nn.Module,
+    families: Mapping[str, Family],
+    weights: Values,
+    run: Trial,
+    differentiated: bool,
 ) -> dict[str, LayerUse]:
     """The sites that are read only by one kind of layer, along a known axis of examples.
 
@@ -97,7 +101,7 @@ def _uses(
     return found
 
 
-def _trace(weights: Tensors, run: Run, size: int) -> tuple[dict[str, list[Use]], list[Tensor]]:
+def _trace(weights: Tensors, run: Trial, size: int) -> tuple[dict[str, list[Use]], list[Tensor]]:
     leaves = [weight.detach().requires_grad_() for weight in weights.values()]
     with UseRecorder() as recorder:
         for name, leaf in zip(weights, leaves, strict=True):
