@@ -125,6 +125,7 @@ def _train_together(
             if checkpoint is not None:
                 checkpoint.record(first.seed, trainer)
                 checkpoint.write()
+        bar.set_postfix_str("", False)
         bar.update(shown + trainer.steps_taken - bar.n)
         _take_steps(trainer, schedules[0], run, bar, monitor)
 

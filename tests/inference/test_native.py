@@ -60,7 +60,7 @@ def test_every_guide_and_likelihood_trains_as_it_does_eagerly(
     labels = {"categorical": np.digitize(y, [-1, 1]), "bernoulli": y > 0}
     labels |= dict.fromkeys(["poisson", "negative-binomial"], (y > 0) * 1.0 + (y > 1))
     labels |= dict.fromkeys(["log-normal", "heteroscedastic-log-normal"], np.exp(y))
-    turn = (TRAINED.index(guide) + list(LIKELIHOODS).index(likelihood)) % 4
+    turn = (list(TRAINED).index(guide) + list(LIKELIHOODS).index(likelihood)) % 4
     options = {
         "guide": guide,
         "likelihood": likelihood,
