@@ -121,7 +121,7 @@ def _model(content: Plain, own: Settings) -> BNN:
         roles[name] = Role(kind, why, rows and Rows.of_plain(rows))
         net.get_parameter(name).requires_grad_(kind != "frozen")
     is_own = "own" in (described := content["likelihood"])
-    likelihood = own.likelihood if is_own else to_likelihood(described)
+    likelihood: Any = own.likelihood if is_own else to_likelihood(described)
     lengthscale: Any = "learned" if content["learns_prior"] else None
     objective: Any = {"prior": own.prior, "temperature": own.temperature or 1.0}
     layout, replaced = content["layout"], as_tuple(content["replaced_dropout"])
