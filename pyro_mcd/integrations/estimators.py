@@ -1,5 +1,6 @@
 """`fit` as scikit-learn estimators."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -14,9 +15,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
 from pyro_mcd._utils.limits import MAX_NUMBERS, check_limit
-from pyro_mcd._utils.notices import collected_notices, notify
+from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd.data.arrays import Array, is_more_than_numbers
 from pyro_mcd.data.pairing import checked_weights
+from pyro_mcd.data.tables.columns import Column
+from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.data.targets import check_one_kind
 from pyro_mcd.fitting.fit import fit
 from pyro_mcd.settings.settings import has_curvature, takes
@@ -67,7 +70,7 @@ class _Estimator(BaseEstimator):
     def _fit(self, x: Any, y: Array, sample_weight: Any, likelihood: str) -> Self:
         with collected_notices():  # `fit` gives them.
             weights = checked_weights(sample_weight, len(x), None)
-        self._medians = None
+        self._as_table = None
         if not self._takes_tables:
             # In one order, a weight of 2 gives exactly what the row twice does, wherever it stood.
             codes = np.unique(y, axis=0 if y.ndim > 1 else None, return_inverse=True)[1]
@@ -76,7 +79,9 @@ class _Estimator(BaseEstimator):
             if np.isnan(x).any():
                 x = pd.DataFrame(x)
             else:  # `fit` gets an array, which can have no gaps in new rows either.
-                self._medians = np.median(x if weights is None else x[weights > 0], 0)
+                table = pd.DataFrame(x if weights is None else x[weights > 0]).add_prefix("x")
+                columns = tuple(Column.of(cells) for _, cells in table.items())
+                self._as_table = TableInputs(columns, tuple(table.columns))
         settings = self.get_params(deep=False)
         options = {name: settings.pop(name) for name in ("standardise", "device")}
         for name in ("draws", "random_state", *["hidden"] * (self.net is not None)):
@@ -100,11 +105,10 @@ class _Estimator(BaseEstimator):
 
     def _predict(self, x: Any, *results: str) -> list[Array]:
         check_is_fitted(self)
-        x = self._validated(x)[0]
-        if self._medians is not None and (gaps := np.isnan(x)).any():
-            notify(f"X has {gaps.sum()} gap(s), and training had none. Medians stand in for them.")
-            x = np.where(gaps, self._medians, x)
-        prediction = self.posterior_.predict(x, self.draws, self.seed_)
+        x, posterior = self._validated(x)[0], copy.copy(self.posterior_)
+        if self._as_table is not None and np.isnan(x).any():
+            posterior.inputs = self._as_table  # It gives the same inputs, and allows for gaps.
+        prediction = posterior.predict(x, self.draws, self.seed_)
         return [getattr(prediction, result) for result in results]
 
 

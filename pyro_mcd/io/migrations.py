@@ -9,6 +9,8 @@ so that no later change of a default alters what an old file means.
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.plain import Plain, Tensors
 from pyro_mcd.io import old_checkpoints
@@ -65,13 +67,30 @@ def _is_mixture_density(holder: Plain) -> bool:
 
 
 def _model_3_to_4(content: Plain, tensors: Tensors) -> None:
+    place = 0
     for column in content["inputs"].get("table", {}).get("columns", ()):
-        column.update(pools=False, zoned=None)
+        column.update(pools=False, zoned=None, quantiles=_quantiles(column, place, tensors))
+        place += len(column["levels"]) or 1 + 2 * len(column["cycles"]) + column["flags_missing"]
     for member in content["members"]:
         member.pop("by_element", None)
         _name_classes(member["guide"])
     for name in [name for name in tensors if name.endswith("/model/input_pull")]:
         tensors[name.removesuffix("pull") + "compression"] = tensors.pop(name)
+
+
+def _quantiles(column: Plain, place: int, tensors: Tensors) -> list[float]:
+    """From the column's median and range, and from how its input at `place` was standardised."""
+    if column["levels"] or column["flags_missing"]:
+        return []
+    scores, prefix = torch.linspace(-3, 3, 41).double(), "member/0/model/input_"
+    prefix = prefix if f"{prefix}unit" in tensors else "gp/x_"
+    unit = tensors.get(f"{prefix}unit", scores[:0])
+    if place >= len(unit):
+        return [column["fill"]] * len(scores)
+    if column["kind"] == "boolean":
+        return (torch.special.ndtr(-scores) < tensors[f"{prefix}centre"][place]).double().tolist()
+    values = column["fill"] + scores * unit[place].nan_to_num(posinf=0)
+    return (values.clamp(*column["span"]) if column["span"] else values).tolist()
 
 
 def _name_classes(guide: Plain) -> None:

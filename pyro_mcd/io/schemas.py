@@ -40,7 +40,7 @@ _ARRAYS = Schema(ArrayInputs, "names", "keys", "several")
 _TABLE = Schema(TableInputs, "given")
 _COLUMN = Schema(
     Column,
-    *("name", "kind", "fill", "span", "flags_missing", "cycles", "zoned"),
+    *("name", "kind", "fill", "span", "quantiles", "flags_missing", "cycles", "zoned"),
     *("levels", "shares", "pools"),
 )
 

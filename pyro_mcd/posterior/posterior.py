@@ -723,14 +723,18 @@ class Posterior:
     def _predict(self, x: Any, draws: int, seed: int, *, prior: bool) -> Prediction:
         draws, seed = check_count("draws", draws), check_count("seed", seed, minimum=0)
         check_work(draws, len(x) if hasattr(x, "shape") and len(x.shape) else 1)
+        unknown = None
         if isinstance(x, DataLoader):
             chunks: Any = spooled(x, array_inputs(self.inputs))
             rows = chunks.rows
+        elif isinstance(self.inputs, TableInputs):
+            encoded, unknown = self.inputs.encode_for_draws(x, draws, spawn_seed(seed, 1, 4))
+            chunks, rows = [encoded], len(encoded)
         else:
             chunks = [self.inputs.encode(x)]
             rows = count_examples(chunks[0])
         check_work(draws, rows)
-        passes = Passes(self._fit.draws(draws, seed, prior), chunks, rows, self.targets)
+        passes = Passes(self._fit.draws(draws, seed, prior), chunks, rows, self.targets, unknown)
         return Prediction(passes, self.targets, seed, index_of(x))
 
 

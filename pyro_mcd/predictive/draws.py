@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import generator_state, seeded, spawn_seed, threads
-from pyro_mcd.curvature.link import Link
+from pyro_mcd.curvature.link import Link, moved
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.models.base import Model, Values
@@ -32,6 +32,8 @@ MIXED_NUMBERS = 2**20
 MULTIPLICATIONS_FOR_THREADS = 1e9
 # Shifts count as Gaussian while a link's limit is this many of their standard deviations away.
 GAUSSIAN_SPREADS = 3
+# Draws that each have their own rows run together on all of those, up to this many outputs a run.
+CROSSED_OUTPUTS = 2**12
 
 
 # From a mixture, and any targets of its rows, to some results.
@@ -95,6 +97,11 @@ class Draws:
         ):
             rows = slice(done, done := done + sum(map(count_examples, batches)))
             yield Block(self, batches, rows, is_held=held == self.count)
+
+    def with_own_rows(self, x: Tensor) -> Mixture:
+        """Their shifts differ in size with the rows, so no one Gaussian can stand for them."""
+        own = x.split([share.sites.count for share in self.shares])
+        return Mixture([*map(MemberDraws.with_own_rows, self.shares, own)], self.seed)
 
     def chain_of_each(self) -> Array | None:
         """The Markov chain from which each draw comes, if they are a sampler's."""
@@ -237,6 +244,23 @@ class MemberDraws:
         with self._bindings.bound_to(self._state):
             shift = None if self._shifts is None else self._checked(self._shifts.at(*batches))
         yield Drawn(_precise(outputs), shift, partial(self._observation, slice(None)), links)
+
+    def with_own_rows(self, x: Tensor) -> Any:
+        """The observation of each draw at its own rows, of shape (draws, rows, inputs)."""
+        sites, size, found, done = self.sites, 1 + math.isqrt(CROSSED_OUTPUTS // x.shape[1]), [], 0
+        for values in map(sites.held, sites.groups()):
+            draws = range(done, done := done + len(values[0]))
+            directions = self._shifts.directions(draws) if self._shifts else None
+            for at in (slice(start, start + size) for start in range(0, len(draws), size)):
+                own, seed = x[draws[at]], spawn_seed(sites.seed, draws[at].start, 5)
+                rows = own.flatten(0, 1).to(self.model.device)
+                outputs = self._outputs([[value[at] for value in values]], [rows], seed)
+                if self._shifts and directions is not None:
+                    with self._bindings.bound_to(self._state):
+                        shifts = self._checked(self._shifts.along(rows, directions[at]))
+                    outputs = moved(_precise(outputs), _precise(shifts), self._links.get(1.0))
+                found.append(outputs.unflatten(1, own.shape[:2]).diagonal().movedim(-1, 0).clone())
+        return self._observation(slice(None), torch.cat(found))
 
     def _all_outputs(self, batches: Sequence[Batch], seed: int) -> Any:
         """A point estimate runs once, unless the model draws random numbers of its own."""

@@ -1,4 +1,4 @@
-"""A block of rows for a method that has a formula for its predictions, and no weights to draw."""
+"""A block of rows whose mixture is already made, such as by a method that has a formula for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from pyro_mcd.predictive.mixture import Mixture
 class ReadyBlock:
     """A counterpart of `Block`. One draw has `width` means for each row."""
 
-    rows: slice
+    rows: slice | Tensor
     mixture: Mixture
     width: int
 

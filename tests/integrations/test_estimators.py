@@ -62,7 +62,7 @@ def test_categories_may_come_encoded_and_sparse_or_as_they_are(orchard):
 def test_a_gap_may_fall_in_any_fold(line, form):
     x, y = line(60)
     x[7, 1] = np.nan
-    with pytest.warns(mcd.Notice, match="Medians stand in"):
+    with pytest.warns(mcd.Notice, match="counts as unknown"):
         scores = cross_val_score(mcd.MCDRegressor(**QUICK), form(x), y, cv=3, error_score="raise")
     assert scores.min() > 0.7
 

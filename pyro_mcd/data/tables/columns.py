@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+import torch
 
 from pyro_mcd._utils.limits import MAX_CATEGORIES
 from pyro_mcd._utils.notices import notify
@@ -19,6 +20,11 @@ from pyro_mcd.data.tables.spellings import label_key
 CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
 # A new value is far if it lies this many training ranges beyond that range.
 RANGES_AWAY = 5
+# A column's quantiles are kept at these values of a standard normal, and interpolated between them.
+SCORES = np.linspace(-3, 3, 41)
+# A new label's effect has about 1 + this / (n − 1) times the variance of those of n known labels.
+# Half is the error of their mean and spread, and half widens a 90% interval as Student's t does.
+NEW_LABEL_VARIANCE = 4.0
 _NO_LABEL = ""
 
 
@@ -29,6 +35,7 @@ class Column:
     Attributes:
         fill: what replaces a missing number or date: the median.
         span: the lowest and highest training value of a number, apart from outliers.
+        quantiles: those at `SCORES` of a number or a date that had no gaps, apart from outliers.
         flags_missing: whether one more input says that a value was missing.
         cycles: those whose sine and cosine are inputs, for a date.
         levels, shares: a category's labels, "" for none, and the share of the rows that each had.
@@ -46,6 +53,7 @@ class Column:
     shares: tuple[float, ...] = ()
     pools: bool = False
     zoned: bool | None = None
+    quantiles: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
@@ -56,7 +64,9 @@ class Column:
         cycles = _cycles(values) if kind == "date" else ()
         span = ordinary_span(values) if kind == "number" else ()
         fill, has_gaps = float(np.nanmedian(values)), bool(cells.isna().any())
-        return cls(name, kind, fill, span, has_gaps, cycles, zoned=spelled.has_zone(cells))
+        quantiles = () if has_gaps else _quantiles(values.clip(*span) if span else values)
+        zoned = spelled.has_zone(cells)
+        return cls(name, kind, fill, span, has_gaps, cycles, zoned=zoned, quantiles=quantiles)
 
     @classmethod
     def _of_labels(cls, cells: Cells) -> Self:
@@ -118,15 +128,54 @@ class Column:
                     )
 
     def encode(self, cells: Cells) -> Array:
-        if self.kind == "category":
-            return self._one_hot(cells)
-        values = _as_floats(cells)
+        """An `unknown` cell gets the median, or the average of the labels."""
+        if self.kind != "category":
+            return self._of_numbers(_as_floats(cells))
+        places, slots = self.places(cells), [*range(len(self.levels)), *[-1] * self.pools]
+        inputs: Array = (places[:, None] == slots).astype(float)
+        if not self.pools:
+            inputs[places < 0] = self.shares
+        return inputs
+
+    def unknown(self, cells: Cells) -> Array:
+        """Which cells are gaps or labels of a kind that training never had."""
+        if self.flags_missing or self.pools:
+            return np.zeros(len(cells), bool)
+        return self.places(cells) < 0 if self.kind == "category" else cells.isna().to_numpy()
+
+    def new_labels(self, cells: Cells) -> Array:
+        """Which of the `unknown` cells are not gaps."""
+        return self.unknown(cells) & cells.notna().to_numpy()
+
+    def report_unknown(self, cells: Cells, outcome: str) -> None:
+        if not (unknown := self.unknown(cells)).any():
+            return
+        rows = f"in {unknown.sum()} row(s)"
+        if new := list(spelled.as_text(cells[self.new_labels(cells)]).unique()[:3]):
+            what = f"has values that training never saw {rows}, such as {new}"
+        else:
+            what = f"is missing {rows}, which it never was in training"
+        notify(f"{self.name!r} {what}. {outcome}")
+
+    def fills(self, count: int, rng: np.random.Generator, is_new_label: bool) -> Array:
+        """The inputs of `count` values, spread evenly over the training rows', in random order."""
+        levels = (rng.permutation(count) + 0.5) / count
+        if self.kind != "category":
+            scores = torch.special.ndtri(torch.from_numpy(levels)).numpy()
+            return self._of_numbers(np.interp(scores, SCORES, self.quantiles))
+        shares = np.array(self.shares)
+        inputs: Array = np.eye(len(shares))[shares.cumsum().searchsorted(levels)]
+        if is_new_label and len(shares) > 1:
+            # It may lie between the known labels or beyond them, so a Gaussian blurs each of those.
+            blur = rng.normal(size=inputs.shape) * np.sqrt(shares)
+            blur -= shares * blur.sum(1, keepdims=True)
+            inputs += (blur - blur.mean(0)) * (
+                NEW_LABEL_VARIANCE / (1 / (shares @ shares) - 1)
+            ) ** 0.5
+        return inputs
+
+    def _of_numbers(self, values: Array) -> Array:
         missing = np.isnan(values)
-        if missing.any() and not self.flags_missing:
-            notify(
-                f"{self.name!r} is missing in {missing.sum()} row(s), which it never was in "
-                "training. Its median stands in, and the uncertainty does not allow for that."
-            )
         values = np.where(missing, self.fill, values)
         angles = [2 * np.pi * values / CYCLES[cycle] for cycle in self.cycles]
         waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
@@ -142,24 +191,16 @@ class Column:
         known = [exact.get(label, loose.get(label_key(label), -1)) for label in labels]
         return np.take(known, codes)
 
-    def _one_hot(self, cells: Cells) -> Array:
-        places, slots = self.places(cells), [*range(len(self.levels)), *[-1] * self.pools]
-        inputs: Array = (places[:, None] == slots).astype(float)
-        if not self.pools and (unseen := places < 0).any():
-            notify(
-                f"{self.name!r} has values that training never saw in {unseen.sum()} row(s), such "
-                f"as {list(spelled.as_text(cells[unseen]).fillna(_NO_LABEL).unique()[:3])}. They "
-                "count as the average of its categories."
-            )
-            inputs[unseen] = self.shares
-        return inputs
-
 
 def _as_floats(cells: Cells) -> Array:
     if cells.dtype.kind == "M":
         epoch = pd.Timestamp(0, tz=cells.dt.tz).as_unit("s")
         cells = (cells - epoch) / pd.Timedelta(days=1).as_unit("s")
     return cells.to_numpy(np.float64, na_value=np.nan)
+
+
+def _quantiles(values: Array) -> tuple[float, ...]:
+    return tuple(np.quantile(values, torch.special.ndtr(torch.from_numpy(SCORES)).numpy()).tolist())
 
 
 def _cycles(days: Array) -> tuple[str, ...]:

@@ -28,6 +28,7 @@ from pyro_mcd.data.tables.cells import (
 from pyro_mcd.data.tables.columns import Column
 from pyro_mcd.data.tables.missing import Codes, typed_without_codes
 from pyro_mcd.data.tables.spellings import one_spelling, with_residuals
+from pyro_mcd.data.tables.unknown import UnknownCells
 
 _NEVER_REPEAT = "since no label repeats. To use one, make it categorical (--categorical)."
 _ORDINAL, _QUANTITY = r"\d+(?:st|nd|rd|th)", r"(?:[A-Z]{3} )?[+-]?\d[\d.,:]* ?[^\d.,]{0,16}"
@@ -103,12 +104,22 @@ class TableInputs:
                 raise ValueError(f"{name!r} now varies, and is a column {remedy}")
 
     def encode(self, x: Any, *, is_new: bool = True) -> Tensor:
-        table, width = self.read(x), len(self.bounded)
+        outcome = "Its median or the average of its labels stands in, with no added uncertainty."
+        return self._encoded(self.read(x), is_new, outcome)
+
+    def encode_for_draws(self, x: Any, draws: int, seed: int) -> tuple[Tensor, UnknownCells]:
+        outcome = "Such a cell counts as unknown, which widens its row's prediction."
+        inputs = self._encoded(table := self.read(x), True, outcome)
+        return inputs, UnknownCells(self.columns, table, inputs, draws, seed)
+
+    def _encoded(self, table: pd.DataFrame, is_new: bool, if_unknown: str) -> Tensor:
+        width = len(self.bounded)
         check_limit("rows × inputs", len(table) * width, MAX_NUMBERS, "take fewer rows or columns")
         inputs, done = np.empty((len(table), width)), 0
         for column in self.columns:
             if is_new:
                 column.check_range(table[column.name])
+            column.report_unknown(table[column.name], if_unknown)
             part = column.encode(table[column.name])
             inputs[:, done : (done := done + part.shape[1])] = part
         return torch.from_numpy(inputs)

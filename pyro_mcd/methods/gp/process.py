@@ -185,6 +185,15 @@ class ProcessDraws:
         x = self.gp.x_scaling.apply(torch.cat(list(chunks)))
         yield ReadyBlock(slice(0, len(x)), _Exact(self, x), len(self.gp.processes))
 
+    def with_own_rows(self, x: Tensor) -> Mixture:
+        """A draw lies equally many standard deviations from the mean at all of its rows."""
+        distinct, places = x.flatten(0, 1).unique(dim=0, return_inverse=True)
+        moments = self.marginals(self.gp.x_scaling.apply(distinct))
+        mean, spread = (each[places.view(x.shape[:2])] for each in moments)
+        generator = torch.Generator().manual_seed(self.seed)
+        normal = torch.randn(self.count, 1, mean.shape[-1], generator=generator, dtype=x.dtype)
+        return Mixture([Normal(mean + spread.sqrt() * normal, self.gp.noise_std)])
+
     def running(self, rows: int) -> AbstractContextManager[None]:
         return nullcontext()
 

@@ -58,24 +58,6 @@ def test_a_column_that_may_name_the_rows_is_kept_with_a_notice(values):
         assert TableInputs.of(table).names == ("a", "b")
 
 
-def test_an_unseen_category_is_the_average_of_the_seen_ones(quick_fit, orchard):
-    table = orchard()
-    posterior = quick_fit(table, "crop", hidden=())
-    with pytest.warns(mcd.Notice, match=r"never saw.*'fig'"):
-        unseen = posterior.predict(table.assign(kind="fig")).mean
-    each = [posterior.predict(table.assign(kind=kind)).mean for kind in table.kind]
-    np.testing.assert_allclose(unseen, np.mean(each, 0), atol=1e-4)
-
-
-def test_a_value_that_was_never_missing_gets_the_median_and_a_notice(quick_fit, orchard):
-    table = orchard().dropna()
-    posterior = quick_fit(table, "crop")
-    with pytest.warns(mcd.Notice, match="'height' is missing"):
-        blank = posterior.predict(table.assign(height=np.nan)).mean
-    filled = posterior.predict(table.assign(height=table.height.median())).mean
-    np.testing.assert_array_equal(blank, filled)
-
-
 def test_a_comparison_learns_its_preprocessing_from_training_rows_alone(orchard, fixed):
     table = orchard()
     table.loc[0, "kind"] = "fig"
