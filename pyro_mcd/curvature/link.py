@@ -5,35 +5,40 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+# A draw that is shifted by this many nats, up or down, is too doubtful to exceed `highest`.
+LOST_NATS = 2.0
+
 
 @dataclass(frozen=True, eq=False)
 class Link:
     """What a softmax or an exponential needs beside the shifts, each with a value for each output.
 
     Both are convex where they are small, so a symmetric shift would raise their mean. An
-    exponential also makes a large shift up absurd, and any shift of a very low value invisible.
+    exponential also makes a large shift up absurd, and so too a trend that is followed far up.
 
     Attributes:
         offset: what keeps the mean prediction over the training rows where it was without shifts.
-        limit: for a logarithm, the shift up beyond which the value grows only in proportion. A
-            value that is shifted twice as far also starts from no lower than the `typical` one.
+        limit: for a logarithm, the shift up beyond which the value grows only in proportion.
+        highest: the highest ordinary output on training rows. The further a draw is shifted,
+            up or down, the less it keeps of what it has above that.
         nat: the change of output that multiplies the value by e.
     """
 
     offset: Tensor
     limit: Tensor | None = None
-    typical: Tensor | None = None
+    highest: Tensor | None = None
     nat: Tensor | None = None
 
     def moved(self, outputs: Tensor, shifts: Tensor) -> Tensor:
         """`outputs` + `shifts`, as amended. Both have the outputs along their last axis."""
-        moved = (outputs + shifts).add_(self.offset.to(shifts))
-        if self.limit is None or self.typical is None or self.nat is None:
-            return moved
-        limit, typical, nat = (each.to(shifts) for each in (self.limit, self.typical, self.nat))
+        moved, offset = outputs + shifts, self.offset.to(shifts)
+        if self.limit is None or self.highest is None or self.nat is None:
+            return moved.add_(offset)
+        limit, highest, nat = (each.to(shifts) for each in (self.limit, self.highest, self.nat))
         excess = torch.relu(shifts - limit)
-        lift = torch.relu(typical - outputs) * (excess / limit).clamp_max(1)
-        return moved - excess + nat * (excess / nat).log1p() + lift
+        moved = moved - excess + nat * (excess / nat).log1p()
+        doubt = (shifts / (LOST_NATS * nat)).square().clamp_max(1)
+        return (1 - doubt) * moved + doubt * moved.minimum(highest) + offset
 
 
 def moved(outputs: Tensor, shifts: Tensor, link: Link | None) -> Tensor:

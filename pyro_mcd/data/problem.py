@@ -225,6 +225,7 @@ class Problem:
 
     def restore_units(self, model: BNN) -> None:
         """Make a model that was trained on these rows take and give the user's units."""
+        model.likelihood.limit_to(self.y)
         model.restore_units(self.units)
 
     def _network_y(self, y: Tensor) -> Tensor:

@@ -71,7 +71,14 @@ def _model_3_to_4(content: Plain, tensors: Tensors) -> None:
     for column in content["inputs"].get("table", {}).get("columns", ()):
         column.update(pools=False, zoned=None, quantiles=_quantiles(column, place, tensors))
         place += len(column["levels"]) or 1 + 2 * len(column["cycles"]) + column["flags_missing"]
-    for member in content["members"]:
+    for name in [name for name in tensors if name.endswith("/link/typical")]:
+        # Outputs have a spread of about 1, and their highest was not kept.
+        tensors[name.replace("typical", "highest")] = tensors.pop(name) + 3
+    for index, member in enumerate(content["members"]):
+        own = f"member/{index}/model/likelihood."
+        is_log_normal = (member.get("likelihood") or {}).get("name", "").endswith("log-normal")
+        if is_log_normal and content["records"]:  # Training standardised the logarithms.
+            tensors[f"{own}log_largest"] = tensors[f"{own}centre"] + 3.5 * tensors[f"{own}unit"]
         member.pop("by_element", None)
         _name_classes(member["guide"])
     for name in [name for name in tensors if name.endswith("/model/input_pull")]:

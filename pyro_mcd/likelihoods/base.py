@@ -114,6 +114,9 @@ class Likelihood(nn.Module):
     def forward(self, output: Tensor) -> Any:
         raise NotImplementedError
 
+    def limit_to(self, y: Tensor) -> None:
+        """Training is over. From now on, predict only what its targets `y` give grounds for."""
+
     def restore_units(self, centre: Tensor, unit: Tensor) -> None:
         """Answer in the user's units from now on, having trained on standardised targets."""
 

@@ -6,10 +6,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyro_mcd.likelihoods.base import Likelihood
+from pyro_mcd.likelihoods.log_link import LogLink
 
 
-class Poisson(Likelihood):
+class Poisson(LogLink):
     """Counts with rate exp(f). Under `fit`, f is relative to the log of the mean count."""
 
     kind = "count"
@@ -21,6 +21,7 @@ class Poisson(Likelihood):
         self.register_buffer("offset", torch.zeros(1))
 
     def adapt(self, y: Tensor, unit: Tensor) -> None:
+        self.log_largest = None  # It may come from an earlier fit.
         self.offset = y.mean(0).clamp_min(0.5 / len(y)).log()
 
     def forward(self, output: Tensor) -> Any:
@@ -33,7 +34,8 @@ class Poisson(Likelihood):
         return output + self.offset
 
     def log_mean(self, output: Tensor) -> Tensor:
-        return self.in_users_units(output).clamp(-self.MAX_LOG_RATE, self.MAX_LOG_RATE)
+        logs = self.limited(self.in_users_units(output))
+        return logs.clamp(-self.MAX_LOG_RATE, self.MAX_LOG_RATE)
 
     def function_of(self, output: Tensor) -> Tensor:
         return self.log_mean(output).exp()

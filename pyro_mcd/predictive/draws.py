@@ -73,6 +73,7 @@ class Drawn(NamedTuple):
             return self.unshifted(), None
         shifts = scale * self.shifts
         share = ((link.limit / GAUSSIAN_SPREADS).square() / shifts.square().mean(0)).clamp_max(1)
+        share = share.square()  # Where the link bends most draws, a Gaussian would blur that.
         centres = link.moved(self.outputs, (1 - share).sqrt() * shifts)
         return self.observation(centres), self.observation(centres + share.sqrt() * shifts)
 
@@ -220,6 +221,8 @@ class MemberDraws:
         own = self.model.observation_state()
         self._noise_bindings = Bindings(self.model, own.values())
         self._noise = {name: tensor.detach().clone() for name, tensor in own.items()}
+        if prior and (largest := self._noise.get("likelihood.log_largest")) is not None:
+            largest.fill_(math.inf)  # The prior has not seen the targets.
         self._noise_draws = {} if prior else member.guide.likelihood_draws(count, seed)
         self._point = None
         if not (member.guide.has_spread or prior or self.model.is_hand_written):

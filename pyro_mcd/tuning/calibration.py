@@ -169,7 +169,10 @@ def prior_units(
 ) -> tuple[Tensor, float | None]:
     """A unit for each weight, and the curvature's λ in those units unless the evidence sets it."""
     model, prior = member.network, settings.curvature_prior
-    means = member.guide.mean_weights(list(model.sites))
+    # Only the user's own prior has a curvature that depends on the trained weights.
+    means = model.initial_weights()
+    if settings.prior is not None:
+        means = member.guide.mean_weights(list(model.sites))
     units = model.prior_units(means) if prior == "lengthscale" else map(torch.ones_like, means)
     covered = (
         u.flatten() for s, u in zip(model.sites, units, strict=True) if s in (sites or model.sites)

@@ -23,6 +23,8 @@ PRIOR_COUNT = 0.5
 ITERATIONS, CONVERGED = 100, 1e-3
 # A logarithm's limit is this many times the spread of all but the most doubtful training rows.
 LIMIT_SPREADS, DOUBTFUL_SHARE, LEAST_LIMIT = 3.0, 0.1, 0.5
+# This share of the training rows may have extreme inputs, and so outputs far above any target.
+WILD_SHARE = 0.01
 
 
 @torch.no_grad()
@@ -56,7 +58,8 @@ def nat_of(model: Model, informed: Tensor) -> Tensor | None:
     if not informed.any():
         return None
     ramp = torch.arange(1, len(informed) + 1) / len(informed) * informed
-    probes = torch.tensor([0.0, 1.0, 2.0])[:, None, None] * ramp
+    # Low outputs are clear of the likelihood's ceiling.
+    probes = torch.tensor([-2.0, -1.0, 0.0])[:, None, None] * ramp
     observation = model.observation(probes.double().to(model.device))
     if isinstance(observation, Categorical | Bernoulli):
         nats = observation.logits
@@ -138,9 +141,9 @@ def _of_logs(outputs: Tensor, shifts: Tensor, weights: Tensor, member: Member, n
     assert member.curvature is not None
     informed = member.curvature.outputs
     spread = shifts.square().mean(0).sqrt().quantile(1 - DOUBTFUL_SHARE, 0)
-    typical = weights @ outputs.mean(0) / weights.sum()
+    highest = outputs.median(0).values.quantile(1 - WILD_SHARE, 0)
     limit = (LIMIT_SPREADS * spread).clamp_min(LEAST_LIMIT)
-    link = Link(torch.zeros_like(typical), limit, typical, nat)
+    link = Link(torch.zeros_like(highest), limit, highest, nat)
     # A logarithm with Gaussian noise has a Gaussian posterior, whose mean needs no correction.
     if not isinstance(observe(outputs[:1]), LeanLogNormal):
         plain, shifted = (

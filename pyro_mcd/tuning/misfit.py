@@ -1,4 +1,4 @@
-"""Whether a likelihood that no search chose describes the noise."""
+"""Whether a likelihood describes the noise."""
 
 import math
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ ROWS, DRAWS = 1000, 32
 # What is tolerated beyond chance: the share outside the 90% intervals, and the largest gap between
 # the PIT's CDF and a uniform one. Chance gets three standard errors, and Kolmogorov's 1% point.
 MOST_OUTSIDE, LARGEST_GAP, KOLMOGOROV = 0.2, 0.05, 1.63
+# Squared errors are 1 on average in units of an honest variance. Spikes make them more than this.
+SPIKED_SQUARES = 2.0
 _ADVICE = {
     "count": "For counts that vary more than Poisson's do, use 'negative-binomial'.",
     "real": "Name another, such as 'log-normal' or 'mixture-density'.",
@@ -84,6 +86,30 @@ def _pit(settings: Settings, problem: Problem, rows: Tensor, members: Sequence[M
         return torch.cat(
             [block.by_element(pit, y[block.rows], shares[block.rows])[0] for block in blocks]
         )
+
+
+def has_spikes(
+    problem: Problem, groups: Sequence[tuple[Tensor | None, Sequence[Member]]], noise_scale: float
+) -> bool:
+    """Whether each group's mixture is sure of one of a target's few values, and often wrong.
+
+    Heavy tails make such misses cheap, so its density is high although its variance is far too low.
+    """
+    values = [column[~column.isnan()].unique().cpu().double() for column in problem.y.T]
+    # An outlier needs those tails more than the other rows need an honest variance.
+    if problem.data.target_outliers or min(map(len, values)) > problem.size / 2:
+        return False
+    reach = torch.stack([own.diff().median() / 2 for own in values])
+    squares = []
+    for rows, members in groups:
+        draws = Draws(members, DRAWS, 0)
+        for x, y, _ in problem.held_out(rows):
+            with draws.running(len(y)):
+                for block in draws.blocks([x], problem.columns):
+                    mean, *variances = block.mixture.with_noise_scale(noise_scale).moments()
+                    errors, std = (y[block.rows].cpu() - mean).abs(), torch.add(*variances).sqrt()
+                    squares.append((errors / std).square() * (std < reach) * (errors > reach))
+    return bool((torch.cat(squares).nanmean(0) > SPIKED_SQUARES).any())
 
 
 def has_random_folds(problem: Problem) -> bool:

@@ -95,6 +95,8 @@ NEIGHBOURS = {
 # A candidate's density counts half if its RMSE is this many times the best one's. Where the targets
 # are log-normal, a few rows set the RMSE, so it says less.
 RMSE_PENALTY, RMSE_TOLERANCE, LOG_RMSE_TOLERANCE = math.log(2), 1.1, 2.0
+# A candidate cannot win if it has this many times the best RMSE, or loses this many nats a target.
+FAR_WORSE_RMSE, FAR_WORSE_NATS = 2.5, 0.5
 # A classifier that needs this hidden rate has learned what its rows hold, and gets no long run.
 SATURATED_RATE = 0.05
 # A long run that gains this many nats per row on the short ones is tried this many times as long.

@@ -118,7 +118,7 @@ def _final_settings(
 ) -> Settings:
     settings, free = best.settings, validator.free
     # Members differ most away from the data, so held-out rows cannot show all that mixing gains.
-    mixes = "ensemble" in free and best.mixed is not None
+    mixes = "ensemble" in free and any(result.mixed for result in validator.results)
     members = validator.plan.ensemble if mixes else settings.ensemble
     score = best.mixed if best.mixed and members != 1 else best.single
     settings = replace(settings, ensemble=members, steps=steps or settings.steps)
@@ -157,7 +157,7 @@ def _table(results: list[Result], best: Result, free: set[str]) -> pd.DataFrame:
             "stage": result.stage,
             **{name: value for name, value in result.settings.shown().items() if name in free},
             "ensemble": 2 if result.mixed else 1,
-            **asdict(result.mixed or result.single),
+            **asdict(result.score),
             "chosen": result is best,
         }
         for result in results

@@ -38,11 +38,23 @@ class Search:
         return self.may_choose("drop_rate") and not self.equal_budget
 
     def winner(self) -> Result:
-        """The best of those with the most members, and with any steps that the user has set."""
+        """The best of those with the most members, and with any steps that the user has set.
+
+        It passes over any that is far worse than another, be that one with fewer members.
+        """
         plan, free, results = self.validator.plan, self.validator.free, self.validator.results
         pool = [r for r in results if "steps" in free or r.settings.steps == plan.long] or results
+        pool = _not_far_worse(pool, self.validator.problem.y[0].numel())
         most = max(len(result.members) for result in pool)
         return best_of([result for result in pool if len(result.members) == most])
+
+
+def _not_far_worse(results: Sequence[Result], targets_per_row: int) -> list[Result]:
+    scored = [r for r in results if r.score.log_density > -math.inf] or results
+    least = min((r.score.rmse for r in scored if r.score.rmse >= 0), default=math.inf)
+    sound = [r for r in scored if not r.score.rmse > numbers.FAR_WORSE_RMSE * least]
+    lowest = best_of(sound).score.log_density - numbers.FAR_WORSE_NATS * targets_per_row
+    return [r for r in sound if r.score.log_density >= lowest]
 
 
 def _scale(search: Search) -> list[Settings]:
@@ -183,6 +195,6 @@ def best_of(results: Sequence[Result]) -> Result:
     def merit(result: Result) -> float:
         tolerance = numbers.LOG_RMSE_TOLERANCE if in_logs(result) else numbers.RMSE_TOLERANCE
         penalty = numbers.RMSE_PENALTY if result.single.rmse > least * tolerance else 0.0
-        return (result.mixed or result.single).log_density - penalty
+        return result.score.log_density - penalty
 
     return max(results, key=merit)

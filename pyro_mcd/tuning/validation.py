@@ -1,5 +1,6 @@
 """Training candidates as replicas on the folds, and scoring them on the held-out rows."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,10 +13,12 @@ from pyro_mcd.inference.replica import Replica
 from pyro_mcd.inference.run import Run
 from pyro_mcd.likelihoods.any_noise import AnyNoise
 from pyro_mcd.likelihoods.base import as_likelihood
+from pyro_mcd.models.bnn import BNN
 from pyro_mcd.predictive.member import Member, trained_members
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.calibration import Score, held_out_score
+from pyro_mcd.tuning.misfit import has_spikes
 from pyro_mcd.tuning.numbers import NOISE_SCALES
 from pyro_mcd.tuning.plan import Plan
 
@@ -31,6 +34,10 @@ class Result:
     single: Score
     mixed: Score | None
     members: list[Member] = field(repr=False)
+
+    @property
+    def score(self) -> Score:
+        return self.mixed or self.single
 
     def by_fold(self, folds: int, mixed: bool) -> list[list[Member]]:
         """Each fold's members or, unless they are `mixed`, the first of them."""
@@ -79,6 +86,9 @@ class Validator:
         schedules = [settings.schedule for settings in padded for _ in each]
         records = train(replicas, schedules, self.how, label=f"tuning: {stage}")
         trained = trained_members(replicas, records)
+        for replica in replicas:
+            if isinstance(replica.model, BNN):
+                replica.model.likelihood.limit_to(self.problem_for(group[0]).y)
         self.latest = group[0], trained[0]
         if records[-1].interrupted:
             raise KeyboardInterrupt
@@ -125,4 +135,9 @@ class Validator:
         scales = NOISE_SCALES if "noise_scale" in self.free else NOISE_SCALES[:1]
         scored = [(self.plan.folds[fold][1], members) for fold, members in groups]
         draws = FEWER_DRAWS if self.problem.data.targets.layout else VALIDATION_DRAWS
-        return held_out_score(self.problem_for(settings), scored, scales, draws, self.seed)
+        problem = self.problem_for(settings)
+        score = held_out_score(problem, scored, scales, draws, self.seed)
+        may_spike = "likelihood" in self.free and score.log_density > -math.inf
+        if may_spike and has_spikes(problem, scored, score.noise_scale):
+            return replace(score, log_density=-math.inf)
+        return score

@@ -143,13 +143,16 @@ def test_outputs_that_are_not_logarithms_get_no_link(quick_fit):
 @pytest.mark.parametrize(
     "likelihood", ["poisson", "negative-binomial", "log-normal", "heteroscedastic-log-normal"]
 )
-def test_far_intervals_are_finite_and_no_narrower(quick_fit, likelihood, network):
+def test_far_means_are_bounded_and_far_intervals_wider_for_their_size(
+    quick_fit, likelihood, network
+):
     options = LONG | network | {"likelihood": likelihood, "drop_rate": (0, 0.01)}
-    prediction = quick_fit(*positive(likelihood), **options).predict(PLACES)
-    lower, upper = prediction.interval()
-    assert np.isfinite(upper).all()
-    assert (upper - lower)[1:].min() >= (upper - lower)[0]
-    assert (prediction.mean < upper)[1:].all()
+    x, y = positive(likelihood)
+    prediction = quick_fit(x, y, **options).predict(PLACES)
+    assert np.isfinite(prediction.interval()).all()
+    assert prediction.mean.max() < 10 * y.max()
+    doubt = prediction.epistemic_std / prediction.mean
+    assert doubt[1:].min() > 3 * doubt[0]
 
 
 @pytest.fixture(scope="module", params=["poisson", "log-normal", "categorical"])
@@ -173,8 +176,11 @@ def test_every_path_takes_the_link(linked, tmp_path):
     np.testing.assert_array_equal(loaded, expected)
     model, guide = linked.to_pyro()
     drawn = means(Predictive(model, guide=guide, num_samples=1000, parallel=True)(x)["mean"])
-    columns = zip(*(each.reshape(1000, -1).T.round(5) for each in (drawn, expected)), strict=True)
-    assert min(stats.ks_2samp(*(c.astype("f") for c in pair)).pvalue for pair in columns) > 1e-3
+    # Many draws lie at a bound, which the two precisions round differently.
+    blurred = np.stack([drawn, expected]).reshape(2, 1000, -1).round(5)
+    blurred = blurred * np.random.default_rng(0).lognormal(0, 1e-3, blurred.shape)
+    columns = blurred.transpose(2, 0, 1)
+    assert min(stats.ks_2samp(*pair).pvalue for pair in columns) > 1e-3
 
 
 def test_a_function_with_a_link_exports(linked):

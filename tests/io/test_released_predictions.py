@@ -237,3 +237,14 @@ def test_a_half_finished_checkpoint_ends_as_it_did(case, tmp_path):
     if "curvature" in options.get("guide", ""):
         posterior = without_link(posterior)
     check(posterior, case, f"resumed_{case}", 2e-3)
+
+
+@pytest.mark.filterwarnings("ignore::pyro_mcd.Notice")
+def test_an_old_file_integrates_over_a_gap_in_a_column_that_had_none():
+    """It has no quantiles, so a Gaussian within the column's range stands for them."""
+    posterior, rows = mcd.load(THIRD / "table_clocks.safetensors"), TABLES["clocks"]
+    unknown = posterior.predict(rows[:1].assign(lasts=None))
+    each = posterior.predict(rows.iloc[[0] * len(rows)].assign(lasts=rows.lasts.to_numpy()))
+    spread = each.mean_draws().std()
+    assert spread > 1.15 * each.epistemic_std.mean()
+    assert unknown.epistemic_std[0] == pytest.approx(spread, rel=0.1)

@@ -160,6 +160,39 @@ def test_prices_in_a_wide_table_get_log_normal_noise():
     assert posterior.settings.likelihood.endswith("log-normal")
 
 
+@pytest.mark.parametrize(
+    ("long", "wins"),
+    [
+        (Score(-1.3, 1.5), True),
+        (Score(-2.0, 1.0), False),
+        (Score(1.0, 30.0), False),
+        (Score(), False),
+    ],
+)
+def test_the_long_run_wins_unless_it_is_far_worse(long, wins):
+    results = [
+        Result("grid", Settings(), Score(-1.0, 1.0), None, [None]),
+        Result("length", Settings(), long, long, [None, None]),
+    ]
+    problem = SimpleNamespace(y=torch.zeros(5, 1))
+    validator = SimpleNamespace(problem=problem, plan=None, free={"steps"}, results=results)
+    assert stages.Search(Settings(), validator, 2, False).winner() is results[wins]
+
+
+def test_no_noise_wins_by_spikes_on_a_few_values():
+    rng = np.random.default_rng(0)
+    x = rng.choice([-1.0, 1.0], (300, 1)) + 0.1 * rng.normal(size=(300, 1))
+    y = np.where(
+        rng.random(300) < 0.15, rng.choice([1.0, 4, 7, 19], 300), 5.5 + 1.5 * np.sign(x[:, 0])
+    )
+    options = {"guide": "dropout", "hidden": (4,), "drop_rate": 0.001, "lengthscale": 1.0}
+    posterior = mcd.fit(x, y - 10.0, steps=250, **options)
+    prediction, table = posterior.predict(x, 20), posterior.tuning.table.set_index("likelihood")
+    assert table.log_density["heteroscedastic-t"] == -np.inf
+    errors = prediction.mean - (y - 10)
+    assert np.median(prediction.std) == pytest.approx(errors.std(), rel=0.3)
+
+
 @pytest.mark.parametrize(("density", "wins"), [(-0.5, False), (0.0, True)])
 def test_only_a_far_better_density_makes_up_for_a_poor_rmse(density, wins):
     scores = [Score(), Score(-1.0, 1.0), Score(density, 1.5), Score(-0.9, 1.05)]
