@@ -91,12 +91,13 @@ class Results:
         facts = self.table.assign(
             reference=pd.Series({name: row.reference for name, row in self.rows.items()}),
             target=pd.Series(dict.fromkeys(self.rows, "") | target_names(self.rows)),
+            remedy=[row.remedy for row in self.rows.values()],
             tested=self.tested,
         )
         facts = facts.join(self.measured.drop(columns="reference", errors="ignore"))
         if self.away is not None:
             facts = facts.join(self.away.table.assign(tested=self.away.tested).add_prefix("away_"))
-        wanted = *_MEASURES, *_PRINTED, *_PRINTED_AWAY, "reference_error", "r_hat", "away_tested"
+        wanted = *_MEASURES, *_PRINTED, *_PRINTED_AWAY, "reference_error", "away_tested"
         return facts.assign(**{name: np.nan for name in wanted if name not in facts})
 
     @cached_property

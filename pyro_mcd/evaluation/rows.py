@@ -81,6 +81,12 @@ class Row:
         return bool(self.settings.steps or self.settings.epochs)
 
     @property
+    def remedy(self) -> str:
+        """For a row that has not converged."""
+        own = "give more steps" if self.has_set_steps else "sample for longer"
+        return "try another learning_rate" if self.trains_on else own
+
+    @property
     def target(self) -> tuple[Any, ...]:
         """Equal for rows that were given the same prior and temperature."""
         described = of_object("prior", self.settings.prior)

@@ -83,7 +83,7 @@ class Verdict:
         elif self._is_closer(rival, choice):
             yield f"It is further from {truth} than {name}, which predicts worse: {sizes}."
         else:
-            yield f"It and {name} are equally close to {truth}, within error: {sizes}."
+            yield f"It is as close to {truth} as {name}, within error: {sizes}."
 
     def _rival(self, choice: str, score: str) -> Any:
         """The best of the others, of which a reference is none."""
@@ -114,11 +114,9 @@ class Verdict:
         facts = self.facts
         if failed := list(facts.index[facts.log_density.isna()]):
             yield f"{_have(failed)} no score, since training diverged."
-        stalled = facts.converged.eq(False)
-        if samplers := list(facts.index[stalled & facts.r_hat.notna()]):
-            yield f"{_have(samplers)} not converged: sample for longer."
-        if guides := list(facts.index[stalled & facts.r_hat.isna()]):
-            yield f"{_have(guides)} not converged: give more steps, or leave them unset."
+        stalled = facts[facts.converged.eq(False)]
+        for remedy, rows in stalled.groupby("remedy", sort=False):
+            yield f"{_have(list(rows.index))} not converged: {remedy}."
 
     def _caveats(self, choice: str) -> Iterator[str]:
         own = self.facts.loc[choice]

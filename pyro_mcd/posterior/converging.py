@@ -14,7 +14,8 @@ LAST_SHARE, FEWEST_STEPS = 0.2, 100
 # A gain counts if it is beyond noise, and above both of these in nats. A Gaussian whose spread is
 # off by a seventh costs the second.
 STANDARD_ERRORS, NATS, NATS_PER_PARAMETER = 3, 1.0, 0.02
-MOST_DOUBLINGS = 3
+# Far fewer than the steps of the sampler that such a fit is measured against.
+MOST_STEPS = 64_000
 
 
 def has_converged(posterior: Posterior, data: Dataset, seed: int) -> bool:
@@ -25,16 +26,17 @@ def has_converged(posterior: Posterior, data: Dataset, seed: int) -> bool:
 def until_converged(
     posterior: Posterior, data: Dataset, seed: int
 ) -> tuple[Posterior, float, bool]:
-    """The fit after doubling its steps while that gains; the seconds that its records leave out;
-    and whether it converged.
+    """Double its steps while that gains.
+
+    It gives the last fit, the seconds that this fit's records leave out, and whether it converged.
     """
     seconds = sum(each.seconds for each in posterior.records)
-    for _ in range(MOST_DOUBLINGS):
+    while True:
         further, converged = _doubled(posterior, data, seed)
         if further is posterior:
             break
         posterior, seconds = further, seconds + sum(each.seconds for each in further.records)
-        if converged:
+        if converged or 2 * _steps(posterior) > MOST_STEPS:
             break
     return posterior, seconds - sum(each.seconds for each in posterior.records), converged
 

@@ -33,7 +33,7 @@ def test_guides_train_until_they_have_converged_and_the_exact_one_is_closest(lin
     assert np.isnan(distances.correlation_error["map"])
     assert comparison.verdict.startswith("Take laplace.")
     assert "the exact posterior" in comparison.verdict
-    assert "cut has not converged" in comparison.verdict
+    assert "cut has not converged: give more steps." in comparison.verdict
     assert not any(word in str(comparison) for word in ("elbo", "nan", "NaN"))
     assert "Take laplace." in comparison.report(refit=False).html
     (axes,) = mcd.plot_comparison(comparison).axes
@@ -109,7 +109,7 @@ def test_chains_that_have_not_mixed_are_never_called_exact(line, fixed):
     )
     with pytest.warns(mcd.Notice, match="not converged"):
         comparison = mcd.compare(*line(70), ["map"], reference="mclmc", **options)
-    assert "mclmc has not converged" in comparison.verdict
+    assert "mclmc has not converged: sample for longer." in comparison.verdict
     assert "exact posterior" not in comparison.verdict
 
 

@@ -8,12 +8,12 @@ from pyro_mcd.evaluation.ranking import Ranking
 from pyro_mcd.evaluation.verdict import Verdict
 
 USUAL = {
-    **{"log_density": 0.0, "converged": True, "r_hat": np.nan, "reference": "mclmc", "target": ""},
+    **{"log_density": 0.0, "converged": True, "remedy": "wait", "reference": "mclmc", "target": ""},
     **{"wasserstein": 1.0, "wasserstein_se": 0.01, "reference_error": 0.01, "spread_ratio": 1.0},
     **{"coverage": 0.9, "tested": 400, "away_log_density": 0.0, "away_coverage": 0.9},
     "away_tested": 100,
 }
-REFERENCE = {"wasserstein": np.nan, "r_hat": 1.0}
+REFERENCE = {"wasserstein": np.nan}
 
 
 def verdict(rows):
@@ -29,9 +29,9 @@ def verdict(rows):
     ("closer", "advice", "evidence"),
     [
         ({}, "Take a.", "It is closest to the exact posterior"),
-        ({"wasserstein_se": 0.3}, "Take a.", "It and b are equally close"),
-        ({"reference_error": 0.3}, "Take a.", "It and b are equally close"),
-        ({"wasserstein_se": 0.3, "away_log_density": -0.05}, "Take b.", "It and a are equally"),
+        ({"wasserstein_se": 0.3}, "Take a.", "as close to the exact posterior as b"),
+        ({"reference_error": 0.3}, "Take a.", "as close to the exact posterior as b"),
+        ({"wasserstein_se": 0.3, "away_log_density": -0.05}, "Take b.", "posterior as a, within"),
         ({"log_density": -1.0}, "Take b.", "further from the exact posterior than a"),
         ({"away_log_density": -1.0}, "Take b.", "Away from the training rows it leads a by 1 "),
         ({"away_log_density": -0.05}, "Take a.", "trails b by 0.05 nats per row, which may be"),

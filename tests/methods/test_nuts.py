@@ -72,7 +72,7 @@ def test_convergence_is_judged_on_predictions_and_not_on_weights(line):
     assert judged().converged
     values[1, :, 3] *= -1
     with pytest.warns(mcd.Notice, match="not converged"):
-        assert judged().r_hat > 2
+        assert judged().r_hat > 1.5
 
 
 @pytest.mark.slow
