@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyro_mcd._utils.plain import Tensors
+from pyro_mcd.curvature.sites import CoveredSites
 from pyro_mcd.data.dataset import Dataset, Examples
-from pyro_mcd.guides.sites import is_computed
 from pyro_mcd.models.batch import each, to_device
 from pyro_mcd.models.hand_written.model import HandWritten, constrained
-from pyro_mcd.models.hand_written.terms import Term
 
 ROWS_AT_ONCE, VECTORS_AT_ONCE = 4096, 64
 
@@ -20,10 +20,10 @@ class LogJoint:
     """Over all of `data`, as a sum over `batches`. Each has its share of the prior."""
 
     def __init__(self, model: HandWritten, data: Dataset) -> None:
-        self.model, self._data = model, data
+        self.model, self.data = model, data
 
     def batches(self) -> Iterator[Examples]:
-        data, device = self._data, self.model.device
+        data, device = self.data, self.model.device
         whole = [Examples(data.x, data.y, data.weights)]
         for x, y, weights in data.batches(0) if data.epochs else whole:
             # Copies, since no derivative can be taken through a tensor from inference mode.
@@ -33,9 +33,15 @@ class LogJoint:
             size = ROWS_AT_ONCE if self.model.signature.takes_batches else len(y)
             yield from (placed.take(slice(at, at + size)) for at in range(0, len(y), size))
 
-    def share(self, batch: Examples) -> float:
-        rows = len(batch.y) if batch.weights is None else float(batch.weights.sum())
-        return rows / self._data.total_weight
+    def downhill(self, sites: CoveredSites, move: Any, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient of −log p, and its Hessian times `vectors`, this far from the centre."""
+
+        def negative(batch: Examples, flat: Tensor) -> Tensor:
+            return -torch.add(*self.terms(sites.named(flat), batch))
+
+        point = (flattened(sites.weights) + move).to(self.model.dtype)
+        found = (derivatives(partial(negative, b), point, vectors)[1:] for b in self.batches())
+        return reduce(lambda total, new: (total[0] + new[0], total[1] + new[1]), found)
 
     def terms(
         self, free: Mapping[str, Tensor], batch: Examples, jacobian: bool = True
@@ -45,24 +51,18 @@ class LogJoint:
         Without the transforms' `jacobian`, its mode is that of the constrained values.
         """
         model, (x, y, weights) = self.model, batch
-        values = self.constrained(free)
+        values = {name: constrained(site, free[name]) for name, site in model.sites.items()}
         sites = model.run(values, x, y)
         observed, others = model.row_terms(sites)
         by_row = torch.stack([observed.log_probs().reshape(len(y), -1).sum(1), others]).double()
         by_row = by_row if weights is None else by_row * weights.to(by_row)
         own, rest = by_row.sum(1) / model.temperature
-        prior = [
-            Term.of(site).log_probs().double().sum()
-            for name, site in sites.items()
-            if name not in model.row_axes and not is_computed(site)
-        ]
+        prior = model.prior_terms(sites)
         for name, transform in model.transforms().items():
             if jacobian and transform is not None:
-                prior.append(transform.log_abs_det_jacobian(free[name], values[name]).sum())
-        return own, rest + self.share(batch) * sum(prior)
-
-    def constrained(self, free: Mapping[str, Tensor]) -> Tensors:
-        return {name: constrained(site, free[name]) for name, site in self.model.sites.items()}
+                prior = prior + transform.log_abs_det_jacobian(free[name], values[name]).sum()
+        rows = len(y) if weights is None else float(weights.sum())
+        return own, rest + prior * rows / self.data.total_weight
 
 
 @torch.enable_grad()

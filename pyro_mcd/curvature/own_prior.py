@@ -1,6 +1,5 @@
 """Σ = (G + P)⁻¹ for a hand-written model, where P is the curvature of all but its location."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -13,8 +12,17 @@ from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.gauss_newton import gauss_newton, gauss_newton_matrix
 from pyro_mcd.curvature.jacobian import Jacobian
 from pyro_mcd.curvature.joint import LogJoint, derivatives, flattened
+from pyro_mcd.curvature.response import (
+    bends,
+    fit_the_rows,
+    log_scale_variances,
+    response,
+    volume_change,
+)
 from pyro_mcd.curvature.sites import CoveredSites, Use
 from pyro_mcd.data.dataset import Dataset, Examples
+from pyro_mcd.guides.auto import AutoFamily
+from pyro_mcd.guides.fitted import FittedGuide
 from pyro_mcd.models.hand_written.model import HandWritten
 
 # The whole of P is kept for up to this many numbers by default, and this many if it is asked for.
@@ -26,6 +34,11 @@ ROUNDING = 1e-5
 # Where P is negative, it may take the precision down to this share of what it is without that.
 LEAST_SHARE = 0.25
 SINGULAR = 1e-12
+# A scale is astray if its logarithm has this standard deviation beyond the guide's, or if one
+# standard deviation changes the log volume that is left to the other sites by this much.
+WIDEST_LOG, MOST_VOLUME = 2.5, 2.0
+FOR_HIERARCHIES = 'For a hierarchy, leave guide out, or take "mean-field+curvature".'
+SPREAD_DRAWS = 200
 
 
 def check_size(structure: bool | str | None, numbers: int) -> None:
@@ -35,39 +48,103 @@ def check_size(structure: bool | str | None, numbers: int) -> None:
 
 
 def under_own_prior(
-    sites: CoveredSites, dropped: Collection[str], data: Dataset, structure: bool | str, seed: int
+    sites: CoveredSites, guide: FittedGuide, data: Dataset, structure: bool | str, seed: int
 ) -> Curvature:
-    """The sites that are `dropped` keep their masks. The others have only this spread."""
-    assert isinstance(sites.model, HandWritten)
+    """The sites that the guide drops keep their masks. The others have only this spread."""
+    model, rates = sites.model, guide.drop_rates()
+    assert isinstance(model, HandWritten)
     check_size(structure, sites.size)
-    joint, like = LogJoint(sites.model, data), sites.weights[0]
-    with seeded(seed, like.device):
+    joint = LogJoint(model, data)
+    with seeded(seed, model.device):
         located = _located(sites, joint)
         uses: dict[str, Use] = {
-            name: "direct" if name not in located else "added" if name in dropped else "linear"
+            name: "direct" if name not in located else "added" if rates.get(name) else "linear"
             for name in sites.uses
         }
-        sites = CoveredSites(sites.model, sites.weights, uses)
+        sites = CoveredSites(model, sites.weights, uses)
+        spreads = _spreads(sites, guide, seed)
+        is_bent = model.holds_no_network and bends(sites, joint)
         if structure == "full" or (structure is True and sites.size <= WHOLE):
-            return replace(_whole(sites, joint), sites=uses)
-        probes = (2 * torch.randint(2, (PROBES, sites.size)) - 1).to(like)
-        diagonal = (_prior_times(sites, joint, probes) * probes).mean(0)
+            curvature = _whole(sites, joint, spreads, is_bent and bool(spreads.all()))
+        else:
+            curvature = _with_diagonal_prior(sites, joint, structure, seed)
+        curvature = _with_scales_in_bounds(curvature, sites, joint, spreads, is_bent)
+        if is_bent and spreads.all() and fit_the_rows(sites, joint, curvature):
+            uses = dict.fromkeys(uses, "direct")
+    return replace(curvature, sites=uses)
+
+
+def _spreads(sites: CoveredSites, guide: FittedGuide, seed: int) -> Tensor:
+    """The guide's unconstrained standard deviations, or zero for a network's numbers."""
+    spreads = {name: torch.zeros_like(centre) for name, centre in sites.centre.items()}
+    families = guide.families() if isinstance(guide, AutoFamily) else {}
+    for name, site in sites.model.sites.items():
+        if name in families and (pair := families[name].gaussian_parameters()):
+            if pair[1] is not None and site.role == "latent" and sites.uses[name] != "added":
+                spreads[name] = pair[1].detach().exp()
+        elif guide.has_spread and site.role == "latent":
+            (drawn,) = guide.sampler([name], SPREAD_DRAWS, seed)(range(SPREAD_DRAWS))
+            free = drawn if site.transform is None else site.transform.inv(drawn)
+            spreads[name] = (free - free[0]).std(0)
+    return flattened([*spreads.values()]).double()
+
+
+def _with_scales_in_bounds(
+    curvature: Curvature, sites: CoveredSites, joint: LogJoint, spreads: Tensor, is_bent: bool
+) -> Curvature:
+    """A scale is a number that its site's transform takes the exponential of."""
+    far = sites.values([torch.full_like(weight, 50) for weight in sites.weights])
+    pairs = zip(far, sites.weights, strict=True)
+    is_scale = flattened([torch.full_like(w, bool(v.abs().max() > 1e9)) for v, w in pairs]) > 0
+    kept = 1 - ((1 - (1 - curvature.shrinkage) ** 2) @ curvature.basis.square())
+    variances = (curvature.scale.square() * kept).double()
+    tamed = log_scale_variances(variances, spreads.square())
+    tamed = tamed.where(is_scale & (spreads > 0), variances)
+    is_astray = is_scale & ~(tamed.sqrt() < spreads + WIDEST_LOG)
+    if is_bent and not (spreads.any() or is_astray.any()) and sites.size <= WHOLE:
+        move = flattened(sites.tangents((tamed.sqrt() * is_scale)[None]))
+        if move.any() and volume_change(sites, joint, move) > MOST_VOLUME:
+            is_astray = move > 0
+    if names := sites.names_where(is_astray):
+        raise ValueError(
+            f"the fit has left the scales {names} far from the bulk of their posterior, so no "
+            f"Gaussian around them is near it. {FOR_HIERARCHIES}"
+        )
+    return replace(curvature, scale=curvature.scale * (tamed / variances).sqrt().to(kept))
+
+
+def _with_diagonal_prior(
+    sites: CoveredSites, joint: LogJoint, structure: bool | str, seed: int
+) -> Curvature:
+    probes = (2 * torch.randint(2, (PROBES, sites.size)) - 1).to(sites.weights[0])
+    diagonal = (_prior_times(sites, joint, probes) * probes).mean(0)
     diagonal = diagonal.abs().maximum(_least_precision(sites))
     _check_determined(sites, ~(diagonal > 0), 'give them proper priors, or use curvature="full"')
-    batches, units = data.batches(seed), diagonal.rsqrt()
-    spectrum = gauss_newton(Jacobian(sites), batches, len(data), structure, units, seed)
-    return replace(Curvature.of(spectrum, 1.0), sites=uses)
+    batches, rows, units = joint.data.batches(seed), len(joint.data), diagonal.rsqrt()
+    return Curvature.of(gauss_newton(Jacobian(sites), batches, rows, structure, units, seed), 1.0)
 
 
-def _whole(sites: CoveredSites, joint: LogJoint) -> Curvature:
+def _whole(sites: CoveredSites, joint: LogJoint, spreads: Tensor, is_bent: bool) -> Curvature:
     rows, outputs = gauss_newton_matrix(Jacobian(sites), joint.batches())
-    prior = _prior_times(sites, joint, torch.eye(sites.size))
+    every, gain = torch.eye(sites.size), response(sites, joint, spreads)
+    precision = _precision(sites, rows, _prior_times(sites, joint, every) + gain)
+    if is_bent:
+        # G leaves a scale too sure where the rows say little of its effects, and the whole Hessian
+        # does so where they say much. The mean of the two covariances serves both.
+        other = _precision(sites, rows, joint.downhill(sites, 0, every)[1] - rows + gain)
+        precision = precision @ torch.linalg.solve(precision + other, 2 * other)
+    unit = precision.diagonal().rsqrt()
+    effective = torch.linalg.solve(*(m * unit * unit[:, None] for m in (precision, rows))).trace()
+    return Curvature.of_precision(precision, float(effective), outputs)
+
+
+def _precision(sites: CoveredSites, rows: Tensor, prior: Tensor) -> Tensor:
     prior = (prior + prior.T) / 2
     least = _least_precision(sites)
     prior += ((least - prior.diagonal()).clamp_min(0) * (least > 0)).diag()
     if not (rows + prior).isfinite().all():
         raise ValueError("the model's derivatives are not finite on the training rows")
-    remedy = "give them proper priors, or remove a column that repeats others"
+    remedy = f"give them proper priors, or remove a column that repeats others. {FOR_HIERARCHIES}"
     unit = (rows.diagonal() + prior.diagonal().abs()).rsqrt()
     _check_determined(sites, unit.isinf(), remedy)
     rows, prior = rows * unit * unit[:, None], prior * unit * unit[:, None]
@@ -77,10 +154,8 @@ def _whole(sites: CoveredSites, joint: LogJoint) -> Curvature:
     _check_determined(sites, vectors[:, values < SINGULAR].square().sum(1) > 0.01, remedy)
     root, inverse_root = vectors * values.sqrt(), vectors * values.rsqrt()
     shares, turn = torch.linalg.eigh(inverse_root.T @ (rows + prior) @ inverse_root)
-    shares, root, inverse_root = shares.clamp_min(LEAST_SHARE), root @ turn, inverse_root @ turn
-    effective = float(((inverse_root.T @ rows @ inverse_root).diagonal() / shares).sum())
-    precision = (root * shares) @ root.T / unit / unit[:, None]
-    return Curvature.of_precision(precision, effective, outputs)
+    root = root @ turn
+    return (root * shares.clamp_min(LEAST_SHARE)) @ root.T / unit / unit[:, None]
 
 
 @torch.enable_grad()
@@ -103,7 +178,7 @@ def _prior_times(sites: CoveredSites, joint: LogJoint, vectors: Tensor) -> Tenso
     """P v. It has the prior, any factors, and what y says of the sites that set its noise."""
 
     def log_density(batch: Examples, flat: Tensor) -> Tensor:
-        free = dict(zip(sites.uses, sites.split(flat), strict=True))
+        free = sites.named(flat)
         noise = sites.centre | {n: free[n] for n, use in sites.uses.items() if use == "direct"}
         return joint.terms(noise, batch)[0] + joint.terms(free, batch)[1]
 
@@ -131,7 +206,7 @@ def _least_precision(sites: CoveredSites) -> Tensor:
 
 
 def _check_determined(sites: CoveredSites, is_free: Tensor, remedy: str) -> None:
-    if names := [n for n, part in zip(sites.uses, sites.split(is_free), strict=True) if part.any()]:
+    if names := sites.names_where(is_free):
         raise ValueError(
             f"neither the prior nor the rows limit the sites {names} in some direction, so they "
             f"have no curvature: {remedy}"

@@ -47,6 +47,13 @@ class CoveredSites:
         pairs = zip(pieces, self.weights, strict=True)
         return [piece.reshape((*flat.shape[:-1], *weight.shape)) for piece, weight in pairs]
 
+    def named(self, flat: Tensor) -> dict[str, Tensor]:
+        """Every site's unconstrained value, with the covered ones taken from `flat`."""
+        return self.centre | dict(zip(self.uses, self.split(flat), strict=True))
+
+    def names_where(self, chosen: Tensor) -> list[str]:
+        return [n for n, part in zip(self.uses, self.split(chosen), strict=True) if part.any()]
+
     def tangents(self, directions: Tensor) -> list[Tensor]:
         """The part of each δ that goes through J."""
         pairs = zip(self.split(directions), self.uses.values(), strict=True)

@@ -1,10 +1,10 @@
 """Which latent sites are a network's weights and biases, found by watching what the model does."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_mcd.guides.uses import CONVOLUTIONS, TRANSPOSED, UseRecorder, tensors_in
 
@@ -14,6 +14,7 @@ ROLES = "weight", "bias", "latent"
 _LAYERS = {*TRANSPOSED, *CONVOLUTIONS, "embedding", "embedding_bag", "bilinear"}
 _NORMALISERS = {"layer_norm", "batch_norm", "group_norm", "instance_norm", "rms_norm"}
 _PRODUCTS = {"matmul", "rmatmul", "mm", "mv", "bmm", "addmm", "baddbmm", "einsum", "tensordot"}
+_MULTIPLYING = "layer", "product", "broadcast product"
 _SUMS = {"add", "radd", "sub", "rsub"}
 _SCALINGS = {"mul", "rmul", "div", "truediv"}
 # `get` is an attribute such as `.T`.
@@ -22,6 +23,8 @@ _VIEWS |= {"squeeze", "unsqueeze", "expand", "contiguous", "clone", "to", "float
 _VIEWS |= {"getitem", "split", "chunk", "unbind", "neg"}
 # Among a tensor's sources, it stands for anything that has rows of data.
 _DATA = ""
+# Before a site's name there, it stands for the units that the site's layer gives.
+_UNITS = "units of "
 
 
 class _Step(NamedTuple):
@@ -40,6 +43,7 @@ class FlowRecorder(UseRecorder):
         # By a tensor's id: itself, the sites that it is a form of, and all that it depends on.
         self._known: dict[int, tuple[Tensor, frozenset[str], frozenset[str]]] = {}
         self._axes: dict[str, int] = {}
+        self._points: list[str] = []
 
     def watch(self, name: str, tensor: Tensor, plated: bool = False) -> None:
         super().watch(name, tensor)
@@ -51,6 +55,10 @@ class FlowRecorder(UseRecorder):
         super().record(function, tensors, output)
         function = function.strip("_")
         results = list(tensors_in([output]))
+        for tensor in tensors:
+            if id(tensor) not in self._known and _is_parameter(tensor):
+                self._points.append(name := f"parameter {id(tensor)}")
+                self.watch(name, tensor)
         known = [self._known[id(tensor)] for tensor in tensors if id(tensor) in self._known]
         if not (known and results):
             return
@@ -68,15 +76,26 @@ class FlowRecorder(UseRecorder):
                 forms |= sites
                 continue
             for site in sites:
-                self._steps[site].append(_Step(_kind(function), others - {site}))
+                self._steps[site].append(_Step(kind := _kind(function), others - {site}))
+                sources |= {_UNITS + site} if kind in _MULTIPLYING else set()
         for result in results:
             self._known[id(result)] = result, frozenset(forms), sources
 
-    def roles(self, plated: Mapping[str, int]) -> dict[str, SiteRole]:
-        """`plated` has the number of axes outside plates, for each site that is in one."""
-        matrices = {name for name in self._axes if self._is_matrix(name, name in plated)}
+    def roles(
+        self, plated: Mapping[str, int], bound: Collection[str], every_layer: bool
+    ) -> dict[str, SiteRole]:
+        """A matrix holds weights if it has hidden units beside it, and else coefficients.
+
+        `plated` has the number of axes outside plates, for each site that is in one. The `bound`
+        sites can be no layer's. With `every_layer`, a matrix needs no hidden units.
+        """
+        arrays = {name for name, axes in self._axes.items() if axes and name not in bound}
+        matrices = {name for name in arrays if self._is_matrix(name, name in plated)}
         weights = {
-            name for name in matrices if not plated.get(name) or self._is_chained(name, matrices)
+            name
+            for name in matrices.difference(self._points)
+            if self._has_hidden_units(name, matrices, arrays - plated.keys())
+            or ((every_layer or not self._steps[name]) and not plated.get(name))
         }
         return {
             name: "weight" if name in weights else self._other_role(name, name in plated, weights)
@@ -85,7 +104,7 @@ class FlowRecorder(UseRecorder):
 
     def reads(self, name: str) -> frozenset[str]:
         """The sites from which its layer's inputs were computed."""
-        steps = (step for step in self._steps[name] if step.kind not in ("broadcast sum", "other"))
+        steps = (step for step in self._steps[name] if step.kind in _MULTIPLYING)
         return frozenset().union(*(step.beside for step in steps))
 
     def _is_matrix(self, name: str, plated: bool) -> bool:
@@ -93,8 +112,11 @@ class FlowRecorder(UseRecorder):
         products = {"layer", "product"} if plated else {"layer", "product", "broadcast product"}
         return self._axes[name] > 1 and (not kinds or bool(kinds & products))
 
-    def _is_chained(self, name: str, matrices: set[str]) -> bool:
-        return bool(self.reads(name) & matrices) or any(name in self.reads(m) for m in matrices)
+    def _has_hidden_units(self, name: str, matrices: set[str], vectors: set[str]) -> bool:
+        """It reads another matrix's units, or another array multiplies its own."""
+        read = {source.removeprefix(_UNITS) for source in self.reads(name)}
+        feeds = any(_UNITS + name in self.reads(other) for other in matrices | vectors)
+        return feeds or bool(read & matrices)
 
     def _other_role(self, name: str, plated: bool, weights: set[str]) -> SiteRole:
         if plated or not self._axes[name]:
@@ -103,6 +125,13 @@ class FlowRecorder(UseRecorder):
         if "product" in kinds and self._axes[name] == 1 and "layer" not in kinds:
             return "weight"
         return "bias" if kinds & {"layer", "broadcast sum"} else "latent"
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    """Whether it is an array that torch or Pyro's store holds for training."""
+    return tensor.dim() > 0 and (
+        isinstance(tensor, nn.Parameter) or "unconstrained" in vars(tensor)
+    )
 
 
 def _picks_nothing(tensors: Sequence[Tensor]) -> bool:

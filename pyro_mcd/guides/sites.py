@@ -100,8 +100,13 @@ def find_sites(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     initialiser: Initialiser | None = None,
+    *,
+    every_layer: bool = False,
 ) -> list[Site]:
-    """Run `model` unseen by any outer handler, and describe its latent sites in order."""
+    """Run `model` unseen by any outer handler, and describe its latent sites in order.
+
+    With `every_layer`, a linear layer holds weights even if it has no hidden units beside it.
+    """
     recorder = FlowRecorder()
     with poutine.block(), torch.inference_mode(False), torch.enable_grad():
         with recorder, poutine.trace() as tracer, _TypicalValues(recorder, initialiser) as typical:
@@ -117,7 +122,10 @@ def find_sites(
         if len(latents) == len(samples) and not _is_blocked(model):
             latents = _without_responses(latents)
     attributes = _sampled_attributes(model)
-    roles = recorder.roles({m["name"]: m["fn"].event_dim for m in latents if _plates(m, nodes)})
+    plated = {m["name"]: m["fn"].event_dim for m in latents if _plates(m, nodes)}
+    bound = [m["name"] for m in latents if innermost(m["fn"].support) is not constraints.real]
+    # What a block hides may be the layers beside those that it shows.
+    roles = recorder.roles(plated, bound, every_layer or _is_blocked(model))
     weights, sites = {name for name, role in roles.items() if role == "weight"}, []
     for message in latents:
         name = message["name"]

@@ -50,7 +50,7 @@ class Member:
     def covered(self, uses: Mapping[str, Use] | None = None) -> CoveredSites:
         """By these `uses`, or else by those of its curvature."""
         uses = uses or (self.curvature.sites if self.curvature else None)
-        if not uses or set(uses.values()) != {"direct"}:
+        if self.curvature is None or self.curvature.outputs.any():
             self.model.expose_location()
         return CoveredSites(self.model, self.guide.centres(self.model.transforms()), uses)
 

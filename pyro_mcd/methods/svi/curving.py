@@ -92,7 +92,7 @@ def _curvature(
     member: Member, data: Dataset, settings: Settings, seed: int, uses: dict[str, Use] | None
 ) -> Curvature:
     if member.model.is_hand_written:
-        dropped = [site for site, rate in member.guide.drop_rates().items() if rate]
-        return under_own_prior(member.covered(), dropped, data, settings.curvature or True, seed)
+        structure = settings.curvature or True
+        return under_own_prior(member.covered(), member.guide, data, structure, seed)
     spectrum = calibration.spectrum_of(member, data.batches(seed), len(data), settings, seed, uses)
     return replace(Curvature.of(*spectrum), sites=uses or {})

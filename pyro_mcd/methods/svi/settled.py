@@ -114,8 +114,7 @@ def settle(member: Member, data: Dataset, seed: int, may_move: bool) -> None:
     can_move = may_move and len(free) == len(names) and len(means) <= MOST_NUMBERS
     if can_move and distances.max() > CLOSED and _moved_to_optimum(elbo, means, free):
         return
-    parts = zip(names, elbo.sites.split(distances), strict=True)
-    if unsettled := [name for name, part in parts if (part > REPORTED).any()]:
+    if unsettled := elbo.sites.names_where(distances > REPORTED):
         notify(
             f"Training ended before the sites {unsettled} had settled, so their posterior is "
             "wrong. Raise steps or learning_rate, or bring x and y nearer to a scale of 1."

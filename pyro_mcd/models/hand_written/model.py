@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 import pyro
@@ -95,6 +95,7 @@ class HandWritten(Model):
         self.row_axes: dict[str, int] = {}
         self.corrects_for_batches: set[str] = set()
         self._computed: list[str] = []
+        self._every_layer = False
         self.register_buffer("data_size", None)
         with seeded(0, self.device), pyro.validation_enabled(False):
             run = AnyValues()(lambda: self._call(*example))
@@ -144,9 +145,21 @@ class HandWritten(Model):
         """The sites that dropout drops."""
         return [site for site in self.sites.values() if site.role == "weight" and site.rows.dims]
 
+    @property
+    def holds_no_network(self) -> bool:
+        return all(site.role == "latent" for site in self.sites.values())
+
+    def with_every_layer_as_weights(self) -> Self:
+        """A copy in which even a linear layer with no hidden units beside it can be dropped."""
+        model = copy.deepcopy(self)
+        model._every_layer = True
+        with seeded(0, self.device):
+            model.sites = {site.name: site for site in model.latent_sites()}
+        return model
+
     def latent_sites(self, initialiser: Initialiser | None = None) -> list[Site]:
         with pyro.validation_enabled(False):
-            return find_sites(self, self.example, {}, initialiser)
+            return find_sites(self, self.example, {}, initialiser, every_layer=self._every_layer)
 
     def forward(self, x: Batch, y: Tensor | None = None) -> Any:
         weighting = Weighting(self.row_axes, self.row_weight(count_examples(x)))
@@ -289,11 +302,13 @@ class HandWritten(Model):
             total = total + by_row.reshape(len(total), -1).sum(1)
         return observed, total
 
+    def prior_terms(self, sites: Sites) -> Tensor:
+        """The sum of those that belong to no row."""
+        own = (s for name, s in sites.items() if name not in self.row_axes and not is_computed(s))
+        return torch.stack([Term.of(site).log_probs().double().sum() for site in own]).sum()
+
     def log_prior(self, values: Values) -> Tensor:
-        """Of one draw: every term that belongs to no row."""
-        sites = self.run(self._named(values), *self.example).items()
-        own = (site for name, site in sites if name not in self.row_axes and not is_computed(site))
-        return torch.stack([Term.of(site).log_probs().sum() for site in own]).sum()
+        return self.prior_terms(self.run(self._named(values), *self.example)).to(self.dtype)
 
     def _named(self, values: Values) -> Tensors:
         return dict(zip(self.sites, values, strict=True))
