@@ -39,7 +39,7 @@ class LogJoint:
         def negative(batch: Examples, flat: Tensor) -> Tensor:
             return -torch.add(*self.terms(sites.named(flat), batch))
 
-        point = (flattened(sites.weights) + move).to(self.model.dtype)
+        point = ((centre := flattened(sites.weights)) + move).to(centre)
         found = (derivatives(partial(negative, b), point, vectors)[1:] for b in self.batches())
         return reduce(lambda total, new: (total[0] + new[0], total[1] + new[1]), found)
 

@@ -11,6 +11,8 @@ from pyro_mcd.curvature.sites import CoveredSites
 
 # Pairs of opposite draws. There are fewer if latent numbers × rows × pairs would pass the budget.
 MOST_PAIRS, FEWEST_PAIRS, BUDGET = 64, 4, 5e7
+# In units of the guide's spreads, the change in the Hessian below which the posterior is Gaussian.
+NEGLIGIBLE = 0.3
 # The share by which a model's bends may add to its draws' misfit, if they are to go through it.
 ADDED_MISFIT = 0.3
 
@@ -42,6 +44,10 @@ def response(sites: CoveredSites, joint: LogJoint, spreads: Tensor) -> Tensor:
     noises = (levels * (2 * torch.randint(2, levels.shape) - 1)).to(spreads)
     noises /= noises.square().mean(0).sqrt()
     at_centre = downhill(0 * noises[0])[1]
+    if all(
+        (downhill(n)[1] - at_centre).norm(dim=0).max() < NEGLIGIBLE for n in noises[:FEWEST_PAIRS]
+    ):
+        return gain
     means, mixed, scales = at_centre.new_zeros(3, count, count)
     for noise in torch.cat([noises, -noises]):
         gradient, hessian = downhill(noise)

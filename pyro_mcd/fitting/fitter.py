@@ -19,6 +19,7 @@ from pyro_mcd.data.units import units_for
 from pyro_mcd.inference.shard import Shard
 from pyro_mcd.io.checkpoint_file import Checkpoint
 from pyro_mcd.likelihoods.base import as_likelihood
+from pyro_mcd.methods import for_model
 from pyro_mcd.methods.base import Method
 from pyro_mcd.methods.registry import METHODS
 from pyro_mcd.models.probe import output_shape
@@ -107,5 +108,6 @@ class Fitter:
                 "Pass standardise=False to say so, or True to scale both x and y."
             )
         run = replace(self.options.run, shard=shard, checkpoint=checkpoint)
-        fits = self.method.fit_each(self.settings, problems, run)
+        fit_each = self.method.fit_each if self.settings.model is None else for_model.fit_each
+        fits = fit_each(self.settings, problems, run)
         return [fit if isinstance(fit, DivergenceError) else Posterior(fit) for fit in fits]

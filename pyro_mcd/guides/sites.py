@@ -101,7 +101,7 @@ def find_sites(
     kwargs: Mapping[str, Any],
     initialiser: Initialiser | None = None,
     *,
-    every_layer: bool = False,
+    every_layer: bool = True,
 ) -> list[Site]:
     """Run `model` unseen by any outer handler, and describe its latent sites in order.
 

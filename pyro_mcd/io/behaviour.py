@@ -161,8 +161,10 @@ class Behaviour:
 
 def _at_fixed_values(settings: Settings, problem: Problem) -> Replica:
     """An untrained fit in which nothing is left of the start that the user's script gave it."""
-    if settings.traits.method != "svi":
-        settings = replace(settings, guide="map", chains=None, samples=None, thinning=None)
+    if settings.guide is None or settings.traits.method != "svi":
+        settings = replace(
+            settings, guide="map", drop_rate=None, chains=None, samples=None, thinning=None
+        )
     settings = with_defaults(with_steps(settings, problem), problem)
     # A guide is built from the model's values, so these come first.
     if settings.net is not None:

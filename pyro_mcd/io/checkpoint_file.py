@@ -2,6 +2,7 @@
 
 import re
 import time
+from dataclasses import replace
 from typing import NoReturn
 
 import torch
@@ -53,6 +54,7 @@ class Checkpoint:
             "units": schemas.of_units(problem.units),
             "behaviour": {"parts": {}},
             "choice": None,
+            "drops_every_layer": False,
             "checks": schemas.of_checks(Checks()),
         }
         content = fresh
@@ -60,6 +62,8 @@ class Checkpoint:
             resumed = Resumed(settings, options, data, problem, fresh, self._refuse)
             content, self._tensors = read_file(self._path, "checkpoint", resumed)
             self._check_identity(content["identity"], fresh["identity"])
+        if content["drops_every_layer"] and (model := problem.hand_written) is not None:
+            problem = replace(problem, hand_written=model.with_every_layer_as_weights())
         self.problem = problem.in_units(schemas.to_units(content["units"]))
         behaviour = Behaviour.of(settings, self.problem)
         if difference := behaviour.difference(content["behaviour"]):

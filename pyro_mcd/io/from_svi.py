@@ -17,11 +17,13 @@ from pyro_mcd._utils.checks import check_count
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.plain import Tensors
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.guides.sites import Message, is_computed
 from pyro_mcd.io import arviz_versions
 from pyro_mcd.io.arviz_data import as_dataset, marking_scored
+from pyro_mcd.io.enumerated import summed_out
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.hand_written.parameters import trained_guide
@@ -58,7 +60,8 @@ def from_svi(
         and `prior` hold the latent and deterministic sites. The groups `posterior_predictive`,
         `prior_predictive`, `log_likelihood` and `observed_data` hold the observed sites. Whatever
         is drawn has the dimensions chain and draw, followed by the site's own. A log-likelihood has
-        the site's mask and scale, and also any `pyro.factor` in the same plate.
+        the site's mask and scale, and also any `pyro.factor` in the same plate. Enumerated sites
+        are drawn for `posterior`, and summed out of the log-likelihood.
 
     Examples:
         >>> import pyro_mcd as mcd
@@ -99,10 +102,10 @@ def from_svi(
                     groups[group][name].append(_value(site))
 
         for _ in range(draws):
-            sites = _posterior_sites(run, draw())
+            sites, marginals = _posterior_sites(run, draw())
             latents = {n: s["value"] for n, s in sites.items() if _is_latent(s)}
             keep("posterior", sites, _sites(run, latents, forgets=observed) if observed else sites)
-            for name, terms in _log_likelihoods(sites, observed).items():
+            for name, terms in _log_likelihoods(sites, observed, marginals).items():
                 groups["log_likelihood"][name].append(terms)
         try:
             for _ in range(draws):
@@ -155,15 +158,16 @@ def _sites(run: Callable[[], Any], values: dict[str, Tensor], forgets: list[str]
     return {n: s for n, s in nodes.items() if s["type"] == "sample" and not site_is_subsample(s)}
 
 
-def _posterior_sites(run: Callable[[], Any], values: dict[str, Tensor]) -> Sites:
-    """Discrete sites that training enumerated are drawn given the rest, and the data."""
+def _posterior_sites(run: Callable[[], Any], values: Tensors) -> tuple[Sites, Tensors]:
+    """Enumerated sites are drawn given the rest and the data, and summed out of the terms."""
     sites = _sites(run, values, [])
     if not any(_is_latent(s) and _is_enumerated(s) for s in sites.values()):
-        return sites
+        return sites, {}
     depth = max((-f.dim for s in sites.values() for f in s["cond_indep_stack"] if f.dim), default=0)
-    inferred = infer_discrete(_Replay(values, [])(run), first_available_dim=-1 - depth)
+    replayed = _Replay(values, [])(run)
+    inferred = infer_discrete(replayed, first_available_dim=-1 - depth)
     drawn = {n: s["value"] for n, s in _sites(inferred, {}, []).items() if _is_enumerated(sites[n])}
-    return _sites(run, values | drawn, [])
+    return _sites(run, values | drawn, []), summed_out(replayed, depth)
 
 
 def _is_latent(site: Message) -> bool:
@@ -194,13 +198,20 @@ def _pointwise(site: Message, values: Tensor) -> Variable:
     return _value(site)[0][: values.dim()], values.detach()
 
 
-def _log_likelihoods(sites: Sites, observed: list[str]) -> dict[str, Variable]:
+def _log_likelihoods(sites: Sites, observed: list[str], marginals: Tensors) -> dict[str, Variable]:
     """A factor joins the first observed site in its plates. Outside those, it is the prior's."""
     terms = {
         name: _pointwise(site, Term.of(site).log_probs())
         for name, site in sites.items()
         if is_evidence(site)
     }
+    for name, marginal in marginals.items():
+        dims, given = terms[name]
+        # The elements of one event, outside any plate, can only be told apart given the draw.
+        if marginal.numel() == given.numel():
+            terms[name] = dims, marginal.reshape(given.shape)
+        elif not marginal.any():
+            terms[name] = dims, torch.zeros_like(given)
     found = {name: terms[name] for name in observed}
     for factor in (name for name in terms if name not in found):
         if (owner := _owner(sites, factor, observed)) is not None:

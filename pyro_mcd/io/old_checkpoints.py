@@ -62,7 +62,7 @@ def _3_to_4(content: Plain, tensors: Tensors, fit: Resumed) -> None:
     old, digests = dict(content), _digests(fit)
     is_first = old["began_in"] == 1
     # The default guide had no curvature at first, and such a fit ends without it.
-    settings = fit.settings
+    settings = replace(fit.settings, guide=fit.settings.guide or "dropout")
     if is_first and settings.curvature is True:
         settings = replace(settings, curvature=False)
     if old["identity"] == _identity(settings, fit, {"own": name_of(guide_class(settings.guide))}):
@@ -83,6 +83,7 @@ def _3_to_4(content: Plain, tensors: Tensors, fit: Resumed) -> None:
         units=schemas.of_units(units.left_to_network() if old["in_own_units"] else units),
         choice=old["notes"] or None,
         checks=old["checks"],
+        drops_every_layer=fit.settings.model is not None,
     )
 
 

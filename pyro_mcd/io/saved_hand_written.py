@@ -14,7 +14,9 @@ from pyro_mcd.models.hand_written.terms import Term
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 
-_SIGNATURE = Schema(CallSignature, "flat_x", "flat_y", "float64", "observed", "takes_batches")
+_SIGNATURE = Schema(
+    CallSignature, "flat_x", "flat_y", "float64", "observed", "takes_batches", "promotes"
+)
 
 
 def of_hand_written(

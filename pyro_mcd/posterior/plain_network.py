@@ -15,6 +15,13 @@ from pyro_mcd.models.layers import release_padding
 from pyro_mcd.models.layout import Layout
 from pyro_mcd.models.running import as_matrix
 
+# Targets that lie this many of their own units from zero would lose their differences in float32.
+FAR_UNITS = 1000
+
+
+def needs_float64(centre: Tensor | None, unit: Tensor | float) -> bool:
+    return centre is not None and bool((centre.abs() > FAR_UNITS * unit).any())
+
 
 class Standardise(nn.Module):
     centre: Tensor
@@ -43,13 +50,15 @@ class InUsersUnits(nn.Module):
     ) -> None:
         super().__init__()
         self.net, self.columns, self.output_layout = net, columns, layout
+        self.keeps_float64 = needs_float64(scaling.centre, scaling.unit)
         self.register_buffer("centre", scaling.centre)
         self.register_buffer("unit", scaling.unit)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         output, layout = as_matrix(self.net(*args, **kwargs)), self.output_layout
         output = output[:, : self.columns] if layout is None else layout.by_element(output)[..., 0]
-        return (output * self.unit + self.centre).to(output.dtype)
+        output, dtype = output * self.unit + self.centre, output.dtype
+        return output if self.keeps_float64 else output.to(dtype)
 
 
 class Expected(nn.Module):

@@ -35,6 +35,7 @@ from pyro_mcd.io.arviz_data import to_arviz
 from pyro_mcd.io.model_file import read_model, write_model
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.methods.base import Fit
+from pyro_mcd.methods.for_model import trainable, trained_further
 from pyro_mcd.models.batch import count_examples, parts, to_device
 from pyro_mcd.models.bnn import BNN, as_network
 from pyro_mcd.models.hand_written.model import NoPriorDrawsError
@@ -620,7 +621,7 @@ class Posterior:
             with rows_among(data.row_labels):
                 self.model.likelihood.check_targets(data.y)
         report_rows(data)
-        return Posterior(self._fit.trained_further(data, given, seed, progress))
+        return Posterior(trained_further(self._fit, data, given, seed, progress))
 
     @torch.inference_mode(False)
     def with_curvature(
@@ -689,9 +690,8 @@ class Posterior:
         if not asked.curvature:
             raise ValueError("curvature must be True or a structure's name")
         data = self._rows(x, y, sample_weight)
-        return Posterior(
-            self._fit.with_curvature(data, asked, check_count("seed", seed, minimum=0))
-        )
+        seed = check_count("seed", seed, minimum=0)
+        return Posterior(trainable(self._fit, data, seed).with_curvature(data, asked, seed))
 
     def save(self, path: PathLike) -> None:
         """Write all that prediction needs to one safetensors file, which `load` reads.

@@ -21,6 +21,7 @@ from pyro_mcd.models.base import Values
 from pyro_mcd.models.batch import Batch, count_examples, to_device
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.hand_written.model import NoPriorDrawsError
+from pyro_mcd.posterior.plain_network import needs_float64
 from pyro_mcd.predictive.member import Member
 
 
@@ -156,6 +157,10 @@ class _MemberRun:
             shifts = shifts * self.curvature.outputs.to(shifts.device)
             outputs = moved(outputs, shifts, self.curvature.link)
         state = model.observation_state()
+        if isinstance(outputs, Tensor) and needs_float64(
+            state.get("likelihood.centre"), state.get("likelihood.unit", 1.0)
+        ):
+            outputs = outputs.double()
         own = [
             values[name].reshape(len(outputs), *[1] * (outputs.dim() - 2), -1)
             if name in values

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, NegativeBinomial, Normal, Poisson, StudentT
+from torch.distributions import Binomial, Categorical, NegativeBinomial, Normal, Poisson, StudentT
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd.likelihoods.densities import LeanLogNormal, LeanNormal, NormalMixture
@@ -363,13 +363,13 @@ def _cdf(part: Any, y: Tensor) -> Tensor:
         return torch.from_numpy(stdtr(part.df.numpy(), ((y - part.loc) / part.scale).numpy()))
     if isinstance(part, Poisson):
         return torch.special.gammaincc(y.floor().clamp_min(0) + 1, part.rate) * (y >= 0)
-    if isinstance(part, NegativeBinomial):
+    if isinstance(part, NegativeBinomial | Binomial):
         from scipy.special import betainc
 
-        shape, failure = part.total_count.numpy(), (-part.logits).sigmoid().numpy()
-        return torch.from_numpy(betainc(shape, y.floor().clamp_min(0).numpy() + 1, failure)) * (
-            y >= 0
-        )
+        counts, failure = y.floor().clamp_min(0), (-part.logits).sigmoid().numpy()
+        failures = part.total_count - counts * isinstance(part, Binomial)
+        below = torch.from_numpy(betainc(failures.numpy(), counts.numpy() + 1, failure))
+        return below.where(failures > 0, 1) * (y >= 0)
     if isinstance(part, Stacked):
         raise NotImplementedError
     if part.support.is_discrete:

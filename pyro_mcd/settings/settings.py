@@ -126,7 +126,8 @@ class Settings:
         "`AutoNormal`. A name gives exactly "
         "that guide, without curvature. A name such as 'dropout+curvature' adds the curvature, "
         "and 'laplace' means 'map+curvature'. By default the guide is dropout, and it has "
-        "curvature unless you give `net` or `model`. "
+        "curvature unless you give `net` or `model`. A `model` that holds no network is instead "
+        "sampled by 'mclmc' if it is small, and else gets 'mean-field+curvature'. "
         "Four names are references to judge a guide by: 'map' is a point estimate, 'gp' is an "
         "exact Gaussian process, and 'mclmc' and 'nuts' sample the model's own posterior.",
         _check_guide,
@@ -319,7 +320,9 @@ class Settings:
         for name in ("curvature_prior", "curvature_scale"):
             if not curvature and getattr(self, name) is not None:
                 raise ValueError(f"{name} has no meaning without curvature; pass curvature=True")
-        object.__setattr__(self, "guide", guide)
+        # A model's own structure decides its guide, in `methods.for_model`.
+        is_open = self.guide is None and self.model is not None and curvature is not False
+        object.__setattr__(self, "guide", None if is_open else guide)
         object.__setattr__(self, "curvature", curvature or None)
 
     @property

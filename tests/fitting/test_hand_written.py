@@ -177,7 +177,7 @@ def test_eight_schools_match_quadrature():
 def test_any_distribution_predicts_as_scipys_mixture(observation, reference):
     x = X[:30, 1:]
     y = reference(0.5 * x[:, 0]).rvs(random_state=0)
-    posterior = mcd.fit(x, y, model=linear(observation), steps=40)
+    posterior = mcd.fit(x, y, model=linear(observation), guide="mean-field", steps=40)
     data, prediction = datasets(posterior.to_arviz(x, y, draws=50)), posterior.predict(x, 50)
     parts = reference(data["posterior"]["beta"].values[0].astype(float) @ x.T)
     density = parts.pmf(y) if y.dtype.kind == "i" else parts.pdf(y)
@@ -226,7 +226,7 @@ def test_the_model_gets_the_rows_as_they_are(x):
         mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
         pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
 
-    posterior = mcd.fit(x, Y + 7, model=model, steps=2)
+    posterior = mcd.fit(x, Y + 7, model=model, guide="map", steps=2)
     assert seen[-1][1].mean() > 5
     assert posterior.predict(x, 2).mean.shape == Y.shape
     np.testing.assert_allclose(seen[-1][0], x, rtol=1e-6)

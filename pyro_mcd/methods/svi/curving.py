@@ -21,7 +21,6 @@ from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import calibration
-from pyro_mcd.tuning.calibration import prior_units
 from pyro_mcd.tuning.plan import with_defaults
 
 
@@ -32,7 +31,9 @@ def check_curvature(settings: Settings, problem: Problem) -> None:
         check_size(settings.curvature, model.weight_count)
     elif isinstance(settings.curvature, str) or settings.prior is not None:
         replica = build_replica(settings := with_defaults(settings, problem), problem, 0)
-        prior_units(settings, Member(replica.model, replica.guide))
+        if settings.curvature_prior == "lengthscale":
+            network = as_network(replica.model, "curvature")
+            network.prior_units(network.initial_weights())
         terms = problem.size * problem.y[0].numel()
         choose_structure(settings.curvature or True, terms, replica.model.weight_count)
 

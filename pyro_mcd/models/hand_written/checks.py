@@ -12,8 +12,9 @@ from torch import Tensor
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.guides.sites import Message, is_computed
-from pyro_mcd.models.batch import Batch, count_examples, describe, take
+from pyro_mcd.models.batch import Batch, count_examples, describe, parts, take
 from pyro_mcd.models.hand_written.model import CallSignature, HandWritten, Sites
+from pyro_mcd.models.hand_written.precision import LARGEST_COUNT, loses_differences
 from pyro_mcd.models.hand_written.terms import Term, check_support, is_data, is_evidence
 from pyro_mcd.models.layers import shake
 from pyro_mcd.models.layout import is_observed
@@ -32,12 +33,14 @@ def tried_out(
     *,
     trained: bool = False,
 ) -> HandWritten:
-    """The model, in the default precision if it runs in that, with its observed site found."""
+    """The model, with its observed site found, in the default precision if that serves."""
     errors = []
-    for float64 in dict.fromkeys([torch.get_default_dtype() == torch.float64, True]):
+    forms = [(False, False)] * (torch.get_default_dtype() != torch.float64) + [(True, False)]
+    is_fine = any(map(loses_differences, [*parts(x), y]))
+    for float64, promotes in [(True, True)] * (is_fine or signature.promotes) + forms:
         try:
             with explained(f"the model fails on x as {describe(x)}, and y"):
-                own = replace(signature, float64=float64)
+                own = replace(signature, float64=float64, promotes=promotes)
                 model = HandWritten(function, own, (x, y), trained=trained)
                 sites = model.run(model.typical_values(), x, y)
         except MisfitError as error:
@@ -48,6 +51,8 @@ def tried_out(
         name = _observing(sites, y.to(model.dtype))
         model.signature = replace(model.signature, observed=name)
         model.observe(sites[name])
+        if model.kind == "count" and (y > LARGEST_COUNT).any() and not signature.promotes:
+            return tried_out(function, x, y, replace(signature, promotes=True), trained=trained)
         return model
     raise errors[0]
 

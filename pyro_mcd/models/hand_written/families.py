@@ -15,6 +15,7 @@ from torch import distributions as families
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd.likelihoods.base import Kind
 from pyro_mcd.likelihoods.densities import LeanLogNormal
+from pyro_mcd.models.hand_written.precision import precise_log_prob
 
 # For a draw's moments, where they have no formula.
 SAMPLES_FOR_MOMENTS = 200
@@ -180,9 +181,12 @@ class Stacked:
     def log_prob(self, y: Tensor) -> Tensor:
         with seeded(self.seed, self.device):
             like = self.each[0].sample()
-        value = y.reshape(like.shape).to(like)
+        value = y.reshape(like.shape).to(
+            like.device, torch.float64 if like.is_floating_point() else like.dtype
+        )
         terms = [
-            e.log_prob(value).masked_fill(~e.support.check(value), -math.inf) for e in self.each
+            precise_log_prob(e, value).masked_fill(~e.support.check(value), -math.inf)
+            for e in self.each
         ]
         return torch.stack(terms).reshape(len(terms), self.rows, -1)
 

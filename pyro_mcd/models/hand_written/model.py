@@ -32,7 +32,8 @@ from pyro_mcd.models.hand_written.families import (
 )
 from pyro_mcd.models.hand_written.handlers import AnyValues, Conditioned, ObservedOnly, Weighting
 from pyro_mcd.models.hand_written.parameters import OwnParameters
-from pyro_mcd.models.hand_written.plates import axis_names, whole_plates
+from pyro_mcd.models.hand_written.plates import apart_from_plates, axis_names, whole_plates
+from pyro_mcd.models.hand_written.precision import in_float64
 from pyro_mcd.models.hand_written.terms import Term, check_support, is_evidence
 from pyro_mcd.models.log_likelihood import LogLikelihood
 
@@ -53,7 +54,8 @@ class CallSignature:
 
     Attributes:
         flat_x, flat_y: whether the user gave these with one axis.
-        float64: whether it needs that precision.
+        float64: whether it takes its rows in that precision.
+        promotes: whether the rows need it, so that its own tensors are converted too.
         observed: the name of the site that observes y.
         takes_batches: whether a batch's terms are those of its rows, so that they can be scaled.
     """
@@ -63,6 +65,7 @@ class CallSignature:
     float64: bool = False
     observed: str = ""
     takes_batches: bool = False
+    promotes: bool = False
 
 
 class HandWritten(Model):
@@ -100,6 +103,8 @@ class HandWritten(Model):
         with seeded(0, self.device), pyro.validation_enabled(False):
             run = AnyValues()(lambda: self._call(*example))
             self.own = OwnParameters(run, trained=trained).to(self.device)
+            if signature.promotes:
+                self.own.double()
             self.sites = {site.name: site for site in self.latent_sites()}
 
     def observe(self, site: Message) -> None:
@@ -179,6 +184,7 @@ class HandWritten(Model):
         with (
             torch.enable_grad(),
             whole_plates(),
+            in_float64() if self.signature.promotes else nullcontext(),
             nullcontext() if self.device.type == "cpu" else self.device,
             ObservedOnly(self.signature.observed, self.masks_missing),
         ):
@@ -198,6 +204,7 @@ class HandWritten(Model):
         """Its sample sites by name, with these values at the latent ones, and with no weighting."""
         with (
             poutine.block(),
+            apart_from_plates(),
             pyro.validation_enabled(False),
             collected_notices(),
             self.own.in_use(),
@@ -296,7 +303,7 @@ class HandWritten(Model):
         for name in self.corrects_for_batches & terms.keys():
             terms[name] = terms[name]._replace(scale=torch.ones((), device=self.device))
         observed = terms.pop(self.signature.observed)
-        total = torch.zeros(observed.shape[0], dtype=self.dtype, device=self.device)
+        total = torch.zeros(observed.shape[0], dtype=torch.float64, device=self.device)
         for name, term in terms.items():
             by_row = term.log_probs().movedim(self.row_axes[name], 0)
             total = total + by_row.reshape(len(total), -1).sum(1)

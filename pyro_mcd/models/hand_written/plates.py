@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from pyro.poutine.runtime import _DIM_ALLOCATOR
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 
 
@@ -20,6 +21,16 @@ def whole_plates() -> Iterator[None]:
         yield
     finally:
         SubsampleMessenger._subsample = staticmethod(original)
+
+
+@contextmanager
+def apart_from_plates() -> Iterator[None]:
+    """Frees the names and axes of enclosing plates, which `poutine.block` leaves taken."""
+    taken, _DIM_ALLOCATOR._stack = _DIM_ALLOCATOR._stack, []
+    try:
+        yield
+    finally:
+        _DIM_ALLOCATOR._stack = taken
 
 
 def axis_names(site: Mapping[str, Any], shape: tuple[int, ...], event_dims: int) -> list[str]:

@@ -12,6 +12,7 @@ from torch.distributions import Independent, constraints
 from pyro_mcd._utils.rows import RowError
 from pyro_mcd.guides.sites import Message, is_computed
 from pyro_mcd.models.hand_written.families import kind_of
+from pyro_mcd.models.hand_written.precision import precise_log_prob
 from pyro_mcd.models.layout import is_observed
 
 
@@ -66,7 +67,7 @@ class Term(NamedTuple):
         return torch.broadcast_tensors(observed, self.value)[0]
 
     def log_probs(self) -> Tensor:
-        terms = self.distribution.log_prob(self.value) * self.scale
+        terms = precise_log_prob(self.distribution, self.value) * self.scale
         return (terms if self.mask is None else terms.where(self.mask, 0)).expand(self.shape)
 
     def counts(self) -> Tensor:
