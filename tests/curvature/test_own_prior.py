@@ -299,8 +299,10 @@ def test_pyros_laplace_guide_says_when_it_is_only_a_point(line, quick_fit):
 
 
 @pytest.mark.skipif("PYRO_MCD_POSTERIORDB" not in os.environ, reason="needs posteriordb's draws")
+@pytest.mark.slow
+@pytest.mark.parametrize("guide", [None, "laplace"])
 @pytest.mark.parametrize("name", ["kidiq", "earnings"])
-def test_laplace_agrees_with_reference_draws(name):
+def test_a_regression_agrees_with_reference_draws(name, guide):
     reference = json.loads((Path(os.environ["PYRO_MCD_POSTERIORDB"]) / f"{name}.json").read_text())
     x, y = np.array(reference["x"]), np.array(reference["y"], float)
     flat = dist.ImproperUniform(dist.constraints.positive, (), ())
@@ -312,8 +314,8 @@ def test_laplace_agrees_with_reference_draws(name):
             pyro.sample("y", dist.Normal(x @ beta, sigma), obs=y)
 
     with pytest.warns(mcd.Notice, match="prior is left out"):
-        data = mcd.fit(x, y, model=model, guide="laplace").to_arviz(x[:2], draws=4000).posterior
-    found = np.column_stack([data["beta"].values[0], data["sigma"].values[0]])
+        data = mcd.fit(x, y, model=model, guide=guide).to_arviz(x[:2], draws=4000).posterior
+    found = np.dstack([data["beta"].values, data["sigma"].values]).reshape(-1, x.shape[1] + 1)
     mean, spread = (np.array([*reference[key].values()]) for key in ("mean", "sd"))
     assert (np.abs(found.mean(0) - mean) < 0.2 * spread).all()
     np.testing.assert_allclose(found.std(0), spread, rtol=0.1)

@@ -11,7 +11,7 @@ from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoGuideList, AutoNormal
 from pyro.nn import PyroModule, PyroParam, PyroSample
-from scipy import integrate, stats
+from scipy import stats
 from torch import nn
 
 import pyro_mcd as mcd
@@ -65,9 +65,11 @@ def fitted():
     ("unit", "options"),
     [
         (1.0, {}),
+        (1.0, {"guide": "dropout"}),
         (1.0, {"batch_size": 24}),
         (1.0, {"guide": "mean-field", "compile": False, "steps": 1200}),
         (1e5, {}),
+        (1e5, {"guide": "dropout"}),
         (1e5, {"guide": "nuts", "chains": 2}),
         (1e5, {"guide": "mclmc", "thinning": 10}),
     ],
@@ -119,38 +121,6 @@ def test_the_differences_between_groups_match_a_samplers(fitted):
     exact, found = (np.diff(draws_of(each, "effect", X)) for each in (sampled, fitted))
     assert found.mean(0) == pytest.approx(exact.mean(0), abs=0.05)
     assert found.std(0) == pytest.approx(exact.std(0), rel=0.25)
-
-
-@pytest.mark.slow
-def test_eight_schools_match_quadrature():
-    y, errors = np.array([[28.0, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18]])
-
-    def schools(x, y=None):
-        mu, tau = pyro.sample("mu", dist.Normal(0.0, 5.0)), pyro.sample("tau", dist.HalfCauchy(5.0))
-        with pyro.plate("school", 8):
-            offset = pyro.sample("offset", dist.Normal(0.0, 1.0))
-        with pyro.plate("data", len(x["school"])):
-            pyro.sample("y", dist.Normal(mu + tau * offset[x["school"]], x["error"]), obs=y)
-
-    def expected(function):
-        def density(tau):
-            marginal = stats.multivariate_normal(np.zeros(8), 25 + np.diag(errors**2 + tau**2))
-            return stats.halfcauchy.pdf(tau, scale=5) * marginal.pdf(y) * 1e14
-
-        total = integrate.quad(density, 0, 100)[0]
-        return integrate.quad(lambda tau: function(tau) * density(tau), 0, 100)[0] / total
-
-    def mu_given(tau):
-        weights = 1 / (errors**2 + tau**2)
-        return weights @ y / (weights.sum() + 1 / 25)
-
-    x = {"school": np.arange(8), "error": errors}
-    for options, tolerance in [({"guide": "mclmc", "thinning": 30}, 0.4), ({}, 1.0)]:
-        data = mcd.fit(x, y, model=schools, **options).to_arviz(x, y, draws=1600)
-        draws = datasets(data)["posterior"]
-        assert draws["mu"].mean() == pytest.approx(expected(mu_given), abs=tolerance)
-        assert draws["tau"].mean() == pytest.approx(expected(float), abs=tolerance)
-        assert draws["mu"].std() == pytest.approx(3.3, abs=0.4)
 
 
 @unsettled

@@ -148,7 +148,9 @@ def test_a_placeholder_need_not_be_in_the_support(distribution, y):
 
     x, found = np.c_[U, HIDDEN], []
     for hidden in (np.where(HIDDEN, 1, y), np.where(HIDDEN, -1, y)):
-        found.append(mcd.fit(x, hidden, model=model, steps=20).predict(x, 5).log_prob(hidden))
+        found.append(
+            mcd.fit(x, hidden, model=model, guide="map", steps=20).predict(x, 5).log_prob(hidden)
+        )
     np.testing.assert_array_equal(*found)
     with pytest.raises(ValueError, match=r"-1.* at row 0, which the"):
         mcd.fit(x * [1, 0], hidden, model=model)
@@ -177,7 +179,8 @@ def test_a_hurdle_has_both_its_sites_in_each_row():
     assert mcd.loo(exports[1]).pareto_k.shape == (300,)
     lower = posterior.predict([[0.0]], 60).interval(0.9)[0]
     assert lower == pytest.approx(stats.lognorm(0.5).ppf(0.05), rel=0.15)
-    with pytest.raises(ValueError, match=r"still have the terms \['buys'\]"):
+    refused = pytest.raises(ValueError, match=r"still have the terms \['buys'\]")
+    with pytest.warns(mcd.Notice, match="set aside"), refused:
         mcd.fit(x, np.where(HIDDEN, np.nan, y), model=hurdle)
 
 
@@ -210,7 +213,7 @@ def test_a_rows_scale_is_scored_and_a_batchs_is_not():
         return model
 
     for scale, weights in [(lambda x: 1 + x[:, 1], 1 + HIDDEN), (lambda x: 900 / len(x), 1)]:
-        posterior = mcd.fit(x := np.c_[U, HIDDEN], U, model=scaled(scale), steps=5)
+        posterior = mcd.fit(x := np.c_[U, HIDDEN], U, model=scaled(scale), guide="map", steps=5)
         groups, f = exported(posterior.to_arviz(x, U, draws=5))
         expected = weights * stats.norm.logpdf(U, f)
         np.testing.assert_allclose(groups["log_likelihood"]["y"][0], expected, 1e-4)
@@ -224,7 +227,7 @@ def test_a_term_that_sums_over_the_rows_is_reported():
             pyro.factor("summed", -(mean - y).abs().sum())
 
     with pytest.warns(mcd.Notice, match=r"\['summed'\] depend on the rows, but not row by row"):
-        assert mcd.fit(U[:, None], U, model=model, steps=2).settings.batch_size == 300
+        assert mcd.fit(U[:, None], U, model=model, guide="map", steps=2).settings.batch_size == 300
 
 
 def test_a_non_centred_models_effects_are_in_the_posterior(tmp_path):

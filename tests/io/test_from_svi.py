@@ -107,6 +107,45 @@ def test_enumerated_sites_are_drawn_given_the_data():
     y, guide = torch.tensor([0.0, 8.0, 7.0]), AutoNormal(poutine.block(mixture, hide=["side"]))
     data = mcd.from_svi(mixture, trained(mixture, guide, y, elbo=TraceEnum_ELBO), y, draws=20)
     assert datasets(data)["posterior"]["side"].mean("draw").values.tolist() == [[0, 1, 1]]
+    gap = datasets(data)["posterior"]["gap"].values[..., None].astype(float)
+    exact = np.log((stats.norm.pdf(y) + stats.norm.pdf(y, gap)) / 2)
+    np.testing.assert_allclose(datasets(data)["log_likelihood"]["y"], exact, atol=1e-4)
+
+
+@pytest.mark.parametrize("gap", [1.0, 100.0])
+def test_a_row_whose_sites_share_a_class_has_their_joint_marginal(gap):
+    def mixture(y, other):
+        noise = pyro.sample("noise", dist.LogNormal(0.0, 0.1))
+        with pyro.plate("row", len(y)):
+            side = pyro.sample("side", dist.Bernoulli(0.3), infer={"enumerate": "parallel"})
+            pyro.sample("y", dist.Normal(gap * side, noise), obs=y)
+            pyro.sample("other", dist.Normal(-side, 1.0), obs=other)
+
+    y, other = torch.tensor([0.0, gap, gap - 1]), torch.tensor([0.5, -1.0, 2.0])
+    guide = mcd.AutoMeanField(poutine.block(mixture, hide=["side"])).setup(y, other)
+    groups = datasets(mcd.from_svi(mixture, guide, y, other, draws=3))
+    noise = groups["posterior"]["noise"].values[..., None].astype(float)
+    exact = sum(
+        share * stats.norm.pdf(y, gap * side, noise) * stats.norm.pdf(other, -side)
+        for side, share in enumerate([0.7, 0.3])
+    )
+    np.testing.assert_allclose(sum(groups["log_likelihood"].values()), np.log(exact), atol=1e-4)
+
+
+def test_a_class_that_rows_share_is_summed_out_given_the_others():
+    def classes(y):
+        gap = pyro.sample("gap", dist.LogNormal(0.0, 0.1))
+        with pyro.plate("person", 2, dim=-2):
+            side = pyro.sample("side", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
+            with pyro.plate("item", 3, dim=-1):
+                pyro.sample("y", dist.Normal(gap * side, 1.0), obs=y)
+
+    guide = mcd.AutoMeanField(poutine.block(classes, hide=["side"])).setup(COUNTS)
+    groups = datasets(mcd.from_svi(classes, guide, COUNTS, draws=1))
+    each = stats.norm.pdf(COUNTS, np.reshape([0, groups["posterior"]["gap"].item()], (2, 1, 1)))
+    whole = each.prod(-1, keepdims=True)
+    exact = np.log(whole.sum(0) / (whole / each).sum(0))
+    np.testing.assert_allclose(groups["log_likelihood"]["y"][0, 0], exact, atol=1e-4)
 
 
 @pytest.mark.parametrize("make_guide", [mcd.AutoMeanField, AutoNormal, lambda _: by_hand])
