@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from pyro_mcd.data.outliers import Outliers
-from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.units import Scaling as Scaling
 
 # The window of compressed values extends this factor beyond those that were seen.
@@ -109,7 +108,3 @@ def compressing(scaling: Scaling, found: Sequence[Outliers], table: Any, knee: f
         bend = knee * max(high - mean, mean - low)
         compression[:, column] = torch.stack([bend, near / MARGIN, far * MARGIN]) / spread
     return Scaling(scaling.centre, scaling.unit, compression)
-
-
-def take_units(model: BNN) -> tuple[Scaling | None, Scaling]:
-    return model.release_units()[:2]

@@ -5,13 +5,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+
 from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
+from pyro_mcd.curvature.joint import flattened
 from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.inference.loop import step_conditions
 from pyro_mcd.inference.run import Run
 from pyro_mcd.methods.base import Fit
 from pyro_mcd.methods.registry import METHODS
+from pyro_mcd.methods.sampling.chains import Chains
 from pyro_mcd.methods.sampling.method import MCLMC
+from pyro_mcd.methods.sampling.potentials import ModelPotential
 from pyro_mcd.methods.svi.curving import check_curvature
 from pyro_mcd.models.batch import parts
 from pyro_mcd.settings.settings import Settings
@@ -33,9 +39,12 @@ def fit_each(
     elif given.guide is None and run.checkpoint and (began := run.checkpoint.restore_choice(given)):
         given = replace(given, guide=began.settings.guide, curvature=began.settings.curvature)
     elif given.guide is None and model.holds_no_network and given.drop_rate is None:
-        if all(_is_quick_to_sample(given, problem, run) for problem in problems):
+        trained = _full_covariance(given, problems[0])
+        # A traced step takes half a minute, which is worth it only where there is no curvature.
+        modes = ["compiled"] if trained.curvature else ["compiled", "traced"]
+        if _may_sample(given, problems[0], run) and _step_mode(problems[0], run) in modes:
             return [_sampled(given, problem, run) for problem in problems]
-        given = _full_covariance(given, problems[0])
+        given = trained
     given = replace(given, guide=given.guide or "dropout")
     return METHODS[given.traits.method].fit_each(given, problems, run)
 
@@ -66,8 +75,8 @@ def _with_weights(problem: Problem) -> Problem:
     return replace(problem, hand_written=problem.hand_written.with_every_layer_as_weights())
 
 
-def _is_quick_to_sample(given: Settings, problem: Problem, run: Run) -> bool:
-    """And whether nothing has been asked for that only training by steps can give."""
+def _may_sample(given: Settings, problem: Problem, run: Run) -> bool:
+    """Whether it is small, and nothing is asked for that only training by steps can give."""
     model = problem.hand_written
     assert model is not None
     trains = given.names_set - {"model", "temperature"} or given.curvature or model.own.names
@@ -76,6 +85,17 @@ def _is_quick_to_sample(given: Settings, problem: Problem, run: Run) -> bool:
         return False
     inputs = sum(part.numel() for part in parts(problem.x))
     return problem.y.numel() + model.weight_count + inputs / INPUTS_AS_A_ROW <= MOST_SAMPLED
+
+
+def _step_mode(problem: Problem, run: Run) -> str:
+    """How a sampler's step would run. An eager one would take minutes."""
+    assert problem.hand_written is not None
+    potential = ModelPotential(copy.deepcopy(problem.hand_written), problem)
+    start = flattened([site.start for site in potential.model.sites.values()])
+    potential.frame, chains = torch.stack([start, torch.ones_like(start)]), Chains(potential, 1)
+    with collected_notices(), step_conditions(1, 0, start.device):
+        state = chains.starting_at(start.new_zeros(2, len(start)), 0)
+        return chains.fastest_step(state, MOST_SAMPLED, run, str).mode
 
 
 def _sampled(given: Settings, problem: Problem, run: Run) -> Fit:

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from pyro_mcd.data.scaling import Scaling, take_units
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.models.batch import standardised
 from pyro_mcd.models.bnn import BNN
 from pyro_mcd.models.layers import release_padding
 from pyro_mcd.models.layout import Layout
 from pyro_mcd.models.running import as_matrix
+from pyro_mcd.models.units import Scaling
 
 # Targets that lie this many of their own units from zero would lose their differences in float32.
 FAR_UNITS = 1000
@@ -80,7 +80,7 @@ def plain_network(model: BNN, weights: Mapping[str, Tensor], columns: int) -> nn
     model = copy.deepcopy(model)
     like = model.initial_weights()[0]
     likelihood = copy.deepcopy(model.likelihood)
-    x_scaling, y_scaling = take_units(model)
+    x_scaling, y_scaling, *_ = model.release_units()
     for site, value in weights.items():
         model.get_parameter(site).requires_grad_().data.copy_(value)
     for layer in model.net.modules():

@@ -321,7 +321,7 @@ class Settings:
             if not curvature and getattr(self, name) is not None:
                 raise ValueError(f"{name} has no meaning without curvature; pass curvature=True")
         # A model's own structure decides its guide, in `methods.for_model`.
-        is_open = self.guide is None and self.model is not None and curvature is not False
+        is_open = self.guide is None and self.model is not None and self.curvature is not False
         object.__setattr__(self, "guide", None if is_open else guide)
         object.__setattr__(self, "curvature", curvature or None)
 

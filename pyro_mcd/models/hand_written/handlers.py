@@ -1,13 +1,15 @@
 """The effect handlers under which a hand-written model runs."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import biject_to
+from torch.distributions import Distribution, biject_to
 
 from pyro_mcd.guides.sites import Message
 from pyro_mcd.models.hand_written.terms import Term
@@ -28,6 +30,8 @@ class ObservedOnly(Messenger):
     def _pyro_sample(self, message: Message) -> None:
         previous, self._previous = self._previous, message
         name, fn = message["name"], message["fn"]
+        if not Distribution._validate_args:
+            fn = message["fn"] = _unchecked(fn)
         if name.endswith("_unobserved") and previous.get("name") == name[:-10] + "observed":
             self._integrate_out(message, previous)
         elif name == self.site and message["is_observed"]:
@@ -50,6 +54,16 @@ class ObservedOnly(Messenger):
         else:
             value = fn.sample()
         message.update(value=value, is_observed=True, done=True, stop=True)
+
+
+def _unchecked(fn: Any) -> Any:
+    """A prior that was made earlier still checks its values, which no fast step can do."""
+    inner = vars(fn).get("base_dist")
+    base = None if inner is None else _unchecked(inner)
+    if base is not inner or vars(fn).get("_validate_args"):
+        fn = copy.copy(fn)
+        vars(fn).update({"_validate_args": False} | ({} if base is None else {"base_dist": base}))
+    return fn
 
 
 class AnyValues(Messenger):
