@@ -96,7 +96,8 @@ def fit_the_rows(sites: CoveredSites, joint: LogJoint, curvature: Curvature) -> 
     centre = flattened(sites.weights)
     moves = curvature.root_times(torch.randn(pairs, sites.size).to(curvature.scale)).to(centre)
     points = [sites.named(centre + move) for move in (0 * centre, *moves, *-moves)]
-    fits = sum(torch.stack([joint.terms(p, b)[0] for p in points]) for b in joint.batches())
+    each = [torch.stack([joint.terms(p, b)[0] for p in points]) for b in joint.batches()]
+    fits = torch.stack(each).sum(0)
     # Linearised, each effective parameter costs half a nat. The rest is for the noise's own sites.
     allowed = (1 + ADDED_MISFIT) * curvature.effective_parameters + 3
     return bool(2 * (fits[0] - fits[1:].mean()) < allowed)

@@ -373,6 +373,6 @@ def _cdf(part: Any, y: Tensor) -> Tensor:
     if isinstance(part, Stacked):
         raise NotImplementedError
     if part.support.is_discrete:
-        counts = (y.new_tensor(count) for count in range(int(y.max()) + 1))
-        return sum((part.log_prob(k).exp() * (k <= y) for k in counts), torch.zeros_like(part.mean))
+        each = (y.new_tensor(count) for count in range(int(y.max()) + 1))
+        return sum((part.log_prob(k).exp() * (k <= y) for k in each), torch.zeros_like(part.mean))
     return part.cdf(y)

@@ -65,25 +65,24 @@ def check(draws, mean, spread, guide):
     assert error.max() < furthest
 
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
     ("rows", "centred", "guide"),
     [
         (SCHOOLS, False, CURVED),
-        pytest.param(SCHOOLS, True, CURVED, marks=slow),
-        pytest.param(CLEAR, False, CURVED, marks=slow),
-        pytest.param(CLEAR, True, CURVED, marks=slow),
-        pytest.param(SCHOOLS, False, None, marks=slow),
-        pytest.param(CLEAR, True, None, marks=slow),
+        (SCHOOLS, True, CURVED),
+        (CLEAR, False, CURVED),
+        (CLEAR, True, CURVED),
+        (SCHOOLS, False, None),
+        (CLEAR, True, None),
     ],
 )
 def test_every_spread_is_near_the_exact_one(rows, centred, guide):
     check(draws_of(*rows, centred, guide), *by_quadrature(*rows), guide)
 
 
-@slow
 @pytest.mark.filterwarnings("ignore:Training ended before")
 @pytest.mark.parametrize(("rows", "centred"), [(SCHOOLS, False), (SCHOOLS, True), (CLEAR, False)])
 def test_a_mode_that_is_far_from_the_posterior_is_refused(rows, centred):
@@ -91,7 +90,6 @@ def test_a_mode_that_is_far_from_the_posterior_is_refused(rows, centred):
         draws_of(*rows, centred, "laplace")
 
 
-@slow
 @pytest.mark.skipif("PYRO_MCD_POSTERIORDB" not in os.environ, reason="needs posteriordb's draws")
 @pytest.mark.parametrize("guide", [None, CURVED])
 def test_eight_schools_agree_with_reference_draws(guide):
