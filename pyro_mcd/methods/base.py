@@ -35,7 +35,7 @@ class Convergence:
     """Judged on the outputs at up to 100 training rows, since equivalent weights never mix.
 
     Attributes:
-        r_hat: the largest split R-hat.
+        r_hat: the largest R-hat, which is rank-normalised and folded.
         effective_draws: the median effective sample size.
         divergences: how many kept draws followed a divergent step.
     """
