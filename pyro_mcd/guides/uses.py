@@ -32,7 +32,7 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Use:
+class WeightUse:
     """One torch call that read a watched tensor, as the `position`-th of its tensors."""
 
     function: str
@@ -47,7 +47,7 @@ class UseRecorder(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.uses: defaultdict[str, list[Use]] = defaultdict(list)
+        self.uses: defaultdict[str, list[WeightUse]] = defaultdict(list)
         self._watched: dict[int, tuple[str, Tensor]] = {}
 
     def watch(self, name: str, tensor: Tensor) -> None:
@@ -69,11 +69,11 @@ class UseRecorder(TorchFunctionMode):
     def record(self, function: str, tensors: Sequence[Tensor], output: Any) -> None:
         for position, tensor in enumerate(tensors):
             if id(tensor) in self._watched:
-                use = Use(function, position, tensor.shape, tensors[0].shape, output)
+                use = WeightUse(function, position, tensor.shape, tensors[0].shape, output)
                 self.uses[self._watched[id(tensor)][0]].append(use)
 
 
-def layer_rows(uses: Sequence[Use]) -> Rows | None:
+def layer_rows(uses: Sequence[WeightUse]) -> Rows | None:
     """A tensor's rows if it is a torch layer's weight: each is all that leaves one input."""
     for use in uses:
         ndim = len(use.shape)

@@ -12,7 +12,7 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.guides.family import Family
 from pyro_mcd.guides.row_family import DEFAULT_SCALE
-from pyro_mcd.guides.uses import CONVOLUTIONS, Use, UseRecorder, layer_rows
+from pyro_mcd.guides.uses import CONVOLUTIONS, UseRecorder, WeightUse, layer_rows
 from pyro_mcd.inference.per_example import LayerUse, as_row_mixture
 from pyro_mcd.models.base import Model, Values
 from pyro_mcd.models.batch import Batch, count_examples, take
@@ -101,7 +101,9 @@ def _uses(
     return found
 
 
-def _trace(weights: Tensors, run: Trial, size: int) -> tuple[dict[str, list[Use]], list[Tensor]]:
+def _trace(
+    weights: Tensors, run: Trial, size: int
+) -> tuple[dict[str, list[WeightUse]], list[Tensor]]:
     leaves = [weight.detach().requires_grad_() for weight in weights.values()]
     with UseRecorder() as recorder:
         for name, leaf in zip(weights, leaves, strict=True):
@@ -110,7 +112,7 @@ def _trace(weights: Tensors, run: Trial, size: int) -> tuple[dict[str, list[Use]
     return recorder.uses, [t for t in outputs if isinstance(t, Tensor) and t.requires_grad]
 
 
-def _gradients(output: Tensor, uses: Sequence[Use]) -> list[Tensor | None]:
+def _gradients(output: Tensor, uses: Sequence[WeightUse]) -> list[Tensor | None]:
     tensors = [use.output for use in uses if use.output.requires_grad]
     if not tensors:
         return [None] * len(uses)
@@ -120,7 +122,7 @@ def _gradients(output: Tensor, uses: Sequence[Use]) -> list[Tensor | None]:
     return [next(gradients) if use.output.requires_grad else None for use in uses]
 
 
-def _example_axis(fewer: Use, more: Use, gradient: Tensor | None) -> int | None:
+def _example_axis(fewer: WeightUse, more: WeightUse, gradient: Tensor | None) -> int | None:
     if gradient is None or len(fewer.input_shape) != len(more.input_shape):
         return None
     sizes = list(zip(fewer.input_shape, more.input_shape, strict=True))
@@ -134,7 +136,7 @@ def _example_axis(fewer: Use, more: Use, gradient: Tensor | None) -> int | None:
 
 
 def _layer_use(
-    family: Family, uses: Sequence[Use], axis: int, differentiated: bool
+    family: Family, uses: Sequence[WeightUse], axis: int, differentiated: bool
 ) -> LayerUse | None:
     first, role = uses[0], _WEIGHT if family.site.start.dim() > 1 else _BIAS
     if any((use.function, use.position) != (first.function, role) for use in uses):
@@ -157,7 +159,7 @@ def _layer_use(
     return LayerUse(first.function, axis, on_outputs, narrow)
 
 
-def _own_use(family: Any, use: Use) -> LayerUse:
+def _own_use(family: Any, use: WeightUse) -> LayerUse:
     with torch.no_grad(), seeded(0, use.output.device):
         shape = family.per_example(use.output.new_ones(use.input_shape)).shape
     if shape != use.output.shape:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pyro_mcd._utils.global_state import generator_state, seeded
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.guides.uses import CONVOLUTIONS, Use, UseRecorder
+from pyro_mcd.guides.uses import CONVOLUTIONS, UseRecorder, WeightUse
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.models.batch import (
     Batch,
@@ -231,7 +231,7 @@ def _scale(weights: Iterable[Tensor], factor: float) -> None:
 
 def _watched(
     net: nn.Module, x: Batch, *, with_graph: bool = False
-) -> tuple[Tensor, dict[str, list[Use]]]:
+) -> tuple[Tensor, dict[str, list[WeightUse]]]:
     """The outputs, and the calls in which each matrix has given numbers."""
     with UseRecorder() as recorder:
         for name, parameter in net.named_parameters():
@@ -242,16 +242,16 @@ def _watched(
     return output, {name: uses for name, uses in reads.items() if uses}
 
 
-def _widths(reads: dict[str, list[Use]], rows: int) -> dict[str, int]:
+def _widths(reads: dict[str, list[WeightUse]], rows: int) -> dict[str, int]:
     return {name: max(map(_output_size, uses)) // rows for name, uses in reads.items()}
 
 
-def _output_size(use: Use) -> int:
+def _output_size(use: WeightUse) -> int:
     output = use.output[0] if isinstance(use.output, tuple) else use.output
     return output.numel() if isinstance(output, Tensor) else 0
 
 
-def _multiplications(use: Use) -> int:
+def _multiplications(use: WeightUse) -> int:
     if use.position == 0 or use.function.startswith("embedding"):
         return _output_size(use)
     if use.function in CONVOLUTIONS:

@@ -23,7 +23,7 @@ _FORMS = {"number": r"\W*\d[\d.,'’\s]*(?:[eE][-+]?\d+)?\W*", "figures": r"\W*\
 
 # The number of a line, and its cells. They are text, except for a workbook's fractions.
 Row = tuple[int, list[Any]]
-Rows = Sequence[list[str]]
+TextRows = Sequence[list[str]]
 
 
 def split_header(
@@ -88,7 +88,7 @@ def as_table(path: Path, names: list[str], rows: Iterator[Row], dtype: str) -> p
     return table
 
 
-def _header_place(lines: Sequence[int], rows: Rows) -> int:
+def _header_place(lines: Sequence[int], rows: TextRows) -> int:
     """The first row that is as full as the data, unless it is data under a header one short."""
     filled = [sum(map(bool, row)) for row in rows]
     full = np.quantile(filled, 0.75, method="lower")
@@ -110,7 +110,7 @@ def _size(cell: str) -> str:
     return "year" if _YEAR.fullmatch(cell) else re.sub(r"[.,].*", ".", re.sub(r"-?\d", "9", cell))
 
 
-def _likeness(row: list[str], below: Rows, trait: Callable[[str], str]) -> dict[int, float]:
+def _likeness(row: list[str], below: TextRows, trait: Callable[[str], str]) -> dict[int, float]:
     """For the place of each cell that has values below it, the share of them with its trait."""
     shares = {}
     for place, cell in enumerate(row):
@@ -121,7 +121,7 @@ def _likeness(row: list[str], below: Rows, trait: Callable[[str], str]) -> dict[
     return shares
 
 
-def _is_data(row: list[str], below: Rows) -> bool:
+def _is_data(row: list[str], below: TextRows) -> bool:
     """Whether every cell has its column's form, and some are figures or half of them recur."""
     if min((shares := _likeness(row, below, _form)).values(), default=0) <= 1 / 4:
         return False
@@ -129,7 +129,7 @@ def _is_data(row: list[str], below: Rows) -> bool:
     return any(_form(row[place]) != "word" for place in shares) or 2 * recurring >= len(shares)
 
 
-def _are_names(names: list[str], below: Rows) -> bool:
+def _are_names(names: list[str], below: TextRows) -> bool:
     """Whether its numbers are a long, even scale, or are in order and unlike those below them."""
     figures = {place: name for place, name in enumerate(names) if _form(name) != "word"}
     steps = np.diff(pd.to_numeric([*figures.values()], errors="coerce"))
