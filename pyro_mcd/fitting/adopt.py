@@ -1,6 +1,6 @@
 """`adopt`: the posterior that ordinary training has already found."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -198,6 +198,8 @@ def adopt(
 
 
 def _alike(given: Any) -> list[nn.Module]:
+    if isinstance(given, Iterator):  # It may yield one network, and then train it further.
+        given = (copied(net) if isinstance(net, nn.Module) else net for net in given)
     nets = list(given) if isinstance(given, Iterable) else [given]
     if others := [type(net).__name__ for net in nets if not isinstance(net, nn.Module)]:
         raise TypeError(
@@ -213,7 +215,7 @@ def _alike(given: Any) -> list[nn.Module]:
         if not all(parameter.isfinite().all() for parameter in net.parameters()):
             raise ValueError(f"network {number} has weights that are not finite: leave it out")
     if all(net is nets[0] for net in nets):
-        notify("The list holds one network many times. To keep a snapshot, use copy.deepcopy.")
+        raise ValueError("the list holds one network many times: keep snapshots by copy.deepcopy")
     return nets
 
 

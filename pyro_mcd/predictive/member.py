@@ -1,5 +1,6 @@
 """One trained Pyro model and guide, and the draws of its latent sites."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -151,9 +152,10 @@ def shared_out(
     model = members[0].model
     one_by_one = model.is_dense and not stacked
     keeps = count * model.weight_count <= WEIGHT_BUDGET and not one_by_one
-    for index, member in enumerate(members[:count]):
-        own = len(range(index, count, len(members)))
-        yield SiteDraws(member, own, spawn_seed(seed, index), keeps, prior, one_by_one)
+    # Evenly along the members, whose order may be that of a chain's snapshots.
+    shares = Counter(draw * len(members) // count for draw in range(count))
+    for index, own in shares.items():
+        yield SiteDraws(members[index], own, spawn_seed(seed, index), keeps, prior, one_by_one)
 
 
 def site_values(members: Sequence[Member], count: int, seed: int, names: Sequence[str]) -> Tensors:

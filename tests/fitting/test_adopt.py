@@ -138,6 +138,21 @@ def test_a_list_of_classifiers_averages_their_probabilities(outputs, y, loss):
     np.testing.assert_allclose(posterior.predict(x, draws=8).probs, expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("draws", [4, 30])
+def test_a_chains_snapshots_are_taken_evenly(draws):
+    def chain():
+        net = nn.Linear(1, 1, bias=False)
+        for step in range(20):
+            net.weight.data.fill_(step)
+            yield net
+
+    x = torch.ones(3, 1)
+    posterior = mcd.adopt(chain(), x, torch.randn(3), tau=1.0)
+    for drawn in (posterior.predict(x, draws).mean_draws(), posterior.sample_functions(draws)(x)):
+        quarters, _ = np.histogram(np.asarray(drawn)[:, 0].round(), 4, (0, 20))
+        assert np.abs(quarters - draws / 4).max() < 1
+
+
 def test_networks_that_give_their_own_noise_keep_it():
     nets, x = [nn.Linear(1, 2) for _ in range(2)], torch.rand(2000, 1)
     for net in nets:
@@ -166,6 +181,7 @@ def test_each_output_may_be_given_its_tau():
         ([nn.Linear(3, 1), nn.Linear(3, 1, bias=False)], "'bias' .* absent in network 1"),
         ([nn.Linear(3, 1)], "two networks or more"),
         ([nn.Linear(3, 1).state_dict()] * 2, "Load a state_dict"),
+        ([nn.Linear(3, 1)] * 2, "one network many times"),
     ],
 )
 def test_a_list_of_unlike_things_is_refused(nets, message):
