@@ -1,6 +1,6 @@
 """What the user's own code computes, as a few numbers by which a checkpoint knows it again.
 
-Their network, model, prior, likelihood and guide are run at fixed values. Results are kept by
+Their network, model, prior, likelihood, guide and loss are run at fixed values. Results are kept by
 their place and not by their name, so neither a random start nor a renaming changes them.
 """
 
@@ -24,7 +24,9 @@ from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd._utils.plain import Plain, Tensors
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.guides.sites import Site, is_computed
+from pyro_mcd.inference.other_losses import loss_gradients, own_copy
 from pyro_mcd.inference.replica import Replica
+from pyro_mcd.io.saved_objects import of_object
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch
 from pyro_mcd.models.hand_written.checks import explained
@@ -131,6 +133,19 @@ class Behaviour:
             leaves = [-2 * leaf for leaf in leaves]  # An edit may matter for one sign alone.
         if "guide" in settings.own_code:
             self._add_guide(guide, x, y)
+        if settings.loss and "own" in of_object("loss", settings.loss):
+            self._add_loss(own_copy(settings.loss, model, guide), replica, x, y)
+
+    def _add_loss(self, loss: Any, replica: Replica, x: Batch, y: Tensor) -> None:
+        model, guide = replica.model, replica.guide
+        leaves = [*_trained(model), *guide.trained_tensors()]
+
+        @torch.enable_grad()
+        def gradient() -> Tensors:
+            found = loss_gradients(loss, model, guide, (x, y), leaves, leaves[0].new_ones(()))
+            return {f"gradient {place}": each for place, each in enumerate(found)}
+
+        self._add("whose loss computed something else", gradient, leaves, model.device)
 
     def _add_guide(self, guide: Any, x: Batch, y: Tensor) -> None:
         def draw() -> Tensors:

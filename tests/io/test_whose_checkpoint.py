@@ -9,6 +9,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from torch import nn
 from torch.nn import functional
@@ -87,6 +88,14 @@ def guide(family=dist.Normal, name="q"):
     return model(guide=lambda _: draw)
 
 
+def loss(weight=1.0, guide="mean-field"):
+    class Own(Trace_ELBO):
+        def loss_and_grads(self, model, guide, *args):
+            return super().loss_and_grads(model, pyro.poutine.scale(guide, weight), *args)
+
+    return model(loss=Own(), guide=guide)
+
+
 def sampled(activation=torch.relu):
     net = network(activation)["net"]
     return {"net": net, "guide": "mclmc", "chains": 2, "samples": 4, "thinning": 1, "steps": None}
@@ -120,6 +129,8 @@ def fit(path, options, x=X, y=Y):
         (likelihood, [{"family": dist.Laplace}], "likelihood computed something else"),
         (prior, [{"given": dist.Laplace(0.0, 0.9)}], "prior or likelihood computed"),
         (guide, [{"family": dist.Laplace}], "guide drew something else"),
+        (loss, [{"weight": 0.5}], "loss computed something else"),
+        (partial(loss, guide=AutoNormal), [{"weight": 0.5}], "loss computed something else"),
         (
             partial(model, guide=AutoNormal),
             [{"guide": partial(AutoNormal, init_scale=0.5)}],
@@ -161,6 +172,7 @@ def test_chains_know_their_network_too(tmp_path):
         (model, {"name": "slopes"}),
         (likelihood, {"name": "Renamed"}),
         (guide, {"name": "mean"}),
+        (loss, {}),
     ],
 )
 def test_other_names_another_start_or_other_rounding_resume(tmp_path, make, change):
