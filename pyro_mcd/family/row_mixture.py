@@ -48,7 +48,7 @@ class RowMixture(TorchDistribution):
         kl: the form of the KL. "analytic" is Gal's lower bound, as above. "exact" adds what the
             overlap of the two Gaussians contributes, by quadrature.
         row_dims: the negative axes along which one row extends. A torch layer stores its weight
-            transposed, so its rows have `row_dims=(-2,)`.
+            transposed, so its rows have `row_dims=(-2,)`. In a `Family`, give `site.row_dim`.
         groups: how many equal parts the first of those axes is cut into. Each part has rows of its
             own, as in a grouped convolution.
         event_dims: how many trailing axes make up one event.
@@ -80,7 +80,7 @@ class RowMixture(TorchDistribution):
         drop_rate: Tensor | float,
         kl: KLForm = "analytic",
         *,
-        row_dims: tuple[int, ...] = (-1,),
+        row_dims: int | tuple[int, ...] | None = (-1,),
         groups: int = 1,
         event_dims: int = 1,
         validate_args: bool | None = None,
@@ -97,6 +97,7 @@ class RowMixture(TorchDistribution):
             drop_rate = loc.new_full((), drop_rate)
         # Parameters stay unexpanded, so that one σ per layer costs one logarithm.
         self.loc, self.scale, self.drop_rate = loc, scale, drop_rate
+        row_dims = (row_dims,) if isinstance(row_dims, int) else row_dims or ()
         self.kl, self.row_dims = kl, tuple(sorted(row_dims))
         if loc.dim() < event_dims or not all(-loc.dim() <= dim < 0 for dim in row_dims):
             raise ValueError(

@@ -25,7 +25,7 @@ from pyro_mcd.family.noise import TorchNoise
 from pyro_mcd.guides.family import Family
 from pyro_mcd.guides.fitted import FittedGuide, Sampler
 from pyro_mcd.guides.params import local_param
-from pyro_mcd.guides.site_distribution import at_site, check_family
+from pyro_mcd.guides.site_distribution import at_site, check_family, naming
 from pyro_mcd.guides.sites import Initialiser, Site, find_sites
 
 
@@ -156,7 +156,8 @@ class AutoFamily(FittedGuide, AutoGuide):
     @torch.inference_mode(False)
     def put(self, site: Site, make: Callable[[Site], Family]) -> Family:
         """Give a site the family that `make` builds, on its own copy of the starting values."""
-        family = make(replace(site, start=site.start.detach().clone()))
+        with naming(site):
+            family = make(replace(site, start=site.start.detach().clone()))
         check_family(family, site)
         family.site = replace(family.site, start=site.start)
         # Module names cannot hold a dot, or be a method's name such as "values".

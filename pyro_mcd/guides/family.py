@@ -19,10 +19,10 @@ class Family(nn.Module):
     """The approximate posterior of one site, from which `AutoFamily` makes a guide.
 
     A subclass creates its parameters in `__init__`, and its `forward` returns any distribution of
-    the site's shape that has `rsample`. The KL from the prior is torch's `kl_divergence` where that
-    is registered, and is otherwise sampled. A site with a constrained support is described on the
-    unconstrained scale. Give the class to `fit`, `compare` or `bayesian` as the guide, and to
-    `load` again.
+    the site's shape that has `rsample`, and draws no noise itself. The KL from the prior is torch's
+    `kl_divergence` where that is registered, and is otherwise sampled. A Pyro model's site with a
+    constrained support is described on the unconstrained scale. Give the class to `fit`, `compare`
+    or `bayesian` as the guide, and to `load` again. `functools.partial` gives it arguments.
 
     A family may also define `per_example(x)`. For a linear layer with the weight w, that returns
     `x @ w.T` with a new draw of w for each row of `x`, which makes the gradient less noisy. A

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
-from torch.distributions import constraints
+from torch.distributions import Distribution, constraints
 
 from pyro_mcd._utils.checks import check_choice, check_known
 from pyro_mcd._utils.plain import Plain
@@ -91,6 +91,8 @@ class Likelihood(nn.Module):
         )
         for name, prior in priors.items():
             shape = attrgetter(name)(self).shape
+            if not isinstance(prior, Distribution):
+                raise TypeError(f"the prior of the likelihood's {name!r} must be a distribution")
             if innermost(prior.support) is not constraints.real:
                 raise ValueError(
                     f"the prior of the likelihood's {name!r} must cover all real numbers, as a "

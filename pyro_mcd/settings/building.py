@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -26,6 +27,7 @@ from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.models.base import Found, Model
 from pyro_mcd.models.batch import take
 from pyro_mcd.models.bnn import BNN
+from pyro_mcd.models.hand_written.checks import explained
 from pyro_mcd.models.layers import evaluating, reinitialised
 from pyro_mcd.models.layout import is_observed
 from pyro_mcd.models.mlp import MLP
@@ -33,6 +35,11 @@ from pyro_mcd.models.network import Lengthscale, RandomNetwork
 from pyro_mcd.models.probe import Probe
 from pyro_mcd.models.roles import NO_RULE, assign_roles, last_layer, sites_of
 from pyro_mcd.settings.settings import Settings
+
+_MISTAKEN_GUIDE = (
+    "guide(model) failed. A function of a site needs guide=lambda model: AutoFamily(model, it), "
+    "and a method in compare needs {'fit': it}. The error was"
+)
 
 
 def build_replica(
@@ -175,7 +182,8 @@ def build_guide(settings: Settings, model: Any, probe: Probe | None = None) -> F
         if settings.traits.has_drop_rate
         else {}
     )
-    guide = AutoFamily(model, make, **rates) if is_family(make) else make(model, **rates)
+    with explained(_MISTAKEN_GUIDE) if not has_families(make) else nullcontext():
+        guide = AutoFamily(model, make, **rates) if is_family(make) else make(model, **rates)
     if not callable(guide):
         raise TypeError(f"guide(model) must return a Pyro guide, got {guide!r}")
     if rates and settings.net is not None and isinstance(guide, AutoDropout):

@@ -6,7 +6,13 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
-from pyro.infer import ELBO
+from pyro.infer import (
+    ELBO,
+    JitTrace_ELBO,
+    JitTraceEnum_ELBO,
+    JitTraceGraph_ELBO,
+    JitTraceMeanField_ELBO,
+)
 from torch import nn
 from torch.distributions import Distribution
 
@@ -86,9 +92,14 @@ def _check_guide(name: str, guide: Any) -> None:
         check_choice(name, guide, guide_names())
 
 
+_JIT_LOSSES = JitTrace_ELBO, JitTraceEnum_ELBO, JitTraceGraph_ELBO, JitTraceMeanField_ELBO
+
+
 def _check_loss(name: str, loss: Any) -> None:
     if not isinstance(loss, ELBO):
         raise TypeError(f"loss must be an instance of Pyro's ELBO, as in RenyiELBO(), got {loss!r}")
+    if isinstance(loss, _JIT_LOSSES):
+        raise TypeError("a Jit loss needs Pyro's global parameters, so give the one without Jit")
 
 
 def _check_rates(name: str, rates: Any) -> None:

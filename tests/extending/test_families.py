@@ -241,6 +241,10 @@ BAD = {
     "no rsample": lambda loc: dist.VonMises(loc, 1.0),
     "must be a torch or Pyro distribution": lambda loc: loc,
     "needs a log_prob": lambda loc: NoDensity(loc, 0.1, loc.shape),
+    "Draw no noise in forward": lambda loc: dist.Delta(loc * (torch.rand_like(loc) > 0.1)),
+    "nothing would train": lambda loc: dist.Normal(loc, nn.Parameter(torch.ones(()))),
+    "draws torch.float64": lambda loc: dist.Normal(loc.double(), 0.1),
+    "failed: Expected parameter scale": lambda loc: dist.Normal(loc, -1.0, validate_args=True),
 }
 
 
@@ -252,6 +256,38 @@ def test_a_bad_definition_names_its_site(quick_fit, line, cause):
 
     with pytest.raises((ValueError, TypeError), match=f"site 'net.0.weight'.*{cause}"):
         quick_fit(*line(30), guide=Bad)
+
+
+def test_a_rate_that_a_compiled_step_would_fix_is_refused(quick_fit, line):
+    class Bad(Learned):
+        has_drop_rate = True
+
+        def __init__(self, site, drop_rate):
+            super().__init__(site)
+            self.drop_rate = drop_rate
+
+    with pytest.raises(ValueError, match=r"site 'net.0.weight'.*the buffer 'drop_rate'"):
+        quick_fit(*line(30), guide=Bad, drop_rate=0.1)
+
+
+def test_a_function_of_a_site_is_told_how_to_be_a_guide(quick_fit, line):
+    with pytest.raises(ValueError, match=r"AutoFamily\(model, it\)"):
+        quick_fit(*line(30), guide=lambda site: Learned(site, 0.2))
+
+
+def test_a_row_mixture_takes_any_sites_row_dim():
+    class Dropped(Learned):
+        def forward(self):
+            rate = 0.25 if self.site.role == "weight" else 0.0
+            return mcd.RowMixture(self.loc, 0.01, rate, row_dims=self.site.row_dim)
+
+    model = mcd.BNN(nn.Sequential(nn.Conv1d(2, 3, 2), nn.Flatten(), nn.Linear(3, 2)))
+    for q in mcd.AutoFamily(model, Dropped).distributions().values():
+        loc = q.mean.detach()
+        # A row is all the weights that leave one input, and each has one mask's entropy.
+        masks = loc.shape[1] * stats.bernoulli(0.25).entropy() if loc.dim() > 1 else 0
+        expected = loc.numel() * stats.norm(0, 0.01).entropy() + masks
+        assert q.entropy().item() == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_wrong_per_example_method_names_its_site(quick_fit, line):

@@ -197,12 +197,18 @@ def test_a_likelihoods_parameters_have_an_exact_reference(slope, likelihood, pri
         ({}, "priors method"),
         ({"log_width": dist.HalfNormal(1.0)}, "'log_width' must cover all real numbers"),
         ({"width": dist.Normal(0.0, 1.0)}, "unknown sites"),
+        ({"log_width": 1.0}, "'log_width' must be a distribution"),
     ],
 )
 def test_a_likelihoods_bad_priors_are_named(slope, priors, cause):
     likelihood = type("Bad", (Spiked,), {"priors": lambda self: priors})()
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
         slope.fit(guide="mclmc", likelihood=likelihood)
+
+
+def test_a_jit_loss_is_refused(slope):
+    with pytest.raises(TypeError, match="the one without Jit"):
+        slope.fit(guide="mean-field", loss=pyro.infer.JitTrace_ELBO())
 
 
 @pytest.mark.slow
