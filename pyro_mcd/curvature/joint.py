@@ -10,10 +10,12 @@ from torch import Tensor
 
 from pyro_mcd.curvature.sites import CoveredSites
 from pyro_mcd.data.dataset import Dataset, Examples
-from pyro_mcd.models.batch import each, to_device
+from pyro_mcd.models.batch import each, parts, to_device
 from pyro_mcd.models.hand_written.model import HandWritten, constrained
 
 ROWS_AT_ONCE, VECTORS_AT_ONCE = 4096, 64
+# With no hidden units, a row takes about as much memory as its inputs do.
+INPUTS_AT_ONCE = 2**16
 
 
 class LogJoint:
@@ -30,7 +32,9 @@ class LogJoint:
             placed = Examples(
                 each(torch.clone, to_device(x, device)), y.to(device, copy=True), weights
             )
-            size = ROWS_AT_ONCE if self.model.signature.takes_batches else len(y)
+            inputs = sum(part[0].numel() for part in parts(x))
+            most = max(ROWS_AT_ONCE, self.model.holds_no_network * INPUTS_AT_ONCE // inputs)
+            size = most if self.model.signature.takes_batches else len(y)
             yield from (placed.take(slice(at, at + size)) for at in range(0, len(y), size))
 
     def downhill(self, sites: CoveredSites, move: Any, vectors: Tensor) -> tuple[Tensor, Tensor]:

@@ -101,11 +101,12 @@ def find_sites(
     kwargs: Mapping[str, Any],
     initialiser: Initialiser | None = None,
     *,
-    every_layer: bool = True,
+    every_layer: bool | None = None,
 ) -> list[Site]:
     """Run `model` unseen by any outer handler, and describe its latent sites in order.
 
     With `every_layer`, a linear layer holds weights even if it has no hidden units beside it.
+    By default it does so only in a model that has no other weights for a guide to drop.
     """
     recorder = FlowRecorder()
     with poutine.block(), torch.inference_mode(False), torch.enable_grad():
@@ -125,7 +126,9 @@ def find_sites(
     plated = {m["name"]: m["fn"].event_dim for m in latents if _plates(m, nodes)}
     bound = [m["name"] for m in latents if innermost(m["fn"].support) is not constraints.real]
     # What a block hides may be the layers beside those that it shows.
-    roles = recorder.roles(plated, bound, every_layer or _is_blocked(model))
+    roles = recorder.roles(plated, bound, bool(every_layer) or _is_blocked(model))
+    if every_layer is None and all(roles.get(m["name"]) != "weight" for m in latents):
+        roles = recorder.roles(plated, bound, every_layer=True)
     weights, sites = {name for name, role in roles.items() if role == "weight"}, []
     for message in latents:
         name = message["name"]

@@ -324,7 +324,9 @@ class MemberDraws:
             name: values[draws].reshape(len(outputs), *[1] * (outputs.dim() - 2), -1)
             for name, values in self._noise_draws.items()
         }
-        with self._noise_bindings.bound_to([each.to(outputs.device) for each in noise.values()]):
+        # A distribution may fail on parameters of two types.
+        bound = [t.to(outputs if t.is_floating_point() else outputs.device) for t in noise.values()]
+        with self._noise_bindings.bound_to(bound):
             return model.observation(outputs)
 
 

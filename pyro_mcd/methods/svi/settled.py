@@ -25,6 +25,8 @@ REPORTED, CLOSED, CONVERGED, STANDARD_ERRORS = 1.0, 0.1, 0.02, 4
 PAIRS, HESSIAN_DRAWS = 8, 4
 MOST_NUMBERS, MOST_STEPS, MOST_HALVINGS = 512, 60, 30
 FLAT = 1e-7
+# A step of up to this many standard deviations is taken without checking that it gains.
+TRUSTED = 0.5
 
 
 @dataclass(frozen=True)
@@ -148,9 +150,12 @@ def _moved_to_optimum(elbo: _Elbo, means: Tensor, free: list[tuple[Tensor, Tenso
             break
         if not step.isfinite().all():
             return False
-        before = elbo.value(means)
         tried = (means + (step / 2**halvings).to(means) for halvings in range(MOST_HALVINGS))
-        means = next((each for each in tried if elbo.value(each) >= before), means)
+        if elbo.is_point or (step.abs() > TRUSTED * deviations).any():
+            before = elbo.value(means)
+            means = next((each for each in tried if elbo.value(each) >= before), means)
+        else:
+            means = next(tried)
         scales, elbo = scales * ratios, replace(elbo, offsets=elbo.offsets * ratios)
     else:
         return False

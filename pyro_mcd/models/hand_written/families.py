@@ -25,7 +25,7 @@ def _log(values: Tensor) -> Tensor:
     return values.where(values != 0, torch.finfo(values.dtype).tiny).log()
 
 
-class Family(NamedTuple):
+class OutputForm(NamedTuple):
     """`read` gives a distribution's unconstrained parameters, its location first.
 
     `information` gives Fisher's about that location, where `curvature.fisher` has no formula.
@@ -43,47 +43,49 @@ class Family(NamedTuple):
         return torch.cat([by_row(each, rows, columns) for each in parameters], -1)
 
 
-_FAMILIES: dict[type, Family] = {
-    families.Normal: Family(
+_FAMILIES: dict[type, OutputForm] = {
+    families.Normal: OutputForm(
         lambda d: [d.loc, _log(d.scale)], lambda loc, scale: dist.Normal(loc, scale.exp())
     ),
-    families.StudentT: Family(
+    families.StudentT: OutputForm(
         lambda d: [d.loc, _log(d.scale), _log(d.df)],
         lambda loc, scale, df: dist.StudentT(df.exp(), loc, scale.exp()),
     ),
-    families.Poisson: Family(lambda d: [_log(d.rate)], lambda rate: dist.Poisson(rate.exp())),
-    families.Bernoulli: Family(lambda d: [d.logits], lambda logits: dist.Bernoulli(logits=logits)),
-    families.Categorical: Family(
+    families.Poisson: OutputForm(lambda d: [_log(d.rate)], lambda rate: dist.Poisson(rate.exp())),
+    families.Bernoulli: OutputForm(
+        lambda d: [d.logits], lambda logits: dist.Bernoulli(logits=logits)
+    ),
+    families.Categorical: OutputForm(
         lambda d: [d.logits], lambda logits: dist.Categorical(logits=logits)
     ),
 }
 
 
 # Without curvature, these stay as each draw's own distribution.
-_FOR_CURVATURE: dict[type, Family] = {
-    families.Laplace: Family(
+_FOR_CURVATURE: dict[type, OutputForm] = {
+    families.Laplace: OutputForm(
         lambda d: [d.loc, _log(d.scale)],
         lambda loc, scale: dist.Laplace(loc, scale.exp()),
         lambda d: d.scale**-2,
     ),
-    families.LogNormal: Family(
+    families.LogNormal: OutputForm(
         lambda d: [d.loc, _log(d.scale)], lambda loc, scale: LeanLogNormal(loc, scale.exp())
     ),
-    families.Exponential: Family(
+    families.Exponential: OutputForm(
         lambda d: [_log(d.rate)],
         lambda rate: dist.Exponential(rate.exp()),
         lambda d: torch.ones_like(d.rate),
     ),
-    families.Gamma: Family(
+    families.Gamma: OutputForm(
         lambda d: [_log(d.mean), _log(d.concentration)],
         lambda mean, shape: dist.Gamma(shape.exp(), (shape - mean).exp()),
         lambda d: d.concentration,
     ),
-    families.NegativeBinomial: Family(
+    families.NegativeBinomial: OutputForm(
         lambda d: [d.logits + _log(d.total_count), _log(d.total_count)],
         lambda mean, shape: dist.NegativeBinomial(shape.exp(), logits=mean - shape),
     ),
-    families.Binomial: Family(
+    families.Binomial: OutputForm(
         lambda d: [d.logits, d.total_count],
         lambda logits, trials: dist.Binomial(trials, logits=logits),
         lambda d: d.variance,
@@ -92,7 +94,7 @@ _FOR_CURVATURE: dict[type, Family] = {
 CURVED_FAMILIES = [family.__name__ for family in _FAMILIES | _FOR_CURVATURE]
 
 
-def family_of(kind: type, for_curvature: bool = False) -> Family | None:
+def family_of(kind: type, for_curvature: bool = False) -> OutputForm | None:
     """None if its parameters are not known. A subclass with a density of its own is such a one."""
     for known, family in (_FAMILIES | _FOR_CURVATURE if for_curvature else _FAMILIES).items():
         if issubclass(kind, known) and kind.__module__.startswith(("pyro.", "torch.")):

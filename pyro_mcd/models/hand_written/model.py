@@ -25,7 +25,7 @@ from pyro_mcd.models.base import Model, Values
 from pyro_mcd.models.batch import Batch, count_examples, each, floats_as, take, to_device
 from pyro_mcd.models.hand_written.families import (
     CURVED_FAMILIES,
-    Family,
+    OutputForm,
     Stacked,
     family_of,
     kind_of,
@@ -242,7 +242,7 @@ class HandWritten(Model):
         return family.make(*outputs.split(self.location_width(outputs), -1))
 
     @property
-    def _family(self) -> Family | None:
+    def _family(self) -> OutputForm | None:
         return family_of(self._family_type, self._has_curvature)
 
     def expose_location(self) -> None:
