@@ -73,6 +73,14 @@ def check_prior(name: str, prior: Any) -> None:
         )
 
 
+class _Whole(dist.Independent):
+    """Its support is a plain one, since Pyro's autoguides cannot transform to a mixture's."""
+
+    @constraints.dependent_property
+    def support(self) -> Any:
+        return constraints.independent(innermost(self.base_dist.support), len(self.event_shape))
+
+
 def _for_site(prior: Prior, site: Site) -> Any:
     """With the whole site as one event."""
     given = prior if isinstance(prior, Distribution) else prior(site)
@@ -92,20 +100,23 @@ def _for_site(prior: Prior, site: Site) -> Any:
     sizes = zip(own[::-1], shape[::-1], strict=False)
     if len(own) > len(shape) or any(a not in (1, b) for a, b in sizes):
         raise ValueError(f"{whose} has the shape {tuple(own)}, but the site has {tuple(shape)}")
-    whole = dist.Independent(_mapped(given, constant).expand(shape[:free]), free)
+    whole = _Whole(_mapped(given, constant).expand(shape[:free]), free)
     whole.log_prob(site.start.detach())  # What it works out lazily must not change in a step.
     return whole
 
 
 def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """A copy with `function` applied to each tensor. It checks no values, so that it compiles."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, list):
-        return [_mapped(each, function) for each in value]
-    if not isinstance(value, Distribution | Transform):
-        return value
-    result = copy.copy(value)
-    vars(result).update({name: _mapped(part, function) for name, part in vars(value).items()})
-    vars(result)["_validate_args"] = False
-    return result
+    copies: dict[int, Any] = {}  # A transform and its inverse hold each other.
+
+    def mapped(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return function(part)
+        if isinstance(part, list):
+            return [*map(mapped, part)]
+        if isinstance(part, Distribution | Transform) and id(part) not in copies:
+            own = vars(copies.setdefault(id(part), copy.copy(part)))
+            own.update({name: mapped(each) for name, each in own.items()}, _validate_args=False)
+        return copies.get(id(part), part)
+
+    return mapped(value)

@@ -126,6 +126,20 @@ def test_a_function_gives_each_site_its_prior_and_they_follow_the_model():
     assert values[-1].dtype == torch.float64
 
 
+def test_a_prior_may_be_a_transformed_distribution(slope):
+    posterior = slope.fit(guide="map", prior=dist.Gumbel(-1.0, 0.5), steps=500)
+    log_joint = slope.log_likelihood(GRID) + stats.gumbel_r.logpdf(GRID, -1.0, 0.5)
+    assert slope.found(posterior)[0] == pytest.approx(GRID[log_joint.argmax()], abs=0.02)
+
+
+def test_pyros_guides_take_a_scale_mixture():
+    scales = dist.Normal(torch.zeros(2), torch.tensor([1.0, 0.1]))
+    prior = dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), scales)
+    model = mcd.BNN(nn.Linear(2, 1), prior=prior, data_size=3)
+    with pyro.get_param_store().scope():
+        assert AutoNormal(model)(torch.randn(3, 2), torch.randn(3))["net.weight"].shape == (1, 2)
+
+
 @pytest.mark.parametrize(
     ("prior", "cause"),
     [
