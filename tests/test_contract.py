@@ -20,8 +20,8 @@ from pyro.infer.autoguide import AutoNormal
 from torch import nn
 
 import pyro_mcd as mcd
+from pyro_mcd._utils.arviz_versions import datasets
 from pyro_mcd._utils.global_state import spawn_seed
-from pyro_mcd.io.arviz_versions import datasets
 from pyro_mcd.likelihoods.base import as_likelihood
 from pyro_mcd.likelihoods.named import LIKELIHOODS
 from pyro_mcd.methods.sampling.potentials import ModelPotential, NetworkPotential

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pyro_mcd._utils.arviz_versions import as_netcdf
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.writing import check_writable, is_same_file, replace_together
 from pyro_mcd.comparison.comparison import Comparison
 from pyro_mcd.guides.named import guide_names
-from pyro_mcd.io.arviz_versions import as_netcdf
 from pyro_mcd.plotting.report import Report
 
 _PLOTS = "comparison", "calibration", "abstention", "training", "away"

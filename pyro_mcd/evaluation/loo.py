@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from pyro_mcd._utils import arviz_versions
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array
-from pyro_mcd.io import arviz_versions
 
 MAX_PARETO_K = 0.7
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from pyro_mcd._utils import arviz_versions
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
 from pyro_mcd.data.arrays import Array
@@ -19,7 +20,6 @@ from pyro_mcd.evaluation.rows import Fitted, Row, target_names
 from pyro_mcd.evaluation.splits import Split
 from pyro_mcd.evaluation.verdict import Verdict, with_error
 from pyro_mcd.guides.named import SAMPLERS
-from pyro_mcd.io import arviz_versions
 from pyro_mcd.io.arviz_data import input_dataset
 from pyro_mcd.posterior.posterior import objective
 from pyro_mcd.predictive.scores import mean_of, summarise

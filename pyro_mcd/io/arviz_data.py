@@ -7,11 +7,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from pyro_mcd._utils import arviz_versions
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.data.targets import Targets
-from pyro_mcd.io import arviz_versions
 from pyro_mcd.models.batch import parts
 from pyro_mcd.models.layout import IGNORED
 from pyro_mcd.predictive.prediction import Prediction

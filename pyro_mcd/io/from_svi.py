@@ -13,6 +13,7 @@ from pyro.infer import infer_discrete
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 
+from pyro_mcd._utils import arviz_versions
 from pyro_mcd._utils.checks import check_count
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.limits import check_numbers
@@ -21,7 +22,6 @@ from pyro_mcd._utils.plain import Tensors
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.guides.sites import Message, is_computed
-from pyro_mcd.io import arviz_versions
 from pyro_mcd.io.arviz_data import as_dataset, marking_scored
 from pyro_mcd.io.enumerated import summed_out
 from pyro_mcd.models.base import Model

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import AutoLocator, MaxNLocator, ScalarFormatter
 
+from pyro_mcd._utils import arviz_versions
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd.data.arrays import Array
-from pyro_mcd.io import arviz_versions
 from pyro_mcd.io.arviz_data import as_dataset
 from pyro_mcd.models.layout import IGNORED
 from pyro_mcd.plotting.style import (

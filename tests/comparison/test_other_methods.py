@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import pyro_mcd as mcd
-from pyro_mcd.io import arviz_versions
+from pyro_mcd._utils import arviz_versions
 
 ONE_SPLIT = [(range(40), range(40, 70))]
 

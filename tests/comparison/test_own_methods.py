@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import pyro_mcd as mcd
-from pyro_mcd.io.arviz_versions import datasets
+from pyro_mcd._utils.arviz_versions import datasets
 
 ONE_SPLIT = [(range(40), range(40, 70))]
 POINT = {"guide": "map", "hidden": (), "lengthscale": 1.0, "steps": 30}

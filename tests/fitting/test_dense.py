@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 import pyro_mcd as mcd
-from pyro_mcd.io.arviz_versions import datasets
+from pyro_mcd._utils.arviz_versions import datasets
 from pyro_mcd.models import bnn
 
 GENERATOR = torch.Generator().manual_seed(0)

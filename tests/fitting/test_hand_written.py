@@ -15,7 +15,7 @@ from scipy import stats
 from torch import nn
 
 import pyro_mcd as mcd
-from pyro_mcd.io.arviz_versions import datasets
+from pyro_mcd._utils.arviz_versions import datasets
 
 RNG = np.random.default_rng(0)
 X = np.c_[np.arange(240) % 6, RNG.normal(size=(240, 2))]

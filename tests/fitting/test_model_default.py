@@ -8,7 +8,7 @@ from pyro.nn import PyroModule, PyroSample
 from torch import nn
 
 import pyro_mcd as mcd
-from pyro_mcd.io.arviz_versions import datasets
+from pyro_mcd._utils.arviz_versions import datasets
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(4000, 3)) @ [[1, 0.9, 0], [0, 0.4, 0], [0, 0, 2]] + 1

@@ -13,7 +13,7 @@ from pyro.infer.reparam import LocScaleReparam
 from scipy import special, stats
 
 import pyro_mcd as mcd
-from pyro_mcd.io.arviz_versions import datasets
+from pyro_mcd._utils.arviz_versions import datasets
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Pareto k|Training ended)")
 RNG = np.random.default_rng(0)

@@ -8,7 +8,7 @@ from matplotlib.text import Text
 from scipy import special
 
 import pyro_mcd as mcd
-from pyro_mcd.io import arviz_versions
+from pyro_mcd._utils import arviz_versions
 
 HOSTILE = r"$\broken{$ <b>"
 

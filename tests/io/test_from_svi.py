@@ -11,7 +11,7 @@ from scipy import stats
 from torch import nn
 
 import pyro_mcd as mcd
-from pyro_mcd.io.arviz_versions import datasets
+from pyro_mcd._utils.arviz_versions import datasets
 
 X = torch.linspace(-1, 1, 30)
 Y, COUNTS = 2 * X + 0.3 * (40 * X).sin(), torch.tensor([[1.0, 0.0, 4.0], [2.0, 2.0, 0.0]])

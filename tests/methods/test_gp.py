@@ -5,7 +5,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Kernel
 
 import pyro_mcd as mcd
-from pyro_mcd.io import arviz_versions
+from pyro_mcd._utils import arviz_versions
 
 
 class NetworkKernel(Kernel):

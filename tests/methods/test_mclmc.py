@@ -15,9 +15,9 @@ from torch import nn
 from torch.distributions import constraints
 
 import pyro_mcd as mcd
+from pyro_mcd._utils import arviz_versions
 from pyro_mcd._utils.global_state import threads
 from pyro_mcd.inference.engine import acceleration
-from pyro_mcd.io import arviz_versions
 from pyro_mcd.methods.sampling import chains, mclmc, microcanonical, warm_up
 from pyro_mcd.methods.sampling.potentials import ModelPotential, NetworkPotential
 

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import pyro_mcd as mcd
+from pyro_mcd._utils import arviz_versions
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.reading import read_rows
 from pyro_mcd.data.scaling import Scaling
-from pyro_mcd.io import arviz_versions
 from pyro_mcd.methods.sampling.convergence import judge, judged_values
 from pyro_mcd.methods.sampling.potentials import LIKELIHOOD_PRIOR_STD, NetworkPotential
 

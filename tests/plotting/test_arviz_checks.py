@@ -3,7 +3,7 @@ import pytest
 from matplotlib import pyplot
 
 import pyro_mcd as mcd
-from pyro_mcd.io import arviz_versions
+from pyro_mcd._utils import arviz_versions
 from pyro_mcd.io.arviz_data import as_dataset
 
 

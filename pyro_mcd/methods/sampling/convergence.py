@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_mcd._utils.arviz_versions import diagnostic
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.guides.samples import SampleGuide, unflatten
-from pyro_mcd.io.arviz_versions import diagnostic
 from pyro_mcd.methods.base import MAX_R_HAT, Convergence
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch, take

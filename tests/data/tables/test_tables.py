@@ -4,9 +4,8 @@ import pytest
 from torch import nn
 
 import pyro_mcd as mcd
-from pyro_mcd._utils import limits
+from pyro_mcd._utils import arviz_versions, limits
 from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
-from pyro_mcd.io import arviz_versions
 
 
 def test_every_kind_of_column_is_learned_from(quick_fit, orchard):
