@@ -152,8 +152,9 @@ def shared_out(
     model = members[0].model
     one_by_one = model.is_dense and not stacked
     keeps = count * model.weight_count <= WEIGHT_BUDGET and not one_by_one
-    # Evenly along the members, whose order may be that of a chain's snapshots.
-    shares = Counter(draw * len(members) // count for draw in range(count))
+    # Fits are alike, and take turns. The user's networks may be a chain's snapshots, in order.
+    size, are_fits = len(members), members[0].record is not None
+    shares = Counter(draw % size if are_fits else draw * size // count for draw in range(count))
     for index, own in shares.items():
         yield SiteDraws(members[index], own, spawn_seed(seed, index), keeps, prior, one_by_one)
 
