@@ -220,6 +220,21 @@ def test_a_likelihoods_bad_priors_are_named(slope, priors, cause):
         slope.fit(guide="mclmc", likelihood=likelihood)
 
 
+def test_a_likelihoods_own_parameter_enters_its_predictions(slope):
+    class Tailed(mcd.LocationScale):
+        def __init__(self):
+            super().__init__()
+            self.log_df = nn.Parameter(torch.tensor(1.0))
+
+        def family(self, location, scale):
+            return dist.StudentT(2 + self.log_df.exp(), location, scale)
+
+    posterior = slope.fit(guide="map", likelihood=Tailed(), steps=5)
+    own = posterior.model.likelihood
+    expected = stats.t(2 + own.log_df.exp().item(), scale=own.noise().item()).std()
+    assert posterior.predict(slope.x, draws=2).aleatoric_std == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_jit_loss_is_refused(slope):
     with pytest.raises(TypeError, match="the one without Jit"):
         slope.fit(guide="mean-field", loss=pyro.infer.JitTrace_ELBO())
