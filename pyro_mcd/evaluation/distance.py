@@ -87,6 +87,11 @@ def distance(prediction: Prediction | Posterior, reference: Any) -> Any:
 
 
 def _by_site(posterior: Posterior, reference: Posterior) -> pd.DataFrame:
+    temperatures = [each.settings.temperature or 1.0 for each in (posterior, reference)]
+    if temperatures[0] != temperatures[1]:
+        raise ValueError(
+            f"the posteriors must share a target, but have the temperatures {temperatures}"
+        )
     own, truth = site_draws(posterior), site_draws(reference)
     shapes = [{name: site.shape for name, site in each.items()} for each in (own, truth)]
     if shapes[0] != shapes[1] or posterior.standardised != reference.standardised:

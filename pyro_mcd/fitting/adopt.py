@@ -211,7 +211,7 @@ def _alike(given: Any) -> list[nn.Module]:
     first = _forms(nets[0])
     for number, net in enumerate(nets):
         if unlike := first_difference(first, _forms(net), "network 0", f"network {number}"):
-            raise ValueError(f"the networks must have the same shapes, but {unlike}")
+            raise ValueError(f"the networks must have the same shapes and layers, but {unlike}")
         if not all(parameter.isfinite().all() for parameter in net.parameters()):
             raise ValueError(f"network {number} has weights that are not finite: leave it out")
     if all(net is nets[0] for net in nets):
@@ -220,7 +220,9 @@ def _alike(given: Any) -> list[nn.Module]:
 
 
 def _forms(net: nn.Module) -> dict[str, str]:
-    return {name: f"{tuple(t.shape)} {t.dtype}" for name, t in named_tensors(net).items()}
+    """A file is loaded onto one network, so the layers have to be alike too."""
+    layers = {name: type(layer).__name__ for name, layer in net.named_modules() if name}
+    return {name: f"{tuple(t.shape)} {t.dtype}" for name, t in named_tensors(net).items()} | layers
 
 
 def _decays(

@@ -9,7 +9,7 @@ import torch
 from torch.distributions import Distribution
 
 from pyro_mcd._utils.global_state import generator_state, seeded
-from pyro_mcd._utils.names import name_of
+from pyro_mcd._utils.names import class_name, name_of
 from pyro_mcd.family.constrained import Constrained
 from pyro_mcd.family.drawing import innermost, unwrap
 from pyro_mcd.family.point_mass import PointMass
@@ -40,7 +40,8 @@ def check_family(family: Any, site: Site) -> None:
     """Refuse what could not stand at this site."""
     if not isinstance(family, Family):
         raise TypeError(f"site {site.name!r} needs a Family, but got {family!r}")
-    whose = f"{name_of(family)}'s distribution for site {site.name!r}"
+    owner = "the guide" if class_name(type(family)).startswith("pyro_mcd.") else name_of(family)
+    whose = f"{owner}'s distribution for site {site.name!r}"
     start = site.start
     with seeded(0, start.device), naming(site), torch.enable_grad():
         before = generator_state(start.device)

@@ -266,11 +266,12 @@ def test_an_importance_weighted_bound_covers_more_than_the_elbo():
 def test_a_bnn_without_a_size_refuses_minibatches():
     x, y, model = torch.randn(20, 2), torch.randn(20), mcd.BNN(nn.Linear(2, 1))
     svi = SVI(model, mcd.AutoMeanField(model), pyro.optim.Adam({}), TraceMeanField_ELBO())
-    for rows in (torch.arange(20), torch.randperm(20)):
+    for start in range(6):
+        rows = torch.randperm(20)
         svi.step(x[rows], y[rows])
-    svi.evaluate_loss(x[:5], y[:5])
+        svi.evaluate_loss(x[start:], y[start:])
     with pytest.raises(ValueError, match="Pass data_size="):
-        svi.step(x[:10], y[:10])
+        [svi.step(*batch) for batch in zip(x.split(5), y.split(5), strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -285,3 +286,15 @@ def test_a_checkpoint_belongs_to_its_target_and_loss(slope, tmp_path, other):
     assert slope.found(slope.fit(**options)) == slope.found(slope.fit(**options))
     with pytest.raises(ValueError, match="belongs to a fit"):
         slope.fit(**options | other)
+
+
+def test_no_distance_is_given_between_two_targets(slope):
+    cold, plain = (slope.fit(guide="mean-field", steps=1, temperature=t) for t in (0.5, None))
+    with pytest.raises(ValueError, match="must share a target"):
+        mcd.distance(cold, plain)
+
+
+def test_adopted_networks_have_one_architecture(slope):
+    nets = [nn.Sequential(nn.Linear(1, 1), activation) for activation in (nn.Tanh(), nn.SiLU())]
+    with pytest.raises(ValueError, match="same shapes and layers"):
+        mcd.adopt(nets, slope.x, slope.y)

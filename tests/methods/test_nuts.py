@@ -39,7 +39,7 @@ def test_it_finds_the_conjugate_posterior(line):
     assert set(stats) == {"lp", "diverging", "step_size", "n_steps"}
     assert 1 <= stats["n_steps"].min() <= stats["n_steps"].max() <= 2**4 + 1
     assert means["mean"].shape == (2, 400, 12)
-    r_hat = float(arviz.rhat(means, method="split")["mean"].max())
+    r_hat = float(arviz.rhat(means)["mean"].max())
     assert posterior.convergence.r_hat == pytest.approx(r_hat, abs=1e-3)
 
 
