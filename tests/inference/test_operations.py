@@ -17,6 +17,7 @@ from pyro_mcd.inference.engine.native.formulas import FORMULAS
 from pyro_mcd.inference.engine.native.library import kernels
 from pyro_mcd.inference.engine.native.program import OutOfRangeError, Program
 from pyro_mcd.inference.engine.native.recorder import KERNELS, Recorder
+from pyro_mcd.inference.engine.native.replayed_step import NativeNoise
 from pyro_mcd.inference.engine.native.rewrites import REWRITES, UnsupportedError
 from pyro_mcd.inference.engine.noise_buffer import NoiseCounter, NoiseSource
 
@@ -362,7 +363,7 @@ def test_matrix_products_of_any_shape_are_torchs(seed):
 def test_the_kernels_draw_the_noise_that_torch_does(uniforms, normals):
     measure = NoiseCounter()
     measure.uniforms, measure.normals = uniforms, normals
-    own, torchs = (NoiseSource(measure, [1, 2], torch.empty(0), native=n) for n in (True, False))
+    own, torchs = (kind(measure, [1, 2], torch.empty(0)) for kind in (NativeNoise, NoiseSource))
     for steps in (3, 1):
         found, expected = own.draw(steps), torchs.draw(steps)
         assert torch.equal(found[0], expected[0])

@@ -47,10 +47,10 @@ class ReplayedStep(Step):
         return [slice(*ends) for ends in pairwise(replicas * n // count for n in range(count + 1))]
 
     def noise(self, measure: NoiseCounter, seeds: Sequence[int], like: Tensor) -> NoiseSource:
-        return _NativeNoise(measure, seeds, like)
+        return NativeNoise(measure, seeds, like)
 
 
-class _NativeNoise(NoiseSource):
+class NativeNoise(NoiseSource):
     """The kernels draw the same variates, up to rounding."""
 
     def _fill(self, uniform: Tensor, normal: Tensor) -> None:
