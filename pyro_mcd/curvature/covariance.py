@@ -96,7 +96,11 @@ class Curvature:
             return self._latest[len(draws), seed]
         shape, device = (len(draws), len(self.scale)), self.scale.device
         generator = generator_for(shape[1], device, spawn_seed(seed, draws.start, 1))
-        noise = torch.randn(shape, generator=generator, device=generator.device).to(self.scale)
+        # Each precision has its own stream, and torch's default must not choose between them.
+        noise = torch.randn(
+            shape, generator=generator, dtype=torch.float32, device=generator.device
+        )
+        noise = noise.to(self.scale)
         if alone and len(draws) >= len(self.scale):
             rotation, triangle = torch.linalg.qr(noise)
             noise = rotation * triangle.diagonal().sign() * len(draws) ** 0.5
