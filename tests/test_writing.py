@@ -216,12 +216,13 @@ print(open("/proc/self/maps").read())
 def test_compiled_code_is_kept_and_loaded_only_where_others_cannot_write(tmp_path):
     def loaded(*shapes, **folders):
         result = python(
-            FIT_AND_LIST_CODE, json.dumps(shapes), XDG_CACHE_HOME=str(tmp_path), **folders
+            FIT_AND_LIST_CODE, json.dumps(shapes), XDG_CACHE_HOME=str(ours.parent), **folders
         )
         assert result.returncode == 0, result.stderr.decode()
         return result.stdout.decode()
 
-    ours, shared = tmp_path / "pyro_mcd", tmp_path / "shared"
+    # In the working folder itself, Python would take the cache for the package.
+    ours, shared = tmp_path / "cache/pyro_mcd", tmp_path / "shared"
     shared.mkdir()
     shared.chmod(0o777)
     code = loaded(((4,), 8), ((300, 300), 256), TORCHINDUCTOR_CACHE_DIR=str(shared))
