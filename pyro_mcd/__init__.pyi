@@ -43,8 +43,8 @@ from .plotting.scores import plot_calibration as plot_calibration
 from .plotting.scores import plot_comparison as plot_comparison
 from .plotting.training import plot_training as plot_training
 from .plotting.training import plot_tuning as plot_tuning
+from .posterior.loading import load as load
 from .posterior.posterior import Posterior as Posterior
-from .posterior.posterior import load as load
 from .predictive.prediction import Prediction as Prediction
 
 __version__: str

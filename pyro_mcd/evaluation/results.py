@@ -21,7 +21,7 @@ from pyro_mcd.evaluation.splits import Split
 from pyro_mcd.evaluation.verdict import Verdict, with_error
 from pyro_mcd.guides.named import SAMPLERS
 from pyro_mcd.io.arviz_data import input_dataset
-from pyro_mcd.posterior.posterior import objective
+from pyro_mcd.posterior.objective import objective
 from pyro_mcd.predictive.scores import mean_of, summarise
 
 # A sampler gives all its draws, up to this many times as many as a guide gives.

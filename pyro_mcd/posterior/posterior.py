@@ -1,7 +1,6 @@
 """A fitted model."""
 
 import pkgutil
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -12,12 +11,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.checks import check_count
-from pyro_mcd._utils.devices import model_device, resolve_device
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.limits import check_numbers, check_work
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.rows import rows_among
-from pyro_mcd._utils.turns import in_turn, takes_turns
+from pyro_mcd._utils.turns import takes_turns
 from pyro_mcd._utils.writing import PathLike
 from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.data.arrays import Array, index_of
@@ -32,8 +30,7 @@ from pyro_mcd.data.stream import array_inputs
 from pyro_mcd.data.tables.table_inputs import TableInputs
 from pyro_mcd.guides.named import is_estimator
 from pyro_mcd.io.arviz_data import to_arviz
-from pyro_mcd.io.model_file import read_model, write_model
-from pyro_mcd.likelihoods.base import Likelihood
+from pyro_mcd.io.model_file import write_model
 from pyro_mcd.methods.base import Fit
 from pyro_mcd.methods.for_model import trainable, trained_further
 from pyro_mcd.models.batch import count_examples, parts, to_device
@@ -746,62 +743,3 @@ def _can_be_drawn(prior: Prediction) -> bool:
         notify(f"The prior is left out: {error}.")
         return False
     return True
-
-
-@in_turn()
-@torch.inference_mode(False)
-def load(
-    path: PathLike,
-    *,
-    net: nn.Module | None = None,
-    model: Callable[..., Any] | None = None,
-    likelihood: Likelihood | None = None,
-    guide: Callable[..., Any] | None = None,
-    prior: Any = None,
-    loss: Any = None,
-    device: str | torch.device = "auto",
-) -> Posterior:
-    """Read the posterior that `Posterior.save` wrote.
-
-    The file holds no code, and loading runs none. If any part of the fit was your own code, pass
-    that part again. Its weights come from the file.
-
-    Args:
-        path: the file to read.
-        net: a network of the same class and shapes, if you fitted your own.
-        model: your Pyro model, if you fitted one.
-        likelihood: an instance of your subclass of `Likelihood`, if you used one.
-        guide: your `Family` or your subclass of a guide, or the function that made the guide, if
-            it was one such as Pyro's `AutoNormal`.
-        prior, loss: these, if they were not plain instances of Pyro's or torch's own classes.
-        device: where to put the posterior. "auto" takes CUDA if there is a GPU, except that a
-            Pyro model stays on the CPU.
-
-    Returns:
-        A `Posterior` that gives the same predictions for the same rows and seed.
-
-    Raises:
-        ValueError: if the file is damaged, is not a model file, or comes from a newer release.
-
-    Examples:
-        >>> import pyro_mcd as mcd
-        >>> import numpy as np
-        >>> rng = np.random.default_rng(0)
-        >>> x = rng.uniform(-2, 2, size=(200, 1))
-        >>> y = 3 * x[:, 0] + rng.normal(0, 0.5, size=200)
-        >>> settings = dict(hidden=(20,), drop_rate=(0, 0.01), lengthscale=1.0, steps=300)
-        >>> posterior = mcd.fit(x, y, likelihood="gaussian", **settings)
-        >>> posterior.save("model.safetensors")
-        >>> loaded = mcd.load("model.safetensors")
-        >>> np.array_equal(loaded.predict(x).mean, posterior.predict(x).mean)
-        True
-    """
-    place = resolve_device(device if model is None else model_device(device))
-    code = {"net": net, "model": model, "likelihood": likelihood, "guide": guide}
-    return Posterior(read_model(path, place, **code, prior=prior, loss=loss))
-
-
-def objective(posteriors: Sequence[Posterior]) -> dict[str, float]:
-    """What the one method that fitted all these has to say of them."""
-    fits = [posterior._fit for posterior in posteriors]
-    return type(fits[0]).objective(fits)
