@@ -46,12 +46,9 @@ REGRESSORS = "NGBoost", *PEERS
 # The numbers that switch off each of the search's rules.
 RULES = {
     "ensemble": {"ENSEMBLE": 1},
-    "look-ahead": {"RUNGS_AHEAD": 1},
-    "RMSE penalty": {"RMSE_PENALTY": 0.0},
     "saturation": {"SATURATED_RATE": np.inf},
     "coverage bound": {"MOST_COVERED": 1.0},
     "offset bound": {"MOST_OFFSET": np.inf},
-    "allowance": {"CHOICES": 0},
     "tolerances": {"CURVATURE_TOLERANCE": 0.0, "LABEL_TOLERANCE": 0.0, "NOISE_TOLERANCE": 0.0},
 }
 

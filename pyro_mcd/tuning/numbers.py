@@ -1,6 +1,5 @@
 """Every number of the search. docs/results.md has what each stage gains."""
 
-import math
 from typing import Any
 
 Changes = dict[str, Any]
@@ -15,9 +14,8 @@ CHEAP_WEIGHTS, DEARER_LONG_RUN = 20_000, 3
 # An ensemble has this many members, unless they would have more than this many weights in all.
 ENSEMBLE, ENSEMBLE_WEIGHTS = 4, 200_000
 
-# The networks, and how many bins the inputs share.
+# The network, and how many bins the inputs share.
 SMOOTH: Changes = {"hidden": (64, 64), "activation": "silu", "gate": 1.0}
-CLASSIC: Changes = {"hidden": (50,), "activation": "relu", "gate": None}
 FEWEST_BINS, MOST_BINS, BINNED_INPUTS = 8, 64, 256
 BINNED_RATES = 0.0003, 0.0025, 0.01
 
@@ -44,8 +42,6 @@ LADDER: list[Changes] = [
 ]
 # The rungs on which a climb starts. A label says less than a number, and so needs more dropout.
 FIRST_RUNGS, FIRST_LABEL_RUNGS = (0, 1, 2), (3, 4, 5)
-# It looks this far beyond the best rung, since a strong gate can suit less than either neighbour.
-RUNGS_AHEAD = 2
 # Guides that learn σ regularise themselves; a longer warm-up keeps them from over-pruning.
 SCALE_GRID: list[Changes] = [
     *({"lengthscale": "learned", "kl_warmup": share} for share in (0.25, 0.5, 0.75, 1.0)),
@@ -92,9 +88,6 @@ NEIGHBOURS = {
     "kl_warmup": (0.25, 0.5, 0.75, 1.0),
 }
 
-# A candidate's density counts half if its RMSE is this many times the best one's. Where the targets
-# are log-normal, a few rows set the RMSE, so it says less.
-RMSE_PENALTY, RMSE_TOLERANCE, LOG_RMSE_TOLERANCE = math.log(2), 1.1, 2.0
 # A candidate cannot win if it has this many times the best RMSE, or loses this many nats a target.
 FAR_WORSE_RMSE, FAR_WORSE_NATS = 2.5, 0.5
 # A classifier that needs this hidden rate has learned what its rows hold, and gets no long run.
@@ -118,6 +111,3 @@ CURVATURE_TOLERANCE, LABEL_TOLERANCE, NOISE_TOLERANCE = 0.03, 0.005, 0.01
 MOST_COVERED = 0.91
 # Narrowing the noise narrows the curvature too, so later rounds may only make up for that.
 ROUNDS, NARROWING_ROUNDS = 8, 2
-# The held-out rows choose the candidate, its noise and its curvature, and so flatter them. As in
-# Akaike's final prediction error, each choice widens the noise by one part in the number of rows.
-CHOICES = 3

@@ -101,7 +101,7 @@ def with_defaults(given: Settings, problem: Problem) -> Settings:
         "ensemble": 1,
         "steps": _default_steps(given.batch_size or batch_size, problem),
         "batch_size": batch_size,
-        "learning_rate": default_learning_rate(given, problem),
+        "learning_rate": _default_learning_rate(given, problem),
         "kl_warmup": 0.5,
     }
     if given.net is None:
@@ -161,7 +161,7 @@ def _default_steps(batch_size: int, problem: Problem) -> int:
     return max(wanted, FEWEST_EPOCHS * epoch, FEWEST_STEPS)
 
 
-def default_learning_rate(given: Settings, problem: Problem) -> float:
+def _default_learning_rate(given: Settings, problem: Problem) -> float:
     """Adam moves every weight by about its rate, so the output moves with depth and width."""
     if given.net is None:
         fan_ins = _widths(given, problem)

@@ -134,11 +134,7 @@ def _final_settings(
     if settings.curvature and settings.model is None:  # A Pyro model's own prior sets its scale.
         spread = calibrate_on_folds(settings, problem, fitted, named, noise_is_free, validator.seed)
         settings = candidates.changed(settings, spread, free | {"curvature_scale"})
-    if not noise_is_free or settings.noise_scale is None:
-        return settings
-    scored = sum(batch.y.numel() for _, rows in folds for batch in problem.held_out(rows))
-    widened = settings.noise_scale * (1 + numbers.CHOICES / scored)
-    return replace(settings, noise_scale=float(f"{widened:.3g}"))
+    return settings
 
 
 def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:

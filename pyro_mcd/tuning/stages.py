@@ -9,7 +9,6 @@ from typing import NamedTuple
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import candidates, numbers
 from pyro_mcd.tuning.numbers import Changes
-from pyro_mcd.tuning.plan import default_learning_rate
 from pyro_mcd.tuning.validation import Result, Validator
 
 
@@ -79,7 +78,7 @@ def _grid(search: Search) -> list[Settings]:
     # What the user has set can make two rungs the same.
     rungs = {repr(settings): settings for settings in grid}
     place = list(rungs).index(repr(search.best(lambda result: repr(result.settings) in rungs)))
-    return list(rungs.values())[max(0, place - 1) : place + 1 + numbers.RUNGS_AHEAD]
+    return list(rungs.values())[max(0, place - 1) : place + 2]
 
 
 def _noise(search: Search) -> list[Settings]:
@@ -90,22 +89,12 @@ def _noise(search: Search) -> list[Settings]:
     return [replace(best, likelihood=noise) for noise in (*numbers.NOISES, *logs)]
 
 
-def _architecture(search: Search) -> list[Settings]:
-    """On few rows, a smaller network can be the better one."""
-    if not search.may_choose("hidden") or search.validator.plan.large:
-        return []
-    other = search.changed(search.best(), numbers.CLASSIC)
-    rate = default_learning_rate(other, search.validator.problem)
-    return [search.changed(other, {"learning_rate": rate})]
-
-
 def _bins(search: Search) -> list[Settings]:
-    """Bins give the first network more to overfit with, so they come with rates of their own."""
+    """Bins give the network more to overfit with, so they come with rates of their own."""
     if not (search.may_choose("bins") and (bins := search.validator.plan.bins)):
         return []
-    first = search.best(lambda result: result.settings.hidden == search.start.hidden)
     changes = [{"bins": bins, "drop_rate": (0.0, rate)} for rate in numbers.BINNED_RATES]
-    return [search.changed(first, each) for each in changes]
+    return [search.changed(search.best(), each) for each in changes]
 
 
 def _length(search: Search) -> list[Settings]:
@@ -149,7 +138,6 @@ STAGES = (
     Stage("scale", _scale),
     Stage("grid", _grid, lambda search, proposals: len(proposals), repeats=True),
     Stage("noise", _noise, lambda search, proposals: len(numbers.NOISES) + 1),
-    Stage("architecture", _architecture),
     Stage("bins", _bins, lambda search, proposals: len(proposals)),
     Stage("length", _length, mixes=True),
     Stage("longer", _longer, mixes=True),
@@ -184,17 +172,4 @@ def _untried(search: Search, stage: Stage, members: int) -> list[Settings]:
 
 
 def best_of(results: Sequence[Result]) -> Result:
-    """By log density, less a penalty for a poor RMSE, since a density can hide an absurd mean."""
-
-    def in_logs(result: Result) -> bool:
-        return result.settings.likelihood in numbers.LOG_NOISES
-
-    rmses = [result.single.rmse for result in results if not in_logs(result)]
-    least = min((rmse for rmse in rmses if rmse >= 0), default=math.inf)
-
-    def merit(result: Result) -> float:
-        tolerance = numbers.LOG_RMSE_TOLERANCE if in_logs(result) else numbers.RMSE_TOLERANCE
-        penalty = numbers.RMSE_PENALTY if result.single.rmse > least * tolerance else 0.0
-        return result.score.log_density - penalty
-
-    return max(results, key=merit)
+    return max(results, key=lambda result: result.score.log_density)

@@ -35,7 +35,7 @@ def check_loads(posterior, x, path, **own):
 @pytest.mark.parametrize(
     ("options", "stages"),
     [
-        ({}, {"grid", "noise", "architecture", "length"}),
+        ({}, {"grid", "noise", "length"}),
         ({"guide": "mean-field", "hidden": (3,)}, {"grid", "noise", "length"}),
         ({"guide": AutoNormal, "hidden": (3,)}, {"grid"}),
         ({"net": nn.Linear(3, 1)}, {"grid"}),

@@ -29,21 +29,28 @@ def check_curvature(settings: Settings, problem: Problem) -> None:
     if (model := problem.hand_written) is not None:
         copy.deepcopy(model).expose_location()
         check_size(settings.curvature, model.weight_count)
-    elif isinstance(settings.curvature, str) or settings.prior is not None:
-        replica = build_replica(settings := with_defaults(settings, problem), problem, 0)
-        if settings.curvature_prior == "lengthscale":
-            network = as_network(replica.model, "curvature")
-            network.prior_units(network.initial_weights())
-        terms = problem.size * problem.y[0].numel()
-        choose_structure(settings.curvature or True, terms, replica.model.weight_count)
+        return
+    settings = with_defaults(settings, problem)
+    if settings.prior is not None and settings.curvature_prior == "lengthscale":
+        _check_prior(settings, problem)
+    if isinstance(settings.curvature, str):
+        weights = build_replica(settings, problem, 0).model.weight_count
+        choose_structure(settings.curvature, problem.size * problem.y[0].numel(), weights)
+
+
+def _check_prior(settings: Settings, problem: Problem) -> None:
+    network = as_network(build_replica(settings, problem, 0).model, "curvature")
+    network.prior_units(network.initial_weights())
 
 
 def with_curvature_prior(settings: Settings, problem: Problem) -> Settings:
     """With "auto" left to the default, if the prior has a curvature, or else to the evidence."""
     if settings.curvature_prior != "auto":
         return settings
+    own = replace(settings, curvature_prior=None)
     try:
-        check_curvature(own := replace(settings, curvature_prior=None), problem)
+        if own.prior is not None:
+            _check_prior(with_defaults(own, problem), problem)
     except FlatPriorError:
         return replace(settings, curvature_prior="evidence")
     return own

@@ -1,8 +1,6 @@
 """Checks on a final fit: against its score in the search, and against its own rows."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -26,13 +24,8 @@ LOST_NATS, RATIO, LABEL_NATS = 1.0, 2.5, 0.2
 MOST_PARAMETERS = 1 / 3
 
 
-def without_poor_members(
-    trained: list[Member],
-    choice: Choice,
-    problem: Problem,
-    retrain: Callable[[Settings, Sequence[int]], list[Member]] | None,
-) -> list[Member]:
-    """With each member that went badly trained again more gently, or else left out or reported.
+def without_poor_members(trained: list[Member], choice: Choice, problem: Problem) -> list[Member]:
+    """With each member that went badly reported and, if any other is sound, left out.
 
     It is scored on the rows that the search held out. Unless the user set those aside, it has
     trained on them, so this finds training that failed and cannot find overfitting.
@@ -61,7 +54,7 @@ def without_poor_members(
             return not (lost > LABEL_NATS and found.log_density < RATIO * expected.log_density)
         return not (lost > LOST_NATS or found.rmse > RATIO * expected.rmse)
 
-    scores, trained = [score(fit) for fit in trained], list(trained)
+    scores = [score(fit) for fit in trained]
     bad = [place for place, found in enumerate(scores) if not is_sound(found)]
     if not bad or expected.log_density == -math.inf:
         return trained
@@ -71,26 +64,12 @@ def without_poor_members(
         if problem.has_validation
         else f"rows that it trained on, where the search had {_shown(expected)} without seeing them"
     )
-    message = (
+    sound = [fit for place, fit in enumerate(trained) if place not in bad]
+    ending = "They are left out." if sound else "Try another seed, or a lower learning_rate."
+    notify(
         f"{len(bad)} of {len(trained)} final fit(s) went badly: the worst scored {_shown(worst)} "
-        f"on {where}."
+        f"on {where}. {ending}"
     )
-    if retrain is not None:
-        rate = choice.settings.schedule.learning_rate / 2
-        for place, fit in zip(
-            bad, retrain(replace(choice.settings, learning_rate=rate), bad), strict=False
-        ):
-            if fit.interrupted:
-                return [member.as_interrupted() for member in trained]
-            if (found := score(fit)).log_density > scores[place].log_density:
-                trained[place], scores[place] = fit, found
-        message += " They were trained again at half the learning rate."
-    sound = [fit for fit, found in zip(trained, scores, strict=True) if is_sound(found)]
-    if not sound:
-        message += " No fit is sound: try another seed, or a lower learning_rate."
-    elif len(sound) < len(trained):
-        message += f" The fit leaves out the {len(trained) - len(sound)} that stayed poor."
-    notify(message)
     return sound or trained
 
 

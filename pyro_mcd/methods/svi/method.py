@@ -4,7 +4,6 @@ import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -32,7 +31,7 @@ from pyro_mcd.methods.svi.monitor import FitMonitor
 from pyro_mcd.methods.svi.settled import settle
 from pyro_mcd.models.batch import parts
 from pyro_mcd.models.hand_written.model import HandWritten
-from pyro_mcd.predictive.member import Member, trained_members
+from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
@@ -106,7 +105,7 @@ def check(settings: Settings, problem: Problem, options: Options) -> None:
     if settings.noise_scale is not None and not noisy:
         raise ValueError("noise_scale needs a likelihood whose noise is learned")
     if settings.curvature:
-        check_curvature(with_curvature_prior(settings, problem), problem)
+        check_curvature(settings, problem)
     if settings.loss is not None and options.distributed:
         raise ValueError("a loss of Pyro's runs in one process")
     if problem.epochs is not None and settings.batch_size is not None:
@@ -139,9 +138,7 @@ def fit_each(
     fits = []
     for index, members in sorted(_train(choices, problems, run).items()):
         choice, problem = choices[index], problems[index]
-        # The other processes of a shard would not be training with this one.
-        retrain = None if run.shard else partial(_retrain, problem, run.aside(reuse=choice.reuse))
-        members = without_poor_members(members, choice, problem, retrain)
+        members = without_poor_members(members, choice, problem)
         fits.append(_assemble(members, choice, problem, settings))
     return fits
 
@@ -193,17 +190,6 @@ def _train(
         if records[-1].interrupted:
             break
     return trained
-
-
-def _retrain(
-    problem: Problem, run: Run, settings: Settings, members: Sequence[int]
-) -> list[Member]:
-    replicas = [
-        build_replica(settings, problem, spawn_seed(problem.seed, member, 4), reset=member > 0)
-        for member in members
-    ]
-    records = train(replicas, settings.schedule, run, label="retraining")
-    return trained_members(replicas, records)
 
 
 def _assemble(
