@@ -15,20 +15,20 @@ from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.family.drawing import draw
 from pyro_mcd.family.noise import TorchNoise
+from pyro_mcd.fitting.first_call import uses_in_call
 from pyro_mcd.fitting.trained import TrainedRows
 from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.guides.named import TRAINED
 from pyro_mcd.inference.elbo import site_kl
-from pyro_mcd.inference.layer_uses import uses_in_call
 from pyro_mcd.inference.per_example import LayerUse, UndrawnWeight
 from pyro_mcd.likelihoods.base import Likelihood
-from pyro_mcd.models.bindings import Vacancies
 from pyro_mcd.models.call import Call
 from pyro_mcd.models.layers import copied, evaluating
 from pyro_mcd.models.network import Lengthscale, RandomNetwork
 from pyro_mcd.models.own_prior import Prior
 from pyro_mcd.models.probe import REFUSALS
 from pyro_mcd.models.roles import Layers
+from pyro_mcd.models.vacancies import Vacancies
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.building import build_guide, has_families

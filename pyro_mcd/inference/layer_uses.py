@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
 
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.plain import Tensors
+from pyro_mcd.family.noise import EvenNoise
 from pyro_mcd.guides.family import Family
 from pyro_mcd.guides.row_family import DEFAULT_SCALE
 from pyro_mcd.guides.uses import CONVOLUTIONS, UseRecorder, WeightUse, layer_rows
@@ -17,15 +17,13 @@ from pyro_mcd.inference.per_example import LayerUse, as_row_mixture
 from pyro_mcd.models.base import Model, Values
 from pyro_mcd.models.batch import Batch, count_examples, take
 from pyro_mcd.models.bnn import BNN
-from pyro_mcd.models.call import Call
 from pyro_mcd.models.inner_gradients import takes_gradients
-from pyro_mcd.models.layers import copied, shake, with_fixed_statistics
-from pyro_mcd.models.network import RandomNetwork
+from pyro_mcd.models.layers import with_fixed_statistics
 from pyro_mcd.models.probe import REFUSALS
 
 _FUNCTIONS = {"linear", "embedding", *CONVOLUTIONS}
 _WEIGHT, _BIAS = 1, 2  # Their places among a layer's tensors.
-_FEWER, _MORE, _FOLLOWED = 2, 3, 1
+_FEWER = 2
 
 
 # Given the weights and some rows' places, it runs the network.
@@ -40,49 +38,33 @@ def per_example_uses(model: Model, guide: Any, x: Batch) -> dict[str, LayerUse]:
         return model.outputs(weights, take(x, [row % count_examples(x) for row in rows]))
 
     saved = [buffer.clone() for buffer in model.buffers()]
-    found = _uses(model.net, guide.families(), model.initial_weights(), run, False)
+    found = uses_in_trial(model.net, guide.families(), model.initial_weights(), run, False)
     for buffer, value in zip(model.buffers(), saved, strict=True):
         buffer.copy_(value)
     return found
 
 
-@torch.inference_mode(False)
-def uses_in_call(network: RandomNetwork, guide: Any, call: Call) -> dict[str, LayerUse]:
-    """The same for any arguments and outputs."""
-    spare, families = copied(network, shared=network.parameters()), guide.families()
-    spare.training = False  # So that it reports nothing. Its layers keep their modes.
-    weights = [family.site.start.detach().clone() for family in families.values()]
-    shake(weights)  # A layer that starts at zero would hide what comes before it.
-
-    def run(weights: list[Tensor], rows: list[int]) -> Any:
-        with spare.using(weights):
-            return call.made_to(spare.net, [row % call.rows for row in rows])
-
-    differentiated = any(tensor.requires_grad for tensor in call.tensors)
-    # Activation checkpointing around the call must not count the tensors that this trial saves.
-    with seeded(0, weights[0].device), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        return _uses(spare.net, families, weights, run, differentiated) if call.rows else {}
-
-
-def _uses(
+def uses_in_trial(
     net: nn.Module,
     families: Mapping[str, Family],
     weights: Values,
     run: Trial,
     differentiated: bool,
+    rows: int = _FEWER + 1,
 ) -> dict[str, LayerUse]:
     """The sites that are read only by one kind of layer, along a known axis of examples.
 
     A shape alone cannot show that an axis is the batch. It must follow two batch sizes, and the
-    gradient of one example's output must stay within that example's place on it.
+    gradient of some examples' outputs must stay within those examples' places on it.
     """
     named = dict(zip(families, weights, strict=True))
+    picked = EvenNoise().uniform([rows], torch.empty(0)) < 0.5  # About half, in no pattern.
     try:
         with torch.enable_grad(), with_fixed_statistics(net):
-            (fewer, first), (more, outputs) = (_trace(named, run, n) for n in (_FEWER, _MORE))
+            (fewer, first), (more, outputs) = (_trace(named, run, n) for n in (_FEWER, rows))
             # An output that has no rows belongs to every example.
             followed = [
-                many[_FOLLOWED] if few.shape[:1] + many.shape[:1] == (_FEWER, _MORE) else many
+                many[picked] if few.shape[:1] + many.shape[:1] == (_FEWER, rows) else many
                 for few, many in zip(first, outputs, strict=True)
             ]
             uses = [use for site in more.values() for use in site if use.function in _FUNCTIONS]
@@ -94,7 +76,7 @@ def _uses(
     for name, family in families.items():
         if len(fewer[name]) == len(more[name]):
             pairs = zip(fewer[name], more[name], strict=True)
-            axes = {_example_axis(few, many, reach.get(id(many))) for few, many in pairs}
+            axes = {_example_axis(few, many, reach.get(id(many)), picked) for few, many in pairs}
             axis = axes.pop() if len(axes) == 1 else None
             if axis is not None and (use := _layer_use(family, more[name], axis, differentiated)):
                 found[name] = use
@@ -122,17 +104,19 @@ def _gradients(output: Tensor, uses: Sequence[WeightUse]) -> list[Tensor | None]
     return [next(gradients) if use.output.requires_grad else None for use in uses]
 
 
-def _example_axis(fewer: WeightUse, more: WeightUse, gradient: Tensor | None) -> int | None:
+def _example_axis(
+    fewer: WeightUse, more: WeightUse, gradient: Tensor | None, picked: Tensor
+) -> int | None:
     if gradient is None or len(fewer.input_shape) != len(more.input_shape):
         return None
     sizes = list(zip(fewer.input_shape, more.input_shape, strict=True))
-    if sizes.count((_FEWER, _MORE)) != 1:
+    if sizes.count((_FEWER, len(picked))) != 1:
         return None
-    axis = sizes.index((_FEWER, _MORE))
+    axis = sizes.index((_FEWER, len(picked)))
     if gradient.is_meta:
         return axis
-    touched = (gradient != 0).movedim(axis, 0).reshape(_MORE, -1).any(1).tolist()
-    return None if sum(touched) > touched[_FOLLOWED] else axis
+    touched = (gradient != 0).movedim(axis, 0).reshape(len(picked), -1).any(1).cpu()
+    return None if touched[~picked].any() else axis
 
 
 def _layer_use(

@@ -1,6 +1,8 @@
 """The arguments of one call of a network, whatever their form."""
 
+import copy
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
@@ -32,14 +34,14 @@ class Call(NamedTuple):
 
     def form(self) -> Hashable:
         """Equal for calls that differ only in their sizes and values."""
-        return self.keywords, self.rows > 0, *map(_form, self.leaves)
+        return self.keywords, self.rows > 1, *map(_form, self.leaves)
 
     def made_to(self, net: nn.Module, rows: list[int] | None = None) -> Any:
         """With a copy of these rows, which the network may change in place."""
 
         def run(tensors: Any) -> Any:
             copies = iter(tensors)
-            leaves = [next(copies) if _has_axes(leaf) else leaf for leaf in self.leaves]
+            leaves = [next(copies) if _has_axes(leaf) else _copy(leaf) for leaf in self.leaves]
             args, kwargs = tree_unflatten(leaves, self.structure)
             return net(*args, **kwargs)
 
@@ -49,6 +51,15 @@ class Call(NamedTuple):
 
 def _has_axes(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.dim() > 0
+
+
+def _copy(leaf: Any) -> Any:
+    """Of an object such as a graph, whose features a network may well overwrite."""
+    with suppress(RuntimeError, TypeError):  # It may hold a tensor that has been computed.
+        return copy.deepcopy(leaf)
+    with suppress(TypeError):
+        return copy.copy(leaf)
+    return leaf
 
 
 def _form(leaf: Any) -> Hashable:

@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from pyro_mcd.guides.uses import Rows
+from pyro_mcd._utils.global_state import seeded
+from pyro_mcd.guides.uses import Rows, UseRecorder, WeightUse
+from pyro_mcd.models.layers import copied
 from pyro_mcd.models.mlp import InputGate
 
 # From a layer and the name of one of its parameters, to its rows and what each stands for.
@@ -16,7 +20,7 @@ Rule = Callable[[Any, str], tuple[Rows, str] | None]
 _BIAS = Rows(), ""
 
 
-def _linear(layer: nn.Linear, name: str) -> tuple[Rows, str] | None:
+def _linear(layer: nn.Module, name: str) -> tuple[Rows, str] | None:
     return {"weight": (Rows((-2,)), "input unit"), "bias": _BIAS}.get(name)
 
 
@@ -109,7 +113,7 @@ def register_layer(layer_type: type[nn.Module], **row_axes: int | tuple[int, ...
 
 
 def rows_of(layer: nn.Module, name: str) -> tuple[Rows, str] | None:
-    """By the rule of the layer's nearest class that has one."""
+    """By the rule of the layer's nearest class that has one, or else by what the layer does."""
     # `weight_norm` and `spectral_norm` rescale these to make the weight, so their rows are its.
     derived = re.sub(r"_(v|orig)$", "", name)
     if layer._forward_pre_hooks and isinstance(vars(layer).get(derived), Tensor):
@@ -119,4 +123,21 @@ def rows_of(layer: nn.Module, name: str) -> tuple[Rows, str] | None:
     for kind in type(layer).__mro__:
         if rule := REGISTERED.get(kind) or _BUILT_IN.get(kind):
             return rule(layer, name)
+    return _if_linear(layer, name)
+
+
+def _if_linear(layer: nn.Module, name: str) -> tuple[Rows, str] | None:
+    """For any layer that only hands its parameters to `linear`, as PyTorch Geometric's does."""
+    own = sorted(layer.parameters(recurse=False), key=lambda parameter: -parameter.dim())
+    if [parameter.dim() for parameter in own] not in ([2], [2, 1]) or layer._modules:
+        return None
+    # A layer that takes anything but one table may raise any error.
+    with suppress(Exception), torch.no_grad(), seeded(0, own[0].device), UseRecorder() as recorder:
+        spare = copied(layer, shared=own)
+        x = torch.zeros(2, own[0].shape[1], dtype=own[0].dtype, device=own[0].device)
+        recorder.watch(name, layer.get_parameter(name))
+        spare.forward(x)
+        match recorder.uses[name]:
+            case [WeightUse("linear", 1 | 2 as place)]:
+                return _linear(layer, "weight" if place == 1 else "bias")
     return None

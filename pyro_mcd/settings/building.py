@@ -177,8 +177,9 @@ def has_families(guide: Any) -> bool:
 
 def build_guide(settings: Settings, model: Any, probe: Probe | None = None) -> FittedGuide:
     make = guide_class(settings.guide)
+    first = probe and (next(iter(probe.widths), ""), probe.starts_with_convolution)
     rates = (
-        {"drop_rate": _rates(settings.drop_rate, model, probe)}
+        {"drop_rate": site_rates(settings.drop_rate, model, first)}
         if settings.traits.has_drop_rate
         else {}
     )
@@ -191,8 +192,8 @@ def build_guide(settings: Settings, model: Any, probe: Probe | None = None) -> F
     return guide if isinstance(guide, AutoFamily) and guide.is_set_up else ExternalGuide(guide)
 
 
-def _rates(rates: Any, model: Any, probe: Probe | None) -> Any:
-    """Without a `probe`, a network's first layer is the first that it declares."""
+def site_rates(rates: Any, model: Any, first: tuple[str, bool] | None = None) -> Any:
+    """`first` is the matrix that a network uses first, and whether it convolves, if it has run."""
     if isinstance(rates, Mapping):
         return rates or 0.0
     usual = rates if isinstance(rates, tuple) else (rates, rates)
@@ -200,9 +201,8 @@ def _rates(rates: Any, model: Any, probe: Probe | None) -> Any:
         if not model.matrices:
             return rates or 0.0
         return {site.name: usual[not site.reads_inputs] for site in model.matrices}
-    known = {n: p for n, p in model.net.named_parameters() if model.roles[n].why != NO_RULE}
-    first = next(iter(probe.widths if probe else (n for n in known if known[n].dim() > 1)), "")
-    convolves = probe.starts_with_convolution if probe else bool(first) and known[first].dim() > 2
+    known = ((n, p.dim()) for n, p in model.net.named_parameters() if model.roles[n].why != NO_RULE)
+    name, convolves = first or next(((n, axes > 2) for n, axes in known if axes > 1), ("", False))
     if convolves and not isinstance(rates, tuple):
         usual = 0.0, rates  # A row of such a layer is a colour channel, or all of a grey image.
-    return {site: usual[site != f"net.{first}"] for site, rows in model.sites.items() if rows.dims}
+    return {site: usual[site != f"net.{name}"] for site, rows in model.sites.items() if rows.dims}
