@@ -1,7 +1,7 @@
 """The contract between a Pyro model, whoever wrote it, and all that trains, predicts and scores."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -103,6 +103,13 @@ class Model(nn.Module):
     def outputs(self, values: Values, x: Batch) -> Any:
         """The parameters of the observation, of shape (draws, rows, *positions, width)."""
         raise NotImplementedError
+
+    def outputs_at(self, x: Batch, guide: FittedGuide | None = None) -> Callable[[Values], Any]:
+        """`outputs` for group after group of this guide's draws, to be called without gradients.
+
+        What comes before the first weight that differs between them may run only once.
+        """
+        return lambda values: self.outputs(values, x)
 
     def observation(self, outputs: Any) -> Any:
         """The distribution of each element of the targets, under each draw."""

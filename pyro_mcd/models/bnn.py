@@ -1,9 +1,9 @@
 """A network, a prior and a likelihood as one Pyro model."""
 
 import copy
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import dropwhile
+from itertools import takewhile
 from typing import Any
 
 import pyro
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from pyro_mcd._utils.checks import check_positive
 from pyro_mcd._utils.plain import Tensors, named_tensors, prefixed
+from pyro_mcd.guides.auto import AutoFamily
+from pyro_mcd.guides.fitted import FittedGuide
 from pyro_mcd.guides.params import local_param
 from pyro_mcd.guides.sites import POINT_PRIOR
 from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
@@ -40,6 +42,7 @@ from pyro_mcd.models.whole_batches import WholeBatches
 # The most numbers that a block of rows has in one layer: for a table, and for a dense output.
 ACTIVATION_BUDGET = {"cpu": 2**20, "cuda": 2**26}
 DENSE_BUDGET = {"cpu": 2**23, "cuda": 2**27}
+SHARED_BUDGET = 2**24
 
 
 class BNN(RandomNetwork, Model):
@@ -248,14 +251,28 @@ class BNN(RandomNetwork, Model):
     def outputs(self, values: Values, x: Batch) -> Tensor:
         return self._by_element(self.run_stacked(values, self.network_input(x)))
 
+    def outputs_at(self, x: Batch, guide: FittedGuide | None = None) -> Callable[[Values], Tensor]:
+        if self.is_built_in:
+            return super().outputs_at(x)
+        families = guide.families().items() if isinstance(guide, AutoFamily) else ()
+        varying = {s for s, f in families if f.has_spread() or f.current_drop_rate()} or self.sites
+        if self.vectorises and not self.is_dense and not self._around(x, varying)[0]:
+            return super().outputs_at(x)
+        run = self.run_at(self.network_input(x), varying)
+        return lambda values: self._by_element(run(values))
+
     def outputs_of_one(self, values: Values, x: Batch) -> Tensor:
         return self._by_element(self.run(values, x))
 
     def activations(self, x: Batch, sites: Collection[str]) -> tuple[int, int]:
-        widths = self.runner.widths(x)
-        after = [*dropwhile(lambda name: f"net.{name}" not in sites, widths)] or widths
-        drawn = sum(widths[name] for name in after)
-        return sum(widths.values()) - drawn, drawn
+        before, after = map(sum, self._around(x, sites))
+        return (before, after) if after else (0, before)
+
+    def _around(self, x: Batch, sites: Collection[str]) -> tuple[list[int], list[int]]:
+        """The `widths` before the first of these sites, and those from there on."""
+        widths = self.widths(x)
+        before = [widths[n] for n in takewhile(lambda name: f"net.{name}" not in sites, widths)]
+        return before, [*widths.values()][len(before) :]
 
     def _by_element(self, output: Tensor) -> Tensor:
         """To the likelihood, each element of a dense target is a row of one column."""
@@ -276,20 +293,21 @@ class BNN(RandomNetwork, Model):
     def block_rows(self, x: Batch, draws: int, columns: int) -> int:
         if self.layout is None:
             # The budget allows for two outputs per column, and a mixture density has more.
-            return super().block_rows(x, draws, max(columns, self.likelihood.width(columns) // 2))
+            rows = super().block_rows(x, draws, max(columns, self.likelihood.width(columns) // 2))
+            # What the layers before the first random one give is held for all the draws.
+            shared = [] if self.is_built_in else self._around(x, self.sites)[0][-1:]
+            return max(1, min(rows, SHARED_BUDGET // max([1, *shared])))
         *widths, last = [1, *self.widths(x).values()]
         return max(1, DENSE_BUDGET.get(self.device.type, 1) // max(draws * last, *widths))
 
     def rows_at_once(self, values: Values, x: Batch) -> int:
         if self.is_dense:
             return count_examples(x)  # Its block was cut to its activations.
-        widths = self.widths(x)
-        # The layers before the first random one run once for all the draws.
-        after = dropwhile(lambda name: f"net.{name}" not in self.sites, widths)
-        drawn = max((widths[name] for name in after), default=1) if self.vectorises else 0
+        before, after = self._around(x, self.sites)
+        drawn = max(after, default=1) * self.runner.draws_at_once(values) if self.vectorises else 0
         # Each call of a user's network costs more, so its blocks are larger.
         budget = ACTIVATION_BUDGET.get(self.device.type, 2**20) * (1 if self.is_built_in else 4)
-        return max(1, budget // max(1, *widths.values(), self.runner.draws_at_once(values) * drawn))
+        return max(1, budget // max(1, drawn, *before, *after))
 
     def widths(self, x: Batch) -> dict[str, int]:
         """How many numbers each matrix gives for one row like those of `x`, in the order of use."""

@@ -1,9 +1,9 @@
 """A network whose weights have a prior, and that runs with any draw of them."""
 
-import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import starmap
 from operator import attrgetter
 from typing import Any, Literal, Self
@@ -28,6 +28,7 @@ from pyro_mcd.guides.uses import Rows
 from pyro_mcd.models.batch import Batch
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.layers import copied, frozen_normalisers, prepare_embeddings
+from pyro_mcd.models.once import Once
 from pyro_mcd.models.own_prior import OwnPrior, Prior
 from pyro_mcd.models.roles import NOT_CHOSEN, Layers, assign_roles, sites_of, summary_table
 from pyro_mcd.models.rows import rows_of
@@ -228,7 +229,32 @@ class RandomNetwork(nn.Module):
             w.reshape(shape + s.shape).expand(leading + s.shape).reshape(-1, *s.shape)
             for w, shape, s in zip(weights, shapes, self.initial_weights(), strict=True)
         ]
-        return self._run_each(stacked, x, math.prod(leading)).unflatten(0, leading)
+        if (outputs := self.runner.run_each(stacked, x)) is None:
+            outputs = self._for_each(partial(self.run, x=x), stacked)
+        return outputs.unflatten(0, leading)
+
+    def run_at(self, x: Batch, varying: Collection[str]) -> Callable[[Sequence[Tensor]], Tensor]:
+        """`run_stacked` for groups of draws, of which only the first runs what they all share.
+
+        The sites that are not `varying` keep the value of the first draw.
+        """
+        fixed: Tensors = {}
+
+        @Once
+        def run(drawn: Sequence[Tensor]) -> Tensor:
+            own = iter(drawn)
+            return self.run([fixed[s] if s in fixed else next(own) for s in self.sites], x)
+
+        def of_group(stacked: Sequence[Tensor]) -> Tensor:
+            named = dict(zip(self.sites, stacked, strict=True))
+            drawn = [value for site, value in named.items() if site in varying]
+            if run.has_run:
+                return self._for_each(run, drawn)
+            fixed.update({site: value[0] for site, value in named.items() if site not in varying})
+            first, rest = run([w[0] for w in drawn])[None], [w[1:] for w in drawn]
+            return torch.cat([first, self._for_each(run, rest)]) if len(rest[0]) else first
+
+        return of_group
 
     def leading_axes(self, weights: Sequence[Any]) -> tuple[list[torch.Size], torch.Size]:
         """Those of each weight, and of them all."""
@@ -240,14 +266,10 @@ class RandomNetwork(nn.Module):
         shapes = [shape[:-1] if shape[-1:] == (1,) and shape[1:] else shape for shape in shapes]
         return shapes, torch.broadcast_shapes(*shapes)
 
-    def _run_each(self, stacked: list[Tensor], x: Any, count: int) -> Tensor:
-        if (outputs := self.runner.run_each(stacked, x)) is not None:
-            return outputs
-        if count > 1 and self.vectorises and not torch.compiler.is_exporting():
-            try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", SLOW_VMAP_WARNING)
-                    return torch.vmap(self.run, in_dims=(0, None))(stacked, x)
-            except RuntimeError:
-                pass  # Some networks cannot be vectorised. A real fault raises again in the loop.
-        return torch.stack([self.run([w[i] for w in stacked], x) for i in range(count)])
+    def _for_each(self, run: Callable[[list[Tensor]], Tensor], stacked: list[Tensor]) -> Tensor:
+        if len(stacked[0]) > 1 and self.vectorises and not torch.compiler.is_exporting():
+            # Some networks cannot be vectorised. A real fault raises again in the loop.
+            with warnings.catch_warnings(), suppress(RuntimeError):
+                warnings.filterwarnings("ignore", SLOW_VMAP_WARNING)
+                return torch.vmap(run)(stacked)
+        return torch.stack([run([w[i] for w in stacked]) for i in range(len(stacked[0]))])

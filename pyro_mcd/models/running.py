@@ -6,8 +6,10 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from pyro_mcd.models.batch import ROW_BY_ROW, Batch, count_examples
 from pyro_mcd.models.inner_gradients import with_needed_gradients
@@ -17,6 +19,8 @@ _DROPOUTS = {"dropout", "alpha_dropout", "feature_alpha_dropout", *CHANNEL_DROPO
 # Their dropout rate is their first argument that is a float, or the keyword `dropout_p`.
 _WITH_DROPOUT = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _WITH_DROPOUT |= {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__", "data_ptr"}
+_BUILDS_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
 class NoTensorError(TypeError):
@@ -129,3 +133,23 @@ class SomeDropoutOff(DropoutOff):
 
     def keeps(self) -> bool:
         return next(self._calls) not in self._skipped
+
+
+class ValueReads(TorchFunctionMode):
+    """Finds the reads of a tensor's values that are no operations of torch's, as `item` is."""
+
+    found = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        lists = [
+            arg for arg in args if isinstance(arg, list | tuple) and name in _BUILDS_FROM_LISTS
+        ]
+        self.found |= name in _READS or any(map(torch.is_tensor, tree_leaves(lists)))
+        return func(*args, **kwargs or {})
