@@ -26,7 +26,16 @@ struct Matrix {
     }
 };
 
-static inline long least(long a, long b) { return a < b ? a : b; }
+template <class Number>
+static inline Number least(Number a, Number b) { return a < b ? a : b; }
+
+// `__builtin_bit_cast` would need GCC 11.
+template <class To, class From>
+static inline To bits_as(From from) {
+    To to;
+    __builtin_memcpy(&to, &from, sizeof to);
+    return to;
+}
 
 // The coefficients come highest first.
 template <long COUNT>

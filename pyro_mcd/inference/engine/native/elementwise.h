@@ -23,13 +23,16 @@ float fmodf(float, float) noexcept;
 float lgammaf_r(float, int*) noexcept;
 }
 
-// Inline, it is several times as fast as by `expf`. exp(−a) is 2ⁿ exp(r), with a small r.
-static inline float sigmoid(float a) {
-    constexpr float TAYLOR[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+// Several times as fast as by `expf`, and within 5e-7 of it, but it loses a NaN. exp(−a) is 2ⁿ 2ʳ with
+// |r| ≤ ½, and 2ʳ = (e + r) / (e − r), where e = r coth(r ln 2 / 2) is nearly a parabola.
+static inline float logistic(float a) {
+    constexpr float LOG2_E = 1.442695f, COTH[] = {0.115236312f, 2.88540808f};
     constexpr float ROUNDER = 0x1.8p23f + 127;  // Adding it leaves n + 127 in the lowest bits.
-    float x = a < -87 ? 87 : a > 87 ? -87 : -a, rounded = x * 1.442695f + ROUNDER, n = rounded - ROUNDER;
-    float power = __builtin_bit_cast(float, __builtin_bit_cast(unsigned, rounded) << 23);
-    return (a < -87 ? 0 : 1) / (1 + power * polynomial(TAYLOR, x - n * 0.693359375f + n * 2.1219444e-4f));
+    // Comparing bits is the quickest way to clamp. At the lower end, 2ⁿ is infinite.
+    a = bits_as<float>(least(bits_as<unsigned>(least(bits_as<int>(a), bits_as<int>(87.f))), bits_as<unsigned>(-88.7f)));
+    float rounded = ROUNDER - a * LOG2_E, r = (ROUNDER - rounded) - a * LOG2_E;
+    float power = bits_as<float>(bits_as<unsigned>(rounded) << 23), e = polynomial(COTH, r * r);
+    return (e - r) / (e - r + power * (e + r));
 }
 
 // Plain `lgammaf` writes its sign to a variable that all threads share.
@@ -50,55 +53,79 @@ static float digamma(double a) {
     return __builtin_log(a) - 0.5 / a - s * (1. / 12 - s * (1. / 120 - s / 252)) - shift;
 }
 
-typedef void Formula(long, float*, const float*, const float*, const float*, float);
-#define AS_LOOP(expression)                                                                  \
-    [](long n, float* out, const float* as, const float* bs, const float* cs,                \
-       [[maybe_unused]] float k) {                                                           \
-        _Pragma("omp simd") for (long i = 0; i < n; i++) {                                   \
-            [[maybe_unused]] float a = as[i], b = bs[i], c = cs[i];                          \
-            out[i] = expression;                                                             \
-        }                                                                                    \
-    },
-static Formula* const formulas[] = {FORMULAS(AS_LOOP)};
-
-constexpr long CHUNK = 1024;
-
-// Writes a block of `from` to consecutive places, and may write a vector's worth beyond them.
-static inline void spread(float* to, const Matrix& from, long rows, long columns) {
-    for (long row = 0; row < rows; row++, to += columns) {
-        const float* source = &from.at(row, 0);
-        if (from.column_stride) {
-            for (long i = 0; i < columns; i++) to[i] = source[i * from.column_stride];
-        } else {
-            for (long i = 0; i < columns; i += LANES) *(Vector*)&to[i] = *source - Vector{};
-        }
+// Rows of a vector or more must have column strides of 1, or of 0 in an argument.
+template <class Expression>
+static inline void apply(Expression expression, long rows, long columns, const Matrix& to, const Matrix* in, float k) {
+    const Matrix out = to, a = in[0], b = in[1], c = in[2];
+    if (columns < LANES) {
+        for (long row = 0; row < rows; row++)
+            for (long i = 0; i < columns; i++) out.at(row, i) = expression(a.at(row, i), b.at(row, i), c.at(row, i), k);
+        return;
+    }
+    const long last = columns - LANES;
+    for (long row = 0; row < rows; row++) {
+        // A number that serves a whole row is read from a vector of its copies.
+        float same[3][LANES], end[LANES], *results = &out.at(row, 0);
+        auto start = [&](const Matrix& from, float* copies) {
+            *(Vector*)copies = from.at(row, 0) - Vector{};
+            return from.column_stride ? &from.at(row, 0) : copies;
+        };
+        const float *as = start(a, same[0]), *bs = start(b, same[1]), *cs = start(c, same[2]);
+        auto vector = [&](float* into, long i) __attribute__((always_inline)) {
+            const float *x = as + i * a.column_stride, *y = bs + i * b.column_stride, *z = cs + i * c.column_stride;
+            _Pragma("omp simd") for (int lane = 0; lane < LANES; lane++) into[lane] = expression(x[lane], y[lane], z[lane], k);
+        };
+        // The last vector overlaps the one before it, which may overwrite its arguments.
+        vector(end, last);
+        for (long i = 0; i < last; i += LANES) vector(results + i, i);
+        *(Vector*)&results[last] = *(Vector*)end;
     }
 }
 
-// A formula reads consecutive numbers, so other operands are spread out, a block at a time.
-static void elementwise(const Instruction& op, const Matrix& out, const Matrix* in) {
-    alignas(64) float buffers[4][CHUNK + LANES];
-    Formula* formula = formulas[op.kind - FIRST_FORMULA];
-    bool is_plain = out.is_consecutive(op.rows, op.columns);
-    for (long j = 0; j < op.arity; j++) is_plain &= in[j].is_consecutive(op.rows, op.columns);
-    if (is_plain) return formula(op.rows * op.columns, out.data, in[0].data, in[1].data, in[2].data, op.k);
-    long height = op.rows == 1 || op.columns > CHUNK ? 1 : CHUNK / op.columns;
-    if (height > LANES) height -= height % LANES;  // Every block then starts on a whole vector.
+typedef void Formula(long, long, const Matrix&, const Matrix*, float);
+#define UNUSED [[maybe_unused]]
+#define AS_FUNCTION(expression)                                                                           \
+    [](long rows, long columns, const Matrix& out, const Matrix* in, float factor) {                      \
+        auto of = [](float a, UNUSED float b, UNUSED float c, UNUSED float k) -> float { return expression; }; \
+        apply(of, rows, columns, out, in, factor);                                                        \
+    },
+static Formula* const formulas[] = {FORMULAS(AS_FUNCTION)};
+
+constexpr long CHUNK = 1024;
+
+static inline void copy(const Matrix to, const Matrix from, long rows, long columns) {
+    if (rows > columns) {
+        for (long i = 0; i < columns; i++) _Pragma("GCC unroll 4") for (long row = 0; row < rows; row++) to.at(row, i) = from.at(row, i);
+    } else {
+        for (long row = 0; row < rows; row++) _Pragma("GCC unroll 4") for (long i = 0; i < columns; i++) to.at(row, i) = from.at(row, i);
+    }
+}
+
+// Narrow or strided operands are copied to consecutive places, a block at a time.
+static void in_blocks(Formula* formula, const Instruction& op, const Matrix& out, const Matrix* in) {
+    alignas(64) float buffers[4][CHUNK];
+    long height = op.columns > CHUNK ? 1 : CHUNK / op.columns;
     for (long row = 0; row < op.rows; row += height)
         for (long start = 0; start < op.columns; start += CHUNK) {
             long rows = least(height, op.rows - row), columns = least(CHUNK, op.columns - start);
-            const float* from[3] = {buffers[0], buffers[1], buffers[2]};
+            Matrix place = out.from(row, start), buffer = {buffers[3], columns, 1};
+            Matrix to = {place.is_consecutive(rows, columns) ? place.data : buffer.data, 0, 1}, from[3] = {to, to, to};
             for (long j = 0; j < op.arity; j++) {
-                bool moves = in[j].row_stride || (in[j].column_stride && op.columns > CHUNK);
-                if (in[j].is_consecutive(rows, columns)) from[j] = &in[j].at(row, start);
-                else if (moves || !(row || start)) spread(buffers[j], in[j].from(row, start), rows, columns);
+                Matrix block = in[j].from(row, start);
+                if (!block.column_stride && (!block.row_stride || rows == 1)) from[j] = block;
+                else if (block.is_consecutive(rows, columns)) from[j].data = block.data;
+                else copy({from[j].data = buffers[j], columns, 1}, block, rows, columns);
             }
-            float* to = out.is_consecutive(rows, columns) ? &out.at(row, start) : buffers[3];
-            formula(rows * columns, to, from[0], from[1], from[2], op.k);
-            if (to == buffers[3])
-                for (long i = 0; i < rows; i++)
-                    for (long j = 0; j < columns; j++) out.at(row + i, start + j) = *to++;
+            formula(1, rows * columns, to, from, op.k);
+            if (to.data == buffer.data) copy(place, buffer, rows, columns);
         }
+}
+
+static inline void elementwise(const Instruction& op, const Matrix& out, const Matrix* in) {
+    Formula* formula = formulas[op.kind - FIRST_FORMULA];
+    long strides = out.column_stride | in[0].column_stride | in[1].column_stride | in[2].column_stride;
+    if (op.columns < LANES ? op.rows * op.columns < LANES : strides == 1) formula(op.rows, op.columns, out, in, op.k);
+    else in_blocks(formula, op, out, in);
 }
 
 // Reads or adds to the places that `index` picks. False if one of them is out of range.

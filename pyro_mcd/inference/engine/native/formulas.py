@@ -50,10 +50,11 @@ REAL = {
     "erfc": "erfcf(a)",
     "tanh": "tanhf(a)",
     "tanh_backward": "a * (1 - b * b)",
-    "sigmoid": "sigmoid(a)",
+    "sigmoid": "a == a ? logistic(a) : a",
     "sigmoid_backward": "a * (1 - b) * b",
     "threshold_backward": "b <= c ? 0 : a",
-    "silu": "a * sigmoid(a)",
-    "silu_backward": "(c = sigmoid(b), a * c * (1 + b * (1 - c)))",
+    "silu": "a * logistic(a)",
+    # c is the silu of b, which one division turns into its sigmoid.
+    "silu_backward": "(b = __builtin_fabsf(b) < 1e-30f ? 0.5f : c / b, a * (b + c * (1 - b)))",
 }
 FORMULAS = PREDICATES | EXACT | REAL

@@ -10,7 +10,7 @@ static bool execute(const Instruction& op, const Matrix& out, const Matrix* in, 
         case INTEGER: return integer(op, out, in[0]);
         case PRODUCT: product(op, out, in, panel); break;
         case SOLVE: solve(op, out, in, panel); break;
-        case SUM: case MAXIMUM: reduce(op, out, in[0]); break;
+        case SUM: case MAXIMUM: reduce(op, out, in); break;
         default: elementwise(op, out, in);
     }
     return true;

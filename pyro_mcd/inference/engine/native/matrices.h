@@ -10,131 +10,173 @@ static inline Four folded(const Vector& whole) {
     return sum;
 }
 
-// Adds to `out` each row's sum of a[i] b[i], or of a[i] alone, for rows of a vector or more.
+// Adds to `out` each row's sum of a b, or of a alone, for rows of a vector or more.
 // The last vector of a row overlaps the one before it, and the overlap is left out.
 template <bool WEIGHTED>
-static void add_row_sums(long rows, long n, const Matrix& out, const Matrix& a, const float* b) {
+static void add_row_sums(long rows, long n, const Matrix out, const Matrix a, const Matrix b) {
     Vector places;
     for (long lane = 0; lane < LANES; lane++) places[lane] = lane;
     const auto is_new = places >= float(LANES - 1 - (n - 1) % LANES);
-    for (long row = 0; row < rows; row += 4) {
-        Four sums[4] = {};
-        UNROLLED for (long r = 0; r < 4; r++) {
-            if (row + r >= rows) break;
-            const float* from = &a.at(row + r, 0);
-            auto term = [&](long i) { return WEIGHTED ? *(Vector*)&from[i] * *(Vector*)&b[i] : *(Vector*)&from[i]; };
-            Vector sum = is_new ? term(n - LANES) : Vector{};
-            for (long i = 0; i + LANES < n; i += LANES) sum += term(i);
-            sums[r] = folded(sum);
-        }
-        Four totals = {};
-        UNROLLED for (long i = 0; i < 4; i++) totals += Four{sums[0][i], sums[1][i], sums[2][i], sums[3][i]};
-        for (long r = 0; r < least(4, rows - row); r++) out.at(row + r, 0) += totals[r];
+    const long last = n - LANES;
+    auto term = [&](long row, long i) {
+        Vector value = *(Vector*)&a.data[row * a.row_stride + i];
+        return WEIGHTED ? value * *(Vector*)&b.data[row * b.row_stride + i] : value;
+    };
+    // Four sums run at once, so that none waits: those of four rows, or of parts of one.
+    long row = 0;
+    for (Vector sums[4]; row + 4 <= rows; row += 4) {
+        UNROLLED for (long r = 0; r < 4; r++) sums[r] = is_new ? term(row + r, last) : Vector{};
+        for (long i = 0; i < last; i += LANES)
+            UNROLLED for (long r = 0; r < 4; r++) sums[r] += term(row + r, i);
+        Four w = folded(sums[0]), x = folded(sums[1]), y = folded(sums[2]), z = folded(sums[3]);
+        Four p = Four{w[0], x[0], w[1], x[1]} + Four{w[2], x[2], w[3], x[3]};
+        Four q = Four{y[0], z[0], y[1], z[1]} + Four{y[2], z[2], y[3], z[3]};
+        Four totals = Four{p[0], p[1], q[0], q[1]} + Four{p[2], p[3], q[2], q[3]};
+        UNROLLED for (long r = 0; r < 4; r++) out.at(row + r, 0) += totals[r];
+    }
+    for (; row < rows; row++) {
+        Vector sums[4] = {is_new ? term(row, last) : Vector{}};
+        long i = 0;
+        for (; i + 3 * LANES < last; i += 4 * LANES)
+            UNROLLED for (long r = 0; r < 4; r++) sums[r] += term(row, i + r * LANES);
+        for (; i < last; i += LANES) sums[0] += term(row, i);
+        Four total = folded(sums[0] + sums[1] + (sums[2] + sums[3]));
+        out.at(row, 0) += total[0] + total[1] + (total[2] + total[3]);
     }
 }
 
-static void add_column_sums(long rows, long n, const Matrix& out, const Matrix& a) {
-    for (long next = 0; next < n; next += LANES) {
-        long start = least(next, n - LANES), row = 0;
+// Adds to `out` the sums of a's columns, and gives the number of rows that it has taken.
+// It reads four vectors at once, which may span several narrow rows if those are consecutive.
+static long add_column_sums(long rows, long n, const Matrix out, const Matrix a) {
+    constexpr long WIDTH = 4 * LANES;
+    long group = 1;
+    if (n < WIDTH) {
+        group = a.row_stride == n ? WIDTH / n : 1;
+        rows = a.row_stride < n ? 0 : rows - (WIDTH - 1) / n;  // No read may pass the end.
+    }
+    long row = 0;
+    for (long next = 0; next < n; next += WIDTH) {
+        long start = n < WIDTH ? 0 : least(next, n - WIDTH);
         Vector sums[4] = {};
-        for (; row + 4 <= rows; row += 4)
-            UNROLLED for (long r = 0; r < 4; r++) sums[r] += *(Vector*)&a.at(row + r, start);
-        for (; row < rows; row++) sums[0] += *(Vector*)&a.at(row, start);
-        Vector total = sums[0] + sums[1] + sums[2] + sums[3];
-        for (long j = next - start; j < LANES; j++) out.at(0, start + j) += total[j];
+        for (row = 0; row < rows; row += group)
+            UNROLLED for (long j = 0; j < 4; j++) sums[j] += *(Vector*)(&a.at(row, start) + j * LANES);
+        for (long g = 0; g < group; g++)
+            for (long j = next - start; j < least(n, WIDTH); j++) out.at(0, start + j) += ((float*)sums)[g * n + j];
     }
+    return row;
 }
 
-// Adds to `out`, or raises it, along the axes where its stride is zero.
-static void reduce(const Instruction& op, const Matrix& out, const Matrix& in) {
-    if (op.kind == SUM && in.column_stride == 1 && op.columns >= LANES) {
-        if (!out.column_stride) return add_row_sums<false>(op.rows, op.columns, out, in, nullptr);
-        if (!out.row_stride) return add_column_sums(op.rows, op.columns, out, in);
+// Adds to `out`, or raises it, along the axes where its stride is zero. A sum may be of products.
+static void reduce(const Instruction& op, const Matrix& out, const Matrix* in) {
+    const Matrix &a = in[0], &b = in[1];
+    const bool is_weighted = op.arity == 2;
+    long first = 0;
+    if (op.kind == SUM && a.column_stride == 1 && (!is_weighted || b.column_stride == 1)) {
+        if (!out.column_stride && op.columns >= LANES)
+            return (is_weighted ? add_row_sums<true> : add_row_sums<false>)(op.rows, op.columns, out, a, b);
+        if (out.column_stride && !out.row_stride && !is_weighted) first = add_column_sums(op.rows, op.columns, out, a);
     }
+    auto take = [&](long row, long column) {
+        float &kept = out.at(row, column), value = a.at(row, column) * (is_weighted ? b.at(row, column) : 1);
+        kept = op.kind == SUM ? kept + value : kept < value || value != value ? value : kept;
+    };
     // Down the columns if the rows have results of their own, so that no sum waits for the last.
-    bool down = out.row_stride && !out.column_stride;
-    for (long i = 0; i < (down ? op.columns : op.rows); i++)
-        for (long j = 0; j < (down ? op.rows : op.columns); j++) {
-            float &kept = down ? out.at(j, i) : out.at(i, j), value = down ? in.at(j, i) : in.at(i, j);
-            kept = op.kind == SUM ? kept + value : kept < value || value != value ? value : kept;
-        }
+    if (out.row_stride && !out.column_stride) {
+        for (long column = 0; column < op.columns; column++)
+            for (long row = 0; row < op.rows; row++) take(row, column);
+    } else {
+        for (long row = first; row < op.rows; row++)
+            for (long column = 0; column < op.columns; column++) take(row, column);
+    }
 }
 
-// Copies `columns` columns of b into rows of `width`. Torch's layers store b transposed.
-static void pack(float* panel, long width, const Matrix& b, long depth, long columns) {
+// Copies up to a vector's worth of b's columns into rows of `width`. Torch's layers store b transposed.
+static void pack(float* panel, long width, const Matrix b, long depth, long columns) {
     long k = 0;
     if (b.row_stride == 1 && columns >= 4) {
-        for (; k + 4 <= depth; k += 4)
-            for (long next = 0; next < columns; next += 4) {
-                long j = least(next, columns - 4);
+        for (long next = 0; next < columns; next += 4) {
+            long j = least(next, columns - 4);
+            for (k = 0; k + 4 <= depth; k += 4) {
                 Four in[4];
-                UNROLLED for (long i = 0; i < 4; i++) in[i] = *(Four*)&b.at(k, j + i);
+                UNROLLED for (long i = 0; i < 4; i++) in[i] = *(Four*)(&b.at(0, j + i) + k);
                 UNROLLED for (long i = 0; i < 4; i++)
                     *(Four*)&panel[(k + i) * width + j] = Four{in[0][i], in[1][i], in[2][i], in[3][i]};
             }
+        }
     } else if (b.column_stride == 1) {
         // What a vector reads beyond a row is never used. It must not read beyond the last.
-        for (; (depth - 1 - k) * b.row_stride >= LANES; k++)
-            for (long j = 0; j < width; j += LANES) *(Vector*)&panel[k * width + j] = *(Vector*)&b.at(k, j);
+        for (; (depth - 1 - k) * b.row_stride >= LANES; k++) *(Vector*)&panel[k * width] = *(Vector*)&b.at(k, 0);
     }
     for (; k < depth; k++)
         for (long j = 0; j < columns; j++) panel[k * width + j] = b.at(k, j);
 }
 
-// out = a b + bias, in tiles that stay in registers. A last tile overlaps the one before it.
+// A few vectors' worth of a product's columns: where each vector starts in b and in the result.
+template <long VECTORS>
+struct Strip {
+    const float* b[VECTORS];
+    float* out[VECTORS];
+    long b_stride;
+    Vector bias[VECTORS];
+};
+
+// The strip's rows from `row` on, in tiles that stay in registers. Lower tiles take what is left.
 template <long ROWS, long VECTORS>
-static void tiled(const Instruction& op, const Matrix& out, const Matrix* in, float* panel) {
-    constexpr long WIDTH = VECTORS * LANES;
-    const long rows = op.rows, stride = op.columns, columns = least(WIDTH, stride);
-    const long depth = op.depth, step = in[0].column_stride;
-    float* const results = out.data;
-    for (long next = 0; next < stride; next += WIDTH) {
-        long start = least(next, stride - columns);
-        Matrix b = in[1].from(0, start);
-        if (columns < WIDTH || b.column_stride != 1)
-            pack(panel, WIDTH, b, depth, columns), b = {panel, WIDTH, 1};
-        Vector bias[VECTORS] = {};
-        for (long j = 0; j < columns; j++) ((float*)bias)[j] = in[2].at(0, start + j);
-        for (long row = 0; row < rows; row += ROWS) {
-            Vector tile[ROWS][VECTORS];
-            const float* a[ROWS];
-            UNROLLED for (long i = 0; i < ROWS; i++) {
-                a[i] = &in[0].at(least(row + i, rows - 1), 0);
-                UNROLLED for (long j = 0; j < VECTORS; j++) tile[i][j] = bias[j];
-            }
-            for (long k = 0; k < depth; k++)
-                UNROLLED for (long i = 0; i < ROWS; i++)
-                    UNROLLED for (long j = 0; j < VECTORS; j++)
-                        tile[i][j] += a[i][k * step] * *(Vector*)&b.data[k * b.row_stride + j * LANES];
-            // A narrow row spills into the next, which is written later, or into spare memory.
+static void tiles(const Instruction& op, const Matrix a, const Strip<VECTORS> strip, long row) {
+    const long rows = op.rows, columns = op.columns, depth = op.depth;
+    for (; row + ROWS <= rows; row += ROWS) {
+        Vector tile[ROWS][VECTORS];
+        UNROLLED for (long i = 0; i < ROWS; i++)
+            UNROLLED for (long j = 0; j < VECTORS; j++) tile[i][j] = strip.bias[j];
+        const float* factors = &a.at(row, 0);
+        long k = 0, place = 0;
+        do {
             UNROLLED for (long i = 0; i < ROWS; i++)
-                if (row + i < rows)
-                    UNROLLED for (long j = 0; j < VECTORS; j++)
-                        *(Vector*)&results[(row + i) * stride + start + j * LANES] = tile[i][j];
-        }
+                UNROLLED for (long j = 0; j < VECTORS; j++)
+                    tile[i][j] += factors[i * a.row_stride] * *(Vector*)&strip.b[j][place];
+            factors += a.column_stride, place += strip.b_stride;
+        } while (++k < depth);
+        // A row narrower than a vector spills into the next, which is written later, or into spare memory.
+        UNROLLED for (long i = 0; i < ROWS; i++)
+            UNROLLED for (long j = 0; j < VECTORS; j++) *(Vector*)&strip.out[j][(row + i) * columns] = tile[i][j];
     }
+    if constexpr (ROWS > 1)
+        if (row < rows) tiles<(ROWS > 4 ? 4 : ROWS / 2)>(op, a, strip, row);
 }
 
+// Gives the columns that it has taken, from `first` on. A row's last vector overlaps the one before it.
+template <long ROWS, long VECTORS>
+static long multiply(const Instruction& op, const Matrix& out, const Matrix* in, float* panel, long first) {
+    const long lanes = least(LANES, op.columns);
+    const bool packs = lanes < LANES || in[1].column_stride != 1;
+    Strip<VECTORS> strip = {{}, {}, packs ? VECTORS * LANES : in[1].row_stride, {}};
+    for (long j = 0; j < VECTORS; j++) {
+        long start = least(first + j * LANES, op.columns - lanes);
+        if (packs) pack(panel + j * LANES, strip.b_stride, in[1].from(0, start), op.depth, lanes);
+        strip.b[j] = packs ? panel + j * LANES : &in[1].at(0, start), strip.out[j] = out.data + start;
+        for (long lane = 0; lane < lanes; lane++) strip.bias[j][lane] = in[2].at(0, start + lane);
+    }
+    tiles<ROWS>(op, in[0], strip, 0);
+    return VECTORS * LANES;
+}
+
+// out = a b + bias.
 static void product(const Instruction& op, const Matrix& out, const Matrix* in, float* panel) {
     const Matrix &a = in[0], &b = in[1], &bias = in[2];
-    // Only processors with the widest vectors have the registers for wide tiles.
-    long vectors = least((op.columns + LANES - 1) / LANES, LANES == 16 ? 4 : 2);
     if (op.columns <= 2 && op.depth >= LANES && a.column_stride == 1 && b.row_stride == 1) {
         for (long j = 0; j < op.columns; j++) {
-            for (long row = 0; row < op.rows; row++) out.at(row, j) = bias.at(0, j);
-            add_row_sums<true>(op.rows, op.depth, out.from(0, j), a, &b.at(0, j));
+            const float start = bias.at(0, j);
+            _Pragma("GCC unroll 4") for (long row = 0; row < op.rows; row++) out.at(row, j) = start;
+            add_row_sums<true>(op.rows, op.depth, out.from(0, j), a, {&b.at(0, j), 0, 1});
         }
-    } else if (op.rows == 1 && op.columns >= 4 * LANES) {
-        tiled<1, 4>(op, out, in, panel);
-    } else if (op.rows == 1 && op.columns >= LANES) {
-        tiled<1, 1>(op, out, in, panel);
-    } else if (vectors == 4) {
-        tiled<4, 4>(op, out, in, panel);
-    } else if (vectors == 1) {
-        tiled<8, 1>(op, out, in, panel);
-    } else {
-        tiled<6, 2>(op, out, in, panel);
+        return;
     }
+    // Only processors with the widest vectors have the registers for several rows of a wide tile.
+    constexpr long WIDE_ROWS = LANES == 16 ? 4 : 1;
+    for (long first = 0, left; (left = op.columns - first) > 0;)
+        first += left > 3 * LANES && (WIDE_ROWS > 1 || op.rows == 1) ? multiply<WIDE_ROWS, 4>(op, out, in, panel, first)
+                 : left > LANES                                      ? multiply<6, 2>(op, out, in, panel, first)
+                                                                     : multiply<8, 1>(op, out, in, panel, first);
 }
 
 // The lower factor of a. False if a is not positive definite.

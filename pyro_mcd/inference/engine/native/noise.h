@@ -20,8 +20,8 @@ static inline float normal_quantile(float x) {
         0.01369931f, -0.014847275f, -0.04363539f, 0.06455683f, 0.016548507f, -0.06596041f,
         0.049432825f, -0.051922828f, 0.055839285f, -0.015344116f, -0.0640423f, 0.19058965f,
         -0.47227263f, 2.0375683f, 3.8423848f};
-    int bits = __builtin_bit_cast(int, (1 - x) * (1 + x));
-    float mantissa = __builtin_bit_cast(float, (bits & 0x7FFFFF) | 127 << 23);
+    int bits = bits_as<int>((1 - x) * (1 + x));
+    float mantissa = bits_as<float>((bits & 0x7FFFFF) | 127 << 23);
     float log2 = (bits >> 23) - 127 + polynomial(LOG2, mantissa - 1.5f);
     return x * polynomial(RATIO, log2 * (-1.f / 12) - 1);
 }

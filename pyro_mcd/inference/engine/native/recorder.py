@@ -208,6 +208,12 @@ def _formula(name: str, out: Tensor, *args: Any, **kwargs: Any) -> list[Operatio
     return [operation, *_cast(out, out)]
 
 
+def _silu_backward(out: Tensor, gradient: Tensor, a: Tensor) -> list[Operation]:
+    """`simplified` finds that the forward pass has made the silu already."""
+    silu = Operation("silu", torch.empty_like(a), [a])
+    return [silu, Operation("silu_backward", out, [gradient, a, silu.out])]
+
+
 def _cat(out: Tensor, pieces: Sequence[Tensor], axis: int = 0) -> list[Operation]:
     pieces = [piece for piece in pieces if piece.numel()]
     places = out.split([piece.shape[axis] for piece in pieces], axis)
@@ -222,6 +228,8 @@ def _reduction(
     require(out.is_floating_point() or counts or name == "amax", name)
     gone = {axis % max(1, source.dim()) for axis in axes or range(source.dim())}
     shape = [1 if axis in gone else size for axis, size in enumerate(source.shape)]
+    if out.numel() == source.numel():
+        return [Operation("copy", out.view(shape), [source])]
     return [Operation("copy", out, [_operand(start)]), Operation(name, out.view(shape), [source])]
 
 
@@ -277,6 +285,7 @@ KERNELS: dict[str, Callable[..., list[Operation]]] = {
     "clone": _cast,
     "_to_copy": _cast,
     "copy": lambda out, _, source, *__: _cast(out, source),
+    "silu_backward": _silu_backward,
     "cat": _cat,
     "sum": partial(_reduction, "sum", 0.0),
     "amax": partial(_reduction, "amax", -math.inf),

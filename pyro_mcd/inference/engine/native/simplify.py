@@ -20,12 +20,15 @@ _POWERS_OF_FACTORS = {
 }
 # Moving a factor further from 1 than this could change where a float overflows.
 _MILDEST = 1e-3
+# The numbers in the widest vector of any processor.
+_MOST_LANES = 16
 
 
 def simplified(operations: Sequence[Operation], given: set[int]) -> list[Operation]:
     """With the same effect on the `given` storages."""
     operations = _without_copies(_needed(operations, given), given)
-    return _needed(_with_factors_folded(operations, given), given)
+    operations = _without_repeats(_with_factors_folded(operations, given), given)
+    return _needed(_with_products_fused(_needed(operations, given), given), given)
 
 
 def _needed(operations: Sequence[Operation], given: set[int]) -> list[Operation]:
@@ -69,6 +72,66 @@ def _with_factors_folded(operations: Sequence[Operation], given: set[int]) -> li
                 mentions[changed].append(view)
                 mentions[storage_of(others[0])].append(view)
     return folded
+
+
+def _without_repeats(operations: Sequence[Operation], given: set[int]) -> list[Operation]:
+    """A formula that has been taken of the same values before is read from there."""
+    writes = Counter([*given, *(storage_of(operation.out) for operation in operations)])
+    versions: Counter[int] = Counter()
+    results: dict[object, Tensor] = {}
+    moved: dict[int, Tensor] = {}
+
+    def read(tensor: Tensor) -> Tensor:
+        if (first := moved.get(storage_of(tensor))) is None:
+            return tensor
+        return first.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def value(tensor: Tensor) -> object:
+        if tensor.dim() or storage_of(tensor) in writes:
+            return view_of(tensor), versions[storage_of(tensor)]
+        return repr(tensor.item())
+
+    kept = []
+    for name, out, inputs, k, along in operations:
+        operation = Operation(name, out, [*map(read, inputs)], k, along)
+        if name in FORMULAS and writes[storage_of(out)] == 1 and _is_whole(out):
+            key = name, k, out.dtype, view_of(out)[1:], *map(value, operation.inputs)
+            if (first := results.setdefault(key, out)) is not out:
+                moved[storage_of(out)] = first
+                continue
+        versions[storage_of(out)] += 1
+        kept.append(operation)
+    return kept
+
+
+def _with_products_fused(operations: Sequence[Operation], given: set[int]) -> list[Operation]:
+    """An addition or a sum multiplies as it goes, if nothing else reads the product."""
+    mentions = Counter(
+        [*given, *(storage_of(t) for op in operations for t in (op.out, *op.inputs))]
+    )
+    products: dict[View, Operation] = {}
+    readers: dict[int, list[View]] = defaultdict(list)  # A write makes these entries stale.
+    fused = []
+    for operation in operations:
+        name, out, inputs, k, _ = operation
+        for view in readers.pop(storage_of(out), ()):
+            products.pop(view, None)
+        fused.append(operation)
+        if name == "mul" and out.is_floating_point() and mentions[storage_of(out)] == 2:
+            products[view_of(out)] = operation
+            for tensor in inputs:
+                readers[storage_of(tensor)].append(view_of(out))
+        elif name == "add":
+            for term, other in (inputs[::-1], inputs)[: 1 + (k == 1)]:
+                if product := products.get(view_of(term)):
+                    fused[-1] = Operation("addcmul", out, [other, *product.inputs], k * product.k)
+        elif name == "sum" and (product := products.get(view_of(inputs[0]))) and product.k == 1:
+            factors = [tensor.expand(inputs[0].shape) for tensor in product.inputs]
+            # Only sums along consecutive numbers have a quick kernel for this.
+            is_long = factors[0].shape[-1] >= _MOST_LANES * out.shape[-1]
+            if is_long and all(tensor.stride(-1) == 1 for tensor in factors):
+                fused[-1] = operation._replace(inputs=factors)
+    return fused
 
 
 def _without_copies(operations: Sequence[Operation], given: set[int]) -> list[Operation]:
