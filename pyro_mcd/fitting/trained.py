@@ -1,12 +1,10 @@
 """The one way from what the user has trained, and its rows, to a `Posterior`."""
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import pyro
 import torch
 from torch import Tensor, nn
 
@@ -18,8 +16,7 @@ from pyro_mcd.data.dataset import Dataset
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.data.reader import Reader
 from pyro_mcd.data.reading import read_rows
-from pyro_mcd.likelihoods.base import Kind, Likelihood, as_likelihood
-from pyro_mcd.likelihoods.location_scale import NOISE_FLOOR, LocationScale
+from pyro_mcd.likelihoods.base import Kind, as_likelihood
 from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND
 from pyro_mcd.methods.base import Convergence
 from pyro_mcd.methods.svi.method import SVIFit
@@ -32,13 +29,12 @@ from pyro_mcd.models.roles import Layers
 from pyro_mcd.models.units import Units
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.draws import Draws
+from pyro_mcd.predictive.fitted_likelihood import fitted_to
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 
 # A likelihood is fitted to this many rows of a table, or elements of images and sequences.
 NOISE_ROWS, NOISE_ELEMENTS, NOISE_DRAWS = 2000, 50_000, 100
-# The targets may have any units, so the noise is first looked for among these logarithms.
-LOG_NOISES = range(-26, 27, 2)
 
 
 def posterior_of(
@@ -108,8 +104,7 @@ class TrainedRows:
         if any(parameter.requires_grad for parameter in self.likelihood.parameters()):
             outputs, y = self._outputs(members())
             outputs = outputs if are_held_out else outputs.mean(0, keepdim=True)
-            with torch.enable_grad(), pyro.validation_enabled(False):
-                self.likelihood = _fitted(self.likelihood, outputs, y).to(self.problem.like.dtype)
+            self.likelihood = fitted_to(self.likelihood, outputs, y).to(self.problem.like.dtype)
 
     def _outputs(self, members: Sequence[Member]) -> tuple[Tensor, Tensor]:
         """Some rows' outputs under each draw, and their targets. A dense element is a row."""
@@ -150,37 +145,3 @@ def _kind(settings: Settings, x: Any, y: Any) -> Kind:
         return "real"
     notify("y has two values, so outputs are read as logits. If they are not, name a likelihood.")
     return "binary"
-
-
-def _fitted(likelihood: Likelihood, outputs: Tensor, y: Tensor) -> Likelihood:
-    fitted: Any = copy.deepcopy(likelihood).to("cpu", torch.float64)
-    known = is_observed(y)
-    y = y.where(known, 1)
-
-    def log_densities() -> Tensor:
-        """For each column."""
-        return fitted(outputs).log_prob(y).logsumexp(0).where(known, 0).sum(0)
-
-    for name, parameter in fitted.named_parameters():
-        if name in fitted.logarithms and parameter.requires_grad and parameter.shape == (1,):
-            parameter.data = parameter.data.repeat(y.shape[1:] or 1)
-    if isinstance(fitted, LocationScale) and fitted.learns_noise and fitted.log_noise.requires_grad:
-        logs, found = fitted.log_noise.data, []
-        fitted.floor = torch.zeros_like(logs)
-        for value in LOG_NOISES:
-            logs.fill_(value)
-            found.append(log_densities().detach().nan_to_num(-math.inf))
-        logs.copy_(torch.tensor(LOG_NOISES)[torch.stack(found).argmax(0)])
-        fitted.floor = NOISE_FLOOR * logs.exp()
-    free = [parameter for parameter in fitted.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.LBFGS(free, max_iter=100, line_search_fn="strong_wolfe")
-
-    def loss() -> Tensor:
-        optimiser.zero_grad()
-        value = -sum(fitted.log_priors(), log_densities().sum()) / len(y)
-        value.backward()
-        return value
-
-    optimiser.step(loss)
-    optimiser.zero_grad()
-    return fitted

@@ -1,9 +1,9 @@
 """What `Posterior.predict` returns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,13 +13,15 @@ from torch import Tensor
 from pyro_mcd._utils.checks import check_choice, check_count, check_fraction
 from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd._utils.limits import check_numbers
-from pyro_mcd._utils.turns import takes_turns
+from pyro_mcd._utils.turns import in_turn, takes_turns
 from pyro_mcd.data.arrays import Array, check_same_rows
 from pyro_mcd.data.targets import Targets
+from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.models.layout import cut_to
 from pyro_mcd.predictive.abstention import abstention_curve
 from pyro_mcd.predictive.crps import sampled_crps
 from pyro_mcd.predictive.draws import Block
+from pyro_mcd.predictive.given_outputs import UNKNOWN_NOISE, GivenOutputs
 from pyro_mcd.predictive.joint import by_group_and_draw, over_draws
 from pyro_mcd.predictive.mixture import Mixture
 from pyro_mcd.predictive.passes import Passes
@@ -32,7 +34,7 @@ KEPT_PROBABILITIES = 2**25
 class Prediction:
     r"""The predictive distribution of some rows, in your own units.
 
-    You get one from `Posterior.predict`, and do not construct it yourself. Its results are NumPy
+    You get one from `Posterior.predict`, or from `Prediction.from_outputs`. Its results are NumPy
     arrays. Unless they say otherwise, they are shaped like the targets, as (rows,), (rows,
     columns) or, for an image, (rows, height, width). For a categorical likelihood, the mean and the
     standard deviations are those of the one-hot label, and are shaped like `probs`. Where a
@@ -68,6 +70,55 @@ class Prediction:
     def __init__(self, passes: Passes, targets: Targets, seed: int, index: pd.Index | None) -> None:
         self._passes, self._targets, self._seed, self._index = passes, targets, seed, index
         self._classes: list[Tensor] = []
+        self._knows_noise = True
+
+    @classmethod
+    @in_turn()
+    @torch.inference_mode(False)
+    def from_outputs(
+        cls,
+        outputs: Any,
+        likelihood: str | Likelihood,
+        *,
+        noise: float | Sequence[float] | None = None,
+        held_out: tuple[Any, Any] | None = None,
+        class_axis: int | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """Make a prediction from many draws of one output of a network, such as `sample` gives.
+
+        A likelihood for numbers needs its noise, unless the network predicts that. Without it,
+        you get only `mean`, `epistemic_std`, `mean_draws` and `interval(noise=False)`.
+
+        Args:
+            outputs: a tensor or array of shape (draws, rows, ...). They are logits for labels, log
+                rates for counts, and means for numbers, followed by log scales if the likelihood
+                is heteroscedastic.
+            likelihood: one of the names that `fit` takes, or a `Likelihood` that you have trained.
+            noise: the scale of the noise, or one for each column. A Gaussian's is its standard
+                deviation.
+            held_out: in place of `noise`, the pair (outputs, y) of some other rows, to which the
+                likelihood's parameters are fitted.
+            class_axis: where an image or a sequence has its classes, counted without the draws.
+            seed: for the results that are sampled.
+
+        Returns:
+            A `Prediction`, whose classes are the indices of the logits.
+
+        Examples:
+            >>> import pyro_mcd as mcd
+            >>> logits = [[[9.0, 0.0]], [[0.0, 9.0]]]  # Two draws disagree about one row.
+            >>> mcd.Prediction.from_outputs(logits, "categorical").mutual_information.round(2)
+            array([0.69])
+            >>> mcd.Prediction.from_outputs([[1.0], [7.0]], "gaussian", noise=4.0).std
+            array([5.])
+        """
+        seed = check_count("seed", seed, minimum=0)
+        given = GivenOutputs(outputs, likelihood, class_axis, seed)
+        knows_noise = given.find_noise(noise, held_out)
+        prediction = cls(Passes(given, (), given.rows, given.targets), given.targets, seed, None)
+        prediction._knows_noise = knows_noise
+        return prediction
 
     def __len__(self) -> int:
         return self._passes.rows
@@ -86,6 +137,7 @@ class Prediction:
 
         Its square is the sum of the squares of `epistemic_std` and `aleatoric_std`.
         """
+        self._require_noise()
         return self._like_mean((self._moments[1] + self._moments[2]).sqrt())
 
     @property
@@ -96,6 +148,7 @@ class Prediction:
     @property
     def aleatoric_std(self) -> Array:
         """The spread of the noise, shaped like `mean`. More data would not reduce it."""
+        self._require_noise()
         return self._like_mean(self._moments[2].sqrt())
 
     def interval(self, level: float = 0.9, *, noise: bool = True) -> tuple[Array, Array]:
@@ -122,6 +175,7 @@ class Prediction:
         """
         if noise:
             self._require_numbers("interval")
+            self._require_noise()
         tail = (1 - check_fraction("level", level)) / 2
         lower, upper = self._passes.by_element(lambda mixture: mixture.interval(tail, noise))
         return self._like_mean(lower), self._like_mean(upper)
@@ -445,9 +499,14 @@ class Prediction:
                 "a table cannot hold images or sequences; take mean, labels and the like"
             )
         if targets.classes is None:
+            tail = (1 - check_fraction("level", level)) / 2
+            # One pass gives both, since many rows' draws are not kept.
+            *self._moments, lower, upper = self._passes.by_element(
+                lambda mixture: [*mixture.moments(), *mixture.interval(tail, True)]
+            )
             names = "mean", "std", "epistemic_std", "aleatoric_std"
             results = {name: getattr(self, name) for name in names}
-            results["lower"], results["upper"] = self.interval(level)
+            results["lower"], results["upper"] = self._like_mean(lower), self._like_mean(upper)
         else:
             several = targets.kind == "binary" and targets.columns > 1
             probs = [self.probs] if several else self.probs.T
@@ -502,6 +561,7 @@ class Prediction:
             >>> print(samples.shape, samples.std().round(1))
             (2000, 1) 0.5
         """
+        self._require_noise()
         with seeded(spawn_seed(self._seed, 1, 0)):
             return self._like_y(self._by_draw(lambda mixture: mixture.sample()))
 
@@ -590,6 +650,7 @@ class Prediction:
         return self._targets.like_means(values).numpy().copy()
 
     def _encode(self, y: Any) -> Tensor:
+        self._require_noise()
         check_same_rows(y, len(self), self._index)
         return self._targets.encode(y)
 
@@ -597,6 +658,10 @@ class Prediction:
         """The targets as real numbers, with NaN wherever they are masked."""
         encoded, observed, _ = self.masks(y)
         return encoded.double().where(observed, math.nan)
+
+    def _require_noise(self) -> None:
+        if not self._knows_noise:
+            raise ValueError(UNKNOWN_NOISE)
 
     def _require_numbers(self, name: str) -> None:
         if self._targets.classes is not None:

@@ -1,0 +1,53 @@
+"""Fitting a likelihood's own parameters, such as its noise, to a trained network's outputs."""
+
+import copy
+import math
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor
+
+from pyro_mcd.likelihoods.base import Likelihood
+from pyro_mcd.likelihoods.location_scale import NOISE_FLOOR, LocationScale
+from pyro_mcd.models.layout import is_observed
+
+# The targets may have any units, so the noise is first looked for among these logarithms.
+LOG_NOISES = range(-26, 27, 2)
+
+
+@torch.enable_grad()
+@pyro.validation_enabled(False)
+def fitted_to(likelihood: Likelihood, outputs: Tensor, y: Tensor) -> Likelihood:
+    """A copy under which `y` is likeliest, given `outputs` of the shape (draws, rows, width)."""
+    fitted: Any = copy.deepcopy(likelihood).to("cpu", torch.float64)
+    known = is_observed(y)
+    y = y.where(known, 1)
+
+    def log_densities() -> Tensor:
+        """For each column."""
+        return fitted(outputs).log_prob(y).logsumexp(0).where(known, 0).sum(0)
+
+    for name, parameter in fitted.named_parameters():
+        if name in fitted.logarithms and parameter.requires_grad and parameter.shape == (1,):
+            parameter.data = parameter.data.repeat(y.shape[1:] or 1)
+    if isinstance(fitted, LocationScale) and fitted.learns_noise and fitted.log_noise.requires_grad:
+        logs, found = fitted.log_noise.data, []
+        fitted.floor = torch.zeros_like(logs)
+        for value in LOG_NOISES:
+            logs.fill_(value)
+            found.append(log_densities().detach().nan_to_num(-math.inf))
+        logs.copy_(torch.tensor(LOG_NOISES)[torch.stack(found).argmax(0)])
+        fitted.floor = NOISE_FLOOR * logs.exp()
+    free = [parameter for parameter in fitted.parameters() if parameter.requires_grad]
+    optimiser = torch.optim.LBFGS(free, max_iter=100, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        value = -sum(fitted.log_priors(), log_densities().sum()) / len(y)
+        value.backward()
+        return value
+
+    optimiser.step(loss)
+    optimiser.zero_grad()
+    return fitted
