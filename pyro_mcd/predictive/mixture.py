@@ -4,12 +4,21 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Binomial, Categorical, NegativeBinomial, Normal, Poisson, StudentT
+from torch.distributions import (
+    Binomial,
+    Categorical,
+    NegativeBinomial,
+    Normal,
+    Poisson,
+    StudentT,
+    constraints,
+)
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd.likelihoods.densities import LeanLogNormal, LeanNormal, NormalMixture
@@ -18,6 +27,12 @@ from pyro_mcd.models.log_likelihood import LogLikelihood
 from pyro_mcd.predictive.joint import Coupling
 
 MAX_ITERATIONS, NEWTON_TURNS = 200, 4
+# A quantile is found to this many standard deviations. After a Newton step of up to this many times
+# that, which about squares the error, it is there.
+TOLERANCE, LAST_STEP = 1e-9, 1e3
+# A CDF that has no formula is a sum of the counts' probabilities, if they are at most this many.
+SUMMED_COUNTS = 1000
+COUNT_FAMILIES = Poisson, NegativeBinomial, Binomial
 # Draws are summarised this many numbers at a time, which stay in the cache.
 CACHED_NUMBERS = 2**16
 # For the quantiles and the CDF of a distribution that has no formula for them, over all draws.
@@ -152,7 +167,7 @@ class Mixture:
 
     def cdf(self, y: Tensor) -> Tensor:
         try:
-            return self._exact_cdf(y)
+            return self._with_formulas()._exact_cdf(y)
         except NotImplementedError:
             samples = self._samples()
             return (samples <= y).sum(0).double() / len(samples)
@@ -160,10 +175,14 @@ class Mixture:
     def quantile(self, level: float) -> Tensor:
         """The smallest y with cdf(y) ≥ level, for each row and column."""
         try:
-            return self._exact_quantile(level)
+            return self._with_formulas()._exact_quantile(level)
         except NotImplementedError:
             samples = self._samples()
             return samples.kthvalue(math.ceil(level * len(samples)), 0).values.double()
+
+    def _with_formulas(self) -> "Mixture":
+        first = next(iter(self._parts))
+        return Mixture([first.as_one()]) if isinstance(first, Stacked) else self
 
     def _samples(self) -> Tensor:
         count = math.ceil(SAMPLES / sum(part.batch_shape[0] for part in self._parts))
@@ -176,8 +195,7 @@ class Mixture:
             raise NotImplementedError
         return cdf
 
-    def _exact_quantile(self, level: float, tolerance: float = 1e-9) -> Tensor:
-        """Newton's method stops at a step of `tolerance` standard deviations."""
+    def _exact_quantile(self, level: float, tolerance: float = TOLERANCE) -> Tensor:
         first = next(iter(self._parts))
         if isinstance(first, LeanLogNormal):  # Its moments would bracket too loosely.
             logs = Mixture([part.in_logs() for part in self._parts]).quantile(level)
@@ -190,9 +208,10 @@ class Mixture:
         high = mean + std * math.sqrt(level / (1 - level))
         if first.support.is_discrete:
             return self._count_quantile(level, low.floor().clamp_min(0) - 1, high.ceil())
-        lowest, highest = self.support()
-        low, high = low.maximum(lowest), high.minimum(highest)
-        guess = mean + std * torch.special.ndtri(mean.new_tensor(level))
+        if first.support is not constraints.real:
+            lowest, highest = self.support()
+            low, high = low.maximum(lowest), high.minimum(highest)
+        guess = mean + std * NormalDist().inv_cdf(level)
         guess = torch.where((low < guess) & (guess < high), guess, (low + high) / 2)
         return self._newton(level, guess, low, high, tolerance * std)
 
@@ -205,17 +224,17 @@ class Mixture:
 
     def _count_quantile(self, level: float, low: Tensor, high: Tensor) -> Tensor:
         """Above `low` and up to `high`. A CDF of large counts is slow, so few are worked out."""
-        if not all(isinstance(part, Poisson | NegativeBinomial) for part in self._parts):
+        if not all(isinstance(part, COUNT_FAMILIES) for part in self._parts):
             return self._bisect_counts(level, low, high)
         guess = self._count_guess(level)
         for turn in range(MAX_ITERATIONS):
-            if not (unsure := high - low > 1).any():
+            if not (unsure := high - low > (high * 2**-50).clamp_min(1)).any():
                 break
             # Newton's method may wander between distant draws, so later turns also bisect.
             is_trusted = guess.isfinite() & (turn < NEWTON_TURNS or turn % 2 == 1)
             y = guess.where(is_trusted, (low + high) / 2).ceil().clamp(low + 1, high - 1)[unsure]
             own = Mixture([_counts_at(part, unsure) for part in self._parts])
-            excess, mass = own._exact_cdf(y) - level, own._density(y)
+            excess, mass = own._excess_and_density(y, level)
             low[unsure] = y.where(excess < 0, (y - 1).where(excess < mass, low[unsure]))
             high[unsure], guess[unsure] = y.where(excess >= 0, high[unsure]), y - excess / mass
         return high + 0.0  # Not −0.
@@ -223,7 +242,7 @@ class Mixture:
     def _count_guess(self, level: float) -> Tensor:
         """A power of a count is nearly Gaussian: ⅔ for Poisson's, and ⅓ if it varies far more."""
         mean, variance = self.means(), self.each(lambda part: part.variance)
-        power = (1 + mean.sum(0) / variance.sum(0)) / 3
+        power = ((1 + mean.sum(0) / variance.sum(0)) / 3).clamp_max(1)
         centre, spread = (mean.log() * power).exp(), (variance / mean.square()).clamp_max(1)
         location, scale = (
             centre * (1 - power * (1 - power) / 2 * spread),
@@ -231,12 +250,19 @@ class Mixture:
         )
         gaussians = Mixture([LeanNormal(location, scale, validate_args=False)])
         try:
-            return gaussians._exact_quantile(level, 0.03).clamp_min(0) ** (1 / power) - 0.5
+            return gaussians._exact_quantile(level, 1e-5).clamp_min(0) ** (1 / power) - 0.5
         except NotImplementedError:  # A mean of zero has no such Gaussian.
             return mean.mean(0)
 
-    def _density(self, y: Tensor) -> Tensor:
-        return self._average(lambda part: part.log_prob(y).exp())
+    def _excess_and_density(self, y: Tensor, level: float) -> tuple[Tensor, Tensor]:
+        """By how much the CDF exceeds `level` at `y`, and how fast it rises there."""
+        cdf, density, count = torch.zeros_like(y), torch.zeros_like(y), 0
+        for part in self._parts:
+            for below, at in _cdfs_and_densities(part, y):
+                cdf, density, count = cdf + _sum(below), density + _sum(at), count + len(below)
+        if cdf.isnan().any():
+            raise NotImplementedError
+        return cdf / count - level, density / count
 
     def _bisect_counts(self, level: float, low: Tensor, high: Tensor) -> Tensor:
         for _ in range(MAX_ITERATIONS):
@@ -251,15 +277,18 @@ class Mixture:
         self, level: float, y: Tensor, low: Tensor, high: Tensor, tolerance: Tensor
     ) -> Tensor:
         """Newton's method, which bisects instead when a step leaves the bracket or stalls."""
-        move = high - low
+        move, target = high - low, NormalDist().inv_cdf(level)
         for _ in range(MAX_ITERATIONS):
-            excess = self._exact_cdf(y) - level
+            excess, density = self._excess_and_density(y, level)
             low, high = torch.where(excess < 0, y, low), torch.where(excess < 0, high, y)
-            step = excess / self._density(y)
+            # On the scale of Gaussian scores, the CDF is nearly a straight line.
+            score = torch.special.ndtri(level + excess)
+            step = (score - target) * (-score.square() / 2).exp() / (density * math.tau**0.5)
             trusted = (y - step >= low) & (y - step <= high) & (step.abs() <= move / 2)
-            new = torch.where(trusted | (step.abs() <= tolerance), y - step, (low + high) / 2)
+            trusted |= step.abs() <= tolerance
+            new = torch.where(trusted, y - step, (low + high) / 2)
             move, y = (new - y).abs(), new
-            if (move <= tolerance).all():
+            if (move <= tolerance.where(~trusted, LAST_STEP * tolerance)).all():
                 break
         return y
 
@@ -340,8 +369,9 @@ def _sum(by_draw: Tensor) -> Tensor:
 def _counts_at(part: Any, elements: Tensor) -> Any:
     if isinstance(part, Poisson):
         return Poisson(part.rate[:, elements], validate_args=False)
-    shape, logits = part.total_count[:, elements], part.logits[:, elements]
-    return NegativeBinomial(shape, logits=logits, validate_args=False)
+    family = Binomial if isinstance(part, Binomial) else NegativeBinomial
+    total, logits = part.total_count[:, elements], part.logits[:, elements]
+    return family(total, logits=logits, validate_args=False)
 
 
 def _rescaled(part: Any, factor: float) -> Any:
@@ -352,6 +382,18 @@ def _moved(part: Any, location: Tensor, scale: Tensor) -> Any:
     part = copy.copy(part)
     part.loc, part.scale = location, scale
     return part
+
+
+def _cdfs_and_densities(part: Any, y: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Those of some draws at a time. Gaussians share work, in pieces that stay in the cache."""
+    if not isinstance(part, Normal):
+        yield _cdf(part, y), part.log_prob(y).exp()
+        return
+    size = 1 + CACHED_NUMBERS // y.numel()
+    for location, scale in zip(part.loc.split(size), part.scale.split(size), strict=True):
+        slope = 0.5**0.5 / (scale if scale.stride(0) else scale[0])
+        z = (location - y).mul_(slope)
+        yield z.erfc().mul_(0.5), z.square_().neg_().exp_().mul_(slope / math.pi**0.5)
 
 
 def _cdf(part: Any, y: Tensor) -> Tensor:
@@ -370,9 +412,9 @@ def _cdf(part: Any, y: Tensor) -> Tensor:
         failures = part.total_count - counts * isinstance(part, Binomial)
         below = torch.from_numpy(betainc(failures.numpy(), counts.numpy() + 1, failure))
         return below.where(failures > 0, 1) * (y >= 0)
-    if isinstance(part, Stacked):
-        raise NotImplementedError
     if part.support.is_discrete:
+        if y.max() > SUMMED_COUNTS:
+            raise NotImplementedError
         each = (y.new_tensor(count) for count in range(int(y.max()) + 1))
         return sum((part.log_prob(k).exp() * (k <= y) for k in each), torch.zeros_like(part.mean))
     return part.cdf(y)

@@ -122,7 +122,7 @@ class Stacked:
     """Each draw's own distribution, as one of batch shape (draws, rows, columns).
 
     It serves a family whose parameters are not known, and is that family's outputs too. Densities
-    are exact, and quantiles come from samples.
+    are exact. Quantiles come from samples, unless it can be given `as_one`.
     """
 
     each: Sequence[Any]
@@ -141,6 +141,13 @@ class Stacked:
     @classmethod
     def joined(cls, parts: Sequence[Self], seed: int) -> Self:
         return replace(parts[0], each=[draw for part in parts for draw in part.each], seed=seed)
+
+    def as_one(self) -> Any:
+        """One distribution of its own family, in float64 on the CPU."""
+        if (family := family_of(type(self.each[0]), for_curvature=True)) is None:
+            raise NotImplementedError
+        outputs = torch.stack([family.outputs(each, self.rows, self.columns) for each in self.each])
+        return family.make(*outputs.cpu().double().split(self.columns, -1))
 
     @property
     def batch_shape(self) -> torch.Size:
