@@ -725,8 +725,8 @@ class Posterior:
             chunks: Any = spooled(x, array_inputs(self.inputs))
             rows = chunks.rows
         elif isinstance(self.inputs, TableInputs):
-            encoded, unknown = self.inputs.encode_for_draws(x, draws, spawn_seed(seed, 1, 4))
-            chunks, rows = [encoded], len(encoded)
+            chunks, unknown = self.inputs.encode_for_draws(x, draws, spawn_seed(seed, 1, 4))
+            rows = len(chunks.table)
         else:
             chunks = [self.inputs.encode(x)]
             rows = count_examples(chunks[0])

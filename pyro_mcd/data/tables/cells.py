@@ -12,6 +12,7 @@ import pandas as pd
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.rows import row_name
+from pyro_mcd.data.arrays import Array
 
 ColumnKind = Literal["number", "boolean", "date", "category"]
 Cells = Any  # A Series. Its stubs cannot follow the nullable types.
@@ -82,10 +83,11 @@ def typed_table(
     found = {name: kinds.get(name) or _kind_of_text(present[name], texts[name]) for name in texts}
     # A number that stands among text as a number has no decimal mark, and takes that of the text.
     floats = {name: _are_floats(table[name]) for name, kind in found.items() if kind == "number"}
-    written = [_bare(present[name][~floats[name]]) for name in floats]
+    written = [present[name][~floats[name]] for name in floats]
     mark = spelling.decimal or _decimal_mark(written, spelling)
     spelling = replace(spelling, decimal=mark)
-    present |= {n: present[n].mask(floats[n], present[n].str.replace(".", mark)) for n in floats}
+    for name in floats if mark != "." else ():
+        present[name] = present[name].mask(floats[name], present[name].str.replace(".", mark))
     parsers = {"number": _numbers, "boolean": _booleans, "date": _dates}
     for name, kind in found.items():
         parse = parsers.get(kind)
@@ -127,7 +129,13 @@ def as_text(cells: Cells) -> Cells:
     text = cells.astype(TEXT)
     if cells.dtype.kind == "f":
         return text.str.removesuffix(".0")
-    return text.str.replace("[\\x00\u00a0\u202f\u2009]", " ", regex=True).str.strip()
+    return _replaced(text, "[\\x00\u00a0\u202f\u2009]", " ").str.strip()
+
+
+def _replaced(text: Cells, pattern: str, new: str) -> Cells:
+    """Most columns have no match, and looking for one is much quicker than replacing."""
+    has_match = text.str.contains(pattern, na=False).any()
+    return text.str.replace(pattern, new, regex=True) if has_match else text
 
 
 def is_missing(text: Cells, words: set[str] = ANY_MISSING) -> Cells:
@@ -297,6 +305,10 @@ def _is_number(text: Cells, mark: str) -> Cells:
 
 
 def _decimal_mark(columns: list[Cells], spelling: Spelling) -> str:
+    are_plain = (matches(text.dropna(), _PLAIN.format(mark=".")).all() for text in columns)
+    if not spelling.semicolons and all(are_plain):  # Most files need no more than this.
+        return "."
+    columns = [*map(_bare, columns)]
     readable = [(_is_number(text, "."), _is_number(text, ",")) for text in columns]
     if any((point != comma).any() for point, comma in readable):
         return "." if sum(point.sum() - comma.sum() for point, comma in readable) >= 0 else ","
@@ -314,8 +326,17 @@ def _decimal_mark(columns: list[Cells], spelling: Spelling) -> str:
 def _numbers(text: Cells, spelling: Spelling) -> Cells:
     mark, bare = spelling.decimal or ".", _bare(text)
     _refuse(text, ~_is_number(bare, mark), f"a number with {mark!r} as its decimal mark")
-    plain = bare.str.replace(rf"^\+|[{_GROUP_MARKS[mark]}]", "", regex=True).str.replace(mark, ".")
+    plain = _replaced(bare, rf"^\+|[{_GROUP_MARKS[mark]}]", "").str.replace(mark, ".")
     numbers = plain.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
+    numbers = numbers if bare is text else _with_signs(text, numbers)
+    known = numbers[~np.isnan(numbers)]
+    # A file cannot tell 1 from 1.0.
+    whole = np.isfinite(known).all() and ((known % 1 == 0) & (np.abs(known) < 2**53)).all()
+    return pd.Series(numbers, text.index, name=text.name).astype("Int64" if whole else float)
+
+
+def _with_signs(text: Cells, numbers: Array) -> Array:
+    """The `numbers` of cells that have per cent or currency signs."""
     per_cent = text.str.contains("%", na=False).to_numpy(bool)
     # Beside 37%, a plain 0.37 is what a spreadsheet holds, but a plain 37 is in doubt.
     if per_cent.any() and (large := ~per_cent & (np.abs(numbers) > 1)).any():
@@ -323,11 +344,7 @@ def _numbers(text: Cells, spelling: Spelling) -> Cells:
     currencies = [text.str.contains(sign, regex=False, na=False) for sign in "$€£¥"]
     if len(used := sorted(filter(np.any, currencies), key=np.sum)) > 1:
         raise ValueError(f"{where(text, used[0])}, among amounts in another currency")
-    numbers = np.where(per_cent, numbers / 100, numbers)
-    known = numbers[~np.isnan(numbers)]
-    # A file cannot tell 1 from 1.0.
-    whole = np.isfinite(known).all() and ((known % 1 == 0) & (np.abs(known) < 2**53)).all()
-    return pd.Series(numbers, text.index, name=text.name).astype("Int64" if whole else float)
+    return np.where(per_cent, numbers / 100, numbers)
 
 
 def _booleans(text: Cells, spelling: Spelling) -> Cells:

@@ -111,6 +111,8 @@ class Column:
             )
         if not self.span or given.dtype.kind in "biufm":
             return
+        if not given.astype(spelled.TEXT).str.contains("[%:]", na=False).any():
+            return
         text, numbers, (low, high) = spelled.as_text(given), _as_floats(typed), self.span
         outside = (numbers < low) | (numbers > high)
         # 37% may mean 37, and a time of two parts may mean minutes and seconds, here or before.

@@ -66,14 +66,16 @@ def split_header(
 
 def holds_data(row: list[Any]) -> bool:
     """Unless it is empty, or a ruled line."""
+    if row and str(row[0])[-1:].isalnum():  # Most rows show it at once.
+        return True
     return not _NO_DATA.fullmatch("\0".join(map(str, row)))
 
 
 def as_table(path: Path, names: list[str], rows: Iterator[Row], dtype: str) -> pd.DataFrame:
     """Indexed by line. Only the first column may hold values without a name."""
-    chunks = []
-    while chunk := list(islice(rows, max(1, _CELLS_AT_ONCE // len(names)))):
-        chunks.append(_as_columns(path, chunk, len(names), dtype))
+    chunks, size = [], max(1, _CELLS_AT_ONCE // len(names))
+    while len(chunk := _as_columns(path, islice(rows, size), len(names), dtype)):
+        chunks.append(chunk)
     if not chunks:
         raise ValueError(f"{path} has a header but no rows")
     table = pd.concat(chunks).rename_axis("line")
@@ -177,13 +179,17 @@ def _is_filled(cells: list[Any]) -> bool:
     return all(cells) or any(_form(str(cell)) == "number" for cell in cells)
 
 
-def _as_columns(path: Path, rows: list[Row], width: int, dtype: str) -> pd.DataFrame:
+def _as_columns(path: Path, rows: Iterator[Row], width: int, dtype: str) -> pd.DataFrame:
+    """The cells go into one list, since many lists that live on keep the garbage collector busy."""
+    lines: list[int] = []
+    cells: list[Any] = []
     for line, row in rows:
         if len(row) != width and (len(row) < width or "".join(map(str, row[width:])).strip()):
             raise ValueError(
                 f"{path}, line {line}: it has {len(row)} values, but the header has {width} names. "
                 "Correct it, delete it if it is a note, or pass --separator if that is in doubt."
             )
-    lines, cells = zip(*rows, strict=True)
-    columns = islice(zip(*cells, strict=False), width)
-    return pd.DataFrame(dict(enumerate(columns)), list(lines), dtype=dtype)
+        lines.append(line)
+        cells += row[:width]
+    columns = {place: cells[place::width] for place in range(width)}
+    return pd.DataFrame(columns, np.array(lines, np.int64), dtype=dtype)

@@ -5,26 +5,28 @@ import io
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from xml.etree.ElementTree import ParseError
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pyarrow import ArrowException, input_stream, parquet
 from python_calamine import CalamineError
 
 from pyro_mcd._utils.limits import MAX_COLUMNS, MAX_FILE_BYTES, MAX_NUMBERS, check_limit
 from pyro_mcd._utils.notices import notify
 from pyro_mcd._utils.writing import replacing
-from pyro_mcd.data.tables.cells import TEXT
+from pyro_mcd.data.tables.cells import TEXT, Cells
 from pyro_mcd.data.tables.grid import HEAD_ROWS, UNNAMED, Row, as_table, holds_data, split_header
 from pyro_mcd.data.tables.workbooks import read_sheet
 
 SEPARATORS = "\t;,|"  # The first wins a tie: a comma beside semicolons is a decimal mark.
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-_HEAD_CHARACTERS = 10**7
+_HEAD_CHARACTERS, _CELLS_AT_ONCE = 10**7, 10**5
 _END = "\0end"
 _FORMULA = re.compile(r"(?![+-]\d*\.?\d+\Z)(?:\s*[=+\-@]|[\t\r])")
 
@@ -50,17 +52,17 @@ def read_cells(
         raise ValueError(f"{path} cannot be read as a {suffix} file: {error}") from error
     check_limit(f"bytes unpacked from {path}", len(data), MAX_FILE_BYTES, "split the file")
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
+        head = io.TextIOWrapper(io.BytesIO(data), encoding).read()[:_HEAD_CHARACTERS]
     except (UnicodeError, LookupError) as error:
         raise ValueError(
             f"{path} cannot be read as {encoding} text ({error}); give its encoding, "
             "as in --encoding cp1252 or --encoding utf-16"
         ) from error
-    del data
-    separator = separator or _separator(path, text)
+    separator = separator or _separator(path, head)
     if len(separator) != 1:
         raise ValueError(f"separator must be one character, got {separator!r}")
-    names, rows = split_header(path, _rows(path, text, separator), wanted)
+    lines = io.TextIOWrapper(io.BytesIO(data), encoding)
+    names, rows = split_header(path, _rows(path, lines, separator), wanted)
     return as_table(path, names, rows, TEXT), separator
 
 
@@ -69,8 +71,22 @@ def write_table(table: pd.DataFrame, path: Path) -> None:
     table = table.rename(columns=_inert)
     for name in table.select_dtypes(exclude=["number", "bool", "datetime"]):
         table[name] = table[name].astype(object).map(_inert)
-    with replacing(path) as partial:
-        table.to_csv(partial, index=False, lineterminator="\n")
+    size = 1 + _CELLS_AT_ONCE // table.shape[1]
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        for start in range(0, len(table), size):
+            rows = table.iloc[start : start + size].copy()
+            for name in rows.select_dtypes(np.float64):
+                rows[name] = _digits(rows[name])
+            rows.to_csv(file, header=not start, index=False, lineterminator="\n")
+
+
+def _digits(numbers: Cells) -> Cells:
+    """As Python writes them. Arrow is far quicker, and does the same for ordinary fractions."""
+    values = numbers.to_numpy(float, na_value=np.nan)
+    text = pa.array(values, from_pandas=True).cast("string").to_numpy(zero_copy_only=False)
+    unusual = (abs(values) < 1e-4) | (abs(values) >= 1e10) | (values.round() == values)
+    text[unusual] = [*map(repr, values[unusual].tolist())]
+    return pd.Series(text, numbers.index, object)
 
 
 def _inert(value: object) -> object:
@@ -90,7 +106,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
 def _separator(path: Path, text: str) -> str:
     # Spaces are common within cells, so they count only between quoted ones, as R writes them.
-    marks = SEPARATORS + " " * ('" "' in text[:_HEAD_CHARACTERS])
+    marks = SEPARATORS + " " * ('" "' in text)
     agreeing = {mark: _agreeing_rows(text, mark) for mark in marks}
     if not any(agreeing.values()) and _agreeing_rows(text, " ") > 1:
         notify(f"{path} is read as one column. If spaces part its values, pass --separator ' '.")
@@ -101,7 +117,7 @@ def _agreeing_rows(text: str, separator: str) -> int:
     """How many of the first rows it parts alike. A mark within cells misses the header."""
     widths: Counter[int] = Counter()
     with suppress(ValueError):  # If the separator is right, the fault is reported later.
-        rows = (row for _, row in _rows(Path(), text[:_HEAD_CHARACTERS], separator))
+        rows = (row for _, row in _rows(Path(), io.StringIO(text), separator))
         for row in islice(filter(holds_data, rows), HEAD_ROWS):
             widths[len(row)] += 1
     del widths[1]
@@ -109,10 +125,9 @@ def _agreeing_rows(text: str, separator: str) -> int:
     return max((count + (width - 1 in widths) for width, count in widths.items()), default=0)
 
 
-def _rows(path: Path, text: str, separator: str) -> Iterator[Row]:
+def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
     """Each row, with the number of its first line."""
-    lines = chain(io.StringIO(text if text.endswith("\n") else text + "\n"), [_END])
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+    reader, line = csv.reader(chain(lines, [_END]), delimiter=separator, skipinitialspace=True), 1
     try:
         for row in reader:
             if row and row[-1].endswith(_END):

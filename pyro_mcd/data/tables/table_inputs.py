@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Self
@@ -30,6 +30,7 @@ from pyro_mcd.data.tables.missing import Codes, typed_without_codes
 from pyro_mcd.data.tables.spellings import one_spelling, with_residuals
 from pyro_mcd.data.tables.unknown import UnknownCells
 
+ENCODED_NUMBERS = 2**22
 _NEVER_REPEAT = "since no label repeats. To use one, make it categorical (--categorical)."
 _ORDINAL, _QUANTITY = r"\d+(?:st|nd|rd|th)", r"(?:[A-Z]{3} )?[+-]?\d[\d.,:]* ?[^\d.,]{0,16}"
 
@@ -105,21 +106,26 @@ class TableInputs:
 
     def encode(self, x: Any, *, is_new: bool = True) -> Tensor:
         outcome = "Its median or the average of its labels stands in, with no added uncertainty."
-        return self._encoded(self.read(x), is_new, outcome)
+        return self.encoded(self._checked(self.read(x), is_new, outcome))
 
-    def encode_for_draws(self, x: Any, draws: int, seed: int) -> tuple[Tensor, UnknownCells]:
+    def encode_for_draws(self, x: Any, draws: int, seed: int) -> tuple["Encoded", UnknownCells]:
         outcome = "Such a cell counts as unknown, which widens its row's prediction."
-        inputs = self._encoded(table := self.read(x), True, outcome)
-        return inputs, UnknownCells(self.columns, table, inputs, draws, seed)
+        table = self._checked(self.read(x), True, outcome)
+        return Encoded(self, table), UnknownCells(self.columns, table, self.encoded, draws, seed)
 
-    def _encoded(self, table: pd.DataFrame, is_new: bool, if_unknown: str) -> Tensor:
-        width = len(self.bounded)
-        check_limit("rows × inputs", len(table) * width, MAX_NUMBERS, "take fewer rows or columns")
-        inputs, done = np.empty((len(table), width)), 0
+    def _checked(self, table: pd.DataFrame, is_new: bool, if_unknown: str) -> pd.DataFrame:
+        numbers = len(table) * len(self.bounded)
+        check_limit("rows × inputs", numbers, MAX_NUMBERS, "take fewer rows or columns")
         for column in self.columns:
             if is_new:
                 column.check_range(table[column.name])
             column.report_unknown(table[column.name], if_unknown)
+        return table
+
+    def encoded(self, table: pd.DataFrame) -> Tensor:
+        """The inputs of rows that have been `read`."""
+        inputs, done = np.empty((len(table), len(self.bounded))), 0
+        for column in self.columns:
             part = column.encode(table[column.name])
             inputs[:, done : (done := done + part.shape[1])] = part
         return torch.from_numpy(inputs)
@@ -136,6 +142,19 @@ class TableInputs:
                 f"columns{hint}"
             )
         return pd.DataFrame(array, columns=list(self.given))
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """A `table`'s inputs, some rows at a time, since its labels take far more memory as numbers."""
+
+    inputs: TableInputs
+    table: pd.DataFrame
+
+    def __iter__(self) -> Iterator[Tensor]:
+        size = 1 + ENCODED_NUMBERS // len(self.inputs.bounded)
+        for start in range(0, len(self.table), size):
+            yield self.inputs.encoded(self.table.iloc[start : start + size])
 
 
 def _column_of(cells: Cells) -> Column | None:

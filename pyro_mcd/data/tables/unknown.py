@@ -1,6 +1,6 @@
 """Cells that the model cannot read, which each draw fills with another possible value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,11 +33,17 @@ class UnknownCells:
     """
 
     def __init__(
-        self, columns: Sequence[Column], table: pd.DataFrame, x: Tensor, draws: int, seed: int
+        self,
+        columns: Sequence[Column],
+        table: pd.DataFrame,
+        encode: Callable[[pd.DataFrame], Tensor],
+        draws: int,
+        seed: int,
     ) -> None:
         unknown = np.array([column.unknown(table[column.name]) for column in columns])
         self.rows, self._draws = np.flatnonzero(unknown.any(0)), draws
-        self.x, table, unknown = x.numpy()[self.rows], table.iloc[self.rows], unknown[:, self.rows]
+        table, unknown = table.iloc[self.rows], unknown[:, self.rows]
+        self.x = encode(table).numpy() if len(table) else np.empty((0, 0))
         # In float32, so that a number counts as the same after it has been written to a file.
         by_row = _hashes(pd.Series([row.tobytes() for row in self.x.astype(np.float32)]), draws)
         ends = np.cumsum([0, *(len(column.bounded) for column in columns)])
