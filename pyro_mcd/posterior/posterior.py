@@ -540,11 +540,11 @@ class Posterior:
         x, y = labelled(x, y, self.targets.missing)
         chains, draws = self._fit.chain_layout(check_count("draws", draws))
         posterior = self.predict(x, draws, seed)
-        axes = self.model.site_axes(weights) if self.members or weights else {}
+        axes = {n: a for m in self._fit.members for n, a in m.model.site_axes(weights).items()}
         if weights:
             check_numbers("the weights", draws, self.model.weight_count)
         values = site_values(self._fit.members, draws, seed, list(axes))
-        sites = {name: (axes[name], values[name]) for name in axes}
+        sites = {name: (axes[name], values[name]) for name in values}
         for name, noise in self._fit.noise_draws(draws, seed).items():
             sites[name] = [f"{name}_dim_{axis}" for axis in range(noise.dim() - 1)], noise
         with collected_notices():  # They would be the same again.

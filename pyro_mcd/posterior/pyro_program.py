@@ -22,7 +22,7 @@ from pyro_mcd.models.batch import Batch, count_examples, to_device
 from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.hand_written.model import NoPriorDrawsError
 from pyro_mcd.posterior.plain_network import needs_float64
-from pyro_mcd.predictive.member import Member
+from pyro_mcd.predictive.member import Member, padded, widest_shapes
 
 
 class WholePosterior:
@@ -33,7 +33,7 @@ class WholePosterior:
         self._members, self._targets = [_MemberRun(m) for m in copy.deepcopy(members)], targets
         first = self._members[0]
         self._device = first.model.device
-        self._shapes = {name: value.shape[1:] for name, value in first.drawn(1, None).items()}
+        self._shapes = widest_shapes([run.example for run in self._members])
         names = first.model.sites
         self._own = {name: name + "_" * (name in names) for name in ("member", "curvature", "mean")}
 
@@ -47,7 +47,7 @@ class WholePosterior:
             drawn = [run.drawn(len(at), None if noise is None else noise[at]) for run, at in groups]
         values = {}
         for name, shape in self._shapes.items():
-            value = _in_order([each[name] for each in drawn], groups).reshape(leading + shape)
+            value = self._site(name, drawn, groups).reshape(leading + shape)
             values[name] = pyro.sample(name, dist.Delta(value, event_dim=len(shape)))
         return values
 
@@ -58,7 +58,7 @@ class WholePosterior:
         is_masked = poutine.get_mask() is False
         choices, noise = self._shared_sites(leading)
         groups, values = self._groups(choices), self._latent_sites(choices, leading)
-        picked = [(run, {name: v[at] for name, v in values.items()}) for run, at in groups]
+        picked = [(run, run.own_part(values, at)) for run, at in groups]
         with poutine.block(), pyro.validation_enabled(False):
             parts = [
                 run.observed(own, None if noise is None else noise[at], x)
@@ -99,7 +99,7 @@ class WholePosterior:
             if not cache:
                 with poutine.block():
                     drawn = [run.drawn_from_prior(len(at)) for run, at in groups]
-                cache.update({n: _in_order([d[n] for d in drawn], groups) for n in self._shapes})
+                cache.update({n: self._site(n, drawn, groups) for n in self._shapes})
             return cache[name]
 
         return {
@@ -108,6 +108,9 @@ class WholePosterior:
             )
             for name, shape in self._shapes.items()
         }
+
+    def _site(self, name: str, drawn: Sequence[Tensors], groups: "Groups") -> Tensor:
+        return _in_order([padded(each, name, self._shapes[name]) for each in drawn], groups)
 
     def _groups(self, choices: Tensor) -> "Groups":
         found = [(run, (choices == i).nonzero()[:, 0]) for i, run in enumerate(self._members)]
@@ -121,6 +124,11 @@ class _MemberRun:
         self.model, self.guide, self.curvature = member.model, member.guide, member.curvature
         self.jacobian = member.jacobian() if member.curvature else None
         self.model.requires_grad_(False)
+        self.example = self.drawn(1, None)
+
+    def own_part(self, values: Tensors, places: Tensor) -> Tensors:
+        """The draws at these places, without their padding."""
+        return {n: values[n][places, *map(slice, v.shape[1:])] for n, v in self.example.items()}
 
     def drawn(self, count: int, noise: Tensor | None) -> Tensors:
         seed, names = _fresh_seed(), list(self.model.sites)

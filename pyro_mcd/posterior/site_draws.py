@@ -33,6 +33,8 @@ def site_draws(posterior: Posterior) -> dict[str, SiteValues]:
     """With the curvature's δ, also where predictions take that through the Jacobian."""
     if not (members := posterior._fit.members):
         raise ValueError("this posterior has no latent sites, so give distance its predictions")
+    if len({member.model.weight_count for member in members}) > 1:
+        raise ValueError("this posterior mixes several networks, so give distance its predictions")
     model = members[0].model
     check_numbers("the sites' draws", DRAWS, model.weight_count)
     draws, parts = Draws(members, DRAWS, 0), []

@@ -200,7 +200,8 @@ def _mixture(drawn: Iterable[Drawn], scale: float, draws: Draws) -> Mixture:
         if not isinstance((parts := list(moved))[0], Shifted.FAMILIES):
             return Mixture(parts, draws.seed)
         plain, ends = zip(*(each.around_gaussian(scale) for each in drawn), strict=True)
-        return Shifted(parts, plain, draws.seed, None if ends[0] is None else ends)
+        whole = [end or own for end, own in zip(ends, plain, strict=True)]  # Chains have no shifts.
+        return Shifted(parts, plain, draws.seed, whole if any(ends) else None)
     if draws.model.is_hand_written:  # Its outputs hold all that differs between its members.
         outputs = _joined([each.outputs for each in drawn], 0, spawn_seed(draws.seed, 2))
         return Mixture([draws.model.observation(outputs)], draws.seed)

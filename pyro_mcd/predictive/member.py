@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.plain import Tensors
@@ -166,4 +167,22 @@ def site_values(members: Sequence[Member], count: int, seed: int, names: Sequenc
         for draws in (shared_out(members, count, seed) if names else ())
         for group in draws.groups()
     ]
-    return {name: torch.cat([values[name] for values in found]) for name in names}
+    shapes = widest_shapes(found)
+    return {n: torch.cat([padded(values, n, shapes[n]) for values in found]) for n in shapes}
+
+
+def widest_shapes(by_member: Sequence[Tensors]) -> dict[str, torch.Size]:
+    """For each site that any of them has drawn, the shape that holds any one's draw of it."""
+    shapes: dict[str, torch.Size] = {}
+    for name, value in (pair for values in by_member for pair in values.items()):
+        shapes[name] = torch.Size(map(max, value.shape[1:], shapes.get(name, value.shape[1:])))
+    return shapes
+
+
+def padded(values: Tensors, name: str, shape: torch.Size) -> Tensor:
+    """A member's draws of a site, with zeros for what only other members' networks have."""
+    own = values.get(name, first := next(iter(values.values())))
+    whole = own.new_zeros(len(first), *shape)
+    if name in values:
+        whole[tuple(map(slice, own.shape))] = own
+    return whole
