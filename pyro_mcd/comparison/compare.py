@@ -122,7 +122,10 @@ def compare(
     how |= {"reference": name, "splits": _described(splits), "away": _described(away)}
     how |= {"grouped": groups is not None, "time_ordered": time_ordered is not False}
     how |= {"draws": draws, "level": level, "seed": seed, "n_jobs": n_jobs, "progress": progress}
-    rows = {key: replace(row, is_checked=row.has_set_steps) for key, row in rows.items()}
+    rows = {
+        key: replace(row, is_checked=row.has_set_steps and row.method == "svi")
+        for key, row in rows.items()
+    }
     rows = with_references(rows, name, name in listed, data.targets.kind) if name else rows
     made = make_splits(splits, data, seed)
     further = [] if away is None else make_splits(away, data, seed)

@@ -69,7 +69,7 @@ class Row:
 
     @property
     def method(self) -> str:
-        return "own" if self.train else self.settings.traits.method
+        return "own" if self.train else self.settings.method
 
     @property
     def shares_the_model(self) -> bool:
@@ -96,7 +96,7 @@ class Row:
     @property
     def usable(self) -> set[str]:
         """The settings that mean something to it."""
-        names = {name for name in SETTINGS if takes(self.settings.guide, name)}
+        names = {name for name in SETTINGS if self.settings.takes(name)}
         names -= set() if self.settings.curvature else {"curvature_prior", "curvature_scale"}
         return {*TARGET, "ensemble"} if self.train else names
 
@@ -189,6 +189,8 @@ def row_of(own: Mapping[str, Any], shared: Mapping[str, Any]) -> Row:
     options = {name: value for name, value in shared.items() if name in kept} | own
     if not has_curvature(options):
         options = {k: v for k, v in options.items() if k in own or not k.startswith("curvature_")}
+    if options.get("effort"):  # It is asked to spend more than the others.
+        return Row(Fitter.of(options), train)
     if "ensemble" in kept:  # A search would mix four fits of some guides, and not of others.
         options["ensemble"] = 1 if options.get("ensemble") is None else options["ensemble"]
     return Row(Fitter.of({"equal_budget": True} | options), train)

@@ -157,6 +157,6 @@ def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
         raise result
     if result.interrupted:
         steps, draws = len(result.records[-1].terms), result.settings.samples
-        done = f"{draws} draws of each chain" if draws else f"{steps} steps"
+        done = f"{draws} draws of each chain" if draws and not steps else f"{steps} steps"
         notify(f"Interrupted after {done}: the fit is unfinished.")
     return result

@@ -38,11 +38,18 @@ class Fitter:
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
+        own = [name for name in ("guide", "net", "model") if keywords.get(name) is not None]
+        if own and keywords.get("effort"):
+            raise ValueError(
+                f"effort='high' chooses the networks and their guides, so it cannot keep your "
+                f"{own[0]}. Leave one of the two out. To spend longer on your own, raise ensemble "
+                "and steps, or a sampler's thinning."
+            )
         return cls(take_keywords(Settings, keywords), take_keywords(Options, keywords))
 
     @property
     def method(self) -> Method:
-        return METHODS[self.settings.traits.method]
+        return METHODS[self.settings.method]
 
     @property
     def device(self) -> torch.device:

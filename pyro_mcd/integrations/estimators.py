@@ -29,6 +29,7 @@ from pyro_mcd.settings.settings import has_curvature, takes
 class _Estimator(BaseEstimator):
     hidden: tuple[int, ...] | None = (50,)
     _: KW_ONLY
+    effort: str | None = None
     net: nn.Module | None = None
     activation: str | None = None
     guide: str | Callable[..., Any] | None = None
@@ -86,14 +87,18 @@ class _Estimator(BaseEstimator):
         options = {name: settings.pop(name) for name in ("standardise", "device")}
         for name in ("draws", "random_state", *["hidden"] * (self.net is not None)):
             del settings[name]
+        if self.effort:
+            settings |= {
+                k: None for k, v in settings.items() if repr(v) == repr(getattr(_Estimator, k))
+            }
         # Left open, a classifier's likelihood would take labels such as 0.0 and 1.0 for numbers.
-        if self.likelihood == "auto" or (self.likelihood is None and is_classifier(self)):
+        if settings["likelihood"] in ("auto", *[None] * is_classifier(self)):
             settings["likelihood"] = likelihood
-        if isinstance(self.lengthscale, str) and self.lengthscale == "auto":
+        if isinstance(settings["lengthscale"], str) and settings["lengthscale"] == "auto":
             settings["lengthscale"] = 1.0
             if has_curvature(settings):
                 settings["curvature_prior"] = "evidence"
-        settings = {name: value for name, value in settings.items() if takes(self.guide, name)}
+        settings = {k: v for k, v in settings.items() if takes(self.guide, k) or k == "effort"}
         self.seed_ = int(check_random_state(self.random_state).randint(2**31 - 1))
         options |= {"sample_weight": weights, "seed": self.seed_, "progress": False}
         self.posterior_ = fit(x, y, **settings, **options)
@@ -122,6 +127,7 @@ class MCDRegressor(RegressorMixin, _Estimator):
 
     Args:
         hidden: the widths of the hidden layers.
+        effort: "high" is as for `pyro_mcd.fit`, and tunes whatever you leave at its default.
         net: your own network, which replaces `hidden`.
         activation: the activation of the hidden layers, which is ReLU by default.
         guide: a guide's name, or a function from a model to a guide. By default it is dropout.
@@ -200,7 +206,7 @@ class MCDClassifier(ClassifierMixin, _Estimator):
 
     Args:
         hidden, net, activation: the network, as for `MCDRegressor`.
-        guide, curvature, drop_rate, lengthscale, ensemble: the posterior, as for `MCDRegressor`.
+        effort, guide, curvature, drop_rate, lengthscale, ensemble: as for `MCDRegressor`.
         likelihood: a name or a `Likelihood`. "auto" and None are categorical.
         steps, batch_size, learning_rate, standardise: the training, as for `MCDRegressor`.
         draws, device, random_state: as for `MCDRegressor`.

@@ -94,7 +94,7 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
         convergence=content["convergence"] and schemas.CONVERGENCE.read(content["convergence"]),
         given=frozenset(content["given"]),
     )
-    return METHODS[settings.traits.method].restore(common, records, content, tensors)
+    return METHODS[settings.method].restore(common, records, content, tensors)
 
 
 def _own_code(path: PathLike, content: Plain, **given: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pyro.infer import (
     ELBO,
@@ -144,6 +144,13 @@ class Settings:
         _check_guide,
         methods=(*_ALL, "estimator"),
     )
+    effort: Literal["high"] | None = keyword(
+        "'high' takes minutes in place of seconds, for the best predictions. It mixes the usual "
+        "fit with chains of 'mclmc' or, if the rows are many or related, trains more members. "
+        "Each of those takes the settings that mean something to it. It does not go with `guide`, "
+        "`net` or `model`.",
+        one_of("high"),
+    )
     net: nn.Module | None = keyword(
         "your own torch network, which is copied. Without it, a multilayer perceptron (MLP) is "
         "built.",
@@ -212,7 +219,7 @@ class Settings:
     )
     lengthscale: Lengthscale | None = keyword(
         "l, of the weights' prior N(0, I / l²). Give one number, a mapping by site name, or "
-        "'learned', as for `BNN`. It applies to the weights of the standardised network.",
+        "'learned', which finds one for each layer. It applies to the standardised network.",
         _check_lengthscale,
         methods=_ALL,
     )
@@ -292,7 +299,7 @@ class Settings:
         check_keywords(self)
         self._resolve_guide()
         for name, value in vars(self).items():
-            if value is not None and not takes(self.guide, name):
+            if value is not None and not self.takes(name):
                 takers = [guide for guide in GUIDES if takes(guide, name)]
                 raise ValueError(
                     f"{name} has no meaning for the guide {self.guide!r}; it goes with {takers}"
@@ -357,6 +364,14 @@ class Settings:
     @property
     def traits(self) -> GuideTraits:
         return traits_of(self.guide)
+
+    @property
+    def method(self) -> str:
+        """Its key in `methods.registry.METHODS`."""
+        return "effort" if self.effort else self.traits.method
+
+    def takes(self, name: str) -> bool:
+        return takes(self.guide, name) or bool(self.effort and takes("mclmc", name))
 
     def filled(self, defaults: Mapping[str, Any]) -> Self:
         """With `defaults` in place of what is unset."""

@@ -282,7 +282,6 @@ def test_it_samples_again_if_its_compiled_step_is_wrong_at_the_end(monkeypatch):
     [
         ({"hidden": (400, 400)}, "would not finish"),
         ({"samples": 10**6}, "over the limit"),
-        ({"lengthscale": "learned"}, "fixed prior"),
         ({"tree_depth": 3}, "no meaning"),
         ({"callback": print}, "no validation or callback"),
     ],

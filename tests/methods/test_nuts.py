@@ -88,7 +88,6 @@ def test_it_classifies_and_a_seed_repeats_it(line):
     [
         (30, {"hidden": (200, 200)}, "would not finish"),
         (50_000, {}, "would not finish"),
-        (30, {"lengthscale": "learned"}, "fixed prior"),
         (30, {"net": nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 1))}, "prior on every"),
         (30, {"chains": 1}, "chains"),
     ],

@@ -21,7 +21,7 @@ from pyro_mcd.inference.run import Run
 from pyro_mcd.methods.base import Fit
 from pyro_mcd.methods.sampling import mclmc
 from pyro_mcd.methods.sampling.convergence import judge, judged_values
-from pyro_mcd.methods.sampling.potentials import potential_class
+from pyro_mcd.methods.sampling.learned_scales import potential_for
 from pyro_mcd.methods.sampling.starts import Sampled
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import FEWEST_SAMPLES, Settings
@@ -86,7 +86,8 @@ class SampledFit(Fit):
             )
         clock, model = time.perf_counter(), copy.deepcopy(self.member().model)
         problem = Problem.resumed(data, model)
-        potential, device = potential_class(problem)(model, problem), problem.like.device
+        potential = potential_for(self.settings, problem)(model, problem)
+        device = problem.like.device
         potential.frame = self.state["frame"].to(device)
         rounds = mclmc.Rounds.of(self.settings.samples or 0, self.settings.thinning or 0)
         state = mclmc.saved_state(self.state, device)

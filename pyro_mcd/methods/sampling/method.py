@@ -16,6 +16,7 @@ from pyro_mcd.likelihoods.named import LIKELIHOOD_OF_KIND
 from pyro_mcd.methods.base import Fit, check_exact
 from pyro_mcd.methods.sampling import mclmc, nuts
 from pyro_mcd.methods.sampling.fit import SampledFit
+from pyro_mcd.methods.sampling.learned_scales import potential_for
 from pyro_mcd.methods.sampling.potentials import (
     multiplications,
     point_estimates,
@@ -67,8 +68,6 @@ class Sampling:
             raise ValueError(
                 f"{name} reads all the rows at every step, so it cannot take a DataLoader"
             )
-        if settings.lengthscale == "learned":
-            raise ValueError(f"{name} needs a fixed prior: give lengthscale as numbers")
         model: Any = _replica(settings, problem, 0).model
         weights, cost = model.weight_count, multiplications(model, problem)
         if weights > self.max_weights or cost > self.max_multiplications:
@@ -89,12 +88,19 @@ class Sampling:
                 f"{name} needs a prior on every parameter, and {points} have none{remedy}"
             )
 
+    def work(self, settings: Settings, problem: Problem) -> float:
+        """Weights × rows, with which the time of a step grows."""
+        model = _replica(self.with_defaults(settings, problem), problem, 0).model
+        return multiplications(model, problem)
+
     def fit_each(self, settings: Settings, problems: Sequence[Problem], run: Run) -> list[Fit]:
         fits: list[Fit] = []
         for problem in problems:
             clock, complete = time.perf_counter(), self.with_defaults(settings, problem)
             build = partial(_replica, complete, problem)
-            potential = potential_class(problem)(build(0).model.eval(), problem, self.precise)
+            potential = potential_for(complete, problem)(
+                build(0).model.eval(), problem, self.precise
+            )
             lengths = {name: getattr(complete, name) for name in self.defaults}
             sampled = self.sample(potential, build, run, **lengths)
             fits.append(SampledFit.of(sampled, complete, time.perf_counter() - clock))
@@ -107,6 +113,8 @@ class Sampling:
 
 def _replica(settings: Settings, problem: Problem, chain: int) -> Replica:
     seed, guide = spawn_seed(problem.seed, chain), potential_class(problem).GUIDE
+    if settings.lengthscale == "learned":  # The potential puts its own prior in place of this.
+        settings = replace(settings, lengthscale=1.0)
     return build_replica(settings, problem, seed, reset=chain > 0, guide=guide)
 
 

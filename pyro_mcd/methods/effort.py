@@ -1,0 +1,179 @@
+"""High effort: the members of a plain fit, mixed with the chains of a sampler.
+
+The chains predict better among the training rows. The trained members were calibrated on held-out
+rows, and their curvature widens away from the data, so they bound what the chains can get wrong.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+from pyro_mcd._utils.global_state import spawn_seed
+from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
+from pyro_mcd._utils.plain import Plain, Tensors
+from pyro_mcd.data.dataset import Dataset
+from pyro_mcd.data.problem import Problem
+from pyro_mcd.guides.samples import SampleGuide
+from pyro_mcd.inference.replica import Record
+from pyro_mcd.inference.run import Run
+from pyro_mcd.likelihoods.base import as_likelihood
+from pyro_mcd.likelihoods.log_normal import LogNormal
+from pyro_mcd.methods.base import Fit
+from pyro_mcd.methods.sampling.method import MCLMC
+from pyro_mcd.methods.svi import method as svi
+from pyro_mcd.models.batch import parts
+from pyro_mcd.predictive.draws import Draws
+from pyro_mcd.predictive.member import Member
+from pyro_mcd.predictive.passes import Passes
+from pyro_mcd.settings.options import Options
+from pyro_mcd.settings.settings import Settings, takes
+from pyro_mcd.tuning.numbers import LARGE_ROWS
+from pyro_mcd.tuning.search import Tuning
+
+# Each chain is one member, so the chains have two thirds of the weight.
+TRAINED, CHAINS, SAMPLES = 4, 8, 125
+# Without chains, all the members are trained, unless they would have this many inputs in all.
+MOST_INPUTS = 10_000
+# A chain's thinning is this over its weights × rows, up to the most. Shorter chains do not pay.
+WORK, MOST_THINNING, LEAST_THINNING = 5e8, 600, 50
+# A chain has failed if it scores its training targets this far below the search's held-out ones.
+FAILED_NATS, JUDGING_DRAWS = 0.1, 32
+
+
+class MixedFit(svi.SVIFit):
+    """The trained members come first. `settings` describe those, and the chains' lengths."""
+
+    def trained_part(self) -> svi.SVIFit:
+        trained = [member for member in self.members if not isinstance(member.guide, SampleGuide)]
+        return svi.SVIFit(**vars(self) | {"members": trained})
+
+    def trained_further(
+        self, data: Dataset, given: Settings, seed: int, progress: bool | None
+    ) -> Any:
+        """New chains take the place of the old."""
+        fit = self.trained_part().trained_further(data, given, seed, progress)
+        asked = Settings(**{name: getattr(self.settings, name) for name in self.given})
+        problem = Problem.resumed(data, copy.deepcopy(fit.member().model))
+        problem = replace(problem, seed=seed, probe=None)  # The chains have another network.
+        return _with_chains(fit, _sampler(asked, problem), problem, Run(progress=progress))
+
+    def with_curvature(self, data: Dataset, asked: Settings, seed: int) -> Any:
+        fit = self.trained_part().with_curvature(data, asked, seed)
+        return MixedFit(**vars(fit) | {"members": fit.members + self.members[len(fit.members) :]})
+
+    @classmethod
+    def objective(cls, fits: Sequence[Self]) -> dict[str, float]:
+        return {}
+
+
+def check(settings: Settings, problem: Problem, options: Options) -> None:
+    svi.check(settings, problem, options)
+    _sampler(settings, problem, options.distributed)
+
+
+def fit_each(
+    settings: Settings, problems: Sequence[Problem], run: Run
+) -> list[Fit | DivergenceError]:
+    samplers = [_sampler(settings, problem, run.shard is not None) for problem in problems]
+    room = MOST_INPUTS // parts(problems[0].x)[0].shape[-1]
+    members = TRAINED if all(samplers) else max(TRAINED, min(TRAINED + CHAINS, room))
+    fits = svi.fit_each(settings.filled({"ensemble": members}), problems, run)
+    results: list[Fit | DivergenceError] = []
+    for fit, sampler, problem in zip(fits, samplers, problems, strict=False):
+        if isinstance(fit, DivergenceError):
+            results.append(fit)
+            continue
+        results.append(
+            mixed := _with_chains(replace(fit, given=settings.names_set), sampler, problem, run)
+        )
+        if any(member.interrupted for member in mixed.members):
+            break
+    return results
+
+
+def restore(common: Fit, records: list[Record], content: Plain, tensors: Tensors) -> MixedFit:
+    return MixedFit(**vars(common))
+
+
+def _sampler(given: Settings, problem: Problem, is_shared: bool = False) -> Settings | None:
+    """The chains' settings but for their noise, or None if these rows are not for sampling."""
+    own = {name: value for name, value in vars(given).items() if takes("mclmc", name)}
+    settings = Settings(**own | {"guide": "mclmc"}).filled(
+        {"chains": CHAINS, "samples": SAMPLES, "lengthscale": "learned", "activation": "silu"}
+    )
+    is_asked, dependence = given.chains or given.samples or given.thinning, problem.data.dependence
+    # Nothing holds rows out for the chains, so they would take related rows for independent ones.
+    are_related = dependence.groups is not None or dependence.times is not None
+    if not is_asked and (are_related or problem.size >= LARGE_ROWS):
+        return None
+    alone = replace(problem, data=replace(problem.data, validation=None))
+    try:
+        MCLMC.check(settings, alone, Options(distributed=is_shared))
+    except ValueError:
+        if is_asked:
+            raise
+        return None
+    thinning = min(MOST_THINNING, int(WORK / MCLMC.work(settings, problem)))
+    if not is_asked and thinning < LEAST_THINNING:
+        return None
+    return settings.filled({"thinning": max(1, thinning)})
+
+
+def _with_chains(fit: Fit, sampler: Settings | None, problem: Problem, run: Run) -> MixedFit:
+    members, settings = fit.members, fit.settings
+    if sampler is not None and not any(member.interrupted for member in members):
+        sampler = sampler.filled({"likelihood": _likelihood(settings, problem)})
+        problem = replace(
+            problem.for_likelihood(sampler.likelihood), seed=spawn_seed(problem.seed, 0, 6)
+        )
+        try:
+            with collected_notices():  # The chains are not meant to agree.
+                (sampled,) = MCLMC.fit_each(sampler, [problem], replace(run, callback=None))
+            members = members + _sound_chains(sampled, fit.tuning, problem.data)
+            lengths = {name: getattr(sampled.settings, name) for name in MCLMC.defaults}
+            settings = replace(settings, **lengths)
+        except KeyboardInterrupt:
+            members = [member.as_interrupted() for member in members]
+        except DivergenceError as error:
+            notify(f"The chains are left out. {error}")
+    return MixedFit(**vars(fit) | {"members": members, "settings": settings})
+
+
+def _likelihood(trained: Settings, problem: Problem) -> Any:
+    """Noise that varies by row, on the scale and with the tails that the search chose."""
+    if problem.kind != "real":
+        return trained.likelihood
+    chosen = as_likelihood(trained.likelihood or "gaussian")
+    if isinstance(chosen, LogNormal):
+        return "heteroscedastic-log-normal"
+    return "heteroscedastic-t" if problem.data.target_outliers else "heteroscedastic"
+
+
+def _sound_chains(sampled: Fit, tuning: Tuning | None, data: Dataset) -> list[Member]:
+    """A member for each chain that has not failed."""
+    whole, guide = sampled.member(), sampled.chains
+    assert guide is not None and whole.record is not None  # noqa: PT018
+    count = len(guide.values)
+    times = {name: getattr(whole.record, name) / count for name in ("seconds", "compile_seconds")}
+    chains = [
+        Member(
+            copy.deepcopy(whole.model),
+            SampleGuide(values.clone(), guide.shapes),
+            replace(whole.record, **times),
+        )
+        for values in guide.values.split(1)
+    ]
+    if tuning is None:
+        return chains
+    lowest = tuning.table.query("chosen")["log_density"].item() - FAILED_NATS * data.y[0].numel()
+    sound = [chain for chain in chains if _log_density(chain, data) >= lowest]
+    if len(sound) < count:
+        notify(f"{count - len(sound)} of {count} chains fit the rows poorly, and are left out.")
+    return sound
+
+
+def _log_density(member: Member, data: Dataset) -> float:
+    passes = Passes(Draws([member], JUDGING_DRAWS, 0), [data.x], len(data), data.targets)
+    (terms,) = passes.over(lambda b: [b.mixture.log_prob(b.log_likelihood(data.y[b.rows]))])
+    return float(terms.mean())
