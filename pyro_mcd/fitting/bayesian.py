@@ -1,9 +1,10 @@
 """`bayesian`: a network with a guide inside it, for a training loop of the user's own."""
 
 import copy
-from collections.abc import Callable, Hashable
-from dataclasses import replace
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import fields, is_dataclass, replace
+from functools import partial
+from typing import Any, NoReturn, Self
 
 import pandas as pd
 import torch
@@ -15,18 +16,28 @@ from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.family.drawing import draw
 from pyro_mcd.family.noise import TorchNoise
-from pyro_mcd.fitting.first_call import uses_in_call
+from pyro_mcd.fitting.first_call import move_input_rate, uses_in_call
+from pyro_mcd.fitting.for_trainers import (
+    is_distributed,
+    run_as_rank,
+    save_each_tensor_once,
+    with_signature,
+)
 from pyro_mcd.fitting.trained import TrainedRows
 from pyro_mcd.guides.auto import AutoFamily
+from pyro_mcd.guides.family import Family
 from pyro_mcd.guides.named import TRAINED
+from pyro_mcd.guides.uses import UseRecorder
 from pyro_mcd.inference.elbo import site_kl
 from pyro_mcd.inference.per_example import LayerUse, UndrawnWeight
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.models.call import Call
 from pyro_mcd.models.layers import copied, evaluating
 from pyro_mcd.models.network import Lengthscale, RandomNetwork
+from pyro_mcd.models.once import Once
 from pyro_mcd.models.own_prior import Prior
 from pyro_mcd.models.probe import REFUSALS
+from pyro_mcd.models.recomputing import Recomputing
 from pyro_mcd.models.roles import Layers
 from pyro_mcd.models.vacancies import Vacancies
 from pyro_mcd.posterior.posterior import Posterior
@@ -64,8 +75,7 @@ def bayesian(
             skipped, because the guide replaces it.
         guide: "dropout", "mean-field", "concrete-dropout", "mixture" or "map", or the class of
             one of these, or your own subclass of `Family`.
-        drop_rate: as for `fit`, where the input layer is the first that the network declares. It
-            is 0.1 by default.
+        drop_rate: as for `fit`. It is 0.1 by default.
         lengthscale, prior, layers: as for `BNN`.
         per_example: whether each example of a batch may get its own draw in training, which makes
             the gradient less noisy. Turn it off if your loss compares examples with each other.
@@ -109,6 +119,9 @@ class Bayesian(nn.Module):
         ([(2, 3), (2,)], {'net.weight': 0.25})
     """
 
+    # Or Hugging Face's `Trainer` would add up the KLs of the batches that it accumulates.
+    accepts_loss_kwargs = False
+
     def __init__(self, net: nn.Module, given: dict[str, Any], per_example: bool) -> None:
         super().__init__()
         settings = Settings(net=net, **given)
@@ -129,17 +142,45 @@ class Bayesian(nn.Module):
         self.per_example = per_example
         # For each form of the arguments that has come in training.
         self._uses: dict[Hashable, dict[str, LayerUse]] = {}
+        rate = settings.drop_rate
+        may_convolve = any(weight.dim() > 2 for weight in self.network.initial_weights())
+        differs = isinstance(rate, tuple) or (
+            may_convolve and rate and not isinstance(rate, Mapping)
+        )
+        # Kept until a call shows the input layer, if that has a rate of its own.
+        self._open_rate = rate if differs else None
+        for family in guide.families().values():
+            _forget_start(family)
+        save_each_tensor_once(self)
+        # peft's wrapper names only some of the arguments that it passes on.
+        signed = net.get_base_model() if hasattr(net, "get_base_model") else net  # type: ignore[operator]
+        self.__class__ = with_signature(Bayesian, type(signed))
+
+    @property
+    def config(self) -> Any:
+        """:meta private:"""
+        return self.network.net.config
+
+    @property
+    def gradient_checkpointing_enable(self) -> Any:
+        """:meta private:"""
+        return self.network.net.gradient_checkpointing_enable
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise TypeError("DataParallel cannot copy random weights: use DistributedDataParallel")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for family in self.guide.families().values():
-            family.site = replace(family.site, start=fn(family.site.start.detach()))
+            start = family.site.start.detach()
+            start = fn(start) if any(start.stride()) else fn(start.new_zeros(())).expand_as(start)
+            family.site = replace(family.site, start=start)
         return super()._apply(fn, recurse)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the network with new weights. This is what calling the module does.
 
         In evaluation mode all the rows share one draw. In training mode each example gets its own,
-        in those layers for which a trial on three of the first call's rows shows that to be valid.
+        in those layers for which a trial on the first call's rows shows that to be valid.
 
         Args:
             args, kwargs: whatever the network takes.
@@ -147,6 +188,17 @@ class Bayesian(nn.Module):
         Returns:
             Whatever the network returns.
         """
+        if self._open_rate is not None:
+            self._settle_rates(Call.of(args, kwargs))
+        if is_distributed():
+            return run_as_rank(self, partial(self._forward, args, kwargs))
+        return self._forward(args, kwargs)
+
+    def _settle_rates(self, call: Call) -> None:
+        torch.compiler.disable(move_input_rate)(self.network, self.guide, call, self._open_rate)
+        self._open_rate = None
+
+    def _forward(self, args: Any, kwargs: Any) -> Any:
         if not (self.training and self.per_example):
             return self._run({}, args, kwargs)
         call = Call.of(args, kwargs)
@@ -171,7 +223,13 @@ class Bayesian(nn.Module):
             for site, family in self.guide.families().items()
         ]
         with self.network.using(weights):
-            return self.network.net(*args, **kwargs)
+            if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+                return self.network.net(*args, **kwargs)
+            with Recomputing(partial(self.network.using, weights)) as recomputing:
+                output = self.network.net(*args, **kwargs)
+        if uses and recomputing.has_checkpoints:
+            raise RuntimeError("a checkpoint cannot repeat the noise of each example")
+        return output
 
     def kl(self) -> Tensor:
         """Give the KL divergence of the guide from the prior, for the whole training set.
@@ -215,13 +273,19 @@ class Bayesian(nn.Module):
             torch.Size([20, 5, 2])
         """
         draws, seed = check_count("draws", draws), check_count("seed", seed, minimum=0)
-        network, call, outputs = self.network, Call.of(args, kwargs), []
+        network, call = self.network, Call.of(args, kwargs)
+        if self._open_rate is not None:
+            self._settle_rates(call)
+
+        @Once
+        def run(drawn: list[Tensor]) -> Any:
+            with network.using(drawn):
+                return call.made_to(network.net)
+
         own_noise = seeded(spawn_seed(seed), network.prior_scales().device)
         with torch.no_grad(), evaluating(self), own_noise:
             weights = self.guide.one_by_one(list(network.sites), draws, seed)
-            for number in range(draws):
-                with network.using(weights(number)):
-                    outputs.append(call.made_to(network.net))
+            outputs = [run(weights(number)) for number in range(draws)]
         return tree_map(_stacked, *outputs)
 
     @in_turn()
@@ -309,7 +373,23 @@ class Bayesian(nn.Module):
         return self.network.weights.bound_to([nn.Parameter(mean.contiguous()) for mean in means])
 
 
+def _forget_start(family: Family) -> None:
+    """Keep only the shape and type of its starting weights, unless it goes on reading them."""
+    start = family.site.start
+    with UseRecorder() as recorder:
+        recorder.watch("start", start)
+        family()
+    if not (recorder.uses or family.per_example):
+        family.site = replace(family.site, start=start.new_zeros(()).expand_as(start))
+
+
 def _stacked(*draws: Any) -> Any:
     if isinstance(draws[0], Tensor):
         return torch.stack(draws)
+    if is_dataclass(draws[0]):
+        stacked = copy.copy(draws[0])
+        for name in (field.name for field in fields(stacked)):
+            parts = (getattr(each, name) for each in draws)
+            object.__setattr__(stacked, name, tree_map(_stacked, *parts))
+        return stacked
     return None if draws[0] is None else list(draws)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from pyro_mcd._utils.global_state import all_seeded
 from pyro_mcd.guides.auto import AutoFamily
+from pyro_mcd.guides.dropout import AutoDropout
 from pyro_mcd.guides.uses import CONVOLUTIONS, UseRecorder
 from pyro_mcd.inference.layer_uses import uses_in_trial
 from pyro_mcd.inference.per_example import LayerUse
@@ -18,6 +19,7 @@ from pyro_mcd.models.call import Call
 from pyro_mcd.models.layers import copied, shake, with_fixed_statistics
 from pyro_mcd.models.network import RandomNetwork
 from pyro_mcd.models.probe import REFUSALS, ROUNDING
+from pyro_mcd.settings.building import site_rates
 
 # A loss is tried on this many rows, under this many sets of weights.
 LOSS_ROWS, LOSS_TRIALS = 6, 4
@@ -37,7 +39,27 @@ def _spare(network: RandomNetwork, guide: AutoFamily) -> Iterator[tuple[Any, lis
             yield spare, weights
 
 
-def first_matrix(network: RandomNetwork, guide: AutoFamily, call: Call) -> tuple[str, bool] | None:
+def move_input_rate(network: RandomNetwork, guide: AutoFamily, call: Call, drop_rate: Any) -> None:
+    """From the layer that is declared first, which had it until now, to the one that runs first."""
+    first, families = _first_matrix(network, guide, call), guide.families()
+    with network.weights.bound_to(list(network.initial_weights())):
+        guessed, right = (site_rates(drop_rate, network, each) for each in (None, first))
+    for site, rate in right.items():
+        family, old = families[site], guessed[site]
+        if rate == old:
+            continue
+        if guide.learns_drop_rate or (held := family._buffers.get("drop_rate")) is None:
+            raise ValueError(
+                "the layer that runs first is not the first that the network declares, so a "
+                f"learned rate must be given for each: pass drop_rate={right}"
+            )
+        if (held == old).all():  # Any other has come from a checkpoint.
+            held.data.fill_(rate)
+            if isinstance(guide, AutoDropout):
+                family.get_parameter("loc").data *= (1 - old) / (1 - rate)
+
+
+def _first_matrix(network: RandomNetwork, guide: AutoFamily, call: Call) -> tuple[str, bool] | None:
     """The name of the one that the network uses first, and whether it convolves."""
     recorder = UseRecorder()
     with _spare(network, guide) as (spare, weights), spare.using(weights):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from dataclasses import dataclass
 
 import numpy as np
 import pyro
@@ -177,6 +178,133 @@ def test_activation_checkpointing_replays_the_draw():
     outputs = seeded(checkpoint, net, x, use_reentrant=False), seeded(net, x)
     gradients = [torch.autograd.grad(each.sum(), list(net.parameters())) for each in outputs]
     torch.testing.assert_close(*gradients)
+
+
+class Blocks(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last, self.wrap = nn.Linear(2, 2), nn.Linear(2, 1), wrap
+
+    def block(self, x):
+        return functional.dropout(self.first(x), 0.5).tanh()
+
+    def forward(self, x):
+        return self.last(self.wrap(self.block, self.wrap(self.block, x)))
+
+
+@pytest.mark.filterwarnings("ignore:The network's own dropout")
+def test_a_checkpoint_inside_it_runs_again_with_its_own_calls_draw():
+    x, gradients = torch.randn(4, 2), []
+    inner = mcd.bayesian(Blocks(lambda f, x: checkpoint(f, x, use_reentrant=False)), drop_rate=0.5)
+    inner(x)
+    for net in (inner, mcd.bayesian(Blocks(lambda f, x: f(x)), drop_rate=0.5, per_example=False)):
+        loss = (seeded(net, x) * net(2 * x)).sum()
+        gradients.append(torch.autograd.grad(loss, list(net.parameters())))
+    torch.testing.assert_close(*gradients)
+    net = mcd.bayesian(Blocks(lambda f, x: checkpoint(f, x, use_reentrant=True)))
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        net(x.requires_grad_())
+
+
+class Scored(nn.Linear):
+    def forward(self, x, loss):
+        logits = super().forward(x)
+        return {"loss": loss(logits, x[:, 0].gt(0).long()), "logits": logits}
+
+
+@pytest.mark.parametrize(
+    ("loss", "noise"),
+    [
+        (nn.CrossEntropyLoss(torch.tensor([1.0, 5.0])), "per example"),
+        (lambda logits, y: (logits @ logits.T).logsumexp(1).mean(), "shared"),
+        (lambda logits, y: logits.var(0).sum(), "shared"),
+    ],
+)
+def test_its_own_loss_shares_a_draw_only_if_it_compares_rows(loss, noise):
+    net = mcd.bayesian(Scored(3, 2))
+    net(torch.randn(8, 3), loss)
+    assert set(net.summary()["noise"]) == {noise}
+
+
+def test_nodes_share_a_draw_even_if_the_first_few_have_no_edges():
+    class Near(nn.Linear):
+        def forward(self, x):
+            return (torch.cdist(x, x) < 1).float() @ super().forward(x)
+
+    net = mcd.bayesian(Near(1, 1))
+    net(torch.tensor([0.0, 5, 10, 15, 15.5, 15.7])[:, None])
+    assert set(net.summary()["noise"]) == {"shared"}
+
+
+class HeadFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.convolution = nn.Linear(4, 1), nn.Conv1d(1, 2, 2)
+
+    def forward(self, x):
+        return self.head(self.convolution(x).flatten(1))
+
+
+@pytest.mark.parametrize(("given", "first"), [(0.5, 0.0), ((0.25, 0.5), 0.25)])
+def test_the_input_layer_is_the_one_that_runs_first(given, first):
+    plain, x = HeadFirst(), torch.randn(3, 1, 3)
+    net, loaded = (mcd.bayesian(plain, drop_rate=given) for _ in range(2))
+    net(x)
+    loaded.load_state_dict(net.state_dict())
+    loaded.sample(x, draws=1)
+    for each in (net, loaded):
+        rates, q = each.guide.drop_rates(), each.guide.distributions()
+        assert (rates["net.head.weight"], rates["net.convolution.weight"]) == (0.5, first)
+        torch.testing.assert_close([d.mean for d in q.values()], list(plain.parameters()))
+    with pytest.raises(ValueError, match=r"pass drop_rate=\{'net.head.weight': 0.5"):
+        mcd.bayesian(plain, "concrete-dropout", given)(x)
+
+
+def test_it_holds_its_weights_once():
+    net = mcd.bayesian(nn.Linear(300, 300)).double()
+    assert len(pickle.dumps(net)) < 1.1 * 8 * 300 * 300
+
+
+def test_a_layer_is_known_by_calling_linear():
+    class Dense(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.matrix = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.ones(2, 3))
+
+        def forward(self, x):
+            return functional.linear(x, self.matrix, self.shift)
+
+    assert mcd.bayesian(Dense()).summary()["rows"].to_dict() == {"shift": 0, "matrix": 3}
+
+
+@pytest.mark.parametrize("guide", ["dropout", "mean-field"])
+def test_under_autocast_only_rounding_changes(guide):
+    net, x, gradients = mcd.bayesian(mlp(), guide), torch.randn(20, 2), []
+    for is_on in (True, False):
+        with torch.autocast("cpu", enabled=is_on):
+            loss = seeded(net, x).float().square().mean() + net.kl() / 100
+        gradients.append(torch.autograd.grad(loss, list(net.parameters())))
+    torch.testing.assert_close(*gradients, atol=0.02, rtol=0.05)
+
+
+@dataclass
+class Graph:
+    x: torch.Tensor
+
+
+def test_a_sample_takes_and_gives_objects_and_runs_its_fixed_part_once():
+    class OnGraphs(nn.Sequential):
+        def forward(self, graph):
+            graph.x = super().forward(graph.x)
+            return graph
+
+    plain, graph, runs = OnGraphs(*mlp(2)), Graph(x := torch.randn(4, 2)), []
+    expected = nn.Sequential(*plain)(x).expand(5, 4, 2)
+    torch.testing.assert_close(mcd.bayesian(plain, "map").sample(graph, draws=5).x, expected)
+    plain[0].register_forward_hook(lambda *_: runs.append(1))
+    assert mcd.bayesian(plain, layers="last").sample(graph, draws=40).x.std(0).min() > 0.01
+    assert (len(runs), graph.x is x) == (1, True)
 
 
 def test_its_own_dropout_is_replaced():
