@@ -27,7 +27,7 @@ from pyro_mcd.data.arrays import (
 from pyro_mcd.data.pairing import rows_of
 from pyro_mcd.data.tables.missing import Codes, without_codes
 from pyro_mcd.models.batch import ROW_BY_ROW, Batch
-from pyro_mcd.models.layers import copied
+from pyro_mcd.models.frozen import spare_of
 from pyro_mcd.models.probe import REFUSALS, try_out
 
 
@@ -67,9 +67,11 @@ class ArrayInputs:
             size = math.prod(forms[-1].parts[0].shape)
             check_limit("columns", size, MAX_COLUMNS, "leave some out, or pass net=")
         elif isinstance(x, Mapping):
-            return cls._of_mapping(x, copied(net))
+            with spare_of(net) as spare:
+                return cls._of_mapping(x, spare)
         elif len(forms) > 1:
-            return _first_that_runs(x, copied(net))[0]
+            with spare_of(net) as spare:
+                return _first_that_runs(x, spare)[0]
         return forms[-1]
 
     @staticmethod

@@ -25,8 +25,8 @@ from pyro_mcd.models.batch import (
     to_device,
 )
 from pyro_mcd.models.bnn import BNN, as_network
+from pyro_mcd.models.frozen import spare_of
 from pyro_mcd.models.hand_written.model import HandWritten
-from pyro_mcd.models.layers import copied
 from pyro_mcd.models.probe import MOST_ROWS, REFUSALS, MisfitError, Probe, try_out
 from pyro_mcd.models.units import Scaling, Units
 
@@ -99,7 +99,8 @@ class Problem:
         # A loader's batch is sure to fit in memory, and so are small tables.
         if data.epochs or all(t.dim() <= 2 and t.numel() <= MOST_TRIED for t in parts(data.x)):
             try:
-                try_out(copied(net), self.x)
+                with spare_of(net) as spare:
+                    try_out(spare, self.x)
             except REFUSALS:
                 return
             raise ValueError(

@@ -32,7 +32,8 @@ from pyro_mcd.inference.elbo import site_kl
 from pyro_mcd.inference.per_example import LayerUse, UndrawnWeight
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.models.call import Call
-from pyro_mcd.models.layers import copied, evaluating
+from pyro_mcd.models.frozen import sharing
+from pyro_mcd.models.layers import evaluating
 from pyro_mcd.models.network import Lengthscale, RandomNetwork
 from pyro_mcd.models.once import Once
 from pyro_mcd.models.own_prior import Prior
@@ -333,7 +334,7 @@ class Bayesian(nn.Module):
             [0.1 1. ]
         """
         with self._at_means():
-            net = copied(self.network.net)
+            net = sharing(self.network.net)
         told: Any = {"class_axis": class_axis, "ignore_index": ignore_index}
         told |= {"likelihood": likelihood, "temperature": temperature}
         settings = Settings(net=net, **self._given, **told)

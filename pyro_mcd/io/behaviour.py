@@ -7,7 +7,7 @@ their place and not by their name, so neither a random start nor a renaming chan
 import platform
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -29,9 +29,10 @@ from pyro_mcd.inference.replica import Replica
 from pyro_mcd.io.saved_objects import of_object
 from pyro_mcd.models.base import Model
 from pyro_mcd.models.batch import Batch
+from pyro_mcd.models.frozen import buffers_changed_by, checksum, sharing
 from pyro_mcd.models.hand_written.checks import explained
 from pyro_mcd.models.hand_written.model import constrained
-from pyro_mcd.models.layers import copied, fixed_numbers, shake
+from pyro_mcd.models.layers import fixed_numbers, shake
 from pyro_mcd.models.probe import MOST_ROWS
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
@@ -58,6 +59,8 @@ class Behaviour:
     parts: dict[str, list[Result]]
     random: set[str]
     generator: str
+    # The checksums of the buffers that the user's network brings, and that training leaves alone.
+    constants: list[list[int]] = field(default_factory=list)
 
     @classmethod
     @torch.inference_mode(False)
@@ -114,19 +117,23 @@ class Behaviour:
                     terms[f"the mean of {name}"] = torch.as_tensor(site["fn"].mean)
             return layers | terms
 
-        moving = _buffers_changed_by(log_joint, model)
+        with all_seeded(0, model.device), torch.no_grad():
+            # Those are a state that the checkpoint holds, and the others are part of the model.
+            moving = buffers_changed_by(log_joint, model)
 
         def from_fixed_state() -> Tensors:
             _fix([model.get_buffer(name) for name in moving])
             return log_joint()
 
-        if settings.net is not None:
+        if (net := settings.net) is not None:
             self.parts["whose network had other frozen weights or buffers"] = [
                 _result(name, _sketch(tensor), None)
-                for name, tensor in settings.net.state_dict(keep_vars=True).items()
+                for name, tensor in net.state_dict(keep_vars=True).items()
                 if isinstance(tensor, Tensor) and not tensor.requires_grad
                 if f"net.{name}" not in moving
             ]
+            buffers = net.named_buffers("net")
+            self.constants.extend(checksum(b) for name, b in buffers if name not in moving)
         part = "whose model, network, prior or likelihood computed something else"
         for _ in range(2):
             self._add(part, from_fixed_state, [*leaves, *_trained(model)], model.device)
@@ -210,7 +217,7 @@ def _in_support(site: Site, value: Tensor) -> Tensor:
 
 
 def _fixed_copy(module: nn.Module) -> Any:
-    _fix(_trained(module := copied(module)))
+    _fix(_trained(module := sharing(module)))
     return module
 
 
@@ -221,19 +228,6 @@ def _trained(module: nn.Module) -> list[Tensor]:
 def _fix(tensors: Sequence[Tensor]) -> None:
     for tensor, numbers in zip(tensors, fixed_numbers(tensors), strict=True):
         tensor.data.copy_(numbers)
-
-
-def _buffers_changed_by(run: Callable[[], Any], model: Model) -> list[str]:
-    """Those are a state that the checkpoint holds, and the others are part of the model."""
-    buffers = partial(model.named_buffers, remove_duplicate=False)
-    before = {name: (t._version, t.clone()) for name, t in buffers() if t.layout == torch.strided}
-    with all_seeded(0, model.device), torch.no_grad():
-        run()
-    return [
-        name
-        for name, now in buffers()
-        if name in before and (now._version != before[name][0] or not now.equal(before[name][1]))
-    ]
 
 
 def _samples(trace: Any) -> dict[str, Any]:

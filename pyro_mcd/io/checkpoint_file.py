@@ -1,6 +1,5 @@
 """Keeping a long fit's progress in a file, from which it resumes exactly."""
 
-import re
 import time
 from dataclasses import replace
 from typing import NoReturn
@@ -20,6 +19,7 @@ from pyro_mcd.io.behaviour import Behaviour
 from pyro_mcd.io.container import read_file, write_file
 from pyro_mcd.io.old_checkpoints import Resumed
 from pyro_mcd.io.saved_objects import of_object
+from pyro_mcd.models.frozen import checksum
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.search import Choice
@@ -48,6 +48,7 @@ class Checkpoint:
         self._path, self._seconds = check_writable(options.checkpoint), options.checkpoint_seconds
         self._writes, self._written = writes, time.monotonic()
         self._tensors: Tensors = {}
+        self._starts: dict[int, dict[int, list[int]]] = {}
         fresh: Plain = {
             "identity": identity_of(settings, options, data),
             "start": _digest_of_start(settings),
@@ -75,6 +76,7 @@ class Checkpoint:
                 "and the fit goes on from the checkpoint's. To start from yours, delete it."
             )
         self._content: Plain = content | {"behaviour": behaviour.saved()}
+        self._constants = behaviour.constants
         self.checks = schemas.to_checks(content["checks"])
 
     def _check_identity(self, then: Plain, now: Plain) -> None:
@@ -110,16 +112,28 @@ class Checkpoint:
         self.write()
 
     def restore(self, seed: int, trainer: Trainer) -> None:
-        if (terms := self._tensors.get(f"{seed}/terms")) is not None:
-            count = sum(bool(re.fullmatch(rf"{seed}/\d+", name)) for name in self._tensors)
-            state = [self._tensors[f"{seed}/{index}"] for index in range(count)]
-            if [t.shape for t in state] != [t.shape for t in trainer.state]:
+        self._starts[seed] = {
+            place: checksum(tensor)
+            for place, tensor in enumerate(trainer.state)
+            if checksum(tensor[0] if len(trainer.replicas) > 1 else tensor) in self._constants
+        }
+        saved = within(self._tensors, f"{seed}/")
+        if (terms := saved.pop("terms", None)) is not None:
+            state = [saved.pop(str(place), own) for place, own in enumerate(trainer.state)]
+            if saved or [t.shape for t in state] != [t.shape for t in trainer.state]:
                 self._refuse("whose model or guide had other parameters, or other ones frozen")
             trainer.resume(terms, state)
 
     def record(self, seed: int, trainer: Trainer) -> None:
-        """Keep a copy, since an interrupt may leave the trainer's own state in mid-step."""
-        state = {f"{seed}/{i}": t.to("cpu", copy=True) for i, t in enumerate(trainer.state)}
+        """Keep a copy, since an interrupt may leave the trainer's own state in mid-step.
+
+        The user's buffers, such as a graph, are left out until training changes them.
+        """
+        starts = self._starts[seed]
+        for place in [at for at, start in starts.items() if checksum(trainer.state[at]) != start]:
+            del starts[place]
+        own = {place: tensor for place, tensor in enumerate(trainer.state) if place not in starts}
+        state = {f"{seed}/{place}": tensor.to("cpu", copy=True) for place, tensor in own.items()}
         self._keep(state | {f"{seed}/terms": torch.from_numpy(trainer.terms().copy())})
 
     def restore_chains(self) -> Tensors:

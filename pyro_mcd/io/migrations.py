@@ -80,6 +80,7 @@ def _model_3_to_4(content: Plain, tensors: Tensors) -> None:
         if is_log_normal and content["records"]:  # Training standardised the logarithms.
             tensors[f"{own}log_largest"] = tensors[f"{own}centre"] + 3.5 * tensors[f"{own}unit"]
         member.pop("by_element", None)
+        member["supplied"] = {}
         member.get("hand_written", {}).update(promotes=False)
         _name_classes(member["guide"])
     for name in [name for name in tensors if name.endswith("/model/input_pull")]:

@@ -4,6 +4,8 @@ Earlier formats hold one digest of what was asked, and no units. So each step al
 is resumed, from which it works out what that release would have made of it.
 """
 
+import re
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, NoReturn
@@ -21,6 +23,7 @@ from pyro_mcd.data.units import units_for
 from pyro_mcd.guides.named import guide_class
 from pyro_mcd.io import schemas
 from pyro_mcd.models.batch import parts
+from pyro_mcd.models.frozen import shareable
 from pyro_mcd.models.units import Units
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
@@ -76,6 +79,8 @@ def _3_to_4(content: Plain, tensors: Tensors, fit: Resumed) -> None:
     units = (
         _first_units(fit) if is_first else _units(fit, fit.problem.data, fit.options.standardise)
     )
+    if fit.settings.net is not None:
+        _leave_out_frozen(tensors, fit.settings.net)
     content.clear()
     content.update(
         fit.fresh,
@@ -85,6 +90,17 @@ def _3_to_4(content: Plain, tensors: Tensors, fit: Resumed) -> None:
         checks=old["checks"],
         drops_every_layer=fit.settings.model is not None,
     )
+
+
+def _leave_out_frozen(tensors: Tensors, net: nn.Module) -> None:
+    """The network's frozen parameters came after each trainer's first three tensors."""
+    frozen, shared = [n for n, p in net.named_parameters() if not p.requires_grad], shareable(net)
+    gone = [3 + place for place, name in enumerate(frozen) if name in shared]
+    names = [re.fullmatch(r"(\d+)/(\d+)", name) for name in tensors]
+    states = {(name[1], int(name[2])): tensors.pop(name[0]) for name in names if name}
+    for (seed, place), tensor in states.items():
+        if place not in gone:
+            tensors[f"{seed}/{place - bisect(gone, place)}"] = tensor
 
 
 def _name_the_class(notes: Plain, settings: Settings) -> None:

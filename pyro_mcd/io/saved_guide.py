@@ -67,47 +67,44 @@ def to_guide(
         return _external_guide(tensors, model, own, example)
     with collected_notices():  # They would be of families that are about to be replaced.
         guide = _untrained(content, model, own.guide)
-    for name, made in guide.families().items():
-        saved = content["families"][name]
-        cls = OURS.get(saved["class"], type(made))
-        _check_class(saved["class"], cls)
-        site = replace(made.site, rows=Rows.of_plain(saved["rows"]), role=saved["role"])
-        arguments = saved["arguments"]
-        family = made if arguments is None else guide.put(site, partial(cls, **arguments))
+    for name, family in guide.families().items():
         _fill(named_tensors(family), within(tensors, f"{name}/"))
         kept = tensors.get(f"draws/{name}")
         if kept is not None and not _some(fixed_draw(family)).allclose(kept.cpu(), 1e-3, 1e-6):
             raise ValueError(
-                f"{saved['class']} has the saved parameters of site {name!r}, but makes another "
-                "distribution of them; check its forward method"
+                f"{class_name(type(family))} has the saved parameters of site {name!r}, but "
+                "makes another distribution of them; check its forward method"
             )
     return guide
 
 
 def _untrained(content: Plain, model: Model, code: Any) -> AutoFamily:
     """`code` is what the user passed, or else a name."""
-
-    def stand_in(site: Site) -> Family:
-        if is_family(code):
-            saved = content["families"][site.name]
-            _check_class(saved["class"], getattr(code, "func", code))
-            return code(site, **saved["arguments"] or {})
-        return RowFamily(site, 1.0)
-
-    make = (
-        code if callable(code) and not is_family(code) else OURS.get(content["class"], AutoFamily)
-    )
-    guide = AutoFamily(model, stand_in) if make is AutoFamily else make(model)
+    makes_guide = callable(code) and not is_family(code)
+    make = code if makes_guide else OURS.get(content["class"], AutoFamily)
+    rebuilt = partial(_family, content["families"])
+    guide = AutoFamily(model, partial(rebuilt, code)) if make is AutoFamily else make(model)
     if classes_of_the_user(content) or not isinstance(guide, AutoFamily):
-        _check_class(content["class"], type(guide))
+        _check_class(content["class"], guide)
+    for made in () if make is AutoFamily else guide.families().values():
+        guide.put(made.site, partial(rebuilt, made))
     return guide
 
 
-def _check_class(saved: str, found: type) -> None:
-    if class_name(found) != saved:
-        raise ValueError(
-            f"guide is not the saved one: that has {saved}, and it {class_name(found)}"
-        )
+def _family(families: Plain, offered: Any, site: Site) -> Family:
+    """`offered` is the user's class, or the family that their guide has made for the site."""
+    saved = families[site.name]
+    _check_class(saved["class"], make := OURS.get(saved["class"], offered))
+    if isinstance(make, Family) and saved["arguments"] is None:
+        return make
+    site = replace(site, rows=Rows.of_plain(saved["rows"]), role=saved["role"])
+    return (type(make) if isinstance(make, Family) else make)(site, **saved["arguments"] or {})
+
+
+def _check_class(saved: str, found: Any) -> None:
+    found = getattr(found, "func", found)
+    if (name := class_name(found if isinstance(found, type) else type(found))) != saved:
+        raise ValueError(f"guide is not the saved one: that has {saved}, and it {name}")
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from pyro_mcd.models.batch import Batch, to_device
 from pyro_mcd.models.hand_written.checks import explained
 from pyro_mcd.models.hand_written.model import CallSignature, HandWritten
 from pyro_mcd.models.hand_written.terms import Term
+from pyro_mcd.models.layers import first_difference
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 
@@ -49,16 +50,10 @@ def to_hand_written(
     with explained("model is not the saved one, since it fails on rows of the saved form"):
         model = HandWritten(own.model, _SIGNATURE.read(content["hand_written"]), (x, y))
     leaves = dict(zip(model.own.names, model.own.leaves, strict=True))
-    present, wanted = leaves | model.typical_values(), saved | values
-    for name in {**wanted, **present}:
-        shapes = [
-            tuple(each[name].shape) if name in each else "absent" for each in (present, wanted)
-        ]
-        if shapes[0] != shapes[1]:
-            raise ValueError(
-                f"model is not the saved one: its {name!r} is {shapes[0]}, and the saved one "
-                f"is {shapes[1]}"
-            )
+    both = leaves | model.typical_values(), saved | values
+    present, wanted = ({name: tuple(t.shape) for name, t in each.items()} for each in both)
+    if unlike := first_difference(present, wanted, "model", "the file"):
+        raise ValueError(f"model is not the saved one: its {unlike}")
     for name, leaf in leaves.items():
         leaf.data = saved[name]
     found, expected = _fingerprint(model, values, x, y), tensors["example/density"]
@@ -66,6 +61,7 @@ def to_hand_written(
         raise ValueError("model has the saved model's sites, but computes something else with them")
     model.observe(model.run(values, x, y)[model.signature.observed])
     model.find_row_terms()
+    model.temperature = own.temperature or 1.0
     if content["rows"] is not None:
         model.data_size = torch.tensor(content["rows"], dtype=model.dtype, device=device)
     with seeded(0, device):

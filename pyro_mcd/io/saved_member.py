@@ -1,5 +1,6 @@
 """One Pyro model and guide as JSON values and named tensors, and back."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,29 +9,63 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded
-from pyro_mcd._utils.plain import Plain, Tensors, as_tuple, named_tensors, prefixed, within
+from pyro_mcd._utils.plain import Plain, Tensors, as_tuple, digest, named_tensors, prefixed, within
 from pyro_mcd.guides.uses import Rows
 from pyro_mcd.io.saved_guide import fixed_draw, of_guide, to_guide
 from pyro_mcd.io.schemas import of_likelihood, to_likelihood
 from pyro_mcd.models.base import Found
 from pyro_mcd.models.batch import Batch, floats_as, parts, rebuilt, to_device
 from pyro_mcd.models.bnn import BNN
-from pyro_mcd.models.layers import copied, evaluating, first_difference
+from pyro_mcd.models.frozen import dense_parts, sharing
+from pyro_mcd.models.layers import evaluating, first_difference
 from pyro_mcd.models.layout import Layout
 from pyro_mcd.models.mlp import MLP
-from pyro_mcd.models.roles import Role
+from pyro_mcd.models.probe import buffers_that_train
+from pyro_mcd.models.roles import Role, frozen_in
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 
+# By name, for the tensors that a file leaves to the network that `load` is passed.
+Digests = dict[str, str | None]
 # Wide enough for another device's rounding, as a share of the outputs' size.
 OUTPUT_TOLERANCE = 1e-2
 
 
-def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
+def supplied_by_user(members: Sequence[Member], example: Batch) -> Digests:
+    """What came with the user's network, is not trained, and is the same in every member."""
+    models = [m.model for m in members if isinstance(m.model, BNN) and not m.model.is_built_in]
+    first, *others = [_supplied(model, example) for model in models] or [{}]
+    return dict(each for each in first.items() if all(each in own.items() for own in others))
+
+
+def _supplied(model: BNN, example: Batch) -> Digests:
+    model.frozen.check()
+    net, unchanged = model.net, model.frozen.unchanged(named_tensors(model.net))
+    trained = buffers_that_train(net, example) if unchanged.keys() - model.roles else set()
+    # A buffer that is no part of the `state_dict` is one that the network's code works out.
+    persistent = set(map(id, net.state_dict(keep_vars=True).values()))
+    return {
+        name: _digest(tensor) if id(tensor) in persistent else None
+        for name, tensor in unchanged.items()
+        if name not in trained
+    }
+
+
+def _digest(tensor: Tensor) -> str:
+    """It is the same after the network is converted to another precision."""
+    values = (part.float() if part.is_floating_point() else part for part in dense_parts(tensor))
+    return digest(str(tuple(tensor.shape)), values)
+
+
+def of_member(
+    member: Member, example: Batch, supplied: Digests | None = None
+) -> tuple[Plain, Tensors]:
     model, guide = member.network, member.guide
     net = model.net
     described, guides = of_guide(guide)
     own, weights = named_tensors(model), model.initial_weights()
+    for name in (supplied := supplied or {}):
+        del own[f"net.{name}"]
     if described["kind"] == "families":  # The initial weights have had their use.
         own = {name: tensor for name, tensor in own.items() if name not in model.sites}
         weights = _centres(guide, model)
@@ -41,6 +76,7 @@ def of_member(member: Member, example: Batch) -> tuple[Plain, Tensors]:
         tensors["example/log_prior"] = model.log_prior(weights)
     content = {
         "mlp": arguments,
+        "supplied": supplied,
         "shapes": {name: tuple(tensor.shape) for name, tensor in net.named_parameters()},
         "treatments": {name: [t.kind, t.why, t.rows] for name, t in model.roles.items()},
         "float64": weights[0].dtype == torch.float64,
@@ -60,7 +96,11 @@ def to_member(
     has_families = content["guide"]["kind"] == "families"
     with seeded(0, device):
         model = _model(content, own)
-        _fill(model, within(tensors, "model/"), has_families)
+        _check_supplied(model, content["supplied"])
+        elsewhere = {f"net.{name}" for name in content["supplied"]}
+        _fill(
+            model, within(tensors, "model/"), elsewhere.union(model.sites if has_families else ())
+        )
         model.to(device).eval()
         pair = partial(_example_pair, model, example)
         guide = to_guide(content["guide"], within(tensors, "guide/"), model, own, pair)
@@ -110,16 +150,16 @@ def _fingerprint(model: BNN, weights: list[Tensor], example: Batch) -> Tensors:
 
 
 def _model(content: Plain, own: Settings) -> BNN:
-    net = copied(own.net) if own.net is not None else MLP(*content["mlp"])
+    net = own.net if own.net is not None else MLP(*content["mlp"])
     given = {name: f"of shape {tuple(p.shape)}" for name, p in net.named_parameters()}
     saved = {name: f"of shape {tuple(shape)}" for name, shape in content["shapes"].items()}
     if unlike := first_difference(given, saved, "net", "the file"):
         raise ValueError(f"net is not the saved network: its parameter {unlike}")
-    net.to(torch.float64 if content["float64"] else torch.float32)
-    roles = {}
-    for name, (kind, why, rows) in content["treatments"].items():
-        roles[name] = Role(kind, why, rows and Rows.of_plain(rows))
-        net.get_parameter(name).requires_grad_(kind != "frozen")
+    roles = {
+        name: Role(kind, why, rows and Rows.of_plain(rows))
+        for name, (kind, why, rows) in content["treatments"].items()
+    }
+    net = sharing(net, frozen_in(roles)).to(torch.float64 if content["float64"] else torch.float32)
     is_own = "own" in (described := content["likelihood"])
     likelihood: Any = own.likelihood if is_own else to_likelihood(described)
     lengthscale: Any = "learned" if content["learns_prior"] else None
@@ -129,9 +169,20 @@ def _model(content: Plain, own: Settings) -> BNN:
     return BNN(net, lengthscale, likelihood, layers=roles, found=found, **objective)
 
 
-def _fill(model: BNN, tensors: Tensors, sites_come_later: bool) -> None:
+def _check_supplied(model: BNN, supplied: Digests) -> None:
+    present = named_tensors(model.net)
+    for name, saved in supplied.items():
+        if saved and (name not in present or _digest(present[name]) != saved):
+            raise ValueError(
+                f"net is not the saved network: its {name!r} has other values. The file holds only "
+                "what was trained, so give net the frozen weights and the buffers that it had in "
+                "the fit, as with net.load_state_dict. With new ones, fit it again."
+            )
+
+
+def _fill(model: BNN, tensors: Tensors, elsewhere: set[str]) -> None:
     present = named_tensors(model)
-    if unsaved := set(present) - set(tensors) - (set(model.sites) if sites_come_later else set()):
+    if unsaved := set(present) - set(tensors) - elsewhere:
         raise ValueError(f"the network or likelihood has {sorted(unsaved)}, which were not saved")
     for name, tensor in tensors.items():
         path, _, attribute = name.rpartition(".")

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import takewhile
-from typing import Any
+from typing import Any, Self
 
 import pyro
 import torch
@@ -60,7 +60,8 @@ class BNN(RandomNetwork, Model):
     parameter, as in "net.0.weight". Its observed site is "y".
 
     Args:
-        net: any module that maps a batch of rows to a batch of outputs. It is copied.
+        net: any module that maps a batch of rows to a batch of outputs. It is copied, but
+            for its frozen parameters, which are shared.
         lengthscale: l. Give one value for all the sites, or a mapping by site name, in which case
             the others get 1, which is the default. "learned" fits one for each site by the ELBO.
         likelihood: one of the names that `fit` takes, or a `Likelihood`.
@@ -196,8 +197,13 @@ class BNN(RandomNetwork, Model):
         self.likelihood.warmup_reached = share
 
     def state(self) -> list[Tensor]:
-        unused = set(map(id, self.initial_weights()))
-        return [t for t in (*self.parameters(), *self.buffers()) if id(t) not in unused]
+        fixed = set(map(id, [*self.initial_weights(), *self.frozen.parameters.values()]))
+        tensors = (*self.parameters(), *self.buffers())
+        return [t for t in tensors if t.requires_grad or id(t) not in fixed]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        self.frozen.check()  # The copy may be moved, after which nothing could tell.
+        return super().__deepcopy__(memo)
 
     def forward(self, x: Batch, y: Tensor | None = None) -> Tensor:
         """Sample the weights, run the network, and observe or sample the targets.
@@ -215,6 +221,8 @@ class BNN(RandomNetwork, Model):
         predicting = poutine.get_mask() is False
         y, rows = None if predicting else y, count_examples(x)
         self.report_if_partial(y)
+        if y is None:
+            self.frozen.check()
         mode = evaluating(self) if predicting else nullcontext()
         lone = tolerating_one_row(self.net) if rows == 1 else nullcontext()
         with self._points.bound_to(self._point_values()), mode, lone, self.drawing():
@@ -249,6 +257,7 @@ class BNN(RandomNetwork, Model):
         return self.likelihood.log_priors() + self.log_priors_of_points()
 
     def outputs(self, values: Values, x: Batch) -> Tensor:
+        self.frozen.check()
         return self._by_element(self.run_stacked(values, self.network_input(x)))
 
     def outputs_at(self, x: Batch, guide: FittedGuide | None = None) -> Callable[[Values], Tensor]:
@@ -258,6 +267,7 @@ class BNN(RandomNetwork, Model):
         varying = {s for s, f in families if f.has_spread() or f.current_drop_rate()} or self.sites
         if self.vectorises and not self.is_dense and not self._around(x, varying)[0]:
             return super().outputs_at(x)
+        self.frozen.check()
         run = self.run_at(self.network_input(x), varying)
         return lambda values: self._by_element(run(values))
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from pyro_mcd.models.frozen import sharing
+
 M = TypeVar("M", bound=nn.Module)
 
 # Two samples of one distribution fail a Kolmogorov–Smirnov test at this level once in 10,000.
@@ -155,11 +157,11 @@ def reinitialised(net: nn.Module) -> tuple[nn.Module, bool]:
     """
     from scipy.stats import ks_2samp
 
-    net, kept = copied(net).cpu(), False
+    net, kept = sharing(net).cpu(), False
     for layer in net.modules():
         own = list(layer.parameters(recurse=False))
         reset = getattr(layer, "reset_parameters", None)
-        if not (reset and own and all(parameter.requires_grad for parameter in own)):
+        if not (reset and own and all(parameter.requires_grad for parameter in layer.parameters())):
             continue
         before = [parameter.detach().clone() for parameter in own]
         reset()

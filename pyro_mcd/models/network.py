@@ -1,5 +1,6 @@
 """A network whose weights have a prior, and that runs with any draw of them."""
 
+import copy
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from typing import Any, Literal, Self
 import pandas as pd
 import pyro
 import torch
+from pyro.distributions.util import broadcast_shape
 from torch import Tensor, nn
 
 from pyro_mcd._utils.checks import check_known, check_positive
@@ -27,10 +29,18 @@ from pyro_mcd.guides.sites import Initialiser, Site, find_sites
 from pyro_mcd.guides.uses import Rows
 from pyro_mcd.models.batch import Batch
 from pyro_mcd.models.bindings import Bindings
-from pyro_mcd.models.layers import copied, frozen_normalisers, prepare_embeddings
+from pyro_mcd.models.frozen import Frozen, aliases, sharing
+from pyro_mcd.models.layers import frozen_normalisers, prepare_embeddings
 from pyro_mcd.models.once import Once
 from pyro_mcd.models.own_prior import OwnPrior, Prior
-from pyro_mcd.models.roles import NOT_CHOSEN, Layers, assign_roles, sites_of, summary_table
+from pyro_mcd.models.roles import (
+    NOT_CHOSEN,
+    Layers,
+    assign_roles,
+    frozen_in,
+    sites_of,
+    summary_table,
+)
 from pyro_mcd.models.rows import rows_of
 from pyro_mcd.models.runner import runner_for
 
@@ -43,6 +53,7 @@ class RandomNetwork(nn.Module):
     """A copy of `net`, whose `sites` are named "net." plus the names of its random parameters.
 
     Its own dropout is skipped, unless `replaced_dropout` lists the only calls that are to be.
+    It shares the memory of its `frozen` parameters with `net`, and with its own copies.
     """
 
     fixed_prior_scales: Tensor
@@ -61,7 +72,8 @@ class RandomNetwork(nn.Module):
         if lengthscale is not None and prior is not None:
             raise ValueError("give prior or lengthscale, not both: each says what the prior is")
         self.roles = assign_roles(net, layers)
-        self.net = copied(net)
+        self.net = sharing(net, frozen_in(self.roles))
+        self.frozen = Frozen(self.net)
         self.runner = runner_for(self.net)
         self.sites = sites_of(self.roles)
         # What stays in the network are the guide's starting values, which nothing trains.
@@ -84,6 +96,19 @@ class RandomNetwork(nn.Module):
             scales = self._scales(1.0 if lengthscale is None else lengthscale)
             self.register_buffer("fixed_prior_scales", initial[0].new_tensor(scales))
         self.train()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo |= aliases(p for p in self.frozen.shared().values() if id(p) not in memo)
+        own = memo[id(self)] = object.__new__(type(self))
+        own.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return own
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """Other values must not reach the user's own network."""
+        for name, parameter in self.frozen.shared().items():
+            if not state_dict.get(f"{prefix}net.{name}", parameter).to(parameter).equal(parameter):
+                self.frozen.unshare([name])
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _scales(self, lengthscale: Any) -> list[float]:
         if not isinstance(lengthscale, Mapping):
@@ -264,7 +289,7 @@ class RandomNetwork(nn.Module):
             return shapes, torch.Size()
         # Vectorised particles leave an axis of one for the data plate; `Predictive` does not.
         shapes = [shape[:-1] if shape[-1:] == (1,) and shape[1:] else shape for shape in shapes]
-        return shapes, torch.broadcast_shapes(*shapes)
+        return shapes, torch.Size(broadcast_shape(*shapes))
 
     def _for_each(self, run: Callable[[list[Tensor]], Tensor], stacked: list[Tensor]) -> Tensor:
         if len(stacked[0]) > 1 and self.vectorises and not torch.compiler.is_exporting():

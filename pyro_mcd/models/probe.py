@@ -1,13 +1,13 @@
 """Running a copy of the user's network on a few rows, to learn all that fitting needs to know."""
 
 import math
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from pyro_mcd._utils.global_state import generator_state, seeded
 from pyro_mcd._utils.notices import notify
@@ -23,7 +23,8 @@ from pyro_mcd.models.batch import (
     take,
     to_device,
 )
-from pyro_mcd.models.layers import copied, dropping, evaluating, shake
+from pyro_mcd.models.frozen import ReadAs, buffers_changed_by, spare_of
+from pyro_mcd.models.layers import dropping, evaluating, shake
 from pyro_mcd.models.roles import check_usable
 from pyro_mcd.models.running import DropoutOff, NoTensorError, run_network
 
@@ -72,7 +73,13 @@ class Probe:
     def of(cls, net: nn.Module, x: Batch, device: Any = None, *, trains: bool = False) -> Self:
         """Refuses a network that cannot predict these rows or, if it `trains`, train on them."""
         check_usable(net)
-        spare, two = copied(net).to(device), take(x, slice(2))
+        with spare_of(net) as spare:
+            return cls._of_spare(spare.to(device), x, trains)
+
+    @classmethod
+    def _of_spare(cls, spare: nn.Module, x: Batch, trains: bool) -> Self:
+        two = take(x, slice(2))
+        shaken = [p for p in spare.parameters() if p.requires_grad or _is_blank(p)]
         weights = [p.requires_grad_() for p in spare.parameters() if p.is_floating_point()]
         try:
             output, reads = _watched(spare, two, with_graph=True)
@@ -88,14 +95,15 @@ class Probe:
         if trains:
             _check_training_mode(spare, two, output)
         _check_rows_are_apart(spare, x)
-        shake(weights)  # A layer that starts at zero would hide what comes before it.
+        for weight in shaken:
+            weight.data = weight.data.clone()  # A frozen one is the user's own memory.
+        shake(shaken)  # A layer that starts at zero would hide what comes before it.
         _check_rows_are_apart(spare, x)
         if any(map(_is_large, parts(x))):
             smaller = each(lambda t: t / t.abs().max() if _is_large(t) else t, x)
             _check_rows_are_apart(spare, smaller)
-        _scale(weights, SHRUNK)
         bare = torch.zeros_like(outputs)
-        with suppress(*REFUSALS):
+        with suppress(*REFUSALS), ReadAs(weights, lambda weight: SHRUNK * weight):
             bare = try_out(spare, x)
         convolves = bool(uses) and uses[0].function in CONVOLUTIONS
         widths = _widths(reads, len(output))
@@ -131,14 +139,32 @@ def try_out(net: nn.Module, x: Batch, *, with_graph: bool = False) -> Tensor:
 
 def output_shape(net: nn.Module, x: Batch) -> tuple[int, ...]:
     """For two rows; (0, 0) if the network refuses them, which its `Probe` goes on to explain."""
-    with suppress(*REFUSALS):
-        return tuple(try_out(copied(net), take(x, slice(2))).shape)
+    with suppress(*REFUSALS), spare_of(net) as spare:
+        return tuple(try_out(spare, take(x, slice(2))).shape)
     return 0, 0
 
 
 def widths_of(net: nn.Module, x: Batch) -> dict[str, int]:
     """As in `Probe`, for rows of another size."""
     return _widths(_watched(net, x)[1], count_examples(x))
+
+
+@torch.inference_mode(False)
+def buffers_that_train(net: nn.Module, x: Batch) -> set[str]:
+    """Running statistics, a random embedding's padding, and any that a training call changes."""
+
+    def run() -> None:
+        with suppress(*REFUSALS):
+            _run(spare, x, trains=True)
+
+    with spare_of(net) as spare:
+        changed = buffers_changed_by(run, spare)
+    statistics = {id(b) for m in net.modules() if isinstance(m, _NormBase) for b in m.buffers()}
+    return {
+        name
+        for name, buffer in net.named_buffers()
+        if name in changed or id(buffer) in statistics or name.endswith("padding_vector")
+    }
 
 
 def _run(
@@ -192,9 +218,8 @@ def _leaks(spare: nn.Module, x: Batch, seed: int) -> bool:
     matrices = [p for p in spare.parameters() if p.is_floating_point() and p.dim() > 1]
     with suppress(*REFUSALS):
         outputs, drawn = _run(spare, x, seed)
-        _scale(matrices, 1 + ROUNDING)
-        nudged = _run(spare, x, seed)[0]
-        _scale(matrices, 1 / (1 + ROUNDING))
+        with ReadAs(matrices, lambda matrix: (1 + ROUNDING) * matrix):
+            nudged = _run(spare, x, seed)[0]
         rounding = 10 * _typical(nudged - outputs) + ROUNDING * _typical(outputs)
         noise = 10 * _typical(_run(spare, x, seed + 1)[0] - outputs)
         kernels = OTHER_KERNELS * _typical(outputs - outputs.nanmean(0))
@@ -220,13 +245,12 @@ def _typical(values: Tensor) -> float:
     return float(by_row.quantile(0.75))
 
 
+def _is_blank(weight: Tensor) -> bool:
+    return weight.is_floating_point() and not weight.any()
+
+
 def _is_large(part: Tensor) -> bool:
     return part.is_floating_point() and bool((part.abs() > LARGE).any())
-
-
-def _scale(weights: Iterable[Tensor], factor: float) -> None:
-    for weight in weights:
-        weight.data.mul_(factor)
 
 
 def _watched(

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from inspect import getattr_static
 from math import prod
 from typing import Any, NamedTuple
 
@@ -53,8 +54,20 @@ def assign_roles(net: nn.Module, layers: Layers = "all") -> dict[str, Role]:
     check_usable(net)
     if isinstance(layers, Mapping):
         return dict(layers)
-    chosen = _chosen_layers(net, last_layer(net) if layers == "last" else layers)
-    roles = {name: _role(places, chosen) for name, places in _places(net).items()}
+    choice = last_layer(net) if layers == "last" else layers
+    trained = _trained(net) or (set() if layers == "all" else parameters_in(net, choice))
+    if not trained and [*net.parameters()]:
+        raise ValueError(
+            "all of the network is frozen, so nothing says which part is to be random. Name that "
+            "with layers, as in layers='last', or layers='*' for the whole network."
+        )
+    chosen, frozen = _chosen_layers(net, choice), Role("frozen", "requires_grad is off")
+    roles = {
+        name: _role(places, chosen)
+        if name in trained and net.get_parameter(name).is_floating_point()
+        else frozen
+        for name, places in _places(net).items()
+    }
     if not sites_of(roles):
         where = "" if layers == "all" else f" among {layers!r}"
         raise ValueError(
@@ -70,8 +83,24 @@ def assign_roles(net: nn.Module, layers: Layers = "all") -> dict[str, Role]:
     return roles
 
 
+def _trained(net: nn.Module) -> set[str]:
+    """The parameters that are not frozen or, if all are, those that its layers declare adapters."""
+    adapters = tuple(
+        f"{path}.{name}.".removeprefix(".")
+        for path, layer in net.named_modules()
+        for name in getattr_static(layer, "adapter_layer_names", ())
+    )
+    named = dict(net.named_parameters())
+    trainable = {name for name, parameter in named.items() if parameter.requires_grad}
+    return trainable or {name for name in named if f"{name}.".startswith(adapters)}
+
+
 def sites_of(roles: Mapping[str, Role]) -> dict[str, Rows]:
     return {f"net.{name}": role.rows for name, role in roles.items() if role.rows is not None}
+
+
+def frozen_in(roles: Mapping[str, Role]) -> set[str]:
+    return {name for name, role in roles.items() if role.kind == "frozen"}
 
 
 def check_usable(net: nn.Module) -> None:
@@ -96,13 +125,13 @@ def last_layer(
 ) -> list[str]:
     """The last trainable layer with rows, by the given order of parameters or as declared.
 
-    If the network `is_trained`, a frozen layer counts too.
+    If the network `is_trained`, or is all frozen, a frozen layer counts too.
     """
-    places = _places(net)
+    places, trained = _places(net), set() if is_trained else _trained(net)
     for name in reversed(list(places if order is None else order)):
         place = places[name][-1]
         rule = rows_of(place.layer, place.name)
-        if rule and rule[0].dims and (is_trained or net.get_parameter(name).requires_grad):
+        if rule and rule[0].dims and (name in trained or not trained):
             return [place.path]
     return []
 
@@ -158,8 +187,6 @@ def _chosen_layers(net: nn.Module, layers: Selector | Sequence[Selector]) -> set
 
 
 def _role(places: Sequence[_Place], chosen: set[nn.Module]) -> Role:
-    if not places[0].layer.get_parameter(places[0].name).requires_grad:
-        return Role("frozen", "requires_grad is off")
     wanted = [place for place in places if place.layer in chosen]
     for place in wanted:
         if rule := rows_of(place.layer, place.name):

@@ -97,7 +97,7 @@ class DropoutOff(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "").removesuffix("_")
+        name = str(getattr(func, "__name__", "")).rstrip("_")  # In a form that compiles.
         if name in _DROPOUTS:
             input = args[0] if args else kwargs["input"]
             rate = args[1] if len(args) > 1 else kwargs.get("p", 0.5)

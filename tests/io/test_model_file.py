@@ -94,7 +94,6 @@ def test_the_search_is_kept(line, path):
 def test_a_users_network_takes_its_weights_from_the_file(quick_fit, path):
     x, y = torch.randn(30, 2, 3), torch.randn(30)
     net = convolutional()
-    net[0].bias.requires_grad_(False)
     check_round_trip(quick_fit(x, y, net=net), x, path, net=convolutional())
     for given, cause in [
         (None, r"load\(path, net=\.\.\.\)"),
