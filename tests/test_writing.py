@@ -114,6 +114,54 @@ def test_a_target_that_cannot_be_written_is_found_first(run, command, cause):
     assert everything() == before
 
 
+@pytest.fixture
+def hold(monkeypatch):
+    """Opens a file as on Windows, where it can then be neither moved nor replaced."""
+    held = set()
+
+    def refusing(move):
+        def checked(source, target):
+            if held & {Path(source).resolve(), Path(target).resolve()}:
+                raise PermissionError(errno.EACCES, "it is being used by another process")
+            move(source, target)
+
+        return checked
+
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+    return lambda name: held.add(Path(name).resolve())
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"fit data.csv {FIT} --out=verdict.txt",
+        "predict model data.csv --out=verdict.txt",
+        f"compare data.csv {COMPARE} --out=.",
+    ],
+)
+@pytest.mark.usefixtures("no_work")
+def test_a_file_that_is_open_elsewhere_is_found_first(run, hold, command):
+    Path("verdict.txt").touch()
+    hold("verdict.txt")
+    before = everything()
+    assert "verdict.txt is open in a program" in run(command)
+    assert everything() == before
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_file_that_was_opened_during_the_work_loses_nothing(posterior, hold, together):
+    hold("model")
+    before = everything()
+    files = {Path("data.csv"): b"new", Path("model"): before["model"]}
+    with pytest.raises(PermissionError, match="model is open in a program") as refusal:
+        replace_together(files) if together else posterior.save("model")
+    folder = Path(str(refusal.value).partition(" are in ")[2])
+    assert mcd.load(folder / "model").columns == posterior.columns
+    assert len(list(folder.iterdir())) == 1 + together
+    assert before.items() <= everything().items()
+
+
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
 def test_a_file_keeps_its_mode_and_its_link(run, posterior, mode):
     Path("kept").touch()

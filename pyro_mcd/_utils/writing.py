@@ -4,6 +4,7 @@ import os
 import shutil
 import stat
 import sys
+import tempfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,6 +34,8 @@ def check_writable(path: PathLike, apart_from: Iterable[Path] = ()) -> Path:
                 f"{path} cannot be written, since {other} is to be a file, not a folder"
             )
     with _draft(path):
+        if _is_open_elsewhere(path):
+            raise PermissionError(f"{path} is open in a program; close it, or give another name")
         return path
 
 
@@ -43,11 +46,19 @@ def replacing(path: PathLike) -> Iterator[Path]:
         yield draft
         _sync(draft)
         _real(path).parent.mkdir(parents=True, exist_ok=True)
-        draft.replace(_real(path))
+        try:
+            draft.replace(_real(path))
+        except PermissionError:
+            with _set_aside(Path(path)) as folder:
+                draft.replace(folder / Path(path).name)
 
 
 def replace_together(contents: Mapping[Path, bytes], stale: Collection[Path] = ()) -> None:
     """Write all of these files and delete the `stale` ones, or else leave all as they were."""
+    for held in filter(_is_open_elsewhere, (*contents, *stale)):
+        with _set_aside(held) as folder:
+            for path, content in contents.items():
+                (folder / path.name).write_bytes(content)
     asides = []
     with ExitStack() as undo:
         with ExitStack() as drafts:
@@ -66,6 +77,22 @@ def replace_together(contents: Mapping[Path, bytes], stale: Collection[Path] = (
         undo.pop_all()
     for aside in asides:
         aside.unlink(missing_ok=True)
+
+
+def _is_open_elsewhere(path: Path) -> bool:
+    """Windows moves no file that is open, even onto itself. Other systems do not mind."""
+    try:
+        os.rename(_real(path), _real(path))  # noqa: PTH104
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
+@contextmanager
+def _set_aside(held: Path) -> Iterator[Path]:
+    """A folder for finished work that cannot replace `held`, and then the error that names it."""
+    yield (folder := Path(tempfile.mkdtemp(prefix="unsaved-", dir=_real(held).parent)))
+    raise PermissionError(f"{held} is open in a program, so the new results are in {folder}")
 
 
 def _put_back(aside: Path, path: Path) -> None:
