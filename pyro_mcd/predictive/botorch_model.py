@@ -1,5 +1,6 @@
 """Draws of the function as a BoTorch model. Only `Posterior.to_botorch` loads this file."""
 
+import copy
 from typing import Any, NoReturn
 
 import torch
@@ -22,15 +23,20 @@ class DrawsModel(Model):
 
     def __init__(self, functions: nn.Module, draws: int, outputs: int) -> None:
         super().__init__()
-        self.functions, self._draws, self._outputs = functions, draws, outputs
+        self.functions, self._draws, self._outputs = functions, draws, list(range(outputs))
 
     @property
     def num_outputs(self) -> int:
-        return self._outputs
+        return len(self._outputs)
 
     @property
     def batch_shape(self) -> torch.Size:
         return torch.Size()
+
+    def subset_output(self, idcs: list[int]) -> "DrawsModel":
+        subset = copy.copy(self)
+        subset._outputs = [self._outputs[index] for index in idcs]
+        return subset
 
     def posterior(
         self,
@@ -43,7 +49,8 @@ class DrawsModel(Model):
             raise NotImplementedError("these draws are of the function; predict has the noise")
         blocks = X.reshape(-1, X.shape[-1]).split(max(1, BLOCK // self._draws))
         values = torch.cat([self.functions(block) for block in blocks], 1)
-        values = values.reshape(self._draws, *X.shape[:-1], -1)[..., output_indices or slice(None)]
+        values = values.reshape(self._draws, *X.shape[:-1], -1)[..., self._outputs]
+        values = values[..., output_indices or slice(None)]
         mean = values.mean(0)
         gaps = (values - mean).flatten(-2).movedim(0, -1)
         covariance, precision = gaps @ gaps.mT / self._draws, torch.finfo(X.dtype).eps
