@@ -50,10 +50,11 @@ def cuda_tests(device: str) -> None:
     """Only their own files are collected, since others import packages that these do not need."""
     files = [path for path in Path("tests").rglob("*.py") if b"mark.cuda" in path.read_bytes()]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "--tb=short", *map(str, files)]
+    command += ["--cuda-stand-in"] * (device == "cpu")
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     print(f"```\n{done.stdout[-4000:]}{done.stderr[-1000:]}```")
     require(done.returncode == 0, "the tests pass")
-    require(device == "cpu" or "skipped" not in done.stdout, "every test ran")
+    require("skipped" not in done.stdout, "every test ran")
 
 
 def _loss_and_gradient(pair: torch.nn.ModuleList, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

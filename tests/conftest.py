@@ -7,6 +7,7 @@ import pandas as pd
 import pyro
 import pytest
 import torch
+from cuda_stand_in import cuda_stand_in
 from matplotlib import pyplot
 
 import pyro_mcd as mcd
@@ -25,6 +26,10 @@ torch.set_num_threads(1)
 FIXED = {"hidden": (16,), "lengthscale": 1.0, "ensemble": 1, "steps": 20}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cuda-stand-in", action="store_true", help="fit on an imaginary GPU")
+
+
 def pytest_configure(config):
     # Only the tests that ask for a GPU see one. Processes that the others start inherit this.
     if config.option.markexpr != "cuda":
@@ -37,8 +42,34 @@ def pytest_collectstart():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    has_gpu = item.config.option.cuda_stand_in or torch.cuda.is_available()
+    if item.get_closest_marker("cuda") and not has_gpu:
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _fit_on_the_stand_in(request, monkeypatch):
+    """With --cuda-stand-in, every fit that names no device must end up on its GPU."""
+    if not request.config.option.cuda_stand_in:
+        yield
+        return
+    real = mcd.fit
+
+    def fit(*args, **keywords):
+        if "device" in keywords:
+            return real(*args, **keywords)
+        if keywords.get("model"):
+            keywords["device"] = "cuda"  # It would stay on the CPU.
+        if not keywords:
+            keywords["steps"] = 20  # The whole search would take minutes here.
+        posterior = real(*args, **keywords)
+        for model, guide in posterior.members:
+            assert all(t.is_cuda for t in (*model.buffers(), *guide.parameters())), "not on the GPU"
+        return posterior
+
+    monkeypatch.setattr(mcd, "fit", fit)
+    with cuda_stand_in():
+        yield
 
 
 @pytest.fixture(autouse=True)

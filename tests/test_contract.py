@@ -160,11 +160,12 @@ def check_scores_are_trainings_terms(posterior, x, y):
         for name, values in guide.likelihood_draws(2, spawn_seed(0, 0)).items():
             model.get_parameter(name).data = values[draw]
         each = {s: groups["posterior"][s].values for s in model.sites}
-        values = {s: torch.tensor(v.reshape(2, *v.shape[2:])[draw]) for s, v in each.items()}
+        values = {s: v.reshape(2, *v.shape[2:])[draw] for s, v in each.items()}
+        values = {s: torch.tensor(v, device=model.device) for s, v in values.items()}
         model.temperature = 1.0  # Scores keep the likelihood as it is.
         with pyro.validation_enabled(False):
             run = poutine.trace(poutine.condition(model, values))
-            trace = run.get_trace(posterior.encode(x), observed)
+            trace = run.get_trace(posterior.encode(x), observed.to(model.device))
             found.append(trace.log_prob_sum(lambda name, _: name == "y").item())
     # An ensemble's draws are shuffled, so each is some member's.
     assert all(np.isclose(found, score, rtol=1e-4).any() for score in scores)
@@ -202,6 +203,7 @@ def check_intervals_hold_the_samples(posterior, x, likelihood, draws):
 def check_saving_changes_nothing(posterior, x, y, code, method, path):
     posterior.save(path)
     own = code | ({"guide": guide} if callable(guide := METHODS[method]["guide"]) else {})
+    own["device"] = "cuda" if torch.cuda.is_available() else "cpu"
     first, *copies = [each.predict(x[:3], 4) for each in (posterior, mcd.load(path, **own))]
     if not {"model", "likelihood"} & set(code):  # Pickle cannot name this file's code.
         copies.append(pickle.loads(pickle.dumps(first)))

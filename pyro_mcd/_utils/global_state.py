@@ -15,13 +15,15 @@ def spawn_seed(seed: int, *path: int) -> int:
 
 @contextmanager
 def seeded(seed: int, *devices: torch.device | None) -> Iterator[None]:
-    """Seed torch's global generators for code that takes none, and restore them afterwards."""
-    gpus = [device for device in devices if device is not None and device.type == "cuda"]
-    with torch.random.fork_rng(devices=gpus):
+    """Seed torch's global generators for code that takes none, and restore them afterwards.
+
+    Those of the GPUs are among them if CUDA is in use, or if one of `devices` is about to use it.
+    """
+    uses_cuda = torch.cuda.is_initialized() or any(d and d.type == "cuda" for d in devices)
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count() if uses_cuda else 0)):
         torch.default_generator.manual_seed(seed)
-        for cuda in gpus:
-            with torch.cuda.device(cuda):
-                torch.cuda.manual_seed(seed)
+        if uses_cuda:
+            torch.cuda.manual_seed_all(seed)
         yield
 
 

@@ -32,9 +32,24 @@ def in_turn() -> Iterator[None]:
     try:
         _this_thread.has_turn = True
         yield
+    except Exception as error:
+        if _is_due_to_a_fork(error):
+            raise RuntimeError(
+                "this process was forked on a machine with a GPU, after which torch can use "
+                'neither CUDA nor gradients. Start processes with "spawn" or "forkserver".'
+            ) from error
+        raise
     finally:
         _this_thread.has_turn = False
         _running.release()
+
+
+def _is_due_to_a_fork(error: BaseException) -> bool:
+    """Torch's own error may be obscure, or have been taken for a fault in the user's network."""
+    while error.__cause__:
+        error = error.__cause__
+    is_torchs = type(error) in (RuntimeError, torch.AcceleratorError)
+    return is_torchs and (torch.cuda._is_in_bad_fork() or "fork-based" in str(error))
 
 
 def yield_to_threads() -> None:

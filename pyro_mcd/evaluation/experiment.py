@@ -1,6 +1,7 @@
 """Fitting and scoring every guide on every split."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from joblib import Parallel, delayed, effective_n_jobs
 from torch.utils.data import DataLoader
 
 from pyro_mcd._utils.checks import check_count
+from pyro_mcd._utils.devices import card_for, on_cpu
 from pyro_mcd._utils.global_state import spawn_seed, threads
 from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
 from pyro_mcd._utils.progress import progress_bar
@@ -93,8 +95,10 @@ def run(
     share = max(1, torch.get_num_threads() // workers)
     # The rows go by pipe: joblib would else write them to a folder that may be small or full.
     done = Parallel(n_jobs=n_jobs, return_as="generator", max_nbytes=None)(
-        delayed(_run_job)(row, data, part, options, dict(REGISTERED), share)
-        for _, _, row, part in jobs
+        delayed(_run_job)(row, data, part, options)
+        if workers == 1
+        else delayed(_run_in_worker)(number, dict(REGISTERED), share, row, data, part, options)
+        for number, (_, _, row, part) in enumerate(jobs)
     )
     results: Outcomes = {name: [] for name in rows}
     notices: dict[str, None] = {}
@@ -108,18 +112,23 @@ def run(
     return results, list(notices)
 
 
-def _run_job(
-    row: Row,
-    data: Dataset,
-    folds: Sequence[Fold],
-    options: Mapping[str, Any],
-    registered: Mapping[type, Any],
-    thread_count: int,
-) -> tuple[list[Trial | DivergenceError], list[str]]:
-    """Fit and score some splits. A worker has no registered layers, and no one sees its notices."""
+def _run_in_worker(
+    number: int, registered: Mapping[type, Any], thread_count: int, row: Row, *job: Any
+) -> Any:
+    """A worker has no registered layers, shares its machine, and may have a GPU that we lack."""
     REGISTERED.update(registered)
+    has_gpus = row.fitter.options.device != "cpu" and torch.cuda.is_available()
+    with in_turn(), threads(thread_count), card_for(number) if has_gpus else nullcontext():
+        results = _run_job(row, *job)
+        return on_cpu(results) if has_gpus else results
+
+
+def _run_job(
+    row: Row, data: Dataset, folds: Sequence[Fold], options: Mapping[str, Any]
+) -> tuple[list[Trial | DivergenceError], list[str]]:
+    """Fit and score some splits. The notices are returned, since no one sees a worker's."""
     outcomes: list[Trial | DivergenceError] = []
-    with in_turn(), threads(thread_count), collected_notices() as messages:
+    with in_turn(), collected_notices() as messages:
         for fitted, (split, seed) in zip(row.fits(data, folds), folds, strict=True):
             if isinstance(fitted, DivergenceError):
                 outcomes.append(fitted)

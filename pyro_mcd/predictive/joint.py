@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 from torch.distributions import Normal
 
 from pyro_mcd._utils.limits import check_numbers
+from pyro_mcd.data.arrays import as_array
 from pyro_mcd.likelihoods.densities import LeanLogNormal, NormalMixture
 from pyro_mcd.models.log_likelihood import LogLikelihood
 
@@ -75,7 +75,7 @@ def _variance(part: Any) -> Tensor:
 
 def by_group_and_draw(groups: Any, log_likelihoods: Tensor, *tensors: Tensor) -> Tensor:
     """Each group's log density under each draw, from the results of `Mixture.joint_terms`."""
-    labels, rows = np.asarray(groups), len(log_likelihoods)
+    labels, rows = as_array("groups", groups), len(log_likelihoods)
     if labels.shape != (rows,):
         raise ValueError(f"groups needs one label for each of {rows} rows, got {labels.shape}")
     codes = torch.from_numpy(pd.factorize(labels, sort=True)[0])

@@ -8,6 +8,7 @@ import copy
 import functools
 import os
 import shutil
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -107,6 +108,7 @@ def has_compiler() -> bool:
     try:
         get_cpp_compiler()
     except (RuntimeError, OSError):
-        notify("No C++ compiler was found, so training runs eagerly. Install g++ to speed it up.")
+        needed = "Visual Studio's cl on the PATH" if sys.platform == "win32" else "g++ or clang"
+        notify(f"No C++ compiler was found, so training is slower. It needs {needed}.")
         return False
     return True

@@ -29,10 +29,20 @@ class Launch:
                 scratch = [tensor.clone() for tensor in state]
                 for _ in range(WARM_UP_STEPS):
                     step(*self._inputs, *scratch)
-                # Left to itself, torch captures on a stream of the first device that it ever used.
-                with torch.cuda.graph(self._graph, stream=side):
-                    self._terms = step(*self._inputs, *state)
+                self._capture(side)
             torch.cuda.current_stream().wait_stream(side)
+
+    def _capture(self, stream: torch.cuda.Stream) -> None:
+        generator = torch.cuda.default_generators[self._device.index]
+        before = generator.clone_state()
+        try:
+            # Left to itself, torch captures on a stream of the first device that it ever used.
+            with torch.cuda.graph(self._graph, stream=stream):
+                self._terms = self._step(*self._inputs, *self._state)
+        except BaseException:
+            # Torch 2.11 leaves the generator in the midst of the capture, where it cannot draw.
+            generator.graphsafe_set_state(before)
+            raise
 
     def __call__(self, *tensors: Tensor) -> Tensor:
         with torch.cuda.device(self._device):

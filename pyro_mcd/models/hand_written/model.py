@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributions import Exponential, Gamma, Normal, Transform
 
 from pyro_mcd._utils.global_state import seeded, spawn_seed
+from pyro_mcd._utils.indices import checked_indices
 from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.guides.auto import AutoFamily
@@ -186,6 +187,7 @@ class HandWritten(Model):
             whole_plates(),
             in_float64() if self.signature.promotes else nullcontext(),
             nullcontext() if self.device.type == "cpu" else self.device,
+            checked_indices(self.example[1]),
             ObservedOnly(self.signature.observed, self.masks_missing),
         ):
             return self._function[0](x, y)
