@@ -40,7 +40,11 @@ def members(name: str) -> list[str]:
     return [
         key
         for key, value in vars(cls).items()
-        if (inspect.isfunction(value) or isinstance(value, property))
+        if (inspect.isfunction(value) or isinstance(value, property) or _is_documented_maker(value))
         and not key.startswith("_")
         and ":meta private:" not in (value.__doc__ or "")
     ]
+
+
+def _is_documented_maker(value: object) -> bool:
+    return isinstance(value, classmethod) and bool(value.__func__.__doc__)
