@@ -143,7 +143,8 @@ class SVIStep:
         axes = 0, 0, noise_axis, noise_axis, 0, 0
         of_all = torch.vmap(of_one, axes) if flat.dim() > 1 else of_one
         terms = torch.stack(of_all(x, y, uniform, normal, leaf, buffers), -1)
-        (gradient,) = torch.autograd.grad(terms, leaf, weights.expand_as(terms))
+        # Given the weights as `grad_outputs`, torch would import SymPy, which takes half a second.
+        (gradient,) = torch.autograd.grad((terms * weights).sum(), leaf)
         return terms.detach(), gradient
 
     def _gradient_in_place(
@@ -154,7 +155,7 @@ class SVIStep:
         with _holding([*leaves, *fixed], [*self._unflatten(flat), *buffers]):
             terms = torch.stack(self._terms(x, y, TorchNoise()))
             if self._loss is None:
-                found = torch.autograd.grad(terms, leaves, weights, materialize_grads=True)
+                found = torch.autograd.grad((terms * weights).sum(), leaves, materialize_grads=True)
             else:
                 found = loss_gradients(
                     self._loss, self.model, self.guide, (x, y), leaves, weights[1]
