@@ -101,9 +101,16 @@ static inline void copy(const Matrix to, const Matrix from, long rows, long colu
     }
 }
 
-// Narrow or strided operands are copied to consecutive places, a block at a time.
+// Writes a block of `from` to consecutive places, and may write a vector's worth beyond them.
+static inline void spread(float* to, const Matrix from, long rows, long columns) {
+    if (from.column_stride) return copy({to, columns, 1}, from, rows, columns);
+    for (long row = 0; row < rows; row++, to += columns)
+        for (long i = 0; i < columns; i += LANES) *(Vector*)&to[i] = from.at(row, 0) - Vector{};
+}
+
+// Narrow or strided operands are spread out, a block at a time.
 static void in_blocks(Formula* formula, const Instruction& op, const Matrix& out, const Matrix* in) {
-    alignas(64) float buffers[4][CHUNK];
+    alignas(64) float buffers[4][CHUNK + LANES];
     long height = op.columns > CHUNK ? 1 : CHUNK / op.columns;
     for (long row = 0; row < op.rows; row += height)
         for (long start = 0; start < op.columns; start += CHUNK) {
@@ -112,9 +119,9 @@ static void in_blocks(Formula* formula, const Instruction& op, const Matrix& out
             Matrix to = {place.is_consecutive(rows, columns) ? place.data : buffer.data, 0, 1}, from[3] = {to, to, to};
             for (long j = 0; j < op.arity; j++) {
                 Matrix block = in[j].from(row, start);
-                if (!block.column_stride && (!block.row_stride || rows == 1)) from[j] = block;
-                else if (block.is_consecutive(rows, columns)) from[j].data = block.data;
-                else copy({from[j].data = buffers[j], columns, 1}, block, rows, columns);
+                bool moves = block.row_stride || (block.column_stride && op.columns > CHUNK);
+                from[j].data = block.is_consecutive(rows, columns) ? block.data : buffers[j];
+                if (from[j].data != block.data && (moves || !(row || start))) spread(buffers[j], block, rows, columns);
             }
             formula(1, rows * columns, to, from, op.k);
             if (to.data == buffer.data) copy(place, buffer, rows, columns);

@@ -4,10 +4,31 @@
 
 typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 
-static inline Four folded(const Vector& whole) {
-    Four sum = {};
-    UNROLLED for (long i = 0; i < LANES; i += 4) sum += Four{whole[i], whole[i + 1], whole[i + 2], whole[i + 3]};
-    return sum;
+// Four of the eight numbers of a and b.
+#ifdef __clang__
+#define PICKED(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+typedef int Places __attribute__((vector_size(16)));
+#define PICKED(a, b, ...) __builtin_shuffle(a, b, Places{__VA_ARGS__})
+#endif
+
+static inline void transpose(Four (&m)[4]) {
+    Four p = PICKED(m[0], m[1], 0, 4, 1, 5), q = PICKED(m[2], m[3], 0, 4, 1, 5);
+    Four r = PICKED(m[0], m[1], 2, 6, 3, 7), s = PICKED(m[2], m[3], 2, 6, 3, 7);
+    m[0] = PICKED(p, q, 0, 1, 4, 5), m[1] = PICKED(p, q, 2, 3, 6, 7);
+    m[2] = PICKED(r, s, 0, 1, 4, 5), m[3] = PICKED(r, s, 2, 3, 6, 7);
+}
+
+// The sum of each of four vectors.
+static inline Four totals(const Vector (&vectors)[4]) {
+    Four parts[4];
+    UNROLLED for (long r = 0; r < 4; r++) {
+        const union { Vector whole; Four fours[LANES / 4]; } vector = {vectors[r]};
+        parts[r] = vector.fours[0];
+        UNROLLED for (long i = 1; i < LANES / 4; i++) parts[r] += vector.fours[i];
+    }
+    transpose(parts);
+    return parts[0] + parts[1] + (parts[2] + parts[3]);
 }
 
 // Adds to `out` each row's sum of a b, or of a alone, for rows of a vector or more.
@@ -28,11 +49,8 @@ static void add_row_sums(long rows, long n, const Matrix out, const Matrix a, co
         UNROLLED for (long r = 0; r < 4; r++) sums[r] = is_new ? term(row + r, last) : Vector{};
         for (long i = 0; i < last; i += LANES)
             UNROLLED for (long r = 0; r < 4; r++) sums[r] += term(row + r, i);
-        Four w = folded(sums[0]), x = folded(sums[1]), y = folded(sums[2]), z = folded(sums[3]);
-        Four p = Four{w[0], x[0], w[1], x[1]} + Four{w[2], x[2], w[3], x[3]};
-        Four q = Four{y[0], z[0], y[1], z[1]} + Four{y[2], z[2], y[3], z[3]};
-        Four totals = Four{p[0], p[1], q[0], q[1]} + Four{p[2], p[3], q[2], q[3]};
-        UNROLLED for (long r = 0; r < 4; r++) out.at(row + r, 0) += totals[r];
+        Four total = totals(sums);
+        UNROLLED for (long r = 0; r < 4; r++) out.at(row + r, 0) += total[r];
     }
     for (; row < rows; row++) {
         Vector sums[4] = {is_new ? term(row, last) : Vector{}};
@@ -40,7 +58,7 @@ static void add_row_sums(long rows, long n, const Matrix out, const Matrix a, co
         for (; i + 3 * LANES < last; i += 4 * LANES)
             UNROLLED for (long r = 0; r < 4; r++) sums[r] += term(row, i + r * LANES);
         for (; i < last; i += LANES) sums[0] += term(row, i);
-        Four total = folded(sums[0] + sums[1] + (sums[2] + sums[3]));
+        Four total = totals(sums);
         out.at(row, 0) += total[0] + total[1] + (total[2] + total[3]);
     }
 }
@@ -66,28 +84,36 @@ static long add_column_sums(long rows, long n, const Matrix out, const Matrix a)
     return row;
 }
 
+// For numbers or vectors. A NaN stays.
+template <class Value>
+static inline Value combined(long kind, Value kept, Value value) {
+    return kind == SUM ? kept + value : (kept < value) | (value != value) ? value : kept;
+}
+
+// Each row into its own result, four rows at once. Gives the number of rows that it has taken.
+static long reduce_rows(long kind, long rows, long n, const Matrix out, const Matrix a) {
+    long row = 0;
+    for (; row + 4 <= rows; row += 4) {
+        auto four = [&](const Matrix& m, long i) { return Four{m.at(row, i), m.at(row + 1, i), m.at(row + 2, i), m.at(row + 3, i)}; };
+        Four kept = four(out, 0);
+        for (long i = 0; i < n; i++) kept = combined(kind, kept, four(a, i));
+        UNROLLED for (long r = 0; r < 4; r++) out.at(row + r, 0) = kept[r];
+    }
+    return row;
+}
+
 // Adds to `out`, or raises it, along the axes where its stride is zero. A sum may be of products.
 static void reduce(const Instruction& op, const Matrix& out, const Matrix* in) {
     const Matrix &a = in[0], &b = in[1];
-    const bool is_weighted = op.arity == 2;
-    long first = 0;
-    if (op.kind == SUM && a.column_stride == 1 && (!is_weighted || b.column_stride == 1)) {
-        if (!out.column_stride && op.columns >= LANES)
-            return (is_weighted ? add_row_sums<true> : add_row_sums<false>)(op.rows, op.columns, out, a, b);
-        if (out.column_stride && !out.row_stride && !is_weighted) first = add_column_sums(op.rows, op.columns, out, a);
-    }
-    auto take = [&](long row, long column) {
-        float &kept = out.at(row, column), value = a.at(row, column) * (is_weighted ? b.at(row, column) : 1);
-        kept = op.kind == SUM ? kept + value : kept < value || value != value ? value : kept;
-    };
-    // Down the columns if the rows have results of their own, so that no sum waits for the last.
-    if (out.row_stride && !out.column_stride) {
-        for (long column = 0; column < op.columns; column++)
-            for (long row = 0; row < op.rows; row++) take(row, column);
-    } else {
-        for (long row = first; row < op.rows; row++)
-            for (long column = 0; column < op.columns; column++) take(row, column);
-    }
+    const bool is_weighted = op.arity == 2, sums_runs = op.kind == SUM && a.column_stride == 1;
+    if (sums_runs && !out.column_stride && op.columns >= LANES && (!is_weighted || b.column_stride == 1))
+        return (is_weighted ? add_row_sums<true> : add_row_sums<false>)(op.rows, op.columns, out, a, b);
+    long row = 0;
+    if (!is_weighted && sums_runs && out.column_stride && !out.row_stride) row = add_column_sums(op.rows, op.columns, out, a);
+    if (!is_weighted && !out.column_stride && out.row_stride) row = reduce_rows(op.kind, op.rows, op.columns, out, a);
+    for (; row < op.rows; row++)
+        for (long i = 0; i < op.columns; i++)
+            out.at(row, i) = combined(op.kind, out.at(row, i), a.at(row, i) * (is_weighted ? b.at(row, i) : 1));
 }
 
 // Copies up to a vector's worth of b's columns into rows of `width`. Torch's layers store b transposed.
@@ -99,8 +125,8 @@ static void pack(float* panel, long width, const Matrix b, long depth, long colu
             for (k = 0; k + 4 <= depth; k += 4) {
                 Four in[4];
                 UNROLLED for (long i = 0; i < 4; i++) in[i] = *(Four*)(&b.at(0, j + i) + k);
-                UNROLLED for (long i = 0; i < 4; i++)
-                    *(Four*)&panel[(k + i) * width + j] = Four{in[0][i], in[1][i], in[2][i], in[3][i]};
+                transpose(in);
+                UNROLLED for (long i = 0; i < 4; i++) *(Four*)&panel[(k + i) * width + j] = in[i];
             }
         }
     } else if (b.column_stride == 1) {
@@ -120,11 +146,11 @@ struct Strip {
     Vector bias[VECTORS];
 };
 
-// The strip's rows from `row` on, in tiles that stay in registers. Lower tiles take what is left.
+// The strip's rows from `row` to `end`, in tiles that stay in registers. Lower tiles take what is left.
 template <long ROWS, long VECTORS>
-static void tiles(const Instruction& op, const Matrix a, const Strip<VECTORS> strip, long row) {
-    const long rows = op.rows, columns = op.columns, depth = op.depth;
-    for (; row + ROWS <= rows; row += ROWS) {
+__attribute__((noinline)) static void tiles(const Instruction& op, const Matrix a, const Strip<VECTORS> strip, long row, long end) {
+    const long columns = op.columns, depth = op.depth;
+    for (; row + ROWS <= end; row += ROWS) {
         Vector tile[ROWS][VECTORS];
         UNROLLED for (long i = 0; i < ROWS; i++)
             UNROLLED for (long j = 0; j < VECTORS; j++) tile[i][j] = strip.bias[j];
@@ -141,7 +167,7 @@ static void tiles(const Instruction& op, const Matrix a, const Strip<VECTORS> st
             UNROLLED for (long j = 0; j < VECTORS; j++) *(Vector*)&strip.out[j][(row + i) * columns] = tile[i][j];
     }
     if constexpr (ROWS > 1)
-        if (row < rows) tiles<(ROWS > 4 ? 4 : ROWS / 2)>(op, a, strip, row);
+        if (row < end) tiles<ROWS / 2>(op, a, strip, row, end);
 }
 
 // Gives the columns that it has taken, from `first` on. A row's last vector overlaps the one before it.
@@ -156,14 +182,17 @@ static long multiply(const Instruction& op, const Matrix& out, const Matrix* in,
         strip.b[j] = packs ? panel + j * LANES : &in[1].at(0, start), strip.out[j] = out.data + start;
         for (long lane = 0; lane < lanes; lane++) strip.bias[j][lane] = in[2].at(0, start + lane);
     }
-    tiles<ROWS>(op, in[0], strip, 0);
+    // A low tile waits for its own sums, so the rows that are over make a few tiles higher instead.
+    const long higher = ROWS > 1 ? least(op.rows % ROWS, op.rows / (ROWS + 1)) * (ROWS + 1) : 0;
+    if (higher) tiles<ROWS + 1>(op, in[0], strip, 0, higher);
+    tiles<ROWS>(op, in[0], strip, higher, op.rows);
     return VECTORS * LANES;
 }
 
 // out = a b + bias.
 static void product(const Instruction& op, const Matrix& out, const Matrix* in, float* panel) {
     const Matrix &a = in[0], &b = in[1], &bias = in[2];
-    if (op.columns <= 2 && op.depth >= LANES && a.column_stride == 1 && b.row_stride == 1) {
+    if (op.columns <= 2 && op.depth >= 4 * LANES && a.column_stride == 1 && b.row_stride == 1) {
         for (long j = 0; j < op.columns; j++) {
             const float start = bias.at(0, j);
             _Pragma("GCC unroll 4") for (long row = 0; row < op.rows; row++) out.at(row, j) = start;
@@ -175,7 +204,7 @@ static void product(const Instruction& op, const Matrix& out, const Matrix* in, 
     constexpr long WIDE_ROWS = LANES == 16 ? 4 : 1;
     for (long first = 0, left; (left = op.columns - first) > 0;)
         first += left > 3 * LANES && (WIDE_ROWS > 1 || op.rows == 1) ? multiply<WIDE_ROWS, 4>(op, out, in, panel, first)
-                 : left > LANES                                      ? multiply<6, 2>(op, out, in, panel, first)
+                 : left > LANES                                      ? multiply<5, 2>(op, out, in, panel, first)
                                                                      : multiply<8, 1>(op, out, in, panel, first);
 }
 
