@@ -303,6 +303,20 @@ def test_a_default_fit_says_once_that_it_has_no_compiler(quick_fit, line, monkey
     np.testing.assert_allclose(fits[1].history, eager.history, rtol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_compiler_may_have_flags_and_lack_the_newest_builtins(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", "c++ -O1 -D__builtin_bit_cast=lacking")
+    assert kernels.__wrapped__() is not None
+
+
+@pytest.mark.slow
+def test_the_notice_gives_the_compilers_own_error(monkeypatch):
+    monkeypatch.setenv("CXX", "c++ -D__builtin_memcpy=lacking")
+    with pytest.warns(mcd.Notice, match="error: .*lacking"):
+        assert kernels.__wrapped__() is None
+
+
 @pytest.mark.parametrize("share_noise", [False, True])
 def test_a_seed_gives_the_same_on_any_number_of_threads(share_noise):
     def history(count):

@@ -359,6 +359,50 @@ def test_matrix_products_of_any_shape_are_torchs(seed):
     assert_close(found, *product(*inputs), f"seed {seed}")
 
 
+@pytest.mark.parametrize("seed", range(3 * TRIALS))
+def test_sums_and_broadcasts_of_any_shape_are_torchs(seed):
+    rng = random.Random(seed)
+    rows, columns = rng.choices([1, 2, 3, 6, 13, 16, 33, 64, 70, 1100], k=2)
+    shapes = (rows, columns), (rows, columns), (rows, 1), (columns,)
+
+    def function(a, b, column, row):
+        terms = a * b, a * row, a[:, columns // 2 :], a * column + row, (b - column).abs()
+        sums = [term.clone().sum(axis) for term in terms for axis in (0, 1)]
+        return [*sums, (a * a).sum(), (b * row).sum(1), a.amax(0), a.amax(1), terms[3]]
+
+    torch.manual_seed(seed)
+    recorded_on, inputs = ([*map(torch.randn, shapes)] for _ in range(2))
+    for pair in zip(replayed(function, recorded_on, inputs), function(*inputs), strict=True):
+        assert_close(*pair, f"seed {seed}")
+
+
+def test_a_result_is_not_reused_or_put_off_once_its_arguments_have_changed():
+    def function(a, b):
+        own = a.clone()
+        first, product, squares, repeat = own.exp(), own * b, own * own, b.exp()
+        own.add_(1)
+        repeat.mul_(2)
+        return [first, own.exp(), product + a, squares.sum(), repeat, b.exp()]
+
+    recorded_on, inputs = torch.randn(2, 2, 40, generator=torch.Generator().manual_seed(0))
+    found, expected = replayed(function, [*recorded_on], [*inputs]), function(*inputs)
+    torch.testing.assert_close(found, expected)
+
+
+def test_the_sigmoid_and_silus_slope_keep_their_digits_over_the_whole_range():
+    def function(a):
+        leaf = a.detach().requires_grad_()
+        return [a.sigmoid(), *torch.autograd.grad(torch.nn.functional.silu(leaf).sum(), leaf)]
+
+    sizes = torch.cat([torch.linspace(0, 80, 20_001), torch.logspace(-44, 38, 500)])
+    values = torch.cat([sizes, -sizes])
+    sigmoid, slope = replayed(function, [torch.ones_like(values)], [values])
+    exact_sigmoid, exact_slope = (each.float() for each in function(values.double()))
+    torch.testing.assert_close(sigmoid, exact_sigmoid, rtol=1e-5, atol=1e-37)
+    torch.testing.assert_close(sigmoid, exact_sigmoid, rtol=0, atol=3e-7)
+    torch.testing.assert_close(slope, exact_slope, rtol=1e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize(("uniforms", "normals"), [(0, 1), (3, 0), (1001, 200_000)])
 def test_the_kernels_draw_the_noise_that_torch_does(uniforms, normals):
     measure = NoiseCounter()

@@ -10,7 +10,7 @@ import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import (
     CellType,
@@ -26,14 +26,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from pyro_mcd.models.running import ValueReads
 
 KEEPS_STATE, READS_VALUES = "keeps state", "reads a tensor's values"
 
 _LIBRARIES = {"numpy", "pyro", "pyro_mcd", "torch", *sys.stdlib_module_names}
-_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"}
-_BUILDS_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _HOLDERS = list, tuple, set, deque, MethodType, partial, CellType
 # Torch's recurrent layers note here which weights they were last given.
 _CACHES = {"_flat_weights", "_flat_weight_refs"}
@@ -42,32 +40,12 @@ _CACHES = {"_flat_weights", "_flat_weight_refs"}
 def habit_in(call: Callable[[], object], code: object, explicit: Sequence[Tensor]) -> str | None:
     """Make one `call`, and watch all that `code` can reach but the `explicit` tensors."""
     before = _snapshot(code, explicit)
-    with _ValueReads() as reads:
+    with ValueReads() as reads:
         call()
     after = _snapshot(code, explicit)
     if len(before) != len(after) or not all(map(_are_same, before, after)):
         return KEEPS_STATE
     return READS_VALUES if reads.found else None
-
-
-class _ValueReads(TorchFunctionMode):
-    """Recording and tracing see other reads, such as `item`, for themselves."""
-
-    found = False
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        name = getattr(func, "__name__", "")
-        lists = [
-            arg for arg in args if isinstance(arg, list | tuple) and name in _BUILDS_FROM_LISTS
-        ]
-        self.found |= name in _READS or any(map(torch.is_tensor, tree_leaves(lists)))
-        return func(*args, **kwargs or {})
 
 
 def _snapshot(code: object, unwatched: Sequence[object]) -> list[object]:

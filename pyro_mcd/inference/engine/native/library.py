@@ -31,10 +31,12 @@ def kernels() -> Any:
     try:
         return build()
     except (OSError, subprocess.CalledProcessError) as error:
-        cause = getattr(error, "stderr", None) or error
+        # A compiler first lists the files that include the faulty one.
+        lines = str(getattr(error, "stderr", None) or error).splitlines()
+        cause = next((line[line.index("error") :] for line in lines if "error:" in line), lines[0])
         notify(
             "No C++ compiler could be used, so the work is slower. It needs g++ or clang, and a "
-            f"temporary folder to write to: {str(cause).strip()[:200]}"
+            f"temporary folder to write to: {cause[:200]}"
         )
         return None
 

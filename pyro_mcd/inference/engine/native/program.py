@@ -162,12 +162,17 @@ def _may_replace(operation: Operation, old: _Result) -> bool:
 def _slot(
     tensor: Tensor, layout: ShapeAndStrides, steps: int, replicas: int
 ) -> tuple[int, int, int]:
-    """Its address, and its strides from step to step and from replica to replica."""
+    """Its address, and its strides from step to step and from replica to replica.
+
+    It calls no operation of torch's, each of which would make the threads pass Python's lock.
+    """
     shape, strides = layout
-    tensor = tensor.expand(steps, replicas, *shape)
-    by_step, by_replica, *own = tensor.stride()
-    assert tensor.is_cpu and (tuple(own) == strides or tensor[0, 0].is_contiguous())  # noqa: PT018
-    return tensor.data_ptr(), by_step, by_replica
+    axes = [(1, 0), (1, 0), *zip(tensor.shape, tensor.stride(), strict=True)][-2 - len(shape) :]
+    (own_steps, by_step), (own_replicas, by_replica), *own = axes
+    assert tensor.is_cpu and own_steps in (1, steps) and own_replicas in (1, replicas)  # noqa: PT018
+    for (size, stride), recorded in zip(own, zip(shape, strides, strict=True), strict=True):
+        assert size == recorded[0] and (stride == recorded[1] or size == 1 or 0 in shape)  # noqa: PT018
+    return tensor.data_ptr(), by_step * (own_steps > 1), by_replica * (own_replicas > 1)
 
 
 def _as_floats(tensor: Tensor) -> Tensor:
