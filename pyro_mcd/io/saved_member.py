@@ -7,6 +7,7 @@ from typing import Any
 import pyro
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase
 
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.plain import Plain, Tensors, as_tuple, digest, named_tensors, prefixed, within
@@ -20,7 +21,7 @@ from pyro_mcd.models.frozen import dense_parts, sharing
 from pyro_mcd.models.layers import evaluating, first_difference
 from pyro_mcd.models.layout import Layout
 from pyro_mcd.models.mlp import MLP
-from pyro_mcd.models.probe import buffers_that_train
+from pyro_mcd.models.probe import in_training
 from pyro_mcd.models.roles import Role, frozen_in
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
@@ -40,14 +41,24 @@ def supplied_by_user(members: Sequence[Member], example: Batch) -> Digests:
 
 def _supplied(model: BNN, example: Batch) -> Digests:
     model.frozen.check()
-    net, unchanged = model.net, model.frozen.unchanged(named_tensors(model.net))
-    trained = buffers_that_train(net, example) if unchanged.keys() - model.roles else set()
+    net, tensors = model.net, named_tensors(model.net)
+    if not (unchanged := model.frozen.unchanged(tensors)):
+        return {}
+    changed, read = in_training(net, example)
+    statistics = {id(b) for m in net.modules() if isinstance(m, _NormBase) for b in m.buffers()}
+    trained_shapes = {tensors[name].shape for name in model.roles.keys() - frozen_in(model.roles)}
+
+    def is_stored(name: str, tensor: Tensor) -> bool:
+        if name in model.roles:  # A head that a trained copy has replaced is random in each build.
+            return name not in read and tensor.shape in trained_shapes
+        return name in changed or id(tensor) in statistics or name.endswith("padding_vector")
+
     # A buffer that is no part of the `state_dict` is one that the network's code works out.
     persistent = set(map(id, net.state_dict(keep_vars=True).values()))
     return {
         name: _digest(tensor) if id(tensor) in persistent else None
         for name, tensor in unchanged.items()
-        if name not in trained
+        if not is_stored(name, tensor)
     }
 
 

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from pyro_mcd._utils.global_state import generator_state, seeded
 from pyro_mcd._utils.notices import notify
@@ -150,21 +149,18 @@ def widths_of(net: nn.Module, x: Batch) -> dict[str, int]:
 
 
 @torch.inference_mode(False)
-def buffers_that_train(net: nn.Module, x: Batch) -> set[str]:
-    """Running statistics, a random embedding's padding, and any that a training call changes."""
+def in_training(net: nn.Module, x: Batch) -> tuple[list[str], list[str]]:
+    """The buffers that a call in training mode changes, and the parameters that it reads."""
 
     def run() -> None:
-        with suppress(*REFUSALS):
+        with suppress(*REFUSALS), recorder:
             _run(spare, x, trains=True)
 
     with spare_of(net) as spare:
-        changed = buffers_changed_by(run, spare)
-    statistics = {id(b) for m in net.modules() if isinstance(m, _NormBase) for b in m.buffers()}
-    return {
-        name
-        for name, buffer in net.named_buffers()
-        if name in changed or id(buffer) in statistics or name.endswith("padding_vector")
-    }
+        recorder = UseRecorder()
+        for name, parameter in spare.named_parameters():
+            recorder.watch(name, parameter)
+        return buffers_changed_by(run, spare), [n for n, uses in recorder.uses.items() if uses]
 
 
 def _run(
