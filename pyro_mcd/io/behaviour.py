@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.distributions import transform_to
 from torch.utils._pytree import tree_leaves
 
+from pyro_mcd._utils.devices import without_cudnn
 from pyro_mcd._utils.global_state import all_seeded, generator_state, seeded
 from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd._utils.plain import Plain, Tensors
@@ -70,7 +71,7 @@ class Behaviour:
         found = cls({}, set(), f"{kind}, torch {torch.__version__}")
         if settings.own_code:
             # cuDNN rounds far more coarsely than a CPU does.
-            exactly = torch.backends.cudnn.flags(enabled=False)
+            exactly = without_cudnn()
             with exactly, collected_notices(), poutine.block(), pyro.validation_enabled(False):
                 replica = _at_fixed_values(settings, problem)
                 with explained("a checkpoint needs your code to run at any values of its weights"):

@@ -79,11 +79,8 @@ def from_svi(
     """
     draws, seed = check_count("draws", draws), check_count("seed", seed, minimum=0)
     run = partial(model, *args, **kwargs)
-    # The model may keep its tensors anywhere, so every GPU that is in use gets the seed.
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    devices = [torch.device("cuda", index) for index in gpus]
     groups: dict[str, dict[str, list[Variable]]] = defaultdict(lambda: defaultdict(list))
-    with seeded(seed, *devices), _unseen(model), trained_guide(guide, args, kwargs) as draw:
+    with seeded(seed), _unseen(model), trained_guide(guide, args, kwargs) as draw:
         first = draw()
         sites = _sites(run, first, [])
         observed = [name for name, site in sites.items() if is_data(site)]

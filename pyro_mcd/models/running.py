@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from pyro_mcd.models.batch import ROW_BY_ROW, Batch, count_examples
+from pyro_mcd._utils.indices import checked_indices
+from pyro_mcd.models.batch import ROW_BY_ROW, Batch, count_examples, parts
 from pyro_mcd.models.inner_gradients import with_needed_gradients
 
 CHANNEL_DROPOUTS = {"dropout1d", "dropout2d", "dropout3d", "feature_dropout"}
@@ -30,7 +31,8 @@ class NoTensorError(TypeError):
 def run_network(net: nn.Module, x: Batch) -> Tensor:
     """Outputs of shape (rows, ...). It gets a copy of `x`, which it may change in place."""
     rows = count_examples(x)
-    output = with_needed_gradients(net, lambda copy: as_matrix(call(net, copy), rows), x)
+    with checked_indices(parts(x)[0]):
+        output = with_needed_gradients(net, lambda copy: as_matrix(call(net, copy), rows), x)
     if output.shape[0] != rows:
         raise ValueError(
             f"the network must return shape (rows, ...), but gave {tuple(output.shape)} for "
