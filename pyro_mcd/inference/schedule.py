@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 ADAM_BETAS = 0.9, 0.99
 ADAM_EPSILON = 1e-8
@@ -57,6 +58,20 @@ def adam_update(
 ) -> None:
     """One Adam step in place. It is elementwise, so replicas cannot affect one another."""
     first, second = ADAM_BETAS
+    if parameters.is_cpu and step_size.shape == (1,) and not is_in_torch_dispatch_mode():
+        # Torch's kernel makes one pass and no temporaries, but cannot be recorded. `step_size` has
+        # the correction for bias, which the kernel leaves out after so many steps.
+        torch._fused_adam_(
+            *([parameters], [gradient], [mean], [square], [], [torch.tensor(1e9)]),
+            lr=step_size.item(),
+            beta1=first,
+            beta2=second,
+            eps=ADAM_EPSILON,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )
+        return
     mean.lerp_(gradient, 1 - first)
     square.mul_(second).addcmul_(gradient, gradient, value=1 - second)
     parameters.addcmul_(mean / square.sqrt().add_(ADAM_EPSILON), step_size, value=-1)
