@@ -72,6 +72,8 @@ class RowMixture(TorchDistribution):
         "drop_rate": constraints.half_open_interval(0.0, 1.0),
     }
     has_rsample = True
+    # A family that learns log σ for each weight puts it here, which spares the KL a logarithm.
+    log_scale: Tensor | None = None
 
     def __init__(
         self,
@@ -86,7 +88,7 @@ class RowMixture(TorchDistribution):
         validate_args: bool | None = None,
     ) -> None:
         check_choice("kl", kl, ("analytic", "exact"))
-        loc = torch.as_tensor(loc)
+        loc = loc if isinstance(loc, Tensor) else torch.as_tensor(loc)
         if not loc.is_floating_point():
             loc = loc.to(torch.get_default_dtype())
         # A plain zero makes this a Gaussian, which then skips all work on masks.

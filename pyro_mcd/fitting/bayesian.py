@@ -28,7 +28,7 @@ from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.guides.family import Family
 from pyro_mcd.guides.named import TRAINED
 from pyro_mcd.guides.uses import UseRecorder
-from pyro_mcd.inference.elbo import site_kl
+from pyro_mcd.inference.elbo import kl_terms
 from pyro_mcd.inference.per_example import LayerUse, UndrawnWeight
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.models.call import Call
@@ -247,8 +247,7 @@ class Bayesian(nn.Module):
             >>> mcd.bayesian(torch.nn.Linear(3, 2)).kl().shape
             torch.Size([])
         """
-        priors = self.network.priors()
-        terms = [site_kl(site, q, priors[site]) for site, q in self.guide.distributions().items()]
+        terms = kl_terms(self.guide.distributions(), self.network.priors())
         terms += [-term for term in self.network.log_priors_of_points()]
         return sum(terms[1:], terms[0])
 

@@ -56,7 +56,7 @@ class RowFamily(Family):
     def forward(self) -> Any:
         if self.is_point:
             return dist.Delta(self.loc)
-        return (RelaxedRowMixture if self.learn_rate else RowMixture)(
+        q = (RelaxedRowMixture if self.learn_rate else RowMixture)(
             self.loc,
             self._scale(),
             self._rate(),
@@ -66,6 +66,9 @@ class RowFamily(Family):
             event_dims=self.site.event_dims,
             validate_args=False,
         )
+        if self.learn_scale:
+            q.log_scale = self.log_scale
+        return q
 
     def _scale(self) -> Tensor:
         return self.log_scale.exp() if self.learn_scale else self.scale

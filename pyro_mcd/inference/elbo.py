@@ -4,7 +4,7 @@ This equals Pyro's `TraceMeanField_ELBO`. It keeps the terms apart, scores only 
 and never reads a tensor's value, so it can be vectorised and traced.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from torch.distributions import kl_divergence
 from pyro_mcd._utils.notices import collected_notices
 from pyro_mcd.family.drawing import draw, unwrap
 from pyro_mcd.family.noise import Noise, TorchNoise
+from pyro_mcd.family.summed_kl import can_be_summed, summed_kls
 from pyro_mcd.guides.sites import POINT_PRIOR
 from pyro_mcd.inference.per_example import LayerUse, UndrawnWeight
 
@@ -43,7 +44,7 @@ def elbo_terms(
         guide(*args)
     with _ModelRun(guide_run.sites) as model_run:
         model(*args)
-    kls = model_run.kls
+    kls = model_run.kls + _kls(model_run.latents)
     for name, site in guide_run.sites.items():
         if not site["infer"].get("is_auxiliary"):
             raise ValueError(f"the guide samples {name!r}, which is not a site of the model")
@@ -84,6 +85,7 @@ class _ModelRun(Messenger):
         self.unmatched = unmatched
         self.log_likelihoods: list[Tensor] = []
         self.kls: list[Tensor] = []
+        self.latents: list[tuple[Message, Any]] = []  # The guide's sites, with their priors.
 
     def _process_message(self, message: Message) -> None:
         if message["type"] != "sample":
@@ -101,15 +103,27 @@ class _ModelRun(Messenger):
             return
         if site is None:
             raise ValueError(f"the guide does not sample the model's site {message['name']!r}")
-        self.kls.append(_total_kl(site, message["fn"]))
+        self.latents.append((site, message["fn"]))
 
     def _postprocess_message(self, message: Message) -> None:
         """Nothing to do, and the default spends time looking for a method."""
 
 
-def site_kl(name: str, q: Any, prior: Any) -> Tensor:
-    """Outside Pyro. If it has no closed form, it takes a draw of its own."""
-    return _total_kl({"name": name, "fn": q, "value": None, "scale": 1.0, "mask": None}, prior)
+def kl_terms(distributions: Mapping[str, Any], priors: Mapping[str, Any]) -> list[Tensor]:
+    """Terms that add up to the KL, outside Pyro. One with no closed form takes its own draw."""
+    plain = {"value": None, "scale": 1.0, "mask": None}
+    return _kls([({"name": n, "fn": q, **plain}, priors[n]) for n, q in distributions.items()])
+
+
+def _kls(latents: Sequence[tuple[Message, Any]]) -> list[Tensor]:
+    together, apart = [], []
+    for site, prior in latents:
+        is_plain = site["mask"] is None and isinstance(site["scale"], float) and site["scale"] == 1
+        if is_plain and can_be_summed(site["fn"], prior):
+            together.append((site["fn"], prior))
+        else:
+            apart.append(_total_kl(site, prior))
+    return summed_kls(together) + apart
 
 
 def _total_kl(site: Message, prior: Any) -> Tensor:

@@ -125,14 +125,11 @@ def _convolution(
 def _linear_once(input: Tensor, weight: UndrawnWeight, bias: Any) -> Tensor:
     """(x ⊙ z) Mᵀ + m_b + sqrt(x² σ²ᵀ + σ_b²) ⊙ ε, with z and ε drawn anew for each example."""
     q = weight.take()
-    squares = input.square()
-    if q.scale.dim() == 0:
-        variance = squares.sum(-1, keepdim=True) * q.scale.square()
-    else:
-        variance = functional.linear(squares, q.scale * q.scale)
+    squares, own = input * input, q.scale * q.scale
+    variance = functional.linear(squares, own) if own.dim() else squares.sum(-1, keepdim=True) * own
     if isinstance(bias, UndrawnWeight):
         bias_q = bias.take()
-        variance, bias = variance + bias_q.scale.square(), bias_q.loc
+        variance, bias = variance + bias_q.scale * bias_q.scale, bias_q.loc
     else:
         # The root has no gradient at zero, and adding a constant would inflate a small σ.
         variance = variance.clamp_min(torch.finfo(variance.dtype).tiny)

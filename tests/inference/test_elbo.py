@@ -1,11 +1,14 @@
 """Every fast path optimises the ELBO that stock Pyro does."""
 
+import math
+
 import pyro
 import pytest
 import torch
 from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
 from pyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
 from torch import nn
+from torch.distributions import kl_divergence
 
 import pyro_mcd as mcd
 from pyro_mcd.inference.elbo import elbo_terms
@@ -52,6 +55,35 @@ def test_the_same_seed_gives_stock_pyros_loss_and_gradient(make_guide, stock):
     torch.testing.assert_close(
         flat_gradient(loss, model, guide), flat_gradient(expected, model, guide)
     )
+
+
+@pytest.mark.parametrize(
+    "make_guide", [GUIDES["mean-field"], lambda model: mcd.AutoConcreteDropout(model, 0.3)]
+)
+def test_the_kl_of_all_sites_has_the_second_derivatives_of_torchs(make_guide):
+    model = mcd.BNN(network(), "learned")
+    guide, x = make_guide(model), torch.randn(7, 3)
+    model.log_prior_scales.data.normal_()
+    leaves, priors = [model.log_prior_scales, *guide.parameters()], model.priors()
+    apart = sum(kl_divergence(q, priors[site]) for site, q in guide.distributions().items())
+
+    def twice(kl):
+        gradients = torch.autograd.grad(kl, leaves, create_graph=True)
+        return torch.autograd.grad(sum(each.sin().sum() for each in gradients), leaves)
+
+    torch.testing.assert_close(twice(elbo_terms(model, guide, x, x[:, :2]).kl), twice(apart))
+
+
+@pytest.mark.parametrize("spread", [0.0, 0.01])
+@pytest.mark.parametrize("lengthscale", [0.7, 3.0, 30.0])
+def test_a_large_kl_near_the_prior_keeps_its_digits_in_single_precision(lengthscale, spread):
+    net = mcd.bayesian(nn.Linear(500, 200, bias=False), "mean-field", lengthscale=lengthscale)
+    loc, log_scale = net.float().parameters()
+    loc.data.zero_()
+    log_scale.data.normal_(-math.log(lengthscale), spread)
+    ratio = log_scale.double().exp() * lengthscale
+    expected = ((ratio**2 - 1) / 2 - ratio.log()).sum().item()
+    assert 0 <= net.kl().item() == pytest.approx(expected, abs=0.03)
 
 
 def repeated(model, guide, x, y, per_example, count):
