@@ -1,7 +1,8 @@
 """Finding the weights for which per-example noise is valid. All others share one draw."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -24,21 +25,30 @@ from pyro_mcd.models.probe import REFUSALS
 _FUNCTIONS = {"linear", "embedding", *CONVOLUTIONS}
 _WEIGHT, _BIAS = 1, 2  # Their places among a layer's tensors.
 _FEWER = 2
+# From this many multiplications for each example, a layer gains more from the time that a shared
+# draw saves than from a quieter gradient. benchmarks/shared_draw.py measures that.
+SHARED_DRAW_MULTIPLICATIONS = 2**16
 
+# Whether examples get their own draws wherever that is valid, or nowhere, or wherever it pays.
+PerExample = bool | Literal["auto"]
 
 # Given the weights and some rows' places, it runs the network.
 Trial = Callable[[list[Tensor], list[int]], Any]
 
 
-def per_example_uses(model: Model, guide: Any, x: Batch) -> dict[str, LayerUse]:
-    if not isinstance(model, BNN):
+def per_example_uses(
+    model: Model, guide: Any, x: Batch, asked: PerExample = "auto"
+) -> dict[str, LayerUse]:
+    if not (asked and isinstance(model, BNN)):
         return {}
 
     def run(weights: list[Tensor], rows: list[int]) -> Tensor:
         return model.outputs(weights, take(x, [row % count_examples(x) for row in rows]))
 
     saved = [buffer.clone() for buffer in model.buffers()]
-    found = uses_in_trial(model.net, guide.families(), model.initial_weights(), run, False)
+    found = uses_in_trial(
+        model.net, guide.families(), model.initial_weights(), run, False, asked=asked
+    )
     for buffer, value in zip(model.buffers(), saved, strict=True):
         buffer.copy_(value)
     return found
@@ -51,6 +61,7 @@ def uses_in_trial(
     run: Trial,
     differentiated: bool,
     rows: int = _FEWER + 1,
+    asked: PerExample = "auto",
 ) -> dict[str, LayerUse]:
     """The sites that are read only by one kind of layer, along a known axis of examples.
 
@@ -80,7 +91,23 @@ def uses_in_trial(
             axis = axes.pop() if len(axes) == 1 else None
             if axis is not None and (use := _layer_use(family, more[name], axis, differentiated)):
                 found[name] = use
-    return found
+    if asked != "auto":
+        return found
+    dear = [n for n in found if _is_dear(families[n], found[n], more[n], rows)]
+    # A bias goes with its layer's weight.
+    shared = {id(use.output) for name in dear for use in more[name]}
+    return {name: use for name, use in found.items() if id(more[name][0].output) not in shared}
+
+
+def _is_dear(family: Family, use: LayerUse, calls: Sequence[WeightUse], rows: int) -> bool:
+    """Whether it is a large weight that takes two products for each example, and one if shared."""
+    first, q = calls[0], as_row_mixture(family())
+    if use.own or first.function == "embedding" or first.position != _WEIGHT or q is None:
+        return False
+    if q.drops or (use.once and not q.scale.dim()):
+        return False
+    multiplications = sum(call.output.numel() for call in calls) * math.prod(first.shape[1:]) / rows
+    return multiplications >= SHARED_DRAW_MULTIPLICATIONS
 
 
 def _trace(
@@ -100,7 +127,7 @@ def _gradients(output: Tensor, uses: Sequence[WeightUse]) -> list[Tensor | None]
         return [None] * len(uses)
     # Unequal weights, since a plain sum of normalised outputs is constant.
     weights = torch.arange(output.numel(), device=output.device).cos().to(output).view(output.shape)
-    gradients = iter(torch.autograd.grad(output, tensors, weights, allow_unused=True))
+    gradients = iter(torch.autograd.grad((output * weights).sum(), tensors, allow_unused=True))
     return [next(gradients) if use.output.requires_grad else None for use in uses]
 
 

@@ -40,6 +40,7 @@ class Run:
     checkpoint: Checkpointing | None = None
     callback: Callable[[int, dict[str, float]], Any] | None = None
     equal_budget: bool = False
+    per_example: bool | Literal["auto"] = "auto"
     # Replicas see the same noise. That suits tuning candidates, but not ensembles or error bars.
     share_noise: bool = False
     # How many trainings of this shape are expected, and so share the cost of compiling.

@@ -39,9 +39,8 @@ class SVIStep:
         self._loss = first.loss and own_copy(first.loss, self.model, self.guide)
         # Buffers for which the last call assigned another tensor, each with that tensor.
         self._reassigned: list[tuple[Tensor, Tensor]] = []
-        self.per_example = (
-            per_example_uses(self.model, self.guide, first.x) if first.is_pure else {}
-        )
+        asked = first.is_pure and run.per_example
+        self.per_example = per_example_uses(self.model, self.guide, first.x, asked)
         self._tensors = [_trained_and_fixed(replica) for replica in replicas]
         trained, fixed = self._tensors[0]
         self._bindings = Bindings(nn.ModuleList([self.model, self.guide]), [*trained, *fixed])
