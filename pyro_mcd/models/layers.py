@@ -10,7 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+<<<<<<< ours
 from pyro_mcd.models.frozen import sharing
+=======
+from pyro_mcd._utils.devices import without_cudnn
+>>>>>>> theirs
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -54,7 +58,7 @@ def with_fixed_statistics(model: nn.Module) -> Any:
 def differentiable(model: nn.Module) -> AbstractContextManager[Any]:
     """For gradients in evaluation mode, in which cuDNN's recurrent layers have no backward pass."""
     recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
-    return torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext()
+    return without_cudnn() if recurrent else nullcontext()
 
 
 def dropping(net: nn.Module) -> AbstractContextManager[None]:
