@@ -10,11 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-<<<<<<< ours
-from pyro_mcd.models.frozen import sharing
-=======
 from pyro_mcd._utils.devices import without_cudnn
->>>>>>> theirs
+from pyro_mcd.models.frozen import sharing
 
 M = TypeVar("M", bound=nn.Module)
 
