@@ -29,6 +29,7 @@ from pyro_mcd.guides.family import Family
 from pyro_mcd.guides.named import TRAINED
 from pyro_mcd.guides.uses import UseRecorder
 from pyro_mcd.inference.elbo import kl_terms
+from pyro_mcd.inference.layer_uses import PerExample
 from pyro_mcd.inference.per_example import LayerUse, UndrawnWeight
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.models.call import Call
@@ -58,7 +59,7 @@ def bayesian(
     lengthscale: Lengthscale | None = None,
     prior: Prior | None = None,
     layers: Layers = "all",
-    per_example: bool = True,
+    per_example: PerExample = "auto",
 ) -> "Bayesian":
     r"""Make a network's weights random, to train it in a loop of your own.
 
@@ -78,8 +79,7 @@ def bayesian(
             one of these, or your own subclass of `Family`.
         drop_rate: as for `fit`. It is 0.1 by default.
         lengthscale, prior, layers: as for `BNN`.
-        per_example: whether each example of a batch may get its own draw in training, which makes
-            the gradient less noisy. Turn it off if your loss compares examples with each other.
+        per_example: as for `fit`. Turn it off if your loss compares examples with each other.
 
     Returns:
         A `Bayesian` module, in training mode.
@@ -123,7 +123,7 @@ class Bayesian(nn.Module):
     # Or Hugging Face's `Trainer` would add up the KLs of the batches that it accumulates.
     accepts_loss_kwargs = False
 
-    def __init__(self, net: nn.Module, given: dict[str, Any], per_example: bool) -> None:
+    def __init__(self, net: nn.Module, given: dict[str, Any], per_example: PerExample) -> None:
         super().__init__()
         settings = Settings(net=net, **given)
         if settings.curvature:
@@ -204,7 +204,8 @@ class Bayesian(nn.Module):
             return self._run({}, args, kwargs)
         call = Call.of(args, kwargs)
         if (form := call.form()) not in self._uses:
-            self._uses[form] = torch.compiler.disable(uses_in_call)(self.network, self.guide, call)
+            trial = torch.compiler.disable(uses_in_call)
+            self._uses[form] = trial(self.network, self.guide, call, self.per_example)
         try:
             return self._run(self._uses[form], args, kwargs)
         except REFUSALS:

@@ -13,7 +13,7 @@ from pyro_mcd._utils.global_state import all_seeded
 from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.guides.dropout import AutoDropout
 from pyro_mcd.guides.uses import CONVOLUTIONS, UseRecorder
-from pyro_mcd.inference.layer_uses import uses_in_trial
+from pyro_mcd.inference.layer_uses import PerExample, uses_in_trial
 from pyro_mcd.inference.per_example import LayerUse
 from pyro_mcd.models.call import Call
 from pyro_mcd.models.layers import copied, shake, with_fixed_statistics
@@ -80,7 +80,9 @@ def _has_numbers(output: Any) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in tree_leaves(output))
 
 
-def uses_in_call(network: RandomNetwork, guide: AutoFamily, call: Call) -> dict[str, LayerUse]:
+def uses_in_call(
+    network: RandomNetwork, guide: AutoFamily, call: Call, asked: PerExample
+) -> dict[str, LayerUse]:
     """The sites that each row may draw for itself.
 
     All the call's rows are tried, since a few nodes of a graph may have no edge between them.
@@ -103,7 +105,9 @@ def uses_in_call(network: RandomNetwork, guide: AutoFamily, call: Call) -> dict[
             return [each for i, each in enumerate(outputs(weights, rows)) if i not in losses]
 
         differentiated, rows = any(t.requires_grad for t in call.tensors), max(3, call.rows)
-        return uses_in_trial(spare.net, guide.families(), weights, others, differentiated, rows)
+        return uses_in_trial(
+            spare.net, guide.families(), weights, others, differentiated, rows, asked
+        )
 
 
 def _sums_over_rows(outputs: Callable[..., list[Any]], weights: list[Tensor]) -> list[int]:
