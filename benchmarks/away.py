@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from resumable import results_of
+from scipy.signal import lfilter
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
 
@@ -23,10 +24,10 @@ Rows = tuple[np.ndarray, np.ndarray]
 SEEDS, FEW_ROW_SEEDS = 5, 20
 
 
-def sine_gap(rng: np.random.Generator) -> tuple[Rows, Rows]:
+def sine_gap(rng: np.random.Generator, noise: float = 0.1) -> tuple[Rows, Rows]:
     """200 rows of sin 2x with 1 < |x| < 3, tested between them."""
     x = np.r_[rng.uniform(1, 3, 200) * rng.choice([-1, 1], 200), rng.uniform(-1, 1, 500)]
-    y = np.sin(2 * x) + 0.1 * rng.normal(size=len(x))
+    y = np.sin(2 * x) + noise * rng.normal(size=len(x))
     return (x[:200, None], y[:200]), (x[200:, None], y[200:])
 
 
@@ -47,12 +48,59 @@ def few_rows(rng: np.random.Generator, rows: int, copies: int = 1) -> tuple[Rows
     return (x[:rows].repeat(copies, 0), y[:rows].repeat(copies)), (x[rows:], y[rows:])
 
 
+def groups(
+    rng: np.random.Generator, count: int, size: int, fixed: int, varying: int, effect: float
+) -> tuple[Rows, Rows]:
+    """Shuffled groups of about `size` rows, which share `fixed` inputs and a hidden `effect`.
+
+    The test rows are of new groups.
+    """
+    group = np.r_[rng.integers(count, size=count * size), count + np.arange(600)]
+    own, hidden = rng.normal(size=(count + 600, fixed)), rng.normal(size=count + 600)
+    x = np.c_[own[group], rng.normal(size=(len(group), varying))]
+    y = x[:, 0] + 2 * np.tanh(x[:, -1]) + effect * hidden[group] + 0.3 * rng.normal(size=len(x))
+    return (x[:-600], y[:-600]), (x[-600:], y[-600:])
+
+
+def sensors(
+    rng: np.random.Generator, rows: int, inputs: int, memory: float, drift: float
+) -> tuple[Rows, Rows]:
+    """Inputs and a hidden `drift` that each keep this share of their last value, tested later."""
+    shocks = np.sqrt(1 - memory**2) * rng.normal(size=(rows + 6000, inputs + 1))
+    shocks[0] = rng.normal(size=inputs + 1)
+    series = lfilter([1], [1, -memory], shocks, axis=0)
+    x, hidden = series[:, 1:], series[:, 0]
+    y = x[:, 0] + np.sin(x[:, 1]) + drift * hidden + 0.1 * rng.normal(size=len(x))
+    return (x[:rows], y[:rows]), (x[rows::10], y[rows::10])
+
+
+def wide(
+    rng: np.random.Generator, rows: int, columns: int, used: int, factors: int = 0
+) -> tuple[Rows, Rows]:
+    """The target is the sum of a few columns. They all share some hidden `factors`."""
+    x = rng.normal(size=(rows + 400, columns))
+    x += rng.normal(size=(len(x), factors)) @ rng.normal(size=(factors, columns))
+    y = x[:, :used].sum(1) + 0.5 * rng.normal(size=len(x))
+    return (x[:rows], y[:rows]), (x[rows:], y[rows:])
+
+
 REGRESSIONS = {
     "sine gap": sine_gap,
+    "clean sine gap": partial(sine_gap, noise=0.05),
     "Mauna Loa": mauna_loa,
     "5 rows": partial(few_rows, rows=5),
     "1 row": partial(few_rows, rows=1),
     "10 rows, 30 times": partial(few_rows, rows=10, copies=30),
+    "40 groups of 10": partial(groups, count=40, size=10, fixed=3, varying=1, effect=1),
+    "20 groups of 30": partial(groups, count=20, size=30, fixed=5, varying=4, effect=0.7),
+    "150 groups of 5": partial(groups, count=150, size=5, fixed=8, varying=2, effect=1),
+    "groups with no effect": partial(groups, count=30, size=15, fixed=4, varying=2, effect=0),
+    "slow sensors": partial(sensors, rows=400, inputs=5, memory=0.98, drift=1),
+    "quick sensors": partial(sensors, rows=1000, inputs=10, memory=0.9, drift=0.7),
+    "slight drift": partial(sensors, rows=600, inputs=3, memory=0.99, drift=0.2),
+    "2,000 columns": partial(wide, rows=200, columns=2000, used=5),
+    "500 columns": partial(wide, rows=100, columns=500, used=2),
+    "related columns": partial(wide, rows=60, columns=1000, used=20, factors=5),
 }
 
 
