@@ -70,7 +70,7 @@ def _ours(method: str, table: Table, train: Any, test: Any, seed: int) -> dict[s
     guide, _, left_out = method.partition(" without ")
     # A named guide gets the classic network of the published protocol.
     classic = {"guide": guide, "hidden": (100 if table.name == "protein" else 50,), "ensemble": 1}
-    options = {} if guide == "plain" else classic
+    options = {"plain": {}, "high": {"effort": "high"}}.get(guide, classic)
     start, y = time.process_time(), table.y[test]
     with _search_without(left_out):
         posterior = mcd.fit(
@@ -177,7 +177,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=Path("results/tables.jsonl"))
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--sets", nargs="+", help="the names of some tables")
-    others = f"also any guide's name, {', '.join(REGRESSORS)}"
+    others = f"also high (effort), any guide's name, {', '.join(REGRESSORS)}"
     parser.add_argument(
         "--methods", nargs="+", default=["plain", "CatBoost", "linear"], help=others
     )

@@ -49,7 +49,9 @@ class Fisher:
         return self._pulled_back(self._root(vectors).detach()).reshape(self._shape)
 
     def _pulled_back(self, vectors: Tensor) -> Tensor:
-        return torch.autograd.grad(self._parameter, self._output, vectors, retain_graph=True)[0]
+        with torch.enable_grad():
+            total = (self._parameter * vectors).sum()
+        return torch.autograd.grad(total, self._output, retain_graph=True)[0]
 
     def _sampled(self, likelihood: Observe, known: Tensor) -> Root:
         roots, size = [], max(1, 500 // self._output.shape[-1])

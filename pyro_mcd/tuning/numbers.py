@@ -56,8 +56,9 @@ PRIOR_GRID: list[Changes] = [
         strict=True,
     )
 ]
-# An expensive network gets three candidates, which each get this share of its steps.
-CANDIDATE_SHARE = 0.25
+# From this many multiplications in a step's forward pass, a network of the user's is expensive to
+# tune. It gets three candidates, which each get this share of its steps.
+CUT_SEARCH_MULTIPLICATIONS, CANDIDATE_SHARE = 5e6, 0.25
 EXPENSIVE_RATE_GRID: list[Changes] = [{"drop_rate": (0.0, rate)} for rate in (0.005, 0.05, 0.2)]
 EXPENSIVE_SCALE_GRID: list[Changes] = [
     {"lengthscale": "learned", "kl_warmup": 0.5},

@@ -69,10 +69,13 @@ class Plan:
             problem, max(1, min(most, most * numbers.CHEAP_WEIGHTS // weights)), seed
         )
         start = with_defaults(given, problem)
-        if step_multiplications(start.schedule.batch_size, problem) >= EXPENSIVE_MULTIPLICATIONS:
+        cost = step_multiplications(start.schedule.batch_size, problem)
+        if cost >= numbers.CUT_SEARCH_MULTIPLICATIONS:
             steps = math.ceil(numbers.CANDIDATE_SHARE * start.schedule.steps)
             return cls(folds, 1, steps, steps, large, has_all_stages=False, expensive=True)
         short, long = numbers.LARGE_STEPS if large else numbers.STEPS
+        if given.effort and large:  # Too many rows to sample, so the time goes to training.
+            long *= numbers.LONGER
         if not (is_cheap := has_all_stages and weights <= numbers.CHEAP_WEIGHTS):
             # A hand-written model's latent variables need the fit to converge, so it is never cut.
             long = numbers.DEARER_LONG_RUN * short if given.model is None else short
