@@ -130,7 +130,10 @@ def _with_chains(fit: Fit, sampler: Settings | None, problem: Problem, run: Run)
         try:
             with collected_notices():  # The chains are not meant to agree.
                 (sampled,) = MCLMC.fit_each(sampler, [problem], replace(run, callback=None))
-            members = members + _sound_chains(sampled, fit.tuning, problem.data)
+            chains = _sound_chains(sampled, fit.tuning, problem.data)
+            if problem.kind == "real" and "curvature_scale" not in fit.given:
+                members = [_widened(m, len(members) / len(members + chains)) for m in members]
+            members = members + chains
             lengths = {name: getattr(sampled.settings, name) for name in MCLMC.defaults}
             settings = replace(settings, **lengths)
         except KeyboardInterrupt:
@@ -141,13 +144,16 @@ def _with_chains(fit: Fit, sampler: Settings | None, problem: Problem, run: Run)
 
 
 def _likelihood(trained: Settings, problem: Problem) -> Any:
-    """Noise that varies by row, on the scale and with the tails that the search chose."""
+    """Noise that varies by row, on the scale that the search chose."""
     if problem.kind != "real":
         return trained.likelihood
     chosen = as_likelihood(trained.likelihood or "gaussian")
     if isinstance(chosen, LogNormal):
         return "heteroscedastic-log-normal"
-    return "heteroscedastic-t" if problem.data.target_outliers else "heteroscedastic"
+    # Heavy tails would let a chain be sure of one of a target's few values, and often wrong.
+    has_few_values = min(len(column.unique()) for column in problem.y.T) <= problem.size / 2
+    is_light = has_few_values and not problem.data.target_outliers
+    return "heteroscedastic" if is_light else "heteroscedastic-t"
 
 
 def _sound_chains(sampled: Fit, tuning: Tuning | None, data: Dataset) -> list[Member]:
@@ -171,6 +177,16 @@ def _sound_chains(sampled: Fit, tuning: Tuning | None, data: Dataset) -> list[Me
     if len(sound) < count:
         notify(f"{count - len(sound)} of {count} chains fit the rows poorly, and are left out.")
     return sound
+
+
+def _widened(member: Member, share: float) -> Member:
+    """So that a mixture, of which such members have this `share`, keeps their curvature's variance.
+
+    A curvature that acts through a link has offsets that hold at one scale only.
+    """
+    if (curvature := member.curvature) is None or curvature.link is not None:
+        return member
+    return replace(member, curvature=curvature.scaled(share**-0.5))
 
 
 def _log_density(member: Member, data: Dataset) -> float:
