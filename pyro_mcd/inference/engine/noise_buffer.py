@@ -100,7 +100,7 @@ class NoiseSource:
             stream.random_raw(steps * self._words, output=False)
 
     def _fill(self, uniform: Tensor, normal: Tensor) -> None:
-        for index, stream in enumerate(() if self._like.is_meta else self._streams):
+        for index, stream in enumerate(self._streams):
             bits = stream.random_raw((len(uniform), self._words)).view(np.int32)
             uniform.numpy()[:, index] = bits[:, : self._uniforms]
             normal.numpy()[:, index] = bits[:, self._uniforms :][:, : self._normals]

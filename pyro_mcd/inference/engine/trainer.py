@@ -84,6 +84,10 @@ class Trainer:
             notify("A step that reads a DataLoader, or spans processes, is not compiled.")
         if not (self._replays or self._traces):
             return self.eager
+        if self._traces and self.state[0].is_cuda and not is_ours:
+            # Only the eager step checks the user's indices on a GPU, so it sees every row first.
+            for trial in self.trials(sum(replica.size for replica in self.replicas)):
+                self.eager.take(*trial, [tensor.clone() for tensor in self.state])
         noise = len(self.replicas) * self.svi.noise.width
         saved = SECONDS_SAVED_PER_STEP + SECONDS_SAVED_PER_NOISE_VALUE * noise
         pays = is_ours and self._run.reuse * self.steps * saved > SECONDS_TO_COMPILE
