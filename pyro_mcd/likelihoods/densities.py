@@ -23,7 +23,7 @@ class LeanNormal(dist.Normal):
 
 
 class LeanStudentT(dist.StudentT):
-    """For one `df`, whose log-gamma terms are then worked out once and not for each row."""
+    """For one `df` above 2, whose log-gamma terms are worked out once and not for each row."""
 
     def __init__(self, df: Tensor, loc: Tensor, scale: Tensor) -> None:
         self._one_df = df
@@ -34,6 +34,14 @@ class LeanStudentT(dist.StudentT):
     def _chi2(self) -> Any:
         """Made only for sampling: it copies a number from the host, for which a GPU waits."""
         return dist.Chi2(self.df)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc
+
+    @property
+    def variance(self) -> Tensor:
+        return self.scale.square() * (self._one_df / (self._one_df - 2))
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "LeanStudentT":
         return LeanStudentT(self._one_df, self.loc.expand(batch_shape), self.scale)

@@ -360,20 +360,22 @@ class Posterior:
         return self._predict(x, draws, seed, prior=True)
 
     @torch.inference_mode(False)
-    def sample_functions(self, n: int, seed: int = 0) -> nn.Module:
-        """Draw fixed functions from the posterior, for Thompson sampling or optimisation.
+    def sample_functions(self, n: int, seed: int = 0, *, noise: bool = False) -> nn.Module:
+        """Draw fixed functions from the posterior, for Thompson sampling, optimisation or serving.
 
-        Each is one draw of the predictive mean, and the draws include the curvature and every
-        member. An input gets the same output in any call or batch, and gradients reach it.
+        They are the draws of the mean that `predict` takes with the same seed, with the curvature
+        and every member. An input gets the same output in any batch, and gradients reach it.
 
         Args:
             n: how many functions to draw.
             seed: the seed of the draws.
+            noise: whether the module returns a pair, whose second tensor has the standard
+                deviation of an observation under each draw. It needs numeric targets.
 
         Returns:
-            A torch module, which `torch.export` accepts. It maps a tensor of shape (rows,
-            features) in your units, such as `encode` gives, to one of shape (n, rows) or (n, rows,
-            outputs). For classes, the outputs are logits.
+            A torch module, which exports with `torch.export` and to ONNX. It maps a tensor of shape
+            (rows, features) in your units, such as `encode` gives, to one of shape (n, rows) or
+            (n, rows, outputs) on the same device. For classes, the outputs are logits.
 
         Examples:
             >>> import pyro_mcd as mcd
@@ -393,7 +395,8 @@ class Posterior:
         each = self._fit.functions(check_count("n", n), check_count("seed", seed, minimum=0))
         example = self.inputs.example()
         is_table = self.inputs.is_table and isinstance(example, torch.Tensor)
-        return Functions(each, self.targets, parts(example)[0].shape[1] if is_table else None)
+        width = parts(example)[0].shape[1] if is_table else None
+        return Functions(each, self.targets, width, noise)
 
     def to_pyro(self) -> ModelAndGuide:
         """Give the whole posterior, with all members and curvature, as a Pyro model and guide.

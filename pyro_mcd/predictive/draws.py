@@ -21,7 +21,7 @@ from pyro_mcd.models.bindings import Bindings
 from pyro_mcd.models.hand_written.families import Stacked
 from pyro_mcd.models.layout import cut_to
 from pyro_mcd.models.log_likelihood import LogLikelihood
-from pyro_mcd.predictive.member import Member, SiteDraws, shared_out
+from pyro_mcd.predictive.member import Member, SiteDraws, lined_up_with, shared_out
 from pyro_mcd.predictive.mixture import Mixture, Repeatable, Shifted
 from pyro_mcd.predictive.replayed import replayed_if_it_pays
 
@@ -322,7 +322,7 @@ class MemberDraws:
         model = self.model
         outputs = outputs if model.is_dense and model.kind == "class" else _precise(outputs)
         noise = self._noise | {
-            name: values[draws].reshape(len(outputs), *[1] * (outputs.dim() - 2), -1)
+            name: lined_up_with(outputs, values[draws])
             for name, values in self._noise_draws.items()
         }
         # A distribution may fail on parameters of two types.

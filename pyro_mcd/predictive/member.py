@@ -147,17 +147,22 @@ class SiteDraws:
 
 
 def shared_out(
-    members: Sequence[Member], count: int, seed: int, prior: bool = False, stacked: bool = False
+    members: Sequence[Member], count: int, seed: int, prior: bool = False
 ) -> Iterator[SiteDraws]:
-    """Each member's share of `count` draws. A dense output's come one by one, unless `stacked`."""
+    """Each member's share of `count` draws. A dense output's come one by one."""
     model = members[0].model
-    one_by_one = model.is_dense and not stacked
+    one_by_one = model.is_dense
     keeps = count * model.weight_count <= WEIGHT_BUDGET and not one_by_one
     # Fits are alike, and take turns. The user's networks may be a chain's snapshots, in order.
     size, are_fits = len(members), members[0].record is not None
     shares = Counter(draw % size if are_fits else draw * size // count for draw in range(count))
     for index, own in shares.items():
         yield SiteDraws(members[index], own, spawn_seed(seed, index), keeps, prior, one_by_one)
+
+
+def lined_up_with(outputs: Tensor, draws: Tensor) -> Tensor:
+    """Draws of a likelihood's parameter, with an axis for each of those of the draws' `outputs`."""
+    return draws.reshape(len(draws), *[1] * (outputs.dim() - 2), -1).to(outputs)
 
 
 def site_values(members: Sequence[Member], count: int, seed: int, names: Sequence[str]) -> Tensors:

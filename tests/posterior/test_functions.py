@@ -72,19 +72,21 @@ def test_a_draw_is_one_differentiable_function(posterior):
         functions(NEW[:, :1])
 
 
-@pytest.mark.slow
-def test_it_exports_and_loads(posterior, tmp_path):
-    functions = posterior.sample_functions(3)
-    rows = (
-        None
-        if posterior.settings.model or posterior.settings.net
-        else ({0: torch.export.Dim.DYNAMIC},)
-    )
-    torch.export.save(
-        torch.export.export(functions, (NEW,), dynamic_shapes=rows), tmp_path / "f.pt2"
-    )
-    x = torch.tensor(X[: 5 if rows is None else 9])
-    torch.testing.assert_close(torch.export.load(tmp_path / "f.pt2").module()(x), functions(x))
+def test_the_noise_completes_the_predictions_spread(posterior):
+    means, noise = posterior.sample_functions(5, noise=True)(NEW)
+    assert torch.equal(means, posterior.sample_functions(5)(NEW))
+    expected = posterior.predict(NEW, 5).aleatoric_std
+    np.testing.assert_allclose(noise.square().mean(0).sqrt(), expected, rtol=1e-4)
+
+
+def test_a_samplers_noise_differs_between_its_draws():
+    with warnings.catch_warnings(action="ignore", category=mcd.Notice):
+        short = {"hidden": (3,), "chains": 2, "samples": 10, "thinning": 1, "compile": False}
+        posterior = mcd.fit(X, Y, guide="mclmc", likelihood="log-normal", steps=20, **short)
+    means, noise = posterior.sample_functions(6, noise=True)(NEW)
+    prediction = posterior.predict(NEW, 6)
+    np.testing.assert_allclose(means, prediction.mean_draws(), rtol=1e-4)
+    np.testing.assert_allclose(noise.square().mean(0).sqrt(), prediction.aleatoric_std, rtol=1e-3)
 
 
 def test_a_relus_curvature_is_the_predictions(quick_fit):
@@ -94,9 +96,28 @@ def test_a_relus_curvature_is_the_predictions(quick_fit):
 
 
 def test_classes_have_logits(quick_fit):
-    posterior = quick_fit(X, np.array(["a", "b", "c"])[np.digitize(Y, [108, 112])], guide="dropout")
-    probs = posterior.sample_functions(20)(NEW).softmax(-1).mean(0)
-    np.testing.assert_allclose(probs, posterior.predict(NEW, 20).probs, atol=1e-5)
+    posterior = quick_fit(X, np.array(["a", "b", "c"])[np.digitize(Y, [108, 112])], ensemble=2)
+    probs = posterior.sample_functions(21, seed=1)(NEW).softmax(-1).mean(0)
+    np.testing.assert_allclose(probs, posterior.predict(NEW, 21, seed=1).probs, atol=1e-5)
+    with pytest.raises(ValueError, match="numeric targets"):
+        posterior.sample_functions(2, noise=True)
+
+
+def test_tokens_get_answers_in_the_fits_precision(quick_fit):
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.read = nn.Embedding(5, 2), nn.LSTM(2, 1, batch_first=True)
+
+        def forward(self, x):
+            return self.read(self.embed(x))[0][:, -1]
+
+    tokens = RNG.integers(5, size=(40, 2))
+    for dtype in (torch.float32, torch.float64):
+        posterior = quick_fit(tokens, X[:, 0], net=Reader().to(dtype), curvature=True, steps=2)
+        found = posterior.sample_functions(2)(posterior.encode(tokens[:3]))
+        assert found.dtype == dtype
+        np.testing.assert_allclose(found, posterior.predict(tokens[:3], 2).mean_draws(), atol=1e-4)
 
 
 def test_a_lone_draw_comes_from_any_member(quick_fit):

@@ -17,6 +17,7 @@ class ProcessFunctions(nn.Module):
     x_compression: Tensor | None
     y_centre: Tensor
     y_unit: Tensor
+    noise_std: Tensor
 
     def __init__(self, gp: GaussianProcess, count: int, seed: int) -> None:
         super().__init__()
@@ -26,10 +27,12 @@ class ProcessFunctions(nn.Module):
             self.register_buffer(f"{name}_centre", scaling.centre.clone())
             self.register_buffer(f"{name}_unit", scaling.unit.clone())
         self.register_buffer("x_compression", gp.x_scaling.compression)
+        self.register_buffer("noise_std", gp.noise_std.clone())
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = standardised(x, self.x_centre, self.x_unit, self.x_compression)
-        return self.y_centre + self.y_unit * torch.stack([each(x) for each in self.columns], -1)
+    def forward(self, x: Tensor, noise: bool) -> list[Tensor]:
+        x = standardised(x.to(self.x_centre), self.x_centre, self.x_unit, self.x_compression)
+        means = self.y_centre + self.y_unit * torch.stack([each(x) for each in self.columns], -1)
+        return [means, self.noise_std.expand_as(means)] if noise else [means]
 
 
 class _Column(nn.Module):
