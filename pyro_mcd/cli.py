@@ -186,6 +186,9 @@ def fit(
     guide: Annotated[
         str | None, Option(help=f"dropout+curvature by default. {GUIDE_NAMES}")
     ] = None,
+    effort: Annotated[
+        str | None, Option(help="high: take minutes, for the best predictions.")
+    ] = None,
     groups: Groups = None,
     time_ordered: TimeOrdered = False,
     likelihood: LikelihoodName = None,
@@ -227,6 +230,7 @@ def fit(
     posterior = mcd.fit(
         *file.for_fitting(target, drop or (), categorical or (), numeric or ()),
         guide=guide,  # type: ignore[arg-type]
+        effort=effort,  # type: ignore[arg-type]
         missing=missing,
         hidden=widths,
         ensemble=ensemble,

@@ -42,6 +42,7 @@ from pyro_mcd.posterior.plain_network import plain_network
 from pyro_mcd.posterior.pyro_program import WholePosterior
 from pyro_mcd.predictive.draws import NonFiniteOutputError
 from pyro_mcd.predictive.functions import Functions
+from pyro_mcd.predictive.latest import LatestDraws
 from pyro_mcd.predictive.member import site_values
 from pyro_mcd.predictive.passes import Passes
 from pyro_mcd.predictive.prediction import Prediction
@@ -86,7 +87,7 @@ class Posterior:
     """
 
     def __init__(self, fit: Fit) -> None:
-        self._fit = fit
+        self._fit, self._latest = fit, LatestDraws()
         self.members = []
         self.records, self.settings = fit.records, fit.settings
         self.tuning, self.convergence = fit.tuning, fit.convergence
@@ -734,7 +735,9 @@ class Posterior:
             chunks = [self.inputs.encode(x)]
             rows = count_examples(chunks[0])
         check_work(draws, rows)
-        passes = Passes(self._fit.draws(draws, seed, prior), chunks, rows, self.targets, unknown)
+        make = self._fit.draws
+        source = make(draws, seed, prior) if prior else self._latest.of(make, draws, seed)
+        passes = Passes(source, chunks, rows, self.targets, unknown)
         return Prediction(passes, self.targets, seed, index_of(x))
 
 

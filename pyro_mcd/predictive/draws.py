@@ -38,6 +38,8 @@ CROSSED_OUTPUTS = 2**12
 
 # From a mixture, and any targets of its rows, to some results.
 Compute = Callable[..., Sequence[Tensor]]
+# From a group of draws to their outputs on some rows.
+Run = Callable[[Values], Any]
 
 
 class NonFiniteOutputError(ValueError):
@@ -214,7 +216,7 @@ class MemberDraws:
     @torch.inference_mode(False)  # Derivatives cannot be taken through inference tensors.
     def __init__(self, sites: SiteDraws) -> None:
         member, count, seed, prior = sites.member, sites.count, sites.seed, sites.prior
-        self.sites, self.model = sites, member.model
+        self.sites, self.model, self.guide = sites, member.model, member.guide
         frozen = {id(p) for p in self.model.parameters() if not p.requires_grad}
         state = [tensor for tensor in self.model.state() if id(tensor) not in frozen]
         self._bindings = Bindings(self.model, state)
@@ -231,18 +233,25 @@ class MemberDraws:
         self._shifts = sites.shifts if member.curvature and member.curvature.outputs.any() else None
         self._links = member.curvature.links if member.curvature else {}
 
+    def copies(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each tensor of the model's that it has copied, and the copy."""
+        yield from zip(self._bindings.values(), self._state, strict=True)
+        yield from zip(self._noise_bindings.values(), self._noise.values(), strict=True)
+
     def at(self, batches: Sequence[Batch], start: int) -> Iterator[Drawn]:
         """The draws of the block at row `start`: all at once or, if they are dense, one by one."""
         model, seed, links = self.model, self.sites.seed, self._links
         batches = [to_device(x, model.device) for x in batches]
         if self.sites.one_by_one:
             shifts = self._shifts and self._shifts.one_by_one(*batches)
+            runs: list[Run] = []
             for draw, values in enumerate(self.sites.groups()):
                 own_seed, own = spawn_seed(seed, draw, start, 4), slice(draw, draw + 1)
                 observation = partial(self._observation, own)
                 with self._bindings.bound_to(self._state):
                     shift = self._checked(next(shifts)) if shifts else None
-                yield Drawn(self._outputs([values], batches, own_seed), shift, observation, links)
+                outputs = self._outputs([values], batches, own_seed, runs)
+                yield Drawn(outputs, shift, observation, links)
             return
         outputs = self._all_outputs(batches, seed)
         with self._bindings.bound_to(self._state):
@@ -287,21 +296,26 @@ class MemberDraws:
         with self._bindings.bound_to(self._state):
             return self.model.log_likelihood(islice(each_draw(), draws), x, y)
 
-    def _outputs(self, groups: Iterable[Values], batches: Sequence[Batch], seed: int | None) -> Any:
-        model = self.model
+    def _outputs(
+        self,
+        groups: Iterable[Values],
+        batches: Sequence[Batch],
+        seed: int | None,
+        runs: list[Run] | None = None,
+    ) -> Any:
+        """The first group fills `runs`, which then hold what all draws share on these rows."""
+        model, guide = self.model, None if self.sites.prior else self.guide
+        runs, by_group = [] if runs is None else runs, []
         # The user's code may draw random numbers of its own.
         own_noise = (
             nullcontext() if model.is_built_in or seed is None else seeded(seed, model.device)
         )
         with torch.no_grad(), self._bindings.bound_to(self._state), model.predicting(), own_noise:
-            by_group = [
-                [
-                    model.outputs(values, part)
-                    for x in batches
-                    for part in blocks(x, model.rows_at_once(values, x))
-                ]
-                for values in groups
-            ]
+            for values in groups:
+                if not runs:
+                    pieces = (p for x in batches for p in blocks(x, model.rows_at_once(values, x)))
+                    runs += [model.outputs_at(piece, guide) for piece in pieces]
+                by_group.append([run(values) for run in runs])
         return self._checked(_joined([_joined(each, 1) for each in by_group], 0))
 
     def _checked(self, outputs: Any) -> Any:

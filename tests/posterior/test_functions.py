@@ -82,7 +82,7 @@ def test_the_noise_completes_the_predictions_spread(posterior):
 def test_a_samplers_noise_differs_between_its_draws():
     with warnings.catch_warnings(action="ignore", category=mcd.Notice):
         short = {"hidden": (3,), "chains": 2, "samples": 10, "thinning": 1, "compile": False}
-        posterior = mcd.fit(X, Y, guide="mclmc", likelihood="log-normal", steps=20, **short)
+        posterior = mcd.fit(X, Y, guide="mclmc", likelihood="log-normal", **short)
     means, noise = posterior.sample_functions(6, noise=True)(NEW)
     prediction = posterior.predict(NEW, 6)
     np.testing.assert_allclose(means, prediction.mean_draws(), rtol=1e-4)
