@@ -78,6 +78,7 @@ class Expected(nn.Module):
 def plain_network(model: BNN, weights: Mapping[str, Tensor], columns: int) -> nn.Module:
     """The network with these weights, wrapped only as far as its units make necessary."""
     model = copy.deepcopy(model)
+    model.frozen.unshare()  # The user may train what this returns.
     like = model.initial_weights()[0]
     likelihood = copy.deepcopy(model.likelihood)
     x_scaling, y_scaling, *_ = model.release_units()

@@ -364,8 +364,9 @@ class Posterior:
     def sample_functions(self, n: int, seed: int = 0, *, noise: bool = False) -> nn.Module:
         """Draw fixed functions from the posterior, for Thompson sampling, optimisation or serving.
 
-        They are the draws of the mean that `predict` takes with the same seed, with the curvature
-        and every member. An input gets the same output in any batch, and gradients reach it.
+        Each is one draw of the predictive mean, with the curvature and every member. Ten or more
+        are the very draws that `predict` takes with the same seed, unless the targets are images or
+        sequences. An input gets the same output in any batch, and gradients reach it.
 
         Args:
             n: how many functions to draw.

@@ -24,6 +24,10 @@ from pyro_mcd.models.layers import differentiable
 from pyro_mcd.predictive.exporting import for_all_draws
 from pyro_mcd.predictive.member import Member, SiteDraws, lined_up_with, shared_out
 
+# A prediction of many outputs uses each δ for four draws. Among fewer functions than this, too many
+# would then be alike, so each pair of them has its own.
+FEW_FUNCTIONS = 10
+
 
 class Functions(nn.Module):
     """Maps rows to (draws, rows), or (draws, rows, outputs), on their device, in their precision.
@@ -68,14 +72,14 @@ def functions_of(members: Sequence[Member], count: int, seed: int) -> list[nn.Mo
     check_numbers("the functions' weights", count, members[0].model.weight_count)
     # Otherwise they take turns by the seed, so that a lone draw is not always the first one's.
     first = spawn_seed(seed) % len(members) if count < len(members) else 0
-    return [*map(_MemberFunctions, shared_out([*members[first:], *members[:first]], count, seed))]
+    shares = shared_out([*members[first:], *members[:first]], count, seed, stacked=True)
+    return [_MemberFunctions(draws, count < FEW_FUNCTIONS) for draws in shares]
 
 
-def _directions(draws: SiteDraws, curvature: Curvature) -> Tensor:
-    if draws.shifts is not None and not draws.one_by_one:
+def _directions(draws: SiteDraws, curvature: Curvature, are_few: bool) -> Tensor:
+    if draws.shifts is not None and not are_few:
         return draws.shifts.directions(range(draws.count))
-    pairs = (range(pair, pair + 1) for pair in range(math.ceil(draws.count / 2)))
-    drawn = torch.cat([curvature.draw(pair, draws.seed, alone=False) for pair in pairs])
+    drawn = curvature.draw(range(math.ceil(draws.count / 2)), draws.seed, alone=True)
     return torch.stack([drawn, -drawn], 1).flatten(0, 1)[: draws.count]
 
 
@@ -91,7 +95,7 @@ class _MemberFunctions(nn.Module):
 
     informed: Tensor
 
-    def __init__(self, draws: SiteDraws) -> None:
+    def __init__(self, draws: SiteDraws, are_few: bool) -> None:
         super().__init__()
         member, device = draws.member, draws.member.model.device
         if getattr(member.model, "replaced_dropout", None) is not None:
@@ -112,7 +116,7 @@ class _MemberFunctions(nn.Module):
             self.link = _held(each.to(device) for each in link if each is not None)
             covered = member.covered()
             self._uses, self.means = covered.uses, _held(covered.centre.values())
-            directions = _directions(draws, curvature).to(covered.weights[0])
+            directions = _directions(draws, curvature, are_few).to(covered.weights[0])
             self.tangents = _held(covered.tangents(directions))
         layers = len([*model.net.parameters()]) if model.is_built_in else 0
         self._is_mlp = len(self.weights) == layers and len(self.tangents) in (0, layers)

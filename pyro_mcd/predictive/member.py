@@ -147,11 +147,11 @@ class SiteDraws:
 
 
 def shared_out(
-    members: Sequence[Member], count: int, seed: int, prior: bool = False
+    members: Sequence[Member], count: int, seed: int, prior: bool = False, stacked: bool = False
 ) -> Iterator[SiteDraws]:
-    """Each member's share of `count` draws. A dense output's come one by one."""
+    """Each member's share of `count` draws. A dense output's come one by one, unless `stacked`."""
     model = members[0].model
-    one_by_one = model.is_dense
+    one_by_one = model.is_dense and not stacked
     keeps = count * model.weight_count <= WEIGHT_BUDGET and not one_by_one
     # Fits are alike, and take turns. The user's networks may be a chain's snapshots, in order.
     size, are_fits = len(members), members[0].record is not None

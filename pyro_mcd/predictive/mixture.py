@@ -181,8 +181,10 @@ class Mixture:
             return samples.kthvalue(math.ceil(level * len(samples)), 0).values.double()
 
     def _with_formulas(self) -> "Mixture":
+        """A sample would miss the quantile of a large count by many."""
         first = next(iter(self._parts))
-        return Mixture([first.as_one()]) if isinstance(first, Stacked) else self
+        is_count = isinstance(first, Stacked) and isinstance(first.each[0], COUNT_FAMILIES)
+        return Mixture([first.as_one()]) if is_count else self
 
     def _samples(self) -> Tensor:
         count = math.ceil(SAMPLES / sum(part.batch_shape[0] for part in self._parts))
@@ -412,9 +414,9 @@ def _cdf(part: Any, y: Tensor) -> Tensor:
         failures = part.total_count - counts * isinstance(part, Binomial)
         below = torch.from_numpy(betainc(failures.numpy(), counts.numpy() + 1, failure))
         return below.where(failures > 0, 1) * (y >= 0)
+    if isinstance(part, Stacked) or (part.support.is_discrete and y.max() > SUMMED_COUNTS):
+        raise NotImplementedError
     if part.support.is_discrete:
-        if y.max() > SUMMED_COUNTS:
-            raise NotImplementedError
         each = (y.new_tensor(count) for count in range(int(y.max()) + 1))
         return sum((part.log_prob(k).exp() * (k <= y) for k in each), torch.zeros_like(part.mean))
     return part.cdf(y)

@@ -16,7 +16,7 @@ X = RNG.normal([0, 0, 0, 50], size=(40, 4))
 Y = 10 + np.sin(X[:, 0]) + X[:, 1] + 0.3 * RNG.normal(size=40)
 LABELS = np.array(["a", "b", "c"])[np.digitize(Y, [9.5, 10.5])]
 IMAGES, TOKENS = RNG.normal(size=(40, 1, 6, 6)).astype(np.float32), RNG.integers(9, size=(40, 3))
-DRAWS, ROWS = 7, ({0: torch.export.Dim.DYNAMIC},)
+DRAWS, ROWS = 11, ({0: torch.export.Dim.DYNAMIC},)
 
 
 def regression(x, y=None):
@@ -93,5 +93,5 @@ def test_an_export_predicts_any_number_of_rows(fitted, tmp_path):
 
 @pytest.mark.parametrize("fitted", ["ensemble", "images"], indirect=True)
 def test_the_graph_does_not_grow_with_the_draws(fitted):
-    few, many = (len(exported(*fitted, draws).graph.nodes) for draws in (4, 40))
+    few, many = (len(exported(*fitted, draws).graph.nodes) for draws in (12, 40))
     assert many == few
