@@ -51,8 +51,12 @@ class Case:
         return (functional.cross_entropy if self.classifies else functional.mse_loss)(output, y)
 
 
-def own_network(case: Case) -> nn.Module:
+def plain_network(case: Case) -> nn.Module:
     """A network as a user might write it."""
+    return lenet() if case.images else _stack(case, lambda i, o: [nn.Linear(i, o)])
+
+
+def normalised_network(case: Case) -> nn.Module:
     inputs, units, outputs = case.widths
     return nn.Sequential(
         nn.Linear(inputs, units), nn.LayerNorm(units), nn.GELU(), nn.Linear(units, outputs)
@@ -60,7 +64,7 @@ def own_network(case: Case) -> nn.Module:
 
 
 def built_in_network(case: Case) -> nn.Module:
-    return lenet() if case.images else MLP(case.widths)
+    return MLP(case.widths)
 
 
 def ours(
@@ -77,12 +81,14 @@ def ours(
         model = mcd.BNN(network(case), 1.0, likelihood, data_size=case.rows).to(case.device)
         made = guide(model)
         made = made if isinstance(made, AutoFamily) else ExternalGuide(made)
-        replicas.append(Replica(model, made, x, y, seed))
+        # As in `fit`, a network of the user's has its cost counted.
+        cost = None if network is built_in_network else model.weight_count
+        replicas.append(Replica(model, made, x, y, seed, multiplications=cost))
     with pyro.validation_enabled(False):
         schedules = [Schedule(MAX_STEPS, case.batch, LEARNING_RATE)] * case.replicas
         trainer = Trainer(replicas, schedules, run)
         trainer.step = trainer.fastest_step()
-    if run.compile and not trainer.step.mode.startswith("compiled"):
+    if run.compile is True and not trainer.step.mode.startswith("compiled"):
         raise RuntimeError(f"the step was not compiled: it is {trainer.step.mode}")
 
     def steps(count: int) -> None:
@@ -120,6 +126,11 @@ def _adam_loop(net: nn.Module, loss: Callable[[], Tensor], decay: float) -> Step
 def hand_written(case: Case) -> Steps:
     net, (x, y) = dropout_network(case), case.data(case.batch)
     return _adam_loop(net, lambda: case.loss(net(x), y), decay=1 / case.rows)
+
+
+def bayesian(case: Case, guide: str) -> Steps:
+    net, (x, y) = mcd.bayesian(plain_network(case), guide).to(case.device), case.data(case.batch)
+    return _adam_loop(net, lambda: case.loss(net(x), y) + net.kl() / case.rows, decay=0.0)
 
 
 def bayesian_torch(case: Case) -> Steps:
