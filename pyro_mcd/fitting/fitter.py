@@ -115,6 +115,7 @@ class Fitter:
                 "Pass standardise=False to say so, or True to scale both x and y."
             )
         run = replace(self.options.run, shard=shard, checkpoint=checkpoint)
+        run = replace(run, per_example=(checkpoint or run).per_example)
         fit_each = self.method.fit_each if self.settings.model is None else for_model.fit_each
         fits = fit_each(self.settings, problems, run)
         return [fit if isinstance(fit, DivergenceError) else Posterior(fit) for fit in fits]

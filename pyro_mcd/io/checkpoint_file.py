@@ -37,8 +37,8 @@ def identity_of(settings: Settings, options: Options, data: Dataset) -> Plain:
 class Checkpoint:
     """The state of each of one fit's trainers, by seed, its checks and its chosen settings.
 
-    Its `problem` has the units in which the fit began. Another fit's file is never touched.
-    docs/development.md describes the format.
+    Its `problem` and `per_example` are those with which the fit began. Another fit's file is never
+    touched. docs/development.md describes the format.
     """
 
     def __init__(
@@ -56,6 +56,7 @@ class Checkpoint:
             "behaviour": {"parts": {}},
             "choice": None,
             "drops_every_layer": False,
+            "per_example": options.per_example,
             "checks": schemas.of_checks(Checks()),
         }
         content = fresh
@@ -63,6 +64,9 @@ class Checkpoint:
             resumed = Resumed(settings, options, data, problem, fresh, self._refuse)
             content, self._tensors = read_file(self._path, "checkpoint", resumed)
             self._check_identity(content["identity"], fresh["identity"])
+        self.per_example = content["per_example"]
+        if options.per_example not in ("auto", self.per_example):
+            self._refuse(f"with per_example={self.per_example!r}")
         if content["drops_every_layer"] and (model := problem.hand_written) is not None:
             problem = replace(problem, hand_written=model.with_every_layer_as_weights())
         self.problem = problem.in_units(schemas.to_units(content["units"]))

@@ -53,6 +53,13 @@ class Options:
         one_of("full", "bf16"),
         default="full",
     )
+    per_example: bool | Literal["auto"] = keyword(
+        "whether each example of a batch gets its own draw of a network's weights in training, "
+        "which makes the gradient less noisy. 'auto' shares a draw in mean-field's large layers, "
+        "whose work it would double. The objective is the same either way.",
+        one_of(True, False, "auto"),
+        default="auto",
+    )
     distributed: bool = keyword(
         "whether to share each batch among the processes of `torchrun`.", default=False
     )
@@ -76,5 +83,5 @@ class Options:
 
     @property
     def run(self) -> Run:
-        same = {name: getattr(self, name) for name in ("progress", "callback", "equal_budget")}
-        return Run(self.compile, self.precision == "bf16", **same)
+        same = "progress", "callback", "equal_budget", "per_example"
+        return Run(self.compile, self.precision == "bf16", **{n: getattr(self, n) for n in same})

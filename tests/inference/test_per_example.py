@@ -1,5 +1,7 @@
 """Per-example noise against one shared draw, for every kind of layer."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -92,6 +94,35 @@ def test_each_example_has_the_distribution_that_a_shared_draw_gives_it(case, gui
     assert ((own.T.cov() - shared.T.cov()).abs() < 0.15 * spread.outer(spread)).all()
     # The examples of one batch are all but independent.
     assert (own.view(-1, 20, own.shape[1]).mean(1).std(0) < 0.4 * spread).all()
+
+
+@pytest.mark.parametrize(
+    ("guide", "asked", "large", "small"),
+    [
+        ("mean-field", "auto", "shared", "per example"),
+        ("mean-field", True, "per example", "per example"),
+        ("mean-field", False, "shared", "shared"),
+        ("mixture", "auto", "per example", "per example"),
+    ],
+)
+def test_by_default_only_mean_fields_large_layers_share_a_draw(guide, asked, large, small):
+    # The convolution has few weights, but an example meets each of them at 1,024 positions.
+    layers = nn.Conv1d(8, 8, 1), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(8, 1)
+    x, options = torch.randn(8, 8, 1024), {"steps": 1, "lengthscale": 1.0, "per_example": asked}
+    posterior = mcd.fit(x, x[:, 0, 0], net=nn.Sequential(*layers), guide=guide, **options)
+    assert posterior.summary()["noise"].tolist() == [large, large, small, small]
+
+
+@pytest.mark.filterwarnings("ignore:Training ended before")
+def test_a_resumed_fit_draws_as_it_began(tmp_path):
+    x, net, path = torch.randn(8, 256), nn.Linear(256, 256), tmp_path / "checkpoint"
+    options = {"guide": "mean-field", "steps": 101, "lengthscale": 1.0, "compile": False}
+    fit = partial(mcd.fit, x, x.sin(), net=net, checkpoint=path, checkpoint_seconds=1e-9, **options)
+    with pytest.raises(ZeroDivisionError):
+        fit(per_example=True, callback=lambda *_: 1 / 0)
+    with pytest.raises(ValueError, match="belongs to a fit with per_example=True"):
+        fit(per_example=False)
+    assert fit().summary()["noise"].tolist() == ["per example"] * 2
 
 
 def test_narrow_noise_keeps_its_variance_when_rows_are_dropped():

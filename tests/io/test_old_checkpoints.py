@@ -101,6 +101,12 @@ def test_a_fit_ends_as_it_did(case, tmp_path):
     assert steps == [130]
 
 
+def test_every_layer_goes_on_drawing_for_each_example(tmp_path, monkeypatch):
+    monkeypatch.setattr("pyro_mcd.inference.layer_uses.SHARED_DRAW_MULTIPLICATIONS", 1)
+    posterior = fit("ensemble", shutil.copy(FOLDER / "ensemble.checkpoint", tmp_path))
+    assert set(posterior.summary()["noise"]) == {"per example"}
+
+
 def test_chains_end_as_they_did(tmp_path, monkeypatch):
     monkeypatch.delattr("pyro_mcd.methods.sampling.mclmc.short_fits")  # They cannot start anew.
     check(fit("sampler", shutil.copy(FOLDER / "sampler.checkpoint", tmp_path)), "sampler")
