@@ -30,7 +30,7 @@ def shareable(net: nn.Module, frozen: Collection[str] | None = None) -> Tensors:
     own = {
         id(parameter)
         for layer in net.modules()
-        if isinstance(layer, torch.jit.ScriptModule) or vars(layer).get("max_norm") is not None
+        if vars(layer).get("max_norm") is not None  # It rewrites its weights as it runs.
         for parameter in layer.parameters()
     }
     return {

@@ -13,6 +13,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflat
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pyro_mcd._utils.global_state import generator_state
+from pyro_mcd.guides.uses import tensors_in
 from pyro_mcd.models.running import ValueReads
 
 
@@ -123,6 +124,7 @@ class _Recorder(Watching):
         self._reads, self._device = reads, weights[0].device
         self._slots = WeakIdKeyDictionary({w: _Slot(number) for number, w in enumerate(weights)})
         self._count, self._drawn = len(weights), set(map(memory_of, weights))
+        self._weights = set(map(_address, weights))
         self._earlier: dict[StorageWeakRef | None, dict[int, Tensor]] = {}
         self._generators, self._differentiable = generator_state(self._device), _has_tangents()
         self._recording: _Recording | None = _Recording()
@@ -133,8 +135,9 @@ class _Recorder(Watching):
     ) -> Any:
         kwargs = kwargs or {}
         if self._recording is not None and not self._recording.steps:
-            tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-            if kwargs.get("generator") is None and self._drawn.isdisjoint(map(memory_of, tensors)):
+            tensors = list(tensors_in([*args, *kwargs.values()]))
+            addresses = (_address(t) for t in tensors if t.layout == torch.strided)
+            if kwargs.get("generator") is None and self._weights.isdisjoint(addresses):
                 self._saves_work |= len(tensors) > 1  # Copies and views alone cost too little.
                 return func(*args, **kwargs)
             self._reads.found = False
@@ -188,6 +191,11 @@ class _Recorder(Watching):
             step.spent.extend(slots - needed)
             needed |= slots
         return recording
+
+
+def _address(tensor: Tensor) -> int:
+    """Quicker than `memory_of`, but another tensor may get it once this one is freed."""
+    return tensor.untyped_storage()._cdata
 
 
 def _has_tangents() -> bool:

@@ -150,8 +150,8 @@ class ValueReads(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         name = getattr(func, "__name__", "")
-        lists = [
-            arg for arg in args if isinstance(arg, list | tuple) and name in _BUILDS_FROM_LISTS
-        ]
-        self.found |= name in _READS or any(map(torch.is_tensor, tree_leaves(lists)))
+        if name in _BUILDS_FROM_LISTS:
+            lists = [arg for arg in args if isinstance(arg, list | tuple)]
+            self.found |= any(map(torch.is_tensor, tree_leaves(lists)))
+        self.found |= name in _READS
         return func(*args, **kwargs or {})
