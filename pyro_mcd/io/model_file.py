@@ -13,7 +13,7 @@ from pyro_mcd.io import schemas
 from pyro_mcd.io.container import read_file, write_file
 from pyro_mcd.io.saved_guide import OURS, classes_of_the_user
 from pyro_mcd.io.saved_hand_written import of_hand_written, to_hand_written
-from pyro_mcd.io.saved_member import of_member, to_member
+from pyro_mcd.io.saved_member import of_member, supplied_by_user, to_member
 from pyro_mcd.methods.base import Fit
 from pyro_mcd.methods.registry import METHODS
 from pyro_mcd.models.hand_written.model import HandWritten
@@ -22,12 +22,12 @@ from pyro_mcd.settings.settings import Settings
 
 def write_model(fit: Fit, path: PathLike) -> None:
     extra, tensors = fit.saved_form()
-    members = []
+    members, supplied = [], supplied_by_user(fit.members, fit.inputs.example())
     for index, member in enumerate(fit.members):
         if isinstance(member.model, HandWritten):
             described, own = of_hand_written(member.model, member.guide, fit.inputs.example())
         else:
-            described, own = of_member(member, fit.inputs.example())
+            described, own = of_member(member, fit.inputs.example(), supplied)
         members.append(described)
         tensors |= prefixed(own, f"member/{index}/")
     curvatures = []
@@ -77,8 +77,6 @@ def read_model(path: PathLike, device: torch.device, **code: Any) -> Fit:
         read(described, within(tensors, f"member/{index}/"), settings, example, device)
         for index, described in enumerate(content["members"])
     ]
-    for member in members:
-        member.model.temperature = settings.temperature or 1.0
     for index, record in enumerate(records[: len(members)]):
         members[index] = replace(members[index], record=record)
     for index, values in enumerate(content["curvatures"]):
