@@ -1,8 +1,9 @@
 """Products with J(x), the Jacobian of a model's outputs with respect to the covered sites."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from pyro_mcd.curvature.sites import CoveredSites
 from pyro_mcd.models.batch import Batch, count_examples, each, take, to_device
 from pyro_mcd.models.layers import differentiable, evaluating
 from pyro_mcd.models.network import SLOW_VMAP_WARNING
+from pyro_mcd.models.once import Once
 
 # The memory budget, in numbers held at once.
 GRADIENT_BUDGET, ACTIVATION_BUDGET = 2**21, 2**24
@@ -45,12 +47,16 @@ class Jacobian:
     def prepared(self, x: Batch) -> Batch:
         return self.model.network_input(each(torch.clone, to_device(x, self.weights[0].device)))
 
+    def activations(self, x: Batch) -> tuple[int, int]:
+        """About how many numbers an example gives before the first covered layer, and from it."""
+        return self.model.activations(take(x, slice(2)), self.sites.uses)
+
     def examples_at_once(self, x: Batch, directions: int = 1) -> int:
         """How many examples' activations may be held, with the derivatives along these directions.
 
         The layers before the first covered one have none.
         """
-        before, after = self.model.activations(take(x, slice(2)), self.sites.uses)
+        before, after = self.activations(x)
         return max(1, ACTIVATION_BUDGET // max(1, before + directions * after))
 
     def outputs(self, x: Batch) -> Tensor:
@@ -71,33 +77,41 @@ class Jacobian:
             vectors = nn.functional.pad(vectors, (0, 0) * (vectors.dim() - 1) + (0, spare))
         x = each(lambda part: part.unflatten(0, (-1, group)), x)
         vectors = vectors.unflatten(0, (-1, group)).transpose(1, 2)
+        # `torch.func.vjp` would import torch's compiler, which takes a second.
+        leaves = [w.detach().expand(len(vectors), *w.shape).requires_grad_() for w in self.weights]
+        grad = partial(torch.autograd.grad, retain_graph=True, materialize_grads=True)
+        grad = partial(grad, create_graph=torch.is_grad_enabled())
 
-        def products(x: Batch, vectors: Tensor) -> list[Tensor]:
-            _, pull_back, *_ = torch.func.vjp(lambda w: self._outputs(w, x), self.weights)
-            if len(vectors) == 1:
-                return [site[None] for site in pull_back(vectors[0])[0]]
-            return torch.vmap(pull_back)(vectors)[0]
+        def products(outputs: Tensor, leaves: list[Tensor], turns: Tensor) -> list[Tensor]:
+            found = (grad((outputs * turn).sum(), leaves) for turn in turns)
+            return [torch.stack(site) for site in zip(*found, strict=True)]
 
-        if self.vectorises:
-            with suppress(RuntimeError):  # A real fault raises again in the loop.
-                return torch.vmap(products, out_dims=1)(x, vectors)
-            self.vectorises = False
-        leaves, found = [weight.detach().requires_grad_() for weight in self.weights], []
         with torch.enable_grad():
-            for place, turns in enumerate(vectors):
-                outputs = self._outputs(leaves, take(x, place))
-                for turn in turns:
-                    found.append(
-                        torch.autograd.grad(outputs, leaves, turn, True, materialize_grads=True)
-                    )
-        sites = (torch.stack(site) for site in zip(*found, strict=True))
-        return [site.unflatten(0, (len(vectors), -1)).transpose(0, 1) for site in sites]
+            if self.vectorises:
+                with suppress(RuntimeError):  # A real fault raises again in the loop.
+                    outputs = torch.vmap(self._outputs)(leaves, x)
+                    return products(outputs, leaves, vectors.transpose(0, 1))
+                self.vectorises = False
+            leaves = [weight.detach().requires_grad_() for weight in self.weights]
+            groups = [
+                products(self._outputs(leaves, take(x, place)), leaves, turns)
+                for place, turns in enumerate(vectors)
+            ]
+        return [torch.stack(site, 1) for site in zip(*groups, strict=True)]
 
-    def forward(self, x: Batch, directions: Tensor) -> Tensor:
+    def at(self, x: Batch) -> Callable[[Sequence[Tensor]], Tensor]:
+        """The outputs as a function of the weights, with what comes before those already run."""
+        function = partial(self._outputs, x=x)
+        if self.model.is_built_in or not (self.model.is_dense or self.activations(x)[0]):
+            return function
+        (once := Once(function))(self.weights)
+        return once
+
+    def forward(self, function: Callable[..., Tensor], directions: Tensor) -> Tensor:
         """J(x) δ of shape (directions, examples, ..., width). Not every layer supports it."""
 
         def product(tangents: list[Tensor]) -> Tensor:
-            return torch.func.jvp(lambda w: self._outputs(w, x), (self.weights,), (tangents,))[1]
+            return torch.func.jvp(function, (self.weights,), (tangents,))[1]
 
         tangents = self.sites.tangents(directions)
         if self.vectorises and len(directions) > 1:
@@ -106,10 +120,12 @@ class Jacobian:
             self.vectorises = False
         return torch.stack([product([t[i] for t in tangents]) for i in range(len(directions))])
 
-    def forward_by_any_means(self, x: Batch, directions: Tensor) -> Tensor:
+    def forward_by_any_means(
+        self, x: Batch, directions: Tensor, at: Callable[..., Tensor] | None = None
+    ) -> Tensor:
         """The same. For layers that have no forward derivative, it transposes the backward one."""
         with suppress(RuntimeError):
-            return self.forward(x, directions)
+            return self.forward(at or partial(self._outputs, x=x), directions)
         weights, keeps = tuple(self.weights), torch.is_grad_enabled()
         products = [
             torch.autograd.functional.jvp(lambda *w: self._outputs(w, x), weights, own, keeps)[1]

@@ -1,7 +1,7 @@
 """J(x) δ: what the curvature adds to the outputs of each draw."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import torch
@@ -36,23 +36,27 @@ class Shifts:
         """Of shape (draws, examples, width), in float64 on the CPU."""
         curvature, jacobian, found = self._curvature, self._jacobian, []
         with jacobian.differentiating():
-            batches = tuple(map(jacobian.prepared, batches))
+            products = [self._products(jacobian.prepared(x)) for x in batches]
             for directions in map(self._drawn, self._groups):
-                found.append(torch.cat([self._products(x, directions) for x in batches], 1).cpu())
+                found.append(torch.cat([each(directions) for each in products], 1).cpu())
         return (torch.cat(found) * curvature.outputs)[self._picks].double().mul_(self._signs)
 
-    def along(self, x: Batch, directions: Tensor) -> Tensor:
+    def along(
+        self, x: Batch, directions: Tensor, at: Callable[..., Tensor] | None = None
+    ) -> Tensor:
         """Those of some `directions`, on the model's device."""
         with (jacobian := self._jacobian).differentiating():
-            shifts = jacobian.forward_by_any_means(jacobian.prepared(x), directions)
+            shifts = jacobian.forward_by_any_means(jacobian.prepared(x), directions, at)
         return shifts.mul_(self._curvature.outputs.to(shifts.device))
 
     def one_by_one(self, x: Batch) -> Iterator[Tensor]:
         """Those of a dense output, each with a leading axis of one, on the model's device."""
         curvature, jacobian = self._curvature, self._jacobian
+        with jacobian.differentiating():
+            at = jacobian.at(jacobian.prepared(x))
         for draw in range(0, len(self._picks), 2):
             direction = curvature.draw(range(draw // 2, draw // 2 + 1), self._seed, alone=False)
-            yield (shift := self.along(x, direction.to(jacobian.weights[0])))
+            yield (shift := self.along(x, direction.to(jacobian.weights[0]), at))
             yield -shift
 
     def directions(self, draws: range) -> Tensor:
@@ -69,13 +73,23 @@ class Shifts:
         directions = self._curvature.draw(group, self._seed, alone=len(self._groups) == 1)
         return directions.to(self._jacobian.weights[0])
 
-    def _products(self, x: Batch, directions: Tensor) -> Tensor:
+    def _products(self, x: Batch) -> Callable[[Tensor], Tensor]:
+        """J(x) δ as a function of a group of directions."""
         jacobian, outputs = self._jacobian, self._curvature.outputs
-        if not self._by_rows:
-            together = len(directions) if jacobian.vectorises else 1
-            size = max(1, jacobian.examples_at_once(x, together) // 8)  # It stays in the cache.
-            with suppress(RuntimeError):  # Some layers have only a backward derivative.
-                return torch.cat([jacobian.forward(b, directions) for b in blocks(x, size)], 1)
-            self._by_rows = True
-        parts = blocks(x, min(jacobian.examples_at_once(x), jacobian.gradients_at_once))
-        return torch.cat([jacobian.forward_by_rows(b, directions, outputs) for b in parts], 1)
+        before, after = jacobian.activations(x)
+        together = len(self._groups[0]) if jacobian.vectorises else 1
+        size = jacobian.examples_at_once(x, together)
+        size = size if before > after else max(1, size // 8)  # The derivatives stay in the cache.
+        # Going by rows would run the layers before the covered ones again for each output.
+        goes_forward = not self._by_rows or before > after
+        functions = [jacobian.at(part) for part in blocks(x, size)] if goes_forward else []
+
+        def products(directions: Tensor) -> Tensor:
+            if functions:
+                with suppress(RuntimeError):  # Some layers have only a backward derivative.
+                    return torch.cat([jacobian.forward(at, directions) for at in functions], 1)
+                functions.clear()
+            parts = blocks(x, min(jacobian.examples_at_once(x), jacobian.gradients_at_once))
+            return torch.cat([jacobian.forward_by_rows(b, directions, outputs) for b in parts], 1)
+
+        return products
