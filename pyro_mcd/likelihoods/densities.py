@@ -141,9 +141,12 @@ class LeanCategorical(dist.Categorical):
     """For prediction. It normalises in one pass, wherever the classes lie in memory."""
 
     def __init__(self, logits: Tensor) -> None:
-        order = sorted(range(logits.dim()), key=logits.stride, reverse=True)
-        normalised = logits.permute(order).log_softmax(order.index(logits.dim() - 1))
-        self.logits = self._param = normalised.movedim(list(range(logits.dim())), order)
+        if logits.is_contiguous():
+            self.logits = self._param = logits.log_softmax(-1)
+        else:
+            order = sorted(range(logits.dim()), key=logits.stride, reverse=True)
+            normalised = logits.permute(order).log_softmax(order.index(logits.dim() - 1))
+            self.logits = self._param = normalised.movedim(list(range(logits.dim())), order)
         self._num_events = logits.shape[-1]
         Distribution.__init__(self, logits.shape[:-1])
 

@@ -115,37 +115,6 @@ class MLP(nn.Sequential):
         layers = [weight, *(part.unsqueeze(-1) if part.dim() == 2 else part for part in later)]
         return LAYER_RUNNER.get()(self.activation, x, layers).mT
 
-    def draws(
-        self,
-        stacked: Sequence[Tensor],
-        x: Tensor,
-        means: Sequence[Tensor],
-        tangents: Sequence[Tensor],
-    ) -> tuple[Tensor, Tensor | None]:
-        """`run_each`, and J(x) δ at `means` if there are `tangents`, in a form that exports."""
-        x = self[0](x) if self.bins else x
-        drawn, plain, shift, place = x, x, torch.zeros_like(x), 0
-        for layer in list(self)[bool(self.bins) :]:
-            if isinstance(layer, InputGate):
-                drawn = drawn * stacked[0].unsqueeze(1)
-                if tangents:
-                    plain, shift = plain * means[0], plain * tangents[0].unsqueeze(1)
-                place += 1
-            elif isinstance(layer, nn.Linear):
-                drawn = drawn @ stacked[place].mT + stacked[place + 1].unsqueeze(1)
-                if tangents:
-                    own = plain @ tangents[place].mT + tangents[place + 1].unsqueeze(1)
-                    shift, plain = (
-                        own + shift @ means[place].T,
-                        plain @ means[place].T + means[place + 1],
-                    )
-                place += 2
-            else:
-                drawn = layer(drawn)
-                if tangents:
-                    plain, shift = layer(plain), shift * _SLOPES[self.activation](plain)
-        return drawn, shift if tangents else None
-
     def __getitem__(self, index: int | slice) -> nn.Module:
         layers = list(self)
         return nn.Sequential(*layers[index]) if isinstance(index, slice) else layers[index]
@@ -171,10 +140,4 @@ _IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
     "silu": lambda units: nn.functional.silu(units, inplace=True),
     "tanh": torch.tanh_,
-}
-_SLOPES: dict[str, Callable[[Tensor], Tensor]] = {
-    "erf": lambda units: (-units.square()).exp() * (2 / torch.pi**0.5),
-    "relu": lambda units: units > 0,
-    "silu": lambda units: units.sigmoid() * (1 + units * (-units).sigmoid()),
-    "tanh": lambda units: 1 - units.tanh().square(),
 }

@@ -12,16 +12,18 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.global_state import generator_state, seeded, spawn_seed, threads
+from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.curvature.link import Link, moved
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.models.base import Model, Values
 from pyro_mcd.models.batch import Batch, blocks, count_examples, parts, to_device
 from pyro_mcd.models.bindings import Bindings
+from pyro_mcd.models.chain import is_chain, through_chain
 from pyro_mcd.models.hand_written.families import Stacked
 from pyro_mcd.models.layout import cut_to
 from pyro_mcd.models.log_likelihood import LogLikelihood
-from pyro_mcd.predictive.member import Member, SiteDraws, lined_up_with, shared_out
+from pyro_mcd.predictive.member import WEIGHT_BUDGET, Member, SiteDraws, lined_up_with, shared_out
 from pyro_mcd.predictive.mixture import Mixture, Repeatable, Shifted
 from pyro_mcd.predictive.replayed import replayed_if_it_pays
 
@@ -87,6 +89,7 @@ class Draws:
         self, members: Sequence[Member], count: int, seed: int, prior: bool = False
     ) -> None:
         self.count, self.seed, self.model = count, seed, members[0].model
+        self._weights = self.model.weight_count
         self.shares = [MemberDraws(each) for each in shared_out(members, count, seed, prior)]
 
     def blocks(
@@ -95,6 +98,9 @@ class Draws:
         """Consecutive blocks of rows. A dense output's draws are held only if `together`."""
         model, done = self.model, 0
         held = self.count if together or not model.is_dense else 1
+        if isinstance(chunks, list) and sum(map(count_examples, chunks)) == 1:  # Nothing to cut.
+            yield Block(self, chunks, slice(0, 1), is_held=held == self.count)
+            return
         for batches in _gathered(
             chunks, model, partial(model.block_rows, draws=held, columns=columns)
         ):
@@ -116,12 +122,12 @@ class Draws:
     @contextmanager
     def running(self, rows: int) -> Iterator[None]:
         """The settings under which to work through the blocks of this many rows."""
-        small = rows * self.count * self.model.weight_count < MULTIPLICATIONS_FOR_THREADS
+        small = rows * self.count * self._weights < MULTIPLICATIONS_FOR_THREADS
         count = 1 if small and self.model.is_built_in else None
         differentiable = torch.inference_mode(False)  # A network may take gradients of its own.
         with (
             threads(count),
-            replayed_if_it_pays(self.model.weight_count, self.count, rows),
+            replayed_if_it_pays(self._weights, self.count, rows),
             pyro.validation_enabled(False),
             differentiable,
             torch.no_grad(),
@@ -232,6 +238,11 @@ class MemberDraws:
             self._point = [w[None] for w in member.guide.mean_weights(list(self.model.sites))]
         self._shifts = sites.shifts if member.curvature and member.curvature.outputs.any() else None
         self._links = member.curvature.links if member.curvature else {}
+        covered = sites.covered.uses if sites.covered else ()
+        work = count * self.model.weight_count
+        self._few_rows = (
+            WEIGHT_BUDGET // work if sites.keeps and is_chain(self.model, covered) else 0
+        )
 
     def copies(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each tensor of the model's that it has copied, and the copy."""
@@ -253,10 +264,38 @@ class MemberDraws:
                 outputs = self._outputs([values], batches, own_seed, runs)
                 yield Drawn(outputs, shift, observation, links)
             return
-        outputs = self._all_outputs(batches, seed)
+        x = batches[0]
+        if not batches[1:] and isinstance(x, Tensor) and x.dim() == 2 and len(x) <= self._few_rows:
+            outputs, shift = self._through_chain(x)
+        else:
+            outputs = _precise(self._all_outputs(batches, seed))
+            with self._bindings.bound_to(self._state):
+                shift = None if self._shifts is None else self._checked(self._shifts.at(*batches))
+        yield Drawn(outputs, shift, partial(self._observation, slice(None)), links)
+
+    def _through_chain(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        model: Any = self.model
+        model.frozen.check()
         with self._bindings.bound_to(self._state):
-            shift = None if self._shifts is None else self._checked(self._shifts.at(*batches))
-        yield Drawn(_precise(outputs), shift, partial(self._observation, slice(None)), links)
+            outputs, shifts = through_chain(model.net, model.network_input(x), *self._by_site)
+        outputs = self._checked(_precise(outputs)).expand(self.sites.count, -1, -1)
+        if shifts is None or (curvature := self.sites.member.curvature) is None:
+            return outputs, None
+        return outputs, self._checked(_precise(shifts * curvature.outputs.to(shifts)))
+
+    @cached_property
+    def _by_site(self) -> tuple[Tensors, Tensors, Tensors]:
+        """The draws, the means and the tangents, as `through_chain` takes them."""
+        (values,) = self.sites.groups() if self._point is None else [self._point]
+        drawn = dict(zip(self.model.sites, map(Tensor.contiguous, values), strict=True))
+        if self._shifts is None or (covered := self.sites.covered) is None:
+            return drawn, {}, {}
+        tangents = covered.tangents(self._shifts.directions(range(self.sites.count)))
+        return (
+            drawn,
+            covered.centre,
+            dict(zip(covered.uses, map(Tensor.contiguous, tangents), strict=True)),
+        )
 
     def with_own_rows(self, x: Tensor) -> Any:
         """The observation of each draw at its own rows, of shape (draws, rows, inputs)."""
@@ -320,11 +359,10 @@ class MemberDraws:
 
     def _checked(self, outputs: Any) -> Any:
         """A class may be ruled out by a logit of minus infinity."""
-        if isinstance(outputs, Stacked):
+        if isinstance(outputs, Stacked) or math.isfinite(total := outputs.sum().item()):
             return outputs
-        total = outputs.sum()
-        rules_out = self.model.kind == "class" and not total.isnan() and outputs.amax().isfinite()
-        if total.isfinite() or rules_out or outputs.isfinite().all():
+        rules_out = self.model.kind == "class" and not math.isnan(total)
+        if (outputs.amax() if rules_out else outputs).isfinite().all():
             return outputs
         raise NonFiniteOutputError(
             "the model's output is not finite for some rows; "

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,10 +16,11 @@ from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.limits import check_numbers
 from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.link import Link, moved
-from pyro_mcd.curvature.sites import CoveredSites
+from pyro_mcd.curvature.sites import CoveredSites, Use
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.models.batch import Batch, parts, rebuilt, to_device
 from pyro_mcd.models.bindings import Bindings
+from pyro_mcd.models.chain import is_chain, through_chain
 from pyro_mcd.models.layers import differentiable
 from pyro_mcd.predictive.exporting import for_all_draws
 from pyro_mcd.predictive.member import Member, SiteDraws, lined_up_with, shared_out
@@ -110,6 +111,7 @@ class _MemberFunctions(nn.Module):
         self.noise_draws = _held(own_noise.values())
         self._noise = Bindings(model, map(model.observation_state().get, own_noise))
         self.means, self.tangents, self.link = _held([]), _held([]), _held([])
+        self._uses: Mapping[str, Use] = {}
         if (curvature := member.curvature) is not None and curvature.outputs.any():
             self.register_buffer("informed", curvature.outputs.to(device, copy=True))
             link = vars(curvature.link).values() if curvature.link else ()
@@ -118,12 +120,11 @@ class _MemberFunctions(nn.Module):
             self._uses, self.means = covered.uses, _held(covered.centre.values())
             directions = _directions(draws, curvature, are_few).to(covered.weights[0])
             self.tangents = _held(covered.tangents(directions))
-        layers = len([*model.net.parameters()]) if model.is_built_in else 0
-        self._is_mlp = len(self.weights) == layers and len(self.tangents) in (0, layers)
+        self._is_chain = is_chain(model, self._uses)
 
     def forward(self, x: Batch, noise: bool) -> list[Tensor]:
         x = to_device(x, self.weights[0].device)
-        if self._is_mlp or not torch.compiler.is_exporting():
+        if self._is_chain_for(x) or not torch.compiler.is_exporting():
             return self._results(x, noise)
         drawn = [*self.weights, *self.tangents, *self.noise_draws]
         own = set(map(id, drawn))
@@ -136,15 +137,20 @@ class _MemberFunctions(nn.Module):
 
         return for_all_draws(one_draw, drawn, shared, parts(x)) or self._results(x, noise)
 
+    def _is_chain_for(self, x: Batch) -> bool:
+        return self._is_chain and isinstance(x, Tensor) and x.dim() == 2
+
     def _results(self, x: Any, noise: bool) -> list[Tensor]:
         model, weights = self.model, list(self.weights)
         has_digits = parts(x)[0].dtype == torch.float64
-        if self._is_mlp:
+        if self._is_chain_for(x):
             # Optimisers of the inputs need their digits. A server has the fit's precision.
             dtype = x.dtype if has_digits and not torch.compiler.is_exporting() else model.dtype
             x = x if model.input_scaling is None else model.input_scaling.apply(x)
-            held = ([t.to(dtype) for t in each] for each in (weights, self.means, self.tangents))
-            outputs, shifts = model.net.draws(next(held), x.to(dtype), *held)
+            held = (model.sites, weights), (model.sites, self.means), (self._uses, self.tangents)
+            named = ({n: t.to(dtype) for n, t in zip(*each, strict=False)} for each in held)
+            model.frozen.check()
+            outputs, shifts = through_chain(model.net, x.to(dtype), *named)
         else:
             with differentiable(model):
                 outputs = model.outputs(weights, x)

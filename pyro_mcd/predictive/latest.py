@@ -1,7 +1,6 @@
 """Keeping a posterior's latest draws, since making them costs more than predicting a few rows."""
 
 from collections.abc import Callable
-from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,24 +39,24 @@ class LatestDraws:
         guides = [module for share in draws.shares for module in share.guide.modules()]
         models = [module for share in draws.shares for module in share.model.modules()]
         self._tables = [table for module in guides + models for table in _tables(module)]
-        self._entries = self._all_entries()
+        self._entries = [*map(dict, self._tables)]
         own = (value for module in guides for table in _tables(module) for value in table.values())
-        self._copies = [(each, each.detach().clone()) for each in own if isinstance(each, Tensor)]
-        self._copies += [pair for share in draws.shares for pair in share.copies()]
-
-    def _all_entries(self) -> list[Any]:
-        return [value for table in self._tables for value in table.values()]
+        pairs = [(each, each.detach().clone()) for each in own if isinstance(each, Tensor)]
+        pairs += [pair for share in draws.shares for pair in share.copies()]
+        self._tensors, self._copies = [a for a, _ in pairs], [b for _, b in pairs]
+        self._types = [tensor.dtype for tensor in self._tensors]
 
     def _is_current(self) -> bool:
-        entries = self._all_entries()
-        return (
-            len(entries) == len(self._entries)
-            and all(map(is_, entries, self._entries))
-            and all(
-                a.dtype == b.dtype and a.device == b.device and a.equal(b) for a, b in self._copies
+        try:
+            return (
+                self._tables == self._entries
+                and self._types == [tensor.dtype for tensor in self._tensors]
+                and all(map(Tensor.equal, self._tensors, self._copies))
             )
-        )
+        except (RuntimeError, ValueError):  # An array has been replaced, or is on another device.
+            return False
 
 
-def _tables(module: nn.Module) -> list[dict[str, Any]]:
-    return [vars(module), module._parameters, module._buffers, module._modules]
+def _tables(module: nn.Module) -> list[dict[Any, Any]]:
+    own = module._parameters, module._buffers, module._modules
+    return [vars(module), *own, module._forward_hooks, module._forward_pre_hooks]

@@ -84,11 +84,13 @@ class SiteDraws:
         self._kept: list[Values] = []
         self._sampler  # noqa: B018  (it copies the guide as it is now)
         self.shifts: Shifts | None = None
+        self.covered: CoveredSites | None = None
         self._replacing: CoveredSites | None = None
         if (curvature := self.member.curvature) is not None and not self.prior:
             with torch.inference_mode(False):
                 jacobian = self.member.jacobian()
             self.shifts = Shifts(curvature, jacobian, self.count, self.seed)
+            self.covered = jacobian.sites
             self._replacing = jacobian.sites if curvature.replaces_draws else None
 
     @cached_property

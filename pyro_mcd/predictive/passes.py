@@ -53,7 +53,7 @@ class Passes:
         unknown: UnknownCells | None = None,
     ) -> None:
         self.draws, self.rows, self._chunks, self._columns = draws, rows, chunks, targets.columns
-        self._keeps = targets.layout is None and draws.count * rows * self._columns <= KEPT_OUTPUTS
+        self.keeps = targets.layout is None and draws.count * rows * self._columns <= KEPT_OUTPUTS
         self._unknown = unknown if unknown and len(unknown.rows) else None
         self._kept: dict[str, list[Any]] = {}
 
@@ -89,7 +89,7 @@ class Passes:
             yield ReadyBlock(torch.from_numpy(unknown.rows[some]), mixture, width)
 
     def _held(self, name: str, blocks: Iterable[Any]) -> Iterable[Any]:
-        if self._keeps and name not in self._kept:
+        if self.keeps and name not in self._kept:
             self._kept[name] = list(blocks)
         return self._kept.get(name, blocks)
 
@@ -98,6 +98,8 @@ class Passes:
 
 
 def _computed(compute: Callable[[Any], Sequence[Tensor]], blocks: Iterable[Any]) -> list[Tensor]:
+    if isinstance(blocks, list) and len(blocks) == 1:
+        return [each.cpu() for each in compute(blocks[0])]
     results = ([each.cpu() for each in compute(block)] for block in blocks)
     runs = iter(lambda: list(islice(results, BLOCKS_PER_JOIN)), [])
     return _each_joined([_each_joined(run) for run in runs])

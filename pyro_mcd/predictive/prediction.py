@@ -357,6 +357,9 @@ class Prediction:
                    [0., 1.]])
         """
         self._require_classes("probs")
+        if not self._classes and self._targets.kind == "class" and self._passes.keeps:
+            # The entropies can wait, since they will not run the model again.
+            return self._like_mean(self._mean)
         if not self._classes[4:]:
             self._summarise_classes(with_probs=True)
         probs, targets = self._classes[4], self._targets
@@ -609,6 +612,10 @@ class Prediction:
     def passes(self) -> Passes:
         """:meta private:"""
         return self._passes
+
+    @cached_property
+    def _mean(self) -> Tensor:
+        return self._passes.over(lambda block: [block.mixture.mean()])[0]
 
     @cached_property
     def _moments(self) -> list[Tensor]:
