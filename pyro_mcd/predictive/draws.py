@@ -36,6 +36,8 @@ MULTIPLICATIONS_FOR_THREADS = 1e9
 GAUSSIAN_SPREADS = 3
 # Draws that each have their own rows run together on all of those, up to this many outputs a run.
 CROSSED_OUTPUTS = 2**12
+# Up to this many rows, a chain of layers takes the path that has the least to set up.
+FEW_ROWS = 16
 
 
 # From a mixture, and any targets of its rows, to some results.
@@ -239,10 +241,8 @@ class MemberDraws:
         self._shifts = sites.shifts if member.curvature and member.curvature.outputs.any() else None
         self._links = member.curvature.links if member.curvature else {}
         covered = sites.covered.uses if sites.covered else ()
-        work = count * self.model.weight_count
-        self._few_rows = (
-            WEIGHT_BUDGET // work if sites.keeps and is_chain(self.model, covered) else 0
-        )
+        fitting = WEIGHT_BUDGET // (count * self.model.weight_count) if sites.keeps else 0
+        self._few_rows = min(FEW_ROWS, fitting) if fitting and is_chain(self.model, covered) else 0
 
     def copies(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each tensor of the model's that it has copied, and the copy."""

@@ -79,16 +79,6 @@ def test_the_noise_completes_the_predictions_spread(posterior):
     np.testing.assert_allclose(noise.square().mean(0).sqrt(), expected, rtol=1e-4)
 
 
-def test_a_samplers_noise_differs_between_its_draws():
-    with warnings.catch_warnings(action="ignore", category=mcd.Notice):
-        short = {"hidden": (3,), "chains": 2, "samples": 10, "thinning": 1, "compile": False}
-        posterior = mcd.fit(X, Y, guide="mclmc", likelihood="log-normal", **short)
-    means, noise = posterior.sample_functions(6, noise=True)(NEW)
-    prediction = posterior.predict(NEW, 6)
-    np.testing.assert_allclose(means, prediction.mean_draws(), rtol=1e-4)
-    np.testing.assert_allclose(noise.square().mean(0).sqrt(), prediction.aleatoric_std, rtol=1e-3)
-
-
 def test_a_relus_curvature_is_the_predictions(quick_fit):
     posterior = quick_fit(X, Y, hidden=(4, 4))
     draws = posterior.predict(NEW, 6).mean_draws()

@@ -41,12 +41,14 @@ def convolution():
     return nn.Sequential(*layers, nn.Linear(8, 3))
 
 
+SHORT_CHAINS = {"chains": 1, "samples": 20, "thinning": 1}
 CASES = {
     "ensemble": (X, Y, {"ensemble": 2, "bins": 4, "gate": 1.0, "likelihood": "heteroscedastic-t"}),
     "counts": (X, Y.round(), {"likelihood": "negative-binomial", "activation": "erf"}),
     "classes": (X.astype(np.float32), LABELS, {}),
     "images": (IMAGES, LABELS, {"net": convolution, "curvature": True}),
     "tokens": (TOKENS, LABELS, {"net": Reader, "curvature": True}),
+    "effort": (X[:18], Y[:18], {"effort": "high", "steps": 500, "ensemble": 1} | SHORT_CHAINS),
     "model": (X, Y, {"model": regression, "guide": "laplace", "steps": 20}),
 }
 
@@ -57,7 +59,7 @@ def fitted(quick_fit, request):
     torch.manual_seed(0)
     options = options | ({"net": options["net"]()} if "net" in options else {})
     with warnings.catch_warnings(action="ignore", category=mcd.Notice):
-        return (mcd.fit if "model" in options else quick_fit)(x, y, **options), x
+        return (mcd.fit if "steps" in options else quick_fit)(x, y, **options), x
 
 
 def exported(posterior, x, draws=DRAWS):

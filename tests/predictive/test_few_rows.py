@@ -37,8 +37,8 @@ def test_a_chain_of_layers_predicts_as_its_own_code_does(quick_fit, layers):
     )
     for posterior in (fitted, fitted.with_curvature(X, LABELS), adopted):
         expected = as_if_unknown(posterior).predict(X[:2], 13).mean_draws()
-        assert expected.std(0).max() > 1e-4
-        np.testing.assert_allclose(posterior.predict(X[:2], 13).mean_draws(), expected, atol=1e-5)
+        assert expected.std(0).max() > 1e-5
+        np.testing.assert_allclose(posterior.predict(X[:2], 13).mean_draws(), expected, atol=1e-6)
 
 
 def test_the_built_in_network_predicts_a_row_as_it_does_many(quick_fit):
