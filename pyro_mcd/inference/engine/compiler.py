@@ -7,6 +7,7 @@ import atexit
 import copy
 import functools
 import os
+import shlex
 import shutil
 import sys
 import tempfile
@@ -76,7 +77,7 @@ def _compile(graph: GraphModule, inputs: Sequence[Tensor]) -> Function:
         # A C++ wrapper puts all kernels in one file, which halves the time to compile them.
         options = {"size_asserts": False, "compile_threads": 1, "cpp_wrapper": inputs[0].is_cpu}
         options["fallback_random"] = True  # A network's own noise is then the eager step's.
-        options |= _private_folders()
+        options |= _private_folders() | _chosen_compiler()
         compiled: Any = _inductor.compile(graph, list(inputs), options=options)
     return compiled
 
@@ -100,13 +101,21 @@ def _private_folders() -> dict[str, bool]:
     return {} if is_private(headers) else {"cpp_cache_precompile_headers": False}
 
 
+def _chosen_compiler() -> dict[str, Any]:
+    """Inductor takes `CXX` for the name of a program, though it may have flags or a wrapper."""
+    programs = [*filter(shutil.which, shlex.split(os.environ.get("CXX", "")))]
+    return {"cpp.cxx": (programs[-1],)} if programs else {}
+
+
 @functools.cache
 def has_compiler() -> bool:
     """Whether inductor can find a C++ compiler. The cache makes it say so only once."""
+    from torch._inductor import config
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     try:
-        get_cpp_compiler()
+        with config.patch(_chosen_compiler()):
+            get_cpp_compiler()
     except (RuntimeError, OSError):
         needed = "Visual Studio's cl on the PATH" if sys.platform == "win32" else "g++ or clang"
         notify(f"No C++ compiler was found, so training is slower. It needs {needed}.")
