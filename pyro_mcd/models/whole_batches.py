@@ -20,7 +20,7 @@ class WholeBatches:
         self._calls = self._brief = 0
 
     def check(self, x: Batch, y: Tensor) -> None:
-        if y.is_meta or torch.jit.is_tracing() or torch.compiler.is_compiling():
+        if torch.jit.is_tracing() or torch.compiler.is_compiling():
             return
         sums = [part.detach().double().nan_to_num().abs().sum().cpu() for part in (*parts(x), y)]
         found = torch.stack([torch.tensor(len(y)).double(), *sums])

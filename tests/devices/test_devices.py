@@ -138,6 +138,19 @@ def test_draws_are_the_same_on_any_device_where_the_manual_says_so(
     assert np.allclose(first, other, atol=1e-4) == is_portable
 
 
+@on_any_gpu
+def test_functions_answer_where_their_input_is_and_groups_may_be_anywhere(quick_fit, line):
+    x, y = map(torch.tensor, line(6))
+    posterior = quick_fit(x.cuda(), y, steps=2, guide="dropout")
+    functions = posterior.sample_functions(2)
+    for rows in (x, x.cuda()):
+        assert functions(rows).device == rows.device
+    prediction, groups = posterior.predict(x.cuda(), 4), torch.arange(6) // 2
+    np.testing.assert_array_equal(
+        prediction.joint_log_prob(y.cuda(), groups.cuda()), prediction.joint_log_prob(y, groups)
+    )
+
+
 LOOKUPS = {
     "index": lambda table, index: table[index],
     "later axis": lambda table, index: table.T[None, :, index],
@@ -170,6 +183,40 @@ def test_a_gpu_refuses_just_the_indices_that_a_cpu_refuses(lookup):
     on_cpu, on_gpu = ([takes(value, d) for value in range(-4, 4)] for d in ("cpu", "cuda"))
     assert on_gpu == on_cpu
     assert on_cpu[-2:] == [True, False]
+
+
+def grouped(x, y=None):
+    with pyro.plate("groups", 3):
+        means = pyro.sample("means", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Categorical(logits=means[x.long()]), obs=y)
+
+
+@on_any_gpu
+def test_an_unknown_token_group_or_label_never_reaches_the_gpu(quick_fit):
+    x, y = np.arange(12) % 3, np.arange(12) % 2
+    net = nn.Sequential(nn.Embedding(3, 2), nn.Flatten())
+    options = {"guide": "dropout+curvature", "drop_rate": 0.1, "likelihood": "categorical"}
+    network = quick_fit(x[:, None], y, net=net, steps=2, **options)
+    model = mcd.fit(x, y, model=grouped, guide="mean-field", steps=2, device="cuda")
+    for posterior, rows in ((network, x[:, None]), (model, x)):
+        with pytest.raises(ValueError, match="outside"):
+            posterior.predict(rows + 1, 4).mean  # noqa: B018
+        with pytest.raises(ValueError, match="outside"):
+            posterior.sample_functions(2)(torch.tensor(rows + 1))
+        with pytest.raises(ValueError, match="y"):
+            posterior.predict(rows, 4).log_prob(y + 1)
+
+
+@on_gpus
+@pytest.mark.slow
+@pytest.mark.parametrize("compile", [False, True])
+def test_one_unknown_token_among_many_training_rows_never_reaches_the_gpu(quick_fit, compile):
+    x = np.random.default_rng(0).integers(3, size=(5000, 1))
+    x[4321] = 3
+    net = nn.Sequential(nn.Embedding(3, 1), nn.Flatten())
+    with pytest.raises(ValueError, match="outside"):
+        quick_fit(x, x[:, 0] + 0.5, net=net, steps=4, batch_size=2000, compile=compile)
 
 
 @on_gpus
@@ -247,8 +294,10 @@ class LikeCudnn(nn.RNN):
         {"guide": "mclmc", "samples": 4, "chains": 2, "thinning": 1},
     ],
 )
-def test_gradients_of_a_recurrent_layer_avoid_cudnn(line, monkeypatch, options):
+def test_gradients_of_a_recurrent_layer_avoid_cudnn(line, monkeypatch, request, options):
     monkeypatch.setitem(NetworkPotential.START, "steps", 2)
+    torch.backends.cudnn.conv.fp32_precision = "ieee"  # After this, `cudnn.flags` raises.
+    request.addfinalizer(lambda: setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32"))
     x, y = line(20)
     posterior = mcd.fit(x, y, net=LikeCudnn(1, 1, batch_first=True), lengthscale=1.0, **options)
     assert posterior.predict(x, 4).epistemic_std.min() > 0
@@ -275,3 +324,10 @@ def test_the_notice_names_the_compiler_that_inductor_wants(monkeypatch, platform
     monkeypatch.setattr(compiler, "sys", mock.Mock(platform=platform))
     with pytest.warns(mcd.Notice, match=needed):
         assert not compiler.has_compiler.__wrapped__()
+
+
+@pytest.mark.slow
+def test_inductor_finds_a_compiler_that_is_named_with_flags(monkeypatch):
+    monkeypatch.setenv("CXX", "c++ -O2")
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (None, "c++ -O2"))  # As read on import.
+    assert compiler.has_compiler.__wrapped__()

@@ -6,6 +6,7 @@ import numpy as np
 import pyro
 import pytest
 import torch
+from cuda_stand_in import cuda_stand_in
 from pyro import poutine
 from pyro.infer import Predictive, Trace_ELBO, TraceMeanField_ELBO
 from scipy import special, stats
@@ -124,7 +125,8 @@ def test_likelihoods_match_scipy(name):
 
 
 @pytest.mark.parametrize("make_guide", [mcd.AutoDropout, mcd.AutoMeanField, mcd.AutoMixture])
-@pytest.mark.parametrize("target", [torch.float64, "meta"])
+@pytest.mark.parametrize("target", [torch.float64, "cuda"])
+@cuda_stand_in()
 def test_everything_follows_to(make_guide, target):
     model = mcd.BNN(nn.Sequential(nn.Linear(3, 4, bias=False), nn.Linear(4, 1)), data_size=9)
     model, guide = pickle.loads(pickle.dumps(copy.deepcopy((model, make_guide(model)))))
