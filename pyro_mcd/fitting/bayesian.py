@@ -23,6 +23,7 @@ from pyro_mcd.fitting.for_trainers import (
     save_each_tensor_once,
     with_signature,
 )
+from pyro_mcd.fitting.small_kl import SmallKL
 from pyro_mcd.fitting.trained import TrainedRows
 from pyro_mcd.guides.auto import AutoFamily
 from pyro_mcd.guides.family import Family
@@ -32,7 +33,7 @@ from pyro_mcd.inference.elbo import kl_terms
 from pyro_mcd.inference.layer_uses import PerExample
 from pyro_mcd.inference.per_example import LayerUse, UndrawnWeight
 from pyro_mcd.likelihoods.base import Likelihood
-from pyro_mcd.models.call import Call
+from pyro_mcd.models.call import Call, form_of
 from pyro_mcd.models.frozen import sharing
 from pyro_mcd.models.layers import evaluating
 from pyro_mcd.models.network import Lengthscale, RandomNetwork
@@ -150,8 +151,10 @@ class Bayesian(nn.Module):
         )
         # Kept until a call shows the input layer, if that has a rate of its own.
         self._open_rate = rate if differs else None
-        for family in guide.families().values():
+        for family in (families := [*guide.families().values()]):
             _forget_start(family)
+        has_fixed_prior = settings.prior is None and not self.network.learns_prior
+        self._small_kl = SmallKL(families) if has_fixed_prior and SmallKL.suits(families) else None
         save_each_tensor_once(self)
         # peft's wrapper names only some of the arguments that it passes on.
         signed = net.get_base_model() if hasattr(net, "get_base_model") else net  # type: ignore[operator]
@@ -202,9 +205,8 @@ class Bayesian(nn.Module):
     def _forward(self, args: Any, kwargs: Any) -> Any:
         if not (self.training and self.per_example):
             return self._run({}, args, kwargs)
-        call = Call.of(args, kwargs)
-        if (form := call.form()) not in self._uses:
-            trial = torch.compiler.disable(uses_in_call)
+        if (form := form_of(args, kwargs)) not in self._uses:
+            trial, call = torch.compiler.disable(uses_in_call), Call.of(args, kwargs)
             self._uses[form] = trial(self.network, self.guide, call, self.per_example)
         try:
             return self._run(self._uses[form], args, kwargs)
@@ -217,18 +219,18 @@ class Bayesian(nn.Module):
         return output
 
     def _run(self, uses: dict[str, LayerUse], args: Any, kwargs: Any) -> Any:
-        noise = TorchNoise()
+        network, noise = self.network, TorchNoise()
         weights = [
             UndrawnWeight(family(), uses[site], noise, noise)
             if site in uses
             else draw(family(), noise)
             for site, family in self.guide.families().items()
         ]
-        with self.network.using(weights):
+        with network.using(weights):
             if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
-                return self.network.net(*args, **kwargs)
-            with Recomputing(partial(self.network.using, weights)) as recomputing:
-                output = self.network.net(*args, **kwargs)
+                return network.net(*args, **kwargs)
+            with Recomputing(partial(network.using, weights)) as recomputing:
+                output = network.net(*args, **kwargs)
         if uses and recomputing.has_checkpoints:
             raise RuntimeError("a checkpoint cannot repeat the noise of each example")
         return output
@@ -248,8 +250,13 @@ class Bayesian(nn.Module):
             >>> mcd.bayesian(torch.nn.Linear(3, 2)).kl().shape
             torch.Size([])
         """
-        terms = kl_terms(self.guide.distributions(), self.network.priors())
-        terms += [-term for term in self.network.log_priors_of_points()]
+        network, guide = self.network, self.guide
+        scales = network.prior_scales()
+        if self._small_kl and scales.is_cpu and not torch.compiler.is_compiling():
+            terms = [self._small_kl(scales)]
+        else:
+            terms = kl_terms(guide.distributions(), network.priors())
+        terms += [-term for term in network.log_priors_of_points()]
         return sum(terms[1:], terms[0])
 
     @in_turn()

@@ -16,11 +16,10 @@ class Call(NamedTuple):
 
     leaves: list[Any]
     structure: TreeSpec
-    keywords: tuple[str, ...]
 
     @classmethod
     def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
-        return cls(*tree_flatten((args, kwargs)), tuple(kwargs))
+        return cls(*tree_flatten((args, kwargs)))
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -31,10 +30,6 @@ class Call(NamedTuple):
         """How many each tensor has, or 0 if they differ."""
         counts = {len(tensor) for tensor in self.tensors}
         return counts.pop() if len(counts) == 1 else 0
-
-    def form(self) -> Hashable:
-        """Equal for calls that differ only in their sizes and values."""
-        return self.keywords, self.rows > 1, *map(_form, self.leaves)
 
     def made_to(self, net: nn.Module, rows: list[int] | None = None) -> Any:
         """With a copy of these rows, which the network may change in place."""
@@ -62,7 +57,18 @@ def _copy(leaf: Any) -> Any:
     return leaf
 
 
-def _form(leaf: Any) -> Hashable:
-    if isinstance(leaf, Tensor):
-        return leaf.dim(), leaf.requires_grad
-    return leaf if isinstance(leaf, bool) else type(leaf).__name__
+def form_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """Equal for calls that differ only in their sizes and values. Every step of training asks."""
+    leaves: list[Hashable] = [*kwargs]
+    rows: list[int] = []
+    pending = [*args, *kwargs.values()]
+    while pending:
+        leaf = pending.pop()
+        if isinstance(leaf, Tensor):
+            leaves.append((leaf.dim(), leaf.requires_grad))
+            rows += leaf.shape[:1]
+        elif isinstance(leaf, tuple | list | dict):
+            pending += leaf.values() if isinstance(leaf, dict) else leaf
+        else:
+            leaves.append(leaf if isinstance(leaf, bool) else type(leaf).__name__)
+    return bool(rows) and all(count == rows[0] > 1 for count in rows), *leaves

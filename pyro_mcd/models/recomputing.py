@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -41,7 +40,7 @@ class Recomputing(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_compiling():
             # The compiler keeps the weights itself, but hides a checkpoint's calls from modes.
-            if isinstance(func, HigherOrderOperator) and callable(args[0]):
+            if str(getattr(func, "__name__", "")) == "tag_activation_checkpoint":
                 args = [partial(_within, DropoutOff, args[0]), *args[1:]]
             return func(*args, **kwargs or {})
         if (hooks := _saving_hooks()) not in self._seen:

@@ -52,6 +52,7 @@ def seeded(function, *args, **kwargs):
     [
         {"guide": "dropout", "drop_rate": 0.2, "lengthscale": 2.0},
         {"guide": mcd.AutoMeanField, "lengthscale": "learned"},
+        {"guide": "mean-field", "lengthscale": {"net.0.weight": 3.0}},
         {"guide": "mixture", "layers": "last", "lengthscale": 0.5},
         {"guide": Noisy, "prior": dist.Normal(0.3, 0.5), "layers": "last"},
     ],
@@ -284,6 +285,7 @@ def test_under_autocast_only_rounding_changes(guide):
     for is_on in (True, False):
         with torch.autocast("cpu", enabled=is_on):
             loss = seeded(net, x).float().square().mean() + net.kl() / 100
+            assert net.kl().dtype == torch.float32
         gradients.append(torch.autograd.grad(loss, list(net.parameters())))
     torch.testing.assert_close(*gradients, atol=0.02, rtol=0.05)
 

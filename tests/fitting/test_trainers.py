@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -157,6 +158,17 @@ def test_trainer_resumes_from_its_safetensors(tmp_path, make, guide):
     close(drawn.logits, whole.sample(**batch, draws=3).logits, atol=0.1, rtol=0)
 
 
+def test_trainer_predicts_with_a_language_model_that_keeps_a_cache(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 12}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+    with warnings.catch_warnings(action="ignore", category=mcd.Notice):  # Of its own RMS norms.
+        net, tokens = mcd.bayesian(model, "map"), sentences()["input_ids"]
+    trainer = trained_by_trainer(net, {"input_ids": tokens, "labels": tokens}, tmp_path)
+    logits = torch.from_numpy(trainer.predict(trainer.eval_dataset).predictions)
+    close(net.sample(tokens, draws=2, use_cache=True).logits[1], logits)
+
+
 def ranked_net():
     """Only the KL reaches its spare layer."""
     net = mlp()
@@ -206,21 +218,27 @@ def test_two_processes_train_as_one_with_noise_of_their_own(tmp_path, monkeypatc
 
 class Checkpointed(nn.Sequential):
     def forward(self, x):
-        return checkpoint(super().forward, x, use_reentrant=False)
+        return checkpoint(self[0], x, use_reentrant=False)
 
 
 @pytest.mark.parametrize(
-    ("guide", "kind"),
-    [("dropout", nn.Sequential), ("mean-field", nn.Sequential), ("dropout", Checkpointed)],
+    ("guide", "kind", "whole"),
+    [
+        ("dropout", nn.Sequential, False),
+        ("mean-field", nn.Sequential, True),
+        ("mean-field", Checkpointed, True),
+    ],
 )
-def test_compiled_it_has_the_eager_gradients(guide, kind):
-    net, (x, y) = mcd.bayesian(kind(nn.Dropout(0.5), mlp()), guide), rows()
+def test_compiled_it_has_the_eager_gradients(guide, kind, whole):
+    net, (x, y) = mcd.bayesian(kind(nn.Sequential(nn.Dropout(0.5), mlp())), guide), rows()
 
     def loss():
         return cross_entropy(net(x), y) + net.kl() / 32
 
     torch.compiler.reset()
-    compiled = torch.compile(loss, backend="aot_eager")
+    if whole:
+        net(x)
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=whole)
     for seed in range(3):
         found = []
         for run in (compiled, loss):

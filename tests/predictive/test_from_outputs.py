@@ -71,6 +71,8 @@ def test_held_out_rows_give_the_noise():
     y = rng.normal(means[0], [0.2, 30])
     prediction = from_outputs(drawn[:, :1], "gaussian", held_out=(drawn, y))
     close(prediction.aleatoric_std[0], [0.2, 30], rtol=0.05)
+    images = drawn[..., 0].reshape(3, 100, 4, 5), y[:, 0].reshape(100, 4, 5)
+    close(from_outputs(images[0], "gaussian", held_out=images).aleatoric_std, 0.2, rtol=0.05)
     counts = rng.negative_binomial(3, 3 / (3 + np.exp(2 + means[0, :, 0])))
     held_out = 2 + drawn[..., 0], counts
     prediction = from_outputs([[np.log(9)]], "negative-binomial", held_out=held_out)
