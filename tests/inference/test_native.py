@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 import tempfile
+from unittest.mock import Mock
 
 import numpy as np
 import pyro
@@ -17,7 +18,7 @@ from torch import nn
 import pyro_mcd as mcd
 from pyro_mcd._utils.global_state import threads
 from pyro_mcd.guides.named import TRAINED, traits_of
-from pyro_mcd.inference.engine import acceleration, compiler, svi_step
+from pyro_mcd.inference.engine import acceleration, compiler, svi_step, trainer
 from pyro_mcd.inference.engine.native.library import kernels
 from pyro_mcd.inference.engine.native.program import Program
 from pyro_mcd.inference.engine.native.rewrites import REWRITES
@@ -301,6 +302,16 @@ def test_a_default_fit_says_once_that_it_has_no_compiler(quick_fit, line, monkey
     assert len([notice for notice in caught if notice.category is mcd.Notice]) == 1
     eager = quick_fit(*line(), guide="dropout", compile=False)
     np.testing.assert_allclose(fits[1].history, eager.history, rtol=1e-4)
+
+
+def test_a_step_that_is_not_replayed_gets_the_same_noise_from_the_kernels(
+    quick_fit, line, monkeypatch
+):
+    monkeypatch.setattr(trainer, "NATIVE_NOISE_VALUES", 1)
+    monkeypatch.setattr(trainer.Trainer, "fastest_step", lambda self, _: self.eager)
+    monkeypatch.setattr(kernels(), "draw", draw := Mock(wraps=kernels().draw))
+    assert_as_eager(functools.partial(quick_fit, *line(), guide="mean-field", steps=20), "eager")
+    assert draw.called
 
 
 @pytest.mark.slow

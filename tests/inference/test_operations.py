@@ -376,6 +376,12 @@ def test_sums_and_broadcasts_of_any_shape_are_torchs(seed):
         assert_close(*pair, f"seed {seed}")
 
 
+def test_a_long_sum_keeps_its_digits():
+    values = torch.full((300_000,), 0.7)
+    (found,) = replayed(lambda a: [a.sum()], [torch.ones_like(values)], [values])
+    assert float(found) == pytest.approx(float(values.double().sum()), rel=3e-6)
+
+
 def test_a_result_is_not_reused_or_put_off_once_its_arguments_have_changed():
     def function(a, b):
         own = a.clone()

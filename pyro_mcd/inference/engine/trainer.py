@@ -14,6 +14,8 @@ from pyro_mcd.inference.engine.acceleration import Announce, accelerate, is_wort
 from pyro_mcd.inference.engine.agreement import BF16_NUDGE, NUDGE, agree
 from pyro_mcd.inference.engine.batches import trial_batches
 from pyro_mcd.inference.engine.feed import Feed
+from pyro_mcd.inference.engine.native.library import kernels
+from pyro_mcd.inference.engine.native.replayed_step import NativeNoise
 from pyro_mcd.inference.engine.noise_buffer import NoiseSource
 from pyro_mcd.inference.engine.purity import KEEPS_STATE
 from pyro_mcd.inference.engine.step import Step, in_threads
@@ -27,6 +29,10 @@ from pyro_mcd.models.batch import count_examples, take
 SECONDS_TO_COMPILE = 15.0
 SECONDS_SAVED_PER_STEP = 1.3e-3
 SECONDS_SAVED_PER_NOISE_VALUE = 1e-8
+# From this much noise in a step, the kernels draw it even if they do not run the step.
+NATIVE_NOISE_VALUES = 2**17
+# Once glibc has freed a block so large, it keeps a step's temporary memory for the next step.
+LARGEST_KEPT_BYTES = 2**25 - 2**16
 # A check takes every row, or else one batch for this many steps of training.
 STEPS_PER_TRIAL = FEWEST_TRIALS = 40
 
@@ -54,6 +60,8 @@ class Trainer:
         self.batch_size = min(schedules[0].batch_size, *(replica.size for replica in replicas))
         if first.epochs is not None:
             self.batch_size = count_examples(first.x)
+        if not first.is_small(self.batch_size):
+            torch.empty(LARGEST_KEPT_BYTES, dtype=torch.uint8, device="cpu")
         self.steps, self.steps_taken = schedules[0].steps, 0
         self._terms = self.state[0].new_empty(self.steps, len(replicas), 2)
         self._rates = schedules[0].table().to(self._terms)
@@ -161,7 +169,11 @@ class Trainer:
     def _feed(self, own: slice) -> Feed:
         replicas, like = self.replicas[own], self.state[0]
         seeds = [each.seed for each in (self.replicas[:1] if self._run.share_noise else replicas)]
-        noise = self.step.noise(self.svi.noise, seeds, like)
+        is_much = self.svi.noise.width >= NATIVE_NOISE_VALUES and like.dtype == torch.float32
+        pays = is_much and like.is_cpu and is_worth_trying(self._run.compile, self.steps)
+        noise = (NativeNoise if pays and kernels() else self.step.noise)(
+            self.svi.noise, seeds, like
+        )
         return Feed(replicas, self._schedules[own], self.batch_size, noise, like)
 
     def _advance_lane(self, stop: int, lane: tuple[slice, Feed], taken: list[int]) -> None:

@@ -31,10 +31,17 @@ static inline Four totals(const Vector (&vectors)[4]) {
     return parts[0] + parts[1] + (parts[2] + parts[3]);
 }
 
+// A longer sum is taken in parts, since each term is rounded to the size of the sum so far.
+constexpr long LONGEST_SUM = 4096;
+
 // Adds to `out` each row's sum of a b, or of a alone, for rows of a vector or more.
 // The last vector of a row overlaps the one before it, and the overlap is left out.
 template <bool WEIGHTED>
 static void add_row_sums(long rows, long n, const Matrix out, const Matrix a, const Matrix b) {
+    if (long half = n / 2; n > LONGEST_SUM) {
+        add_row_sums<WEIGHTED>(rows, half, out, a, b);
+        return add_row_sums<WEIGHTED>(rows, n - half, out, a.from(0, half), b.from(0, half));
+    }
     Vector places;
     for (long lane = 0; lane < LANES; lane++) places[lane] = lane;
     const auto is_new = places >= float(LANES - 1 - (n - 1) % LANES);
