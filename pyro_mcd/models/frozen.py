@@ -174,5 +174,5 @@ def checksum(tensor: Tensor) -> list[int]:
         for part in [] if tensor.is_meta else dense_parts(tensor):
             bits = part.reshape(-1).view(_INTEGERS.get(part.element_size(), torch.int64))
             sample = bits[:: 1 + len(bits) // SAMPLED_NUMBERS]
-            numbers += [*part.shape, bits.sum(dtype=bits.dtype).item(), *sample.tolist()]
+            numbers += [*part.shape, int(bits.sum(dtype=bits.dtype)), *sample.tolist()]
     return numbers

@@ -25,7 +25,7 @@ class Once:
     gives, as when its Python takes another path for another draw, `run` itself is called.
     """
 
-    def __init__(self, run: Callable[[Sequence[Tensor]], Any]) -> None:
+    def __init__(self, run: Callable[[Any], Any]) -> None:
         self._run, self.has_run = run, False
         self._recording: _Recording | None = None
 
