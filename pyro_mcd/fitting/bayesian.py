@@ -1,7 +1,7 @@
 """`bayesian`: a network with a guide inside it, for a training loop of the user's own."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -144,21 +144,18 @@ class Bayesian(nn.Module):
         self.per_example = per_example
         # For each form of the arguments that has come in training.
         self._uses: dict[Hashable, dict[str, LayerUse]] = {}
-        rate = settings.drop_rate
+        rate = None if isinstance(settings.drop_rate, Mapping) else settings.drop_rate
         may_convolve = any(weight.dim() > 2 for weight in self.network.initial_weights())
-        differs = isinstance(rate, tuple) or (
-            may_convolve and rate and not isinstance(rate, Mapping)
-        )
         # Kept until a call shows the input layer, if that has a rate of its own.
-        self._open_rate = rate if differs else None
+        self._open_rate = rate if rate and (may_convolve or isinstance(rate, tuple)) else None
         for family in (families := [*guide.families().values()]):
             _forget_start(family)
         has_fixed_prior = settings.prior is None and not self.network.learns_prior
         self._small_kl = SmallKL(families) if has_fixed_prior and SmallKL.suits(families) else None
         save_each_tensor_once(self)
         # peft's wrapper names only some of the arguments that it passes on.
-        signed = net.get_base_model() if hasattr(net, "get_base_model") else net  # type: ignore[operator]
-        self.__class__ = with_signature(Bayesian, type(signed))
+        kind: Any = type(getattr(net, "get_base_model", lambda: net)())
+        self.__class__ = with_signature(Bayesian, kind)
 
     @property
     def config(self) -> Any:
@@ -286,7 +283,7 @@ class Bayesian(nn.Module):
             self._settle_rates(call)
 
         @Once
-        def run(drawn: list[Tensor]) -> Any:
+        def run(drawn: Sequence[Tensor]) -> Any:
             with network.using(drawn):
                 return call.made_to(network.net)
 

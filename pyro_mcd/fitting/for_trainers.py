@@ -31,7 +31,7 @@ def with_signature(base: type[nn.Module], kind: type[nn.Module]) -> Any:
     return type(base.__name__ + kind.__name__, (base,), members)
 
 
-def _blank(base: type[nn.Module], kind: type[nn.Module]) -> Any:
+def _blank(base: Any, kind: Any) -> Any:
     return object.__new__(with_signature(base, kind))
 
 

@@ -177,7 +177,7 @@ def has_families(guide: Any) -> bool:
 
 def build_guide(settings: Settings, model: Any, probe: Probe | None = None) -> FittedGuide:
     make = guide_class(settings.guide)
-    first = probe and (next(iter(probe.widths), ""), probe.starts_with_convolution)
+    first = (next(iter(probe.widths), ""), probe.starts_with_convolution) if probe else None
     rates = (
         {"drop_rate": site_rates(settings.drop_rate, model, first)}
         if settings.traits.has_drop_rate
