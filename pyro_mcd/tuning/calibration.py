@@ -1,8 +1,8 @@
-"""How wide the noise and the curvature are. Every factor on either is chosen here."""
+"""Scoring widths of the noise and of the curvature, and setting them on the training rows."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
@@ -24,10 +24,8 @@ from pyro_mcd.predictive.draws import Block, Draws, NonFiniteOutputError
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import numbers
-from pyro_mcd.tuning.held_out import Fold
 from pyro_mcd.tuning.links import nat_of, with_links
 
-SCORED_ROWS, DRAWS, RANK = 1200, 48, 512
 # A link is fitted and judged on up to this many training rows, and this many activations.
 LINK_ROWS, LINK_ACTIVATIONS = 1000, 2**26
 # The built-in network's draws are cheap, and the offset of a rare class needs many.
@@ -51,7 +49,7 @@ class Score:
     noise_scale: float = 1.0
 
 
-class _Scored(NamedTuple):
+class Scored(NamedTuple):
     """`densities` has the shape (curvature scales, noise scales, rows)."""
 
     block: Block
@@ -60,14 +58,14 @@ class _Scored(NamedTuple):
     densities: Tensor
 
 
-def _scored(
+def scored_blocks(
     groups: Iterable[Group],
     columns: int,
     scales: Sequence[float],
     noises: Sequence[float],
     count: int,
     seed: int,
-) -> Iterator[_Scored]:
+) -> Iterator[Scored]:
     """Each block of rows, at each scale of the curvature and of the noise."""
     for members, batches in groups:
         draws = Draws(members, count, seed)
@@ -81,7 +79,7 @@ def _scored(
                         for mixture in map(block.with_curvature_scale, scales)
                     ]
                 own = weights[block.rows] * targets.is_scored
-                yield _Scored(block, targets, own, torch.stack(grid))
+                yield Scored(block, targets, own, torch.stack(grid))
 
 
 def held_out_score(
@@ -95,7 +93,7 @@ def held_out_score(
     densities, weights, squares, elements = [], [], 0.0, 0.0
     scored = [(members, problem.held_out(rows)) for rows, members in groups]
     try:
-        for block, targets, weight, grid in _scored(
+        for block, targets, weight, grid in scored_blocks(
             scored, problem.columns, [1], noises, count, seed
         ):
             observed = targets.is_observed
@@ -113,55 +111,6 @@ def held_out_score(
     density, best = (torch.cat(densities, 1) * shares).sum(1).nan_to_num(-math.inf).max(0)
     rmse = math.sqrt(squares / elements) if elements else math.nan
     return Score(float(density), rmse, noises[int(best)])
-
-
-def calibrate_on_folds(
-    settings: Settings,
-    problem: Problem,
-    fitted: Sequence[tuple[Fold, Sequence[Member]]],
-    given: Collection[str],
-    noise_is_free: bool,
-    seed: int,
-) -> dict[str, float]:
-    """`noise_scale` and `curvature_scale`, chosen with both in place on the folds' own fits."""
-    units, prior = prior_units(settings, fitted[0][1][0])
-    # The folds' own structure follows their rows, so that it is never the more expensive one.
-    structure = "diagonal" if settings.curvature == "diagonal" else True
-
-    def spectrum(member: Member, rows: Tensor | None) -> Spectrum:
-        batches, count = problem.batches(rows, seed), problem.size if rows is None else len(rows)
-        return gauss_newton(member.jacobian(), batches, count, structure, units, seed, RANK)
-
-    def held_out(rows: Tensor | None) -> list[Examples]:
-        if rows is not None:
-            rows = rows[:: math.ceil(len(rows) * len(fitted) / SCORED_ROWS)]
-        return list(_first(problem.held_out(rows), SCORED_ROWS))
-
-    spectra = [[(m, spectrum(m, rows)) for m in members] for (rows, _), members in fitted]
-    batches = [held_out(rows) for (_, rows), _ in fitted]
-    factors: tuple[float, ...] = numbers.NOISE_FACTORS if noise_is_free else (1.0,)
-    noise = settings.noise_scale or 1.0
-    for round_ in range(numbers.ROUNDS):
-        if round_ == numbers.NARROWING_ROUNDS:
-            factors = tuple(factor for factor in factors if factor >= 1)
-        curved = [
-            [replace(member, curvature=Curvature.of(own, prior, noise)) for member, own in fold]
-            for fold in spectra
-        ]
-        scales = open_scales(settings, curved[0][0], given)
-        for fold, ((rows, _), _) in zip(curved, fitted, strict=True):
-            if needs_link(fold[0]):
-                own = link_rows(fold[0], problem.batches(rows, seed), seed)
-                fold[:] = linked(fold, own, problem.columns, settings, scales, DRAWS)
-        scales = _with_small_offsets([member for fold in curved for member in fold], scales)
-        tolerance = numbers.LABEL_TOLERANCE if _has_labels(curved[0][0]) else None
-        noises, groups = [noise * factor for factor in factors], zip(curved, batches, strict=True)
-        scale, place = _choose(groups, problem.columns, scales, noises, DRAWS, seed, tolerance)
-        noise = float(f"{noises[place]:.3g}")
-        # G was that of the earlier noise, which matters only if the new one is far from it.
-        if 0.8 <= factors[place] <= 1.2:
-            break
-    return {"curvature_scale": scale, "noise_scale": noise}
 
 
 def prior_units(
@@ -220,7 +169,7 @@ def link_rows(member: Member, batches: Iterable[Examples], seed: int) -> list[Ex
         example = jacobian.prepared(take(first.x, slice(2)))
         activations = sum(member.model.activations(example, member.model.sites))
         wanted = min(LINK_ROWS, math.ceil(LINK_ACTIVATIONS / max(1, activations)))
-        return list(_first(chain([first], batches), wanted))
+        return list(first_rows(chain([first], batches), wanted))
 
 
 def linked(
@@ -242,20 +191,21 @@ def scale_on_training_rows(
     members: Sequence[Member], rows: Sequence[Examples], columns: int, scales: Sequence[float]
 ) -> float:
     """The first whose offsets are small and, for labels, that costs the training rows little."""
-    scales = _with_small_offsets(members, scales)
-    if len(scales) == 1 or not _has_labels(members[0]):
+    scales = with_small_offsets(members, scales)
+    if len(scales) == 1 or not has_labels(members[0]):
         return scales[0]
     if members[0].model.is_dense:  # Its draws are not kept, so each scale runs the network again.
-        rows = list(_first(rows, LINK_ROWS // len(scales)))
+        rows = list(first_rows(rows, LINK_ROWS // len(scales)))
     unweighted = [each._replace(weights=None) for each in rows]
-    return _choose([(members, unweighted)], columns, scales, [1.0], LINK_DRAWS, 0)[0]
+    scored = list(scored_blocks([(members, unweighted)], columns, scales, [1.0], LINK_DRAWS, 0))
+    return scales[choose_widths(scored, numbers.CURVATURE_TOLERANCE, 1)[0]]
 
 
 def report_bent_labels(members: Sequence[Member], rows: Sequence[Examples], columns: int) -> None:
     """Say so if a curvature whose width the user named costs the training labels much."""
-    if not _has_labels(members[0]):
+    if not has_labels(members[0]):
         return
-    scored = list(_scored([(members, rows)], columns, [1.0, 0.0], [1.0], LINK_DRAWS, 0))
+    scored = list(scored_blocks([(members, rows)], columns, [1.0, 0.0], [1.0], LINK_DRAWS, 0))
     weights = torch.cat([each.weights for each in scored]).double()
     labels = torch.cat([s.targets.is_observed.reshape(len(s.weights), -1).sum(1) for s in scored])
     totals = torch.cat([each.densities[:, 0] for each in scored], 1) @ weights
@@ -270,11 +220,11 @@ def report_bent_labels(members: Sequence[Member], rows: Sequence[Examples], colu
         )
 
 
-def _has_labels(member: Member) -> bool:
+def has_labels(member: Member) -> bool:
     return member.model.kind in ("class", "binary")
 
 
-def _with_small_offsets(members: Sequence[Member], scales: Sequence[float]) -> Sequence[float]:
+def with_small_offsets(members: Sequence[Member], scales: Sequence[float]) -> Sequence[float]:
     def is_small(scale: float) -> bool:
         links = [m.curvature.links[scale] for m in members if m.curvature and m.curvature.links]
         total = sum(float(link.offset.abs().max()) for link in links)
@@ -283,53 +233,31 @@ def _with_small_offsets(members: Sequence[Member], scales: Sequence[float]) -> S
     return [*filter(is_small, scales)] or scales[-1:]
 
 
-def _first(batches: Iterable[Examples], wanted: int) -> Iterator[Examples]:
+def first_rows(batches: Iterable[Examples], wanted: int) -> Iterator[Examples]:
     for batch in batches:
         yield batch.take(slice(wanted))
         if (wanted := wanted - len(batch.y)) <= 0:
             return
 
 
-def _choose(
-    groups: Iterable[Group],
-    columns: int,
-    scales: Sequence[float],
-    noises: Sequence[float],
-    draws: int,
-    seed: int,
-    tolerance: float | None = None,
-) -> tuple[float, int]:
-    """The first of `scales`, and then the place of the first of `noises`, that is nearly best.
+def choose_widths(
+    scored: Sequence[Scored], tolerance: float, standard_errors: float
+) -> tuple[int, list[int]]:
+    """The place of the first scale that is nearly best, and those of its nearly best noises.
 
-    Of those noises, it passes over any whose intervals cover too much, if a narrower one is left.
+    It may lose `tolerance` nats a row or, since few rows cannot show that it is wrong, this many
+    `standard_errors` of that loss.
     """
-    scored = list(_scored(groups, columns, scales, noises, draws, seed))
     weights = torch.cat([each.weights for each in scored])
     by_row = torch.cat([each.densities for each in scored], -1).nan_to_num(-1e30, neginf=-1e30)
     by_row = by_row * (weights / weights.mean())
     means = by_row.mean(-1)
-    at_best_noise = by_row[range(len(scales)), means.argmax(1)]
+    at_best_noise = by_row[range(len(means)), means.argmax(1)]
     losses = at_best_noise[means.amax(1).argmax()] - at_best_noise
-    # Few rows cannot show that a scale is wrong, so by default a standard error is excused too.
-    errors = losses.std(1, correction=0) / math.sqrt(losses.shape[1])
-    excused = errors.clamp_min(numbers.CURVATURE_TOLERANCE) if tolerance is None else tolerance
-    first = int((losses.mean(1) <= excused).int().argmax())
-    *wider, narrowest = (
-        (means[first] >= means[first].max() - numbers.NOISE_TOLERANCE).nonzero()[:, 0].tolist()
-    )
-
-    def coverage(noise: float) -> float:
-        inside = []
-        for block, targets, *_ in scored:
-            with block.running():
-                mixture = block.with_curvature_scale(scales[first]).with_noise_scale(noise)
-                levels = mixture.cdf(targets.y.nan_to_num(1))
-            covered = ((levels - 0.5).abs() <= 0.45).double().where(targets.is_observed, math.nan)
-            inside.append(covered.flatten(1).nanmean(1))
-        return float((torch.cat(inside) * weights).nansum() / weights.sum())
-
-    modest = (place for place in wider if coverage(noises[place]) <= numbers.MOST_COVERED)
-    return scales[first], next(modest, narrowest)
+    errors = standard_errors * losses.std(1, correction=0) / math.sqrt(losses.shape[1])
+    first = int((losses.mean(1) <= errors.clamp_min(tolerance)).int().argmax())
+    is_near = means[first] >= means[first].max() - numbers.NOISE_TOLERANCE
+    return first, is_near.nonzero()[:, 0].tolist()
 
 
 def widen_for_few_rows(members: Sequence[Member], rows: Examples, settings: Settings) -> Settings:

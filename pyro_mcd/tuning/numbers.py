@@ -24,7 +24,7 @@ FIRST_NOISE, ROBUST_NOISE = "heteroscedastic", "heteroscedastic-t"
 NOISES = FIRST_NOISE, "gaussian", ROBUST_NOISE, "mixture-density"
 LOG_NOISES = "heteroscedastic-log-normal", "log-normal"
 # Over a narrower ratio of the largest target to the smallest, the logarithm is nearly a line.
-LOG_RATIO = 5.0
+LOG_RATIO = 10.0
 
 # Dropout, from weak to strong regularisation: (input rate, hidden rate), length-scale, the gate's.
 LADDER: list[Changes] = [
@@ -112,3 +112,16 @@ CURVATURE_TOLERANCE, LABEL_TOLERANCE, NOISE_TOLERANCE = 0.03, 0.005, 0.01
 MOST_COVERED = 0.91
 # Narrowing the noise narrows the curvature too, so later rounds may only make up for that.
 ROUNDS, NARROWING_ROUNDS = 8, 2
+
+# To hold neighbours out together, the rows are put in order and cut into this many runs.
+RUNS = 5
+# An order has neighbours if their squared distance is under this share of that of any two rows. It
+# is judged on at most this many columns.
+NEIGHBOURLY, ORDERING_COLUMNS = 0.9, 64
+# If the search scored fewer rows than this, the runs are held out anyway, since they add rows.
+FEW_SCORED = 100
+# The curvature's scale moves along these values until such runs are covered within these bounds.
+FINE_SCALES = tuple(float(f"{1.2**power:.2g}") for power in range(-25, 20))
+COVERED_APART = 0.89, 0.95
+# That may cost the search's own folds this many nats per row.
+APART_TOLERANCE = 0.06

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 
 import pandas as pd
 
@@ -10,14 +11,15 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.run import Run
 from pyro_mcd.likelihoods.base import as_likelihood
+from pyro_mcd.models.batch import parts
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import candidates, numbers
-from pyro_mcd.tuning.calibration import calibrate_on_folds
 from pyro_mcd.tuning.misfit import has_random_folds, report_misfit
 from pyro_mcd.tuning.plan import FIT_MULTIPLICATIONS, Plan, step_multiplications, with_defaults
 from pyro_mcd.tuning.stages import Search, best_of, run_stages
 from pyro_mcd.tuning.validation import Result, Validator
+from pyro_mcd.tuning.widths import with_widths
 
 # About how many times a compiled step is used: by a full search, and, over the splits of a
 # comparison or a notebook's repeated fits, by the final fit.
@@ -58,6 +60,8 @@ class Choice:
 def choose(given: Settings, problem: Problem, seed: int, run: Run) -> Choice:
     start = with_defaults(given, problem)
     free = candidates.free_settings(given, problem.kind == "real")
+    if not free and _passes_through_rows(start, problem):
+        free = {"noise_scale"}
     if not free or (problem.hand_written is not None and not problem.hand_written.matrices):
         return Choice(start)
     if reason := _reason_not_to_tune(start, problem):
@@ -130,11 +134,21 @@ def _final_settings(
     if "likelihood" not in free and has_random_folds(problem):
         groups = [(rows, members) for (_, rows), members in fitted if rows is not None]
         report_misfit(settings, problem, groups, held_out=True)
-    noise_is_free, named = "noise_scale" in free, given.names_set
-    if settings.curvature and settings.model is None:  # A Pyro model's own prior sets its scale.
-        spread = calibrate_on_folds(settings, problem, fitted, named, noise_is_free, validator.seed)
-        settings = candidates.changed(settings, spread, free | {"curvature_scale"})
-    return settings
+    if not settings.curvature or settings.model is not None:  # A model's own prior sets its scale.
+        return settings
+    apart, noise_is_free = partial(validator.fit_apart, best.settings), "noise_scale" in free
+    return with_widths(
+        settings, problem, fitted, apart, given.names_set, noise_is_free, validator.seed
+    )
+
+
+def _passes_through_rows(start: Settings, problem: Problem) -> bool:
+    """Whether it has more inputs than rows, so that only held-out rows can show its errors."""
+    if not start.is_built_in or start.curvature_prior != "evidence" or problem.kind != "real":
+        return False
+    is_open = start.noise_scale is None and start.curvature_scale is None
+    is_wide = parts(problem.x)[0].shape[-1] >= problem.size
+    return is_open and is_wide and not _reason_not_to_tune(start, problem)
 
 
 def _reason_not_to_tune(start: Settings, problem: Problem) -> str | None:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import Tensor
+
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.inference.loop import train
@@ -18,7 +20,8 @@ from pyro_mcd.predictive.member import Member, trained_members
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.calibration import Score, held_out_score
-from pyro_mcd.tuning.misfit import has_spikes
+from pyro_mcd.tuning.held_out import Fold, neighbour_folds
+from pyro_mcd.tuning.misfit import has_random_folds, has_spikes
 from pyro_mcd.tuning.numbers import NOISE_SCALES
 from pyro_mcd.tuning.plan import Plan
 
@@ -82,18 +85,13 @@ class Validator:
         fills = self.plan.is_cheap and self.problem.like.is_cuda
         padded = group + group[:1] * (size - len(group)) if fills else group
         each = [(fold, member) for fold in range(len(self.plan.folds)) for member in range(members)]
-        replicas = [self._replica(settings, *place) for settings in padded for place in each]
-        schedules = [settings.schedule for settings in padded for _ in each]
-        records = train(replicas, schedules, self.how, label=f"tuning: {stage}")
-        trained = trained_members(replicas, records)
-        for replica in replicas:
-            if isinstance(replica.model, BNN):
-                replica.model.likelihood.limit_to(self.problem_for(group[0]).y)
-        self.latest = group[0], trained[0]
-        if records[-1].interrupted:
-            raise KeyboardInterrupt
-        self.replica_steps += len(group) * len(each) * schedules[0].steps
-        self.compile_seconds += sum(record.compile_seconds for record in records)
+        replicas = [
+            self._replica(settings, self.plan.folds[fold][0], fold, member)
+            for settings in padded
+            for fold, member in each
+        ]
+        trained = self._trained(stage, replicas, [settings for settings in padded for _ in each])
+        self.replica_steps += len(group) * len(each) * group[0].schedule.steps
         for index, settings in enumerate(group):
             fits = trained[index * len(each) : (index + 1) * len(each)]
             single = self._score(
@@ -107,6 +105,36 @@ class Validator:
             )
             self.results.append(Result(stage, settings, single, mixed, fits))
 
+    def fit_apart(self, settings: Settings) -> list[tuple[Fold, list[Member]]]:
+        """One fit on each fold that holds neighbours out together, if the problem calls for any."""
+        problem, plan = self.problem_for(settings), self.plan
+        if self.how.equal_budget or not (plan.has_all_stages and has_random_folds(problem)):
+            return []
+        scored = sum(len(rows) for _, rows in plan.folds if rows is not None)
+        if not (folds := neighbour_folds(problem, scored, self.seed)):
+            return []
+        # Each run needs as many steps as the winner had, up to the long run's.
+        settings = replace(settings, steps=min(settings.schedule.steps, plan.long))
+        replicas = [self._replica(settings, rows, at, 2) for at, (rows, _) in enumerate(folds)]
+        fits = self._trained("neighbours", replicas, [settings] * len(folds))
+        self.replica_steps += len(folds) * settings.schedule.steps
+        return [(fold, [fit]) for fold, fit in zip(folds, fits, strict=True) if not fit.failure]
+
+    def _trained(
+        self, stage: str, replicas: list[Replica], settings: Sequence[Settings]
+    ) -> list[Member]:
+        schedules = [each.schedule for each in settings]
+        records = train(replicas, schedules, self.how, label=f"tuning: {stage}")
+        trained = trained_members(replicas, records)
+        for replica in replicas:
+            if isinstance(replica.model, BNN):
+                replica.model.likelihood.limit_to(self.problem_for(settings[0]).y)
+        self.latest = settings[0], trained[0]
+        if records[-1].interrupted:
+            raise KeyboardInterrupt
+        self.compile_seconds += sum(record.compile_seconds for record in records)
+        return trained
+
     def _shares_noise_model(self, settings: Settings) -> bool:
         """Whether it trains as `AnyNoise`, to share a step with other noise models."""
         return (
@@ -119,14 +147,14 @@ class Validator:
             self._problems[settings.likelihood] = self.problem.for_likelihood(settings.likelihood)
         return self._problems[settings.likelihood]
 
-    def _replica(self, settings: Settings, fold: int, member: int) -> Replica:
+    def _replica(self, settings: Settings, rows: Tensor | None, fold: int, member: int) -> Replica:
         problem = self.problem_for(settings)
         if self._shares_noise_model(settings) and settings.likelihood is not None:
             settings = replace(
                 settings, likelihood=AnyNoise.like(as_likelihood(settings.likelihood))
             )
         seed = spawn_seed(self.seed, fold, member)
-        return build_replica(settings, problem, seed, indices=self.plan.folds[fold][0])
+        return build_replica(settings, problem, seed, indices=rows)
 
     def _score(self, settings: Settings, groups: list[tuple[int, list[Member]]]) -> Score:
         """Pool the held-out rows of each fold's fits, which are mixed within a group."""
