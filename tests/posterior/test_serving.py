@@ -30,10 +30,10 @@ class Reader(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed, self.head = nn.Embedding(9, 4), nn.Linear(4, 3)
-        self.attend = nn.TransformerEncoderLayer(4, 2, 6, 0.0, "gelu", batch_first=True)
 
     def forward(self, x):
-        return self.head(self.attend(self.embed(x)).mean(1))
+        heads = self.embed(x).unsqueeze(1)
+        return self.head(nn.functional.scaled_dot_product_attention(heads, heads, heads)[:, 0, 0])
 
 
 def convolution():
@@ -41,7 +41,7 @@ def convolution():
     return nn.Sequential(*layers, nn.Linear(8, 3))
 
 
-SHORT_CHAINS = {"chains": 1, "samples": 20, "thinning": 1}
+SHORT_CHAINS = {"chains": 2, "samples": 20, "thinning": 1}
 CASES = {
     "ensemble": (X, Y, {"ensemble": 2, "bins": 4, "gate": 1.0, "likelihood": "heteroscedastic-t"}),
     "counts": (X, Y.round(), {"likelihood": "negative-binomial", "activation": "erf"}),
