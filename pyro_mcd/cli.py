@@ -263,6 +263,8 @@ def predict(
 ) -> None:
     """Predict a table's rows with a saved model."""
     check_writable(out, [data, model])
+    import pyarrow
+
     import pyro_mcd as mcd
     from pyro_mcd.data.file_roles import TableFile
     from pyro_mcd.data.tables.missing import as_codes
@@ -271,6 +273,7 @@ def predict(
     posterior = mcd.load(model, device=device)
     file = TableFile(data, encoding, separator, decimal, date_order, sheet, as_codes(missing))
     x, copied = file.for_predicting(posterior.inputs, copy or ())
+    pyarrow.default_memory_pool().release_unused()  # Or the file's cells would keep their memory.
     results = posterior.predict(x, draws, seed).to_frame(level).reset_index(drop=True)
     write_table(copied.join(results, lsuffix="_input"), out)
     print(f"Wrote {len(results)} row(s) to {out}")

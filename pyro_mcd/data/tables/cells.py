@@ -83,17 +83,17 @@ def typed_table(
     found = {name: kinds.get(name) or _kind_of_text(present[name], texts[name]) for name in texts}
     # A number that stands among text as a number has no decimal mark, and takes that of the text.
     floats = {name: _are_floats(table[name]) for name, kind in found.items() if kind == "number"}
-    written = [present[name][~floats[name]] for name in floats]
-    mark = spelling.decimal or _decimal_mark(written, spelling)
+    written = (present[name][~own] if own.any() else present[name] for name, own in floats.items())
+    mark = spelling.decimal or _decimal_mark([*written], spelling)
     spelling = replace(spelling, decimal=mark)
     for name in floats if mark != "." else ():
         present[name] = present[name].mask(floats[name], present[name].str.replace(".", mark))
     parsers = {"number": _numbers, "boolean": _booleans, "date": _dates}
     for name, kind in found.items():
-        parse = parsers.get(kind)
-        columns[name] = parse(present[name], spelling) if parse else texts[name]
+        parse, text = parsers.get(kind), present.pop(name)  # Its memory serves the next column.
+        columns[name] = parse(text, spelling) if parse else texts[name]
         if kind == "number" and name not in kinds:
-            _check_no_labels(present[name], columns[name], mark)
+            _check_no_labels(text, columns[name], mark)
     return pd.DataFrame(columns, index=table.index)
 
 
@@ -129,7 +129,8 @@ def as_text(cells: Cells) -> Cells:
     text = cells.astype(TEXT)
     if cells.dtype.kind == "f":
         return text.str.removesuffix(".0")
-    return _replaced(text, "[\\x00\u00a0\u202f\u2009]", " ").str.strip()
+    tidy = _replaced(text, "[\\x00\u00a0\u202f\u2009]", " ").str.strip()
+    return text if tidy.equals(text) else tidy  # A long file's cells are then not held twice.
 
 
 def _replaced(text: Cells, pattern: str, new: str) -> Cells:
@@ -348,9 +349,11 @@ def _with_signs(text: Cells, numbers: Array) -> Array:
 
 
 def _booleans(text: Cells, spelling: Spelling) -> Cells:
-    values = text.str.lower().astype(object).map(_YES_OR_NO | _SHORT_YES_OR_NO)
+    values = (
+        text.str.lower().astype("category").map(_YES_OR_NO | _SHORT_YES_OR_NO, na_action="ignore")
+    )
     _refuse(text, values.isna(), "yes or no")
-    return values.astype("boolean")
+    return values.astype(object).astype("boolean")
 
 
 def _dates(text: Cells, spelling: Spelling) -> Cells:

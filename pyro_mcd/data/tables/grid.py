@@ -13,7 +13,7 @@ from pyro_mcd._utils.limits import MAX_COLUMNS, check_limit
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.tables.cells import ANY_MISSING, as_text
 
-HEAD_ROWS, _CELLS_AT_ONCE = 200, 500_000
+HEAD_ROWS, _CELLS_AT_ONCE = 200, 200_000
 UNNAMED = "Unnamed: 0"  # As pandas calls a first column that has no name.
 # One or two dashes are a gap, so a ruled line has a longer run.
 _NO_DATA = re.compile(r"[\s\0]*|(?=[-–—=\s\0]*[-–—=]{3})[-–—=\s\0]*")
