@@ -122,6 +122,6 @@ NEIGHBOURLY, ORDERING_COLUMNS = 0.9, 64
 FEW_SCORED = 100
 # The curvature's scale moves along these values until such runs are covered within these bounds.
 FINE_SCALES = tuple(float(f"{1.2**power:.2g}") for power in range(-25, 20))
-COVERED_APART = 0.89, 0.95
-# That may cost the search's own folds this many nats per row.
-APART_TOLERANCE = 0.06
+COVERED_APART = 0.88, 0.95
+# That may cost the search's own folds this many nats per row, or less where scores are surer.
+APART_TOLERANCE, LARGE_APART_TOLERANCE = 0.08, 0.03

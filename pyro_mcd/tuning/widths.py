@@ -122,7 +122,7 @@ def with_widths(
     settings = replace(settings, curvature_scale=scale)
     if len(scales) == 1 or problem.kind != "real" or not settings.is_built_in:
         return settings
-    if "curvature_prior" not in given and not settings.traits.is_point:
+    if not settings.traits.is_point:
         # A full sketch raises the evidence's λ by a factor that varies with the rows and the rank,
         # so the scale would mean something else to the final fit unless it kept this λ.
         priors = [m.curvature.prior_precision or 1 for fold in curved for m in fold if m.curvature]
@@ -137,7 +137,9 @@ def with_widths(
     # The noise stays, since narrowing it would undo the move.
     curved = near.linked(near.curved(settings), settings, path)
     scored = near.scored(curved, path[::-1], [settings.noise_scale or 1.0])
-    place, _ = calibration.choose_widths(scored, numbers.APART_TOLERANCE, standard_errors=2)
+    is_large = problem.size >= numbers.LARGE_ROWS
+    tolerance = numbers.LARGE_APART_TOLERANCE if is_large else numbers.APART_TOLERANCE
+    place, _ = calibration.choose_widths(scored, tolerance, 2)
     return replace(settings, curvature_scale=path[::-1][place])
 
 
