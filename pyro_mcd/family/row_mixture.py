@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
+from torch.distributions.utils import lazy_property
 from torch.special import ndtr
 
 from pyro_mcd._utils.checks import check_choice, check_count, check_positive, check_rate
@@ -114,6 +115,19 @@ class RowMixture(TorchDistribution):
         split = len(shape) - event_dims
         super().__init__(shape[:split], shape[split:], validate_args=validate_args)
 
+    @classmethod
+    def unchecked(cls, loc: Tensor, event_dims: int, **attributes: Any) -> Self:
+        """One of `loc`'s shape. The constructor's checks would be a tenth of a small step."""
+        q, split = object.__new__(cls), loc.dim() - event_dims
+        shapes = {"_batch_shape": loc.shape[:split], "_event_shape": loc.shape[split:]}
+        q.__dict__.update(attributes, loc=loc, _validate_args=False, **shapes)
+        return q
+
+    @lazy_property
+    def drop_rate(self) -> Tensor:
+        """That of an `unchecked` one that was given none."""
+        return self.loc.new_zeros(())
+
     def _check_groups(self) -> None:
         groups = check_count("groups", self.groups)
         if not self.row_dims or self.loc.shape[self.row_dims[0]] % groups or self.drop_rate.dim():
@@ -147,7 +161,7 @@ class RowMixture(TorchDistribution):
     def row_length(self) -> int:
         """K, the number of weights that are kept or dropped together."""
         shape = self.shape()
-        return math.prod(shape[dim] for dim in self.row_dims) // self.groups
+        return math.prod([shape[dim] for dim in self.row_dims]) // self.groups
 
     @property
     def mean(self) -> Tensor:

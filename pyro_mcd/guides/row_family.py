@@ -56,27 +56,27 @@ class RowFamily(Family):
     def forward(self) -> Any:
         if self.is_point:
             return dist.Delta(self.loc)
-        q = (RelaxedRowMixture if self.learn_rate else RowMixture)(
+        q = (RelaxedRowMixture if self.learn_rate else RowMixture).unchecked(
             self.loc,
-            self._scale(),
-            self._rate(),
-            self.kl,
+            self.site.event_dims,
+            scale=self._scale(),
+            log_scale=self.log_scale if self.learn_scale else None,
+            drops=self.drops,
+            kl=self.kl,
             row_dims=self.site.rows.dims,
             groups=self.site.rows.groups,
-            event_dims=self.site.event_dims,
-            validate_args=False,
         )
-        if self.learn_scale:
-            q.log_scale = self.log_scale
+        if self.drops:
+            q.drop_rate = self._rate()
         return q
 
     def _scale(self) -> Tensor:
         return self.log_scale.exp() if self.learn_scale else self.scale
 
-    def _rate(self) -> Any:
+    def _rate(self) -> Tensor:
         if self.learn_rate:
             return self.rate_logit.clamp(-MAX_LOGIT, MAX_LOGIT).sigmoid()
-        return self.drop_rate if self.drops else 0.0
+        return self.drop_rate
 
     def saved_arguments(self) -> Plain:
         """The numbers are placeholders for its tensors, so that all rates share a traced step."""

@@ -39,6 +39,8 @@ class LayerUse(NamedTuple):
 
 def as_row_mixture(q: Any) -> RowMixture | None:
     """The form in which this module can draw a distribution itself, if it has one."""
+    if type(q) is RowMixture:  # The usual case, and much quicker than what follows.
+        return q
     if type(inner := unwrap(q)) in (Normal, dist.Normal):
         return RowMixture(
             inner.loc, inner.scale, 0.0, row_dims=(), event_dims=0, validate_args=False
