@@ -54,6 +54,14 @@ METHODS = {
     "nuts": {"guide": "nuts", "chains": 2, "samples": 6, "tree_depth": 2},
     "mclmc": {"guide": "mclmc", "chains": 2, "samples": 6, "thinning": 2},
     "gp": {"guide": "gp"},
+    "high effort": {
+        "effort": "high",
+        "drop_rate": 0.1,
+        "ensemble": 1,
+        "chains": 2,
+        "samples": 6,
+        "thinning": 2,
+    },
 }
 
 
@@ -202,7 +210,7 @@ def check_intervals_hold_the_samples(posterior, x, likelihood, draws):
 
 def check_saving_changes_nothing(posterior, x, y, code, method, path):
     posterior.save(path)
-    own = code | ({"guide": guide} if callable(guide := METHODS[method]["guide"]) else {})
+    own = code | ({"guide": guide} if callable(guide := METHODS[method].get("guide")) else {})
     own["device"] = "cuda" if torch.cuda.is_available() else "cpu"
     first, *copies = [each.predict(x[:3], 4) for each in (posterior, mcd.load(path, **own))]
     if not {"model", "likelihood"} & set(code):  # Pickle cannot name this file's code.
@@ -218,7 +226,7 @@ def combinations():
         is_quick = (method, model in MODELS[2:]) == ("dropout", True) or likelihood == "gaussian"
         is_slow = method in ("dropout", "curvature") or likelihood in ("categorical", "poisson")
         is_quick &= not method.startswith("your own") or model == "your network"
-        is_slow |= likelihood == "gaussian"
+        is_slow |= likelihood == "gaussian" or (method, model) == ("high effort", MODELS[0])
         if (is_quick or is_slow) and (model != "Pyro model" or likelihood in BY_HAND):
             yield pytest.param(model, likelihood, method, marks=[pytest.mark.slow] * (not is_quick))
 
@@ -236,7 +244,7 @@ def test_a_combination_passes_or_is_refused_by_name(
         or has_no_location
         or (method == "gp" and likelihood != "gaussian")
     ):
-        with pytest.raises(ValueError, match=f"(?i){method.removeprefix('your own ')}"):
+        with pytest.raises(ValueError, match=f"(?i){method.split()[-1]}"):
             fit(model, likelihood, method, x, y, code)
         return
     posterior = fit(model, likelihood, method, x, y, code)

@@ -36,7 +36,7 @@ TRAINED, CHAINS, SAMPLES = 4, 8, 125
 # Without chains, all the members are trained, unless they would have this many inputs in all.
 MOST_INPUTS = 10_000
 # A chain's thinning is this over its weights × rows, up to the most. Shorter chains do not pay.
-WORK, MOST_THINNING, LEAST_THINNING = 5e8, 600, 50
+WORK, MOST_THINNING, LEAST_THINNING = 4.5e8, 500, 50
 # A chain has failed if it scores its training targets this far below the search's held-out ones.
 FAILED_NATS, JUDGING_DRAWS = 0.1, 32
 
