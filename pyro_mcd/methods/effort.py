@@ -37,6 +37,8 @@ TRAINED, CHAINS, SAMPLES = 4, 8, 125
 MOST_INPUTS = 10_000
 # A chain's thinning is this over its weights × rows, up to the most. Shorter chains do not pay.
 WORK, MOST_THINNING, LEAST_THINNING = 4.5e8, 500, 50
+# A label says less than a number, so its chains mix sooner.
+LABEL_THINNING = 150
 # A chain has failed if it scores its training targets this far below the search's held-out ones.
 FAILED_NATS, JUDGING_DRAWS = 0.1, 32
 
@@ -114,7 +116,8 @@ def _sampler(given: Settings, problem: Problem, is_shared: bool = False) -> Sett
         if is_asked:
             raise
         return None
-    thinning = min(MOST_THINNING, int(WORK / MCLMC.work(settings, problem)))
+    most = LABEL_THINNING if problem.kind in ("class", "binary") else MOST_THINNING
+    thinning = min(most, int(WORK / MCLMC.work(settings, problem)))
     if not is_asked and thinning < LEAST_THINNING:
         return None
     return settings.filled({"thinning": max(1, thinning)})
