@@ -263,6 +263,8 @@ def predict(
 ) -> None:
     """Predict a table's rows with a saved model."""
     check_writable(out, [data, model])
+    # Arrow's own allocator would keep the memory of the file's cells after they have been read.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     import pyarrow
 
     import pyro_mcd as mcd
@@ -273,7 +275,7 @@ def predict(
     posterior = mcd.load(model, device=device)
     file = TableFile(data, encoding, separator, decimal, date_order, sheet, as_codes(missing))
     x, copied = file.for_predicting(posterior.inputs, copy or ())
-    pyarrow.default_memory_pool().release_unused()  # Or the file's cells would keep their memory.
+    pyarrow.default_memory_pool().release_unused()
     results = posterior.predict(x, draws, seed).to_frame(level).reset_index(drop=True)
     write_table(copied.join(results, lsuffix="_input"), out)
     print(f"Wrote {len(results)} row(s) to {out}")

@@ -128,7 +128,10 @@ class _MemberRun:
 
     def own_part(self, values: Tensors, places: Tensor) -> Tensors:
         """The draws at these places, without their padding."""
-        return {n: values[n][places, *map(slice, v.shape[1:])] for n, v in self.example.items()}
+        within: dict[str, Any] = {
+            name: [*map(slice, own.shape[1:])] for name, own in self.example.items()
+        }
+        return {name: values[name][places, *each] for name, each in within.items()}
 
     def drawn(self, count: int, noise: Tensor | None) -> Tensors:
         seed, names = _fresh_seed(), list(self.model.sites)
