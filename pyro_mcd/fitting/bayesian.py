@@ -218,9 +218,9 @@ class Bayesian(nn.Module):
     def _run(self, uses: dict[str, LayerUse], args: Any, kwargs: Any) -> Any:
         network, noise = self.network, TorchNoise()
         weights = [
-            UndrawnWeight(family(), uses[site], noise, noise)
+            UndrawnWeight(family.forward(), uses[site], noise, noise)
             if site in uses
-            else draw(family(), noise)
+            else draw(family.forward(), noise)
             for site, family in self.guide.families().items()
         ]
         with network.using(weights):
@@ -247,12 +247,12 @@ class Bayesian(nn.Module):
             >>> mcd.bayesian(torch.nn.Linear(3, 2)).kl().shape
             torch.Size([])
         """
-        network, guide = self.network, self.guide
+        network = self.network
         scales = network.prior_scales()
         if self._small_kl and scales.is_cpu and not torch.compiler.is_compiling():
             terms = [self._small_kl(scales)]
         else:
-            terms = kl_terms(guide.distributions(), network.priors())
+            terms = kl_terms(self.guide.distributions(), network.priors())
         terms += [-term for term in network.log_priors_of_points()]
         return sum(terms[1:], terms[0])
 
