@@ -226,7 +226,8 @@ class Bayesian(nn.Module):
         with network.using(weights):
             if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
                 return network.net(*args, **kwargs)
-            with Recomputing(partial(network.using, weights)) as recomputing:
+            recomputing = Recomputing(partial(network.using, weights))
+            with recomputing:  # Under torch.compile, `as` would not give the mode.
                 output = network.net(*args, **kwargs)
         if uses and recomputing.has_checkpoints:
             raise RuntimeError("a checkpoint cannot repeat the noise of each example")

@@ -245,6 +245,7 @@ def test_compiled_it_has_the_eager_gradients(guide, kind, whole):
             torch.manual_seed(seed)
             found.append(gradients(net, run()))
         close(*found)
+    assert ("per example" in set(net.summary()["noise"])) == (kind is not Checkpointed)
 
 
 class Graphs(nn.Module):
