@@ -39,6 +39,8 @@ MOST_INPUTS = 10_000
 WORK, MOST_THINNING, LEAST_THINNING = 4.5e8, 500, 50
 # A label says less than a number, so its chains mix sooner.
 LABEL_THINNING = 150
+# A gate slows the chains, but with more inputs than this they need it to ignore useless ones.
+UNGATED_INPUTS = 16
 # A chain has failed if it scores its training targets this far below the search's held-out ones.
 FAILED_NATS, JUDGING_DRAWS = 0.1, 32
 
@@ -104,10 +106,13 @@ def _sampler(given: Settings, problem: Problem, is_shared: bool = False) -> Sett
     settings = Settings(**own | {"guide": "mclmc"}).filled(
         {"chains": CHAINS, "samples": SAMPLES, "lengthscale": "learned", "activation": "silu"}
     )
+    inputs = parts(problem.x)[0].shape[-1]
+    if given.hidden is None and inputs > UNGATED_INPUTS:
+        settings = settings.filled({"gate": 1.0})
     is_asked, dependence = given.chains or given.samples or given.thinning, problem.data.dependence
     # Nothing holds rows out for the chains, so they would take related rows for independent ones.
     are_related = dependence.groups is not None or dependence.times is not None
-    if not is_asked and (are_related or problem.size >= LARGE_ROWS):
+    if not is_asked and (are_related or not inputs < problem.size < LARGE_ROWS):
         return None
     alone = replace(problem, data=replace(problem.data, validation=None))
     try:
