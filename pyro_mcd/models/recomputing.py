@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -50,6 +51,13 @@ class Recomputing(TorchFunctionMode):
         if not torch.is_grad_enabled():
             _refuse_reentrant()
         return func(*args, **kwargs or {})
+
+
+# After a graph break, torch.compile would compile these alone, and mistake one `func` for another.
+for _mode in (Recomputing, DropoutOff):
+    _skip = eval_frame._FrameAction.SKIP
+    _never = eval_frame._FrameExecStrategy(_skip, _skip)
+    eval_frame.set_code_exec_strategy(_mode.__torch_function__.__code__, _never)
 
 
 def _frame_of(unpack: Any) -> Any:

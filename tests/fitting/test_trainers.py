@@ -216,6 +216,12 @@ def test_two_processes_train_as_one_with_noise_of_their_own(tmp_path, monkeypatc
     close([first["map", False], first["map", True]], [alone, alone])
 
 
+class Branching(nn.Sequential):
+    def forward(self, x):
+        output = self[0](x)
+        return 2 * output if output.sum() > -1e9 else output
+
+
 class Checkpointed(nn.Sequential):
     def forward(self, x):
         return checkpoint(self[0], x, use_reentrant=False)
@@ -224,8 +230,8 @@ class Checkpointed(nn.Sequential):
 @pytest.mark.parametrize(
     ("guide", "kind", "whole"),
     [
-        ("dropout", nn.Sequential, False),
-        ("mean-field", nn.Sequential, True),
+        ("mean-field", Branching, False),
+        ("dropout", nn.Sequential, True),
         ("mean-field", Checkpointed, True),
     ],
 )
