@@ -127,17 +127,11 @@ def _convolution(
 def _linear_once(input: Tensor, weight: UndrawnWeight, bias: Any) -> Tensor:
     """(x ⊙ z) Mᵀ + m_b + sqrt(x² σ²ᵀ + σ_b²) ⊙ ε, with z and ε drawn anew for each example."""
     q = weight.take()
-    squares, own = input * input, q.scale * q.scale
-    variance = functional.linear(squares, own) if own.dim() else squares.sum(-1, keepdim=True) * own
-    if isinstance(bias, UndrawnWeight):
-        bias_q = bias.take()
-        variance, bias = variance + bias_q.scale * bias_q.scale, bias_q.loc
-    else:
-        # The root has no gradient at zero, and adding a constant would inflate a small σ.
-        variance = variance.clamp_min(torch.finfo(variance.dtype).tiny)
+    bias_q = bias.take() if isinstance(bias, UndrawnWeight) else None
+    variance = _variance(input * input, q.scale * q.scale, bias_q)
     if q.drops:
         input = input * q.keep(weight.examples.uniform(input.shape, q.loc))
-    mean = functional.linear(input, q.loc, bias)
+    mean = functional.linear(input, q.loc, bias if bias_q is None else bias_q.loc)
     # The ELBO needs only each example's own distribution to be right. Dropout's one narrow σ
     # adds next to no gradient noise, so its examples share an ε and save drawing the rest.
     if q.scale.dim():
@@ -145,6 +139,19 @@ def _linear_once(input: Tensor, weight: UndrawnWeight, bias: Any) -> Tensor:
     else:
         epsilon = weight.shared.normal(mean.shape[-1:], q.loc)
     return torch.addcmul(mean, variance.sqrt(), epsilon)
+
+
+def _variance(squares: Tensor, own: Tensor, bias: RowMixture | None) -> Tensor:
+    """x² σ²ᵀ + σ_b², which is above zero, where its root would have no gradient."""
+    added = None if bias is None else bias.scale * bias.scale
+    # One call is quicker than two, but autocast could round σ_b² to zero in it.
+    if added is not None and own.dim() and not torch.is_autocast_enabled(own.device.type):
+        return functional.linear(squares, own, added)
+    variance = functional.linear(squares, own) if own.dim() else squares.sum(-1, keepdim=True) * own
+    # Adding a constant would inflate a small σ.
+    return (
+        variance.clamp_min(torch.finfo(variance.dtype).tiny) if added is None else variance + added
+    )
 
 
 def _at_every_position(

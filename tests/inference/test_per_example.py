@@ -125,6 +125,16 @@ def test_a_resumed_fit_draws_as_it_began(tmp_path):
     assert fit().summary()["noise"].tolist() == ["per example"] * 2
 
 
+def test_a_tiny_scale_keeps_a_finite_gradient_under_half_precision():
+    net = mcd.bayesian(nn.Linear(3, 2), "mean-field")
+    for family in net.guide.families().values():
+        family.log_scale.data.fill_(-12)
+    with torch.autocast("cpu", torch.float16):
+        net(torch.ones(4, 3)).sum().backward()
+    assert net.summary()["noise"].tolist() == ["per example"] * 2
+    assert net.guide.families()["net.bias"].log_scale.grad.isfinite().all()
+
+
 def test_narrow_noise_keeps_its_variance_when_rows_are_dropped():
     model = mcd.BNN(summed(nn.Conv1d(4, 2, 2, bias=False)))
     guide, x = mcd.AutoDropout(model, 0.5), STEPS.expand(2, 4, 3)
