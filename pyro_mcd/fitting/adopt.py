@@ -87,6 +87,8 @@ def adopt(
             "cross-entropy". The last is binary if the network has one output per target column.
             For one network it is "mse" by default.
         likelihood: in place of `loss`, as for `Bayesian.posterior`, whose default a list has.
+            "heteroscedastic" takes a network that gives its means and then its noise. The rows show
+            whether that is a standard deviation or a variance, and before an exponential or not.
         curvature: whether to add the curvature of these rows, which should then be the training
             rows, as `Posterior.with_curvature` does. It may instead name a structure.
         layers: which layers the curvature covers, such as "last". By default it covers all those

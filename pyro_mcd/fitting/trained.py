@@ -64,7 +64,8 @@ class TrainedRows:
         if kind == "real" and not is_dense and probe.outputs.shape[-1] > width == 1:
             raise ValueError(
                 f"the network has {probe.outputs.shape[-1]} outputs, but y has one column; for a "
-                "classifier, pass likelihood='categorical', or to adopt loss='cross-entropy'"
+                "classifier, pass likelihood='categorical', or to adopt loss='cross-entropy'. If "
+                "the second output is the noise, pass likelihood='heteroscedastic'."
             )
         probe.check_suits(self.likelihood, width, is_dense)
         with rows_among(data.row_labels):

@@ -8,18 +8,45 @@ import pyro
 import torch
 from torch import Tensor
 
+from pyro_mcd._utils.notices import notify
 from pyro_mcd.likelihoods.base import Likelihood
+from pyro_mcd.likelihoods.heteroscedastic import READINGS, Heteroscedastic
 from pyro_mcd.likelihoods.location_scale import NOISE_FLOOR, LocationScale
 from pyro_mcd.models.layout import is_observed
 
 # The targets may have any units, so the noise is first looked for among these logarithms.
 LOG_NOISES = range(-26, 27, 2)
+# A network's own noise, if it is read rightly, needs a factor whose logarithm is about this small.
+LOG_FACTOR_STD, READING_DRAWS = 0.3, 8
+
+
+def fitted_to(likelihood: Likelihood, outputs: Tensor, y: Tensor) -> Likelihood:
+    """A copy under which `y` is likeliest, given `outputs` of the shape (draws, rows, width)."""
+    if isinstance(likelihood, Heteroscedastic):
+        likelihood = _read_rightly(likelihood, outputs[:: 1 + len(outputs) // READING_DRAWS], y)
+    return _optimised(likelihood, outputs, y)[0]
+
+
+def _read_rightly(likelihood: Heteroscedastic, outputs: Tensor, y: Tensor) -> Likelihood:
+    """Networks state their noise in many ways, and only its fit to the rows tells them apart."""
+    own, merits = copy.deepcopy(likelihood), {}
+    is_positive = bool((outputs.chunk(2, -1)[1] > 0).all())
+    for name, reading in READINGS.items():
+        if is_positive or not reading[1]:
+            own.reading = torch.tensor(reading)
+            fitted, log_density = _optimised(own, outputs, y)
+            merit = log_density - (fitted.log_noise / LOG_FACTOR_STD).square().sum() / 2
+            merits[name] = merit.nan_to_num(-math.inf).item()
+    best = max(merits, key=merits.__getitem__)
+    notify(f"The network's noise is read as {best}, under which these rows are likeliest.")
+    own.reading = torch.tensor(READINGS[best])
+    return own
 
 
 @torch.enable_grad()
 @pyro.validation_enabled(False)
-def fitted_to(likelihood: Likelihood, outputs: Tensor, y: Tensor) -> Likelihood:
-    """A copy under which `y` is likeliest, given `outputs` of the shape (draws, rows, width)."""
+def _optimised(likelihood: Likelihood, outputs: Tensor, y: Tensor) -> tuple[Any, Tensor]:
+    """And the log density that it gives `y`."""
     fitted: Any = copy.deepcopy(likelihood).to("cpu", torch.float64)
     known = is_observed(y)
     y = y.where(known, 1)
@@ -50,4 +77,4 @@ def fitted_to(likelihood: Likelihood, outputs: Tensor, y: Tensor) -> Likelihood:
 
     optimiser.step(loss)
     optimiser.zero_grad()
-    return fitted
+    return fitted, log_densities().sum().detach()

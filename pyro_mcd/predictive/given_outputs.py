@@ -15,7 +15,7 @@ from pyro_mcd._utils.checks import check_positive
 from pyro_mcd.data.arrays import check_same_rows
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.likelihoods.base import Likelihood, as_likelihood
-from pyro_mcd.likelihoods.heteroscedastic import Heteroscedastic
+from pyro_mcd.likelihoods.heteroscedastic import READINGS, Heteroscedastic
 from pyro_mcd.likelihoods.location_scale import START_NOISE
 from pyro_mcd.models.base import OUTPUT_BUDGET
 from pyro_mcd.models.layout import Layout, cut_to
@@ -79,6 +79,8 @@ class GivenOutputs:
             raise ValueError(f"noise has {len(scales)} values, but there are {columns} column(s)")
         self._likelihood.log_noise.data = torch.tensor(scales, dtype=torch.float64).log()
         self._likelihood.floor = torch.zeros(len(scales), dtype=torch.float64)
+        if isinstance(self._likelihood, Heteroscedastic) and self._likelihood.reading is None:
+            self._likelihood.reading = torch.tensor(READINGS["a log standard deviation"])
 
     def _as_table(self, outputs: Any, y: Any) -> tuple[Tensor, Tensor]:
         """Each element of an image or a sequence is a row. Many are thinned out."""

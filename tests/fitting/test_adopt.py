@@ -153,15 +153,50 @@ def test_a_chains_snapshots_are_taken_evenly(draws):
         assert np.abs(quarters - draws / 4).max() < 1
 
 
-def test_networks_that_give_their_own_noise_keep_it():
-    nets, x = [nn.Linear(1, 2) for _ in range(2)], torch.rand(2000, 1)
-    for net in nets:
-        net.weight.data, net.bias.data = torch.tensor([[1.0], [5.0]]), torch.tensor([0.0, -5.0])
-    noise = (5 * x[:, 0] - 5).exp()
-    posterior = mcd.adopt(
-        nets, x, x[:, 0] + noise * torch.randn(2000), likelihood="heteroscedastic"
-    )
-    np.testing.assert_allclose(posterior.predict(x, draws=2).aleatoric_std, noise, rtol=0.05)
+class OwnNoise(nn.Module):
+    """Its mean is its input, and it states a noise that grows with that."""
+
+    def __init__(self, stated):
+        super().__init__()
+        self.layer, self.stated = nn.Linear(1, 2), stated
+        self.layer.weight.data, self.layer.bias.data = torch.tensor([[1.0], [4]]), torch.zeros(2)
+
+    def forward(self, x):
+        mean, log_scale = self.layer(x).chunk(2, -1)
+        return torch.cat([mean, self.stated(log_scale.exp())], -1)
+
+
+STATEMENTS = {
+    "a log standard deviation": torch.log,
+    "a log variance": lambda scale: scale.square().log(),
+    "a variance": torch.square,
+    "a standard deviation before a softplus": lambda scale: scale.expm1().log(),
+}
+
+
+@pytest.mark.parametrize("name", STATEMENTS)
+def test_networks_keep_their_own_noise_however_they_state_it(name, tmp_path):
+    nets, x = [OwnNoise(STATEMENTS[name]) for _ in range(2)], torch.rand(1000, 1) - 0.5
+    noise = (4 * x[:, 0]).exp()
+    y = x[:, 0] + noise * torch.randn(1000)
+    with pytest.warns(mcd.Notice, match=f"read as {name},"):
+        mcd.adopt(nets, x, y, likelihood="heteroscedastic").save(tmp_path / "file")
+    posterior = mcd.load(tmp_path / "file", net=nets[0])
+    np.testing.assert_allclose(posterior.predict(x, draws=2).aleatoric_std, noise, rtol=0.06)
+
+
+def test_one_network_with_its_own_noise_takes_curvature():
+    net, x = OwnNoise(torch.square), torch.rand(1000, 1) - 0.5
+    noise = (4 * x[:, 0]).exp()
+    y = x[:, 0] + noise * torch.randn(1000)
+    with pytest.raises(ValueError, match="pass likelihood='heteroscedastic'"):
+        mcd.adopt(net, x, y, curvature=True)
+    with pytest.warns(mcd.Notice, match="read as a variance,"):
+        posterior = mcd.adopt(net, x, y, likelihood="heteroscedastic", curvature=True)
+    prediction = posterior.predict(x)
+    np.testing.assert_allclose(prediction.aleatoric_std, noise, rtol=0.06)
+    # The rows of a weighted regression have a leverage of one for each coefficient.
+    assert ((prediction.epistemic_std / noise.numpy()) ** 2).sum() == pytest.approx(2, rel=0.2)
 
 
 def test_each_output_may_be_given_its_tau():
