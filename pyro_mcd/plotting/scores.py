@@ -4,6 +4,7 @@ from itertools import cycle
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from pyro_mcd.data.arrays import Array
@@ -82,7 +83,7 @@ def plot_abstention(
     Args:
         source: A `Comparison`, whose held-out rows are used, or a `Posterior`.
         x: For a posterior, rows that it was not trained on.
-        y: Their labels, or the name of that column of `x`.
+        y: Their labels, which may include unseen classes, or the name of that column of `x`.
         ax: The Matplotlib axes to draw in. Their figure gets no title or caption.
 
     Returns:
@@ -100,14 +101,10 @@ def plot_abstention(
         >>> figure.axes[0].get_ylabel()
         'accuracy on the rest'
     """
-    scores = _held_out_scores(source, x, y)
-    if not all("entropy" in rows for rows in scores.values()):
-        raise ValueError("abstention is for classifiers")
+    curves = _abstention_curves(source, x, y)
     (axes,) = new_axes(ax)
     entries = {}
-    for name, rows in scores.items():
-        known = ~np.isnan(entropy := rows["entropy"].ravel())
-        curve = abstention_curve(entropy[known], rows["accuracy"].ravel()[known])
+    for name, curve in curves.items():
         (entries[name],) = axes.plot(curve.abstained, curve.accuracy, label=name)
     label_axes(axes, "share of rows abstained on", "accuracy on the rest")
     reading = "The most doubtful rows are declined first. A curve that rises shows that the "
@@ -192,7 +189,24 @@ def _target(source: Results | Posterior) -> str:
 def _held_out_scores(source: Results | Posterior, x: Any, y: Any) -> dict[str, dict[str, Array]]:
     if isinstance(source, Results):
         return {name: source.scores(name) for name in source.posteriors}
+    x, y = _given_rows(x, y)
+    return {"posterior": score_rows(source.predict(x), y, source.targets)}
+
+
+def _abstention_curves(source: Results | Posterior, x: Any, y: Any) -> dict[str, pd.DataFrame]:
+    if isinstance(source, Posterior) and source.classes is not None:
+        x, y = _given_rows(x, y)
+        return {"posterior": source.predict(x).abstention(y)}
+    curves = {}
+    for name, rows in _held_out_scores(source, x, y).items():
+        if "entropy" not in rows:
+            raise ValueError("abstention is for classifiers")
+        known = ~np.isnan(entropy := rows["entropy"].ravel())
+        curves[name] = abstention_curve(entropy[known], rows["accuracy"].ravel()[known])
+    return curves
+
+
+def _given_rows(x: Any, y: Any) -> tuple[Any, Any]:
     if x is None or y is None:
         raise ValueError("this plot of a posterior needs held-out rows: pass x and y")
-    x, y = labelled(x, y)
-    return {"posterior": score_rows(source.predict(x), y, source.targets)}
+    return labelled(x, y)

@@ -18,7 +18,7 @@ from pyro_mcd.data.arrays import Array, check_same_rows
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.models.layout import cut_to
-from pyro_mcd.predictive.abstention import abstention_curve
+from pyro_mcd.predictive.abstention import abstention_curve, without_unseen
 from pyro_mcd.predictive.crps import sampled_crps
 from pyro_mcd.predictive.draws import Block
 from pyro_mcd.predictive.given_outputs import UNKNOWN_NOISE, GivenOutputs
@@ -98,7 +98,7 @@ class Prediction:
             noise: the scale of the noise, or one for each column. A Gaussian's is its standard
                 deviation.
             held_out: in place of `noise`, the pair (outputs, y) of some other rows, to which the
-                likelihood's parameters are fitted.
+                likelihood's parameters are fitted. They also show if a predicted noise is a variance.
             class_axis: where an image or a sequence has its classes, counted without the draws.
             seed: for the results that are sampled.
 
@@ -447,7 +447,8 @@ class Prediction:
         """Show how a classifier's accuracy changes as it declines its most doubtful rows.
 
         Args:
-            y: the true labels of these rows.
+            y: the true labels of these rows. They may include classes that training never had.
+                Any answer to such a row is wrong, so the curve shows how well those are declined.
             by: the measure of doubt, which is "entropy" or "mutual_information".
 
         Returns:
@@ -471,9 +472,12 @@ class Prediction:
         """
         check_choice("by", by, ("entropy", "mutual_information"))
         doubt, codes = getattr(self, by), self._class_summary[0]
+        check_same_rows(y, len(self), self._index)
+        y, is_unseen = without_unseen(y, self._targets, codes.numel())
         observed = cut_to(self._unmasked(y), codes.shape)
         known = ~observed.isnan().flatten().numpy()
-        return abstention_curve(doubt.ravel()[known], (codes == observed).flatten().numpy()[known])
+        correct = (codes == observed).flatten().numpy() & ~is_unseen
+        return abstention_curve(doubt.ravel()[known], correct[known])
 
     def to_frame(self, level: float = 0.9) -> pd.DataFrame:
         """Gather the main results in a table.

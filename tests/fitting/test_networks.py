@@ -202,6 +202,26 @@ def test_entropies_ranking_and_abstention(quick_fit, line):
     np.testing.assert_allclose(binary.entropy, stats.entropy(binary.probs, axis=1))
 
 
+@pytest.mark.filterwarnings("ignore:y holds")
+@pytest.mark.parametrize(
+    "names", [("a", "b", "c", "new"), (0, 1, 2, 7), ("no", "yes", "yes", "new")]
+)
+def test_any_answer_to_an_unseen_class_is_wrong(quick_fit, line, names):
+    x, y = line(60)
+    y = np.array(names)[np.digitize(y, [-1, 1])]
+    posterior = quick_fit(x, y, drop_rate=0.3)
+    prediction = posterior.predict(x)
+    y[::4] = names[-1]
+    with pytest.warns(mcd.Notice, match="15 labels that are none of the model's classes"):
+        curve = prediction.abstention(y)
+    for _, accuracy, threshold in curve.to_numpy():
+        answered = prediction.entropy <= threshold
+        assert accuracy == pytest.approx((prediction.labels == y)[answered].mean())
+    with pytest.warns(mcd.Notice, match="15 labels"):
+        (drawn,) = mcd.plot_abstention(posterior, x, y).axes[0].lines
+    assert drawn.get_ydata()[0] == pytest.approx((prediction.labels == y).mean(), abs=0.05)
+
+
 @pytest.mark.parametrize(
     ("between", "learning_rate", "drop_rate"),
     [(nn.BatchNorm1d, 1e-3, 0.005), (nn.LayerNorm, 2.5e-4, 0.05)],
