@@ -88,9 +88,8 @@ def fit_each(
         if isinstance(fit, DivergenceError):
             results.append(fit)
             continue
-        results.append(
-            mixed := _with_chains(replace(fit, given=settings.names_set), sampler, problem, run)
-        )
+        mixed = _with_chains(replace(fit, given=settings.names_set), sampler, problem, run)
+        results.append(mixed)
         if any(member.interrupted for member in mixed.members):
             break
     return results
@@ -132,9 +131,8 @@ def _with_chains(fit: Fit, sampler: Settings | None, problem: Problem, run: Run)
     members, settings = fit.members, fit.settings
     if sampler is not None and not any(member.interrupted for member in members):
         sampler = sampler.filled({"likelihood": _likelihood(settings, problem)})
-        problem = replace(
-            problem.for_likelihood(sampler.likelihood), seed=spawn_seed(problem.seed, 0, 6)
-        )
+        seed = spawn_seed(problem.seed, 0, 6)
+        problem = replace(problem.for_likelihood(sampler.likelihood), seed=seed)
         try:
             with collected_notices():  # The chains are not meant to agree.
                 (sampled,) = MCLMC.fit_each(sampler, [problem], replace(run, callback=None))

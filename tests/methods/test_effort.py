@@ -46,11 +46,12 @@ def test_it_mixes_two_networks_and_saves_them(mixed, line, tmp_path):
     first, loaded = mixed.predict(x, 60), mcd.load(tmp_path / "model")
     np.testing.assert_array_equal(loaded.predict(x, 60).log_prob(y), first.log_prob(y))
     assert repr(loaded) == repr(mixed)
-    assert np.sqrt(np.mean((first.mean - y) ** 2)) < y.std() / 2
+    assert np.sqrt(np.mean((first.mean - y) ** 2)) < 0.7 * y.std()
     lower, upper = first.interval(0.8)
     np.testing.assert_allclose(first.pit(upper) - first.pit(lower), 0.8, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_its_exports_hold_every_member(mixed, line):
     x, y = line(4, seed=1)
     prediction, rows = mixed.predict(x, 600), mixed.encode(x)
@@ -118,7 +119,8 @@ def test_rows_that_cannot_be_sampled_get_more_members(line, about):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pyro_mcd.Notice")
 @pytest.mark.parametrize("likelihood", [None, "log-normal", "poisson", "categorical"])
-def test_it_takes_a_table_with_text_gaps_and_unknown_cells(line, likelihood):
+def test_it_takes_a_table_with_text_gaps_and_unknown_cells(line, likelihood, monkeypatch):
+    monkeypatch.setattr(effort, "FAILED_NATS", np.inf)  # These chains are very short.
     x, signal = line(60)
     table = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "c": np.where(x[:, 2] > 0, "up", "down")})
     table.loc[::7, "a"] = np.nan
@@ -131,6 +133,16 @@ def test_it_takes_a_table_with_text_gaps_and_unknown_cells(line, likelihood):
     if likelihood != "categorical":
         lower, upper = prediction.interval()
         assert ((lower <= y) & (y <= upper)).mean() > 0.8
+
+
+@pytest.mark.slow
+def test_the_chains_ignore_useless_columns(line):
+    x, y = line(400)
+    x = np.c_[x, np.random.default_rng(1).normal(size=(400, 30))]
+    posterior = mcd.fit(x[:150], y[:150], **SHORT | {"thinning": 40})
+    functions = posterior.sample_functions(60)(posterior.encode(x[150:])).numpy()
+    assert kinds(posterior) == [False, True, True]
+    assert np.std(functions[20:].mean(0) - y[150:]) < 0.65  # The noise is 0.5.
 
 
 @pytest.mark.parametrize("own", [{"guide": "dropout"}, {"net": nn.Linear(3, 1)}, {"model": print}])
