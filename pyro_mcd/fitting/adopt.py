@@ -8,7 +8,7 @@ from torch import nn
 
 from pyro_mcd._utils.checks import check_choice, check_positive
 from pyro_mcd._utils.devices import resolve_device
-from pyro_mcd._utils.notices import notify
+from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.plain import named_tensors
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.problem import Problem
@@ -18,12 +18,11 @@ from pyro_mcd.guides.dropout import AutoDropout
 from pyro_mcd.guides.point import AutoPoint
 from pyro_mcd.likelihoods.base import Likelihood
 from pyro_mcd.likelihoods.gaussian import Gaussian
-from pyro_mcd.models.batch import floats_as, take
+from pyro_mcd.models.batch import take
 from pyro_mcd.models.layers import copied, first_difference
 from pyro_mcd.models.layout import is_observed
-from pyro_mcd.models.network import RandomNetwork
 from pyro_mcd.models.own_dropout import find_own_dropout
-from pyro_mcd.models.roles import Layers, Role, assign_roles, sites_of
+from pyro_mcd.models.roles import Layers, Role, Selector, assign_roles, last_layer, sites_of
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
@@ -78,7 +77,8 @@ def adopt(
     `WeightDecay` has the other conventions.
 
     Args:
-        net: the trained network, or a list of two or more of the same shapes. They are copied.
+        net: the trained network, or a list of two or more of the same shapes. They are copied,
+            but for their frozen parameters, which are shared.
         x, y: rows in the form that the network took in training, or a `DataLoader` of them.
             Classes are the indices of the network's outputs, or one-hot, or text in sorted order.
         weight_decay: that of the optimiser, which is SGD or Adam. AdamW's is not an L2 penalty.
@@ -92,7 +92,7 @@ def adopt(
         curvature: whether to add the curvature of these rows, which should then be the training
             rows, as `Posterior.with_curvature` does. It may instead name a structure.
         layers: which layers the curvature covers, such as "last". By default it covers all those
-            that are not frozen.
+            that are not frozen. A network that is all frozen needs it, unless it has an adapter.
         tau: τ, the precision of the noise in a regression, or one for each output. The prior then
             follows from the decay.
         lengthscale: the prior's l on the first dropped layer, from which τ then follows. If you
@@ -156,11 +156,17 @@ def adopt(
         net=nets[0], likelihood=likelihood if tau is None else Gaussian(tau), **told
     )
     rows = TrainedRows(settings, x, y, data_size, resolve_device(device))
-    roles, replaced = assign_roles(_unfrozen(nets[0])), None
+    # Of a network that is all frozen, curvature alone would not say which part is meant.
+    chosen: Layers = "all" if is_one and curvature and layers is None else "*"
     rates: dict[str, float] = {}
+    replaced = None
     if is_one:
         keeps = rows.data.targets.layout is not None if keep_dropout is None else keep_dropout
-        rates, replaced = _rates(nets[0], roles, rows.problem, keeps, is_needed=not curvature)
+        rates, replaced = _rates(nets[0], chosen, rows.problem, keeps, is_needed=not curvature)
+        if layers not in (None, "all"):
+            chosen = _covered_or_dropped(nets[0], layers, rows.problem, rates)
+    roles = assign_roles(nets[0], chosen)
+    rates = dict.fromkeys(sites_of(roles), 0.0) | rates
 
     def members(lengthscales: Any = 1.0) -> list[Member]:
         models = [rows.model(each, lengthscales, roles, replaced) for each in nets]
@@ -243,23 +249,27 @@ def _decays(
     }
 
 
-def _unfrozen(net: nn.Module) -> nn.Module:
-    """A network is often frozen once it is trained, which says nothing of its training."""
-    frozen = not any(parameter.requires_grad for parameter in net.parameters())
-    return copied(net).requires_grad_() if frozen else net
+def _covered_or_dropped(
+    net: nn.Module, layers: Any, problem: Problem, rates: Mapping[str, float]
+) -> list[Selector]:
+    """No other layer would differ between draws."""
+    assert problem.probe is not None
+    covered = last_layer(net, problem.probe.widths) if layers == "last" else layers
+    dropped = [site.rpartition(".")[0].partition(".")[2] for site in rates]
+    return [*([covered] if isinstance(covered, str | type) else covered), *dropped]
 
 
 def _rates(
-    net: nn.Module, roles: Mapping[str, Role], problem: Problem, keeps: bool, is_needed: bool
+    net: nn.Module, layers: Layers, problem: Problem, keeps: bool, is_needed: bool
 ) -> tuple[dict[str, float], tuple[int, ...] | None]:
-    """The rate of every site and, if other dropout stays on, the calls that they replace."""
-    model = RandomNetwork(net, layers=roles).to(problem.like.device).double()
+    """The dropped sites' rates and, if other dropout stays on, the calls that they replace."""
+    with collected_notices():  # They would be of layers that may not be chosen in the end.
+        sites = sites_of(assign_roles(net, layers))
     x = take(problem.data.x, slice(2 if problem.data.targets.layout else PROBED_ROWS))
-    found = find_own_dropout(model, floats_as(problem.network_x(x), torch.float64))
+    found = find_own_dropout(net, sites, problem.network_x(x))
     unmatched = ", ".join(dict.fromkeys(found.unmatched))
-    rates = dict.fromkeys(model.sites, 0.0) | found.rates
     if keeps and unmatched:
-        return rates, found.matched
+        return found.rates, found.matched
     if is_needed and not found.rates:
         raise ValueError(
             f"none of the network's dropout ({unmatched or 'it has none'}) drops whole input units "
@@ -268,4 +278,4 @@ def _rates(
         )
     if unmatched:
         notify(f"This dropout does not drop the rows of one weight, and is left off: {unmatched}.")
-    return rates, None
+    return found.rates, None

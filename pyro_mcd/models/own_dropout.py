@@ -1,6 +1,7 @@
 """Which of a network's own dropout calls amount to dropping the rows of one of its weights."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from pyro_mcd.guides.uses import Rows
-from pyro_mcd.models.batch import Batch
+from pyro_mcd.models.batch import Batch, floats_as, parts
 from pyro_mcd.models.bindings import Bindings
+from pyro_mcd.models.frozen import ReadAs, shareable, spare_of
 from pyro_mcd.models.layers import with_fixed_statistics
-from pyro_mcd.models.network import RandomNetwork
 from pyro_mcd.models.running import CHANNEL_DROPOUTS, DropoutOff, run_network
 
 # The weight that a mask reaches is one of the next few to be read.
@@ -59,19 +60,27 @@ class _Watcher(DropoutOff):
         return input
 
 
-def find_own_dropout(model: RandomNetwork, x: Batch) -> OwnDropout:
-    """A call matches a site if masking either one gives the same outputs. `model` is in float64."""
-    net = model.net
+def find_own_dropout(net: nn.Module, rows: Mapping[str, Rows], x: Batch) -> OwnDropout:
+    """A call matches a site if masking either one gives the same outputs, in float64."""
+    with spare_of(net, dict(net.named_parameters())) as spare:
+        shared = {id(p): p for p in shareable(spare).values() if p.is_floating_point()}
+        spare.to(parts(x)[0].device)
+        spare._apply(lambda t: t.double() if t.is_floating_point() and id(t) not in shared else t)
+        with ReadAs(shared.values(), Tensor.double):
+            return _found(spare.train(), rows, floats_as(x, torch.float64))
+
+
+def _found(net: nn.Module, rows: Mapping[str, Rows], x: Batch) -> OwnDropout:
     with torch.no_grad(), with_fixed_statistics(net):
         watcher, plain = _watch(net, x)
         sites = [f"net.{path}.weight".replace("..", ".") for path in watcher.finished]
         kept: dict[str, float] = {}
         matched, unmatched = [], []
         for number, call in enumerate(watcher.calls):
-            later = [
-                site for site in sites[call.reads_before :] if model.sites.get(site, Rows()).dims
-            ]
-            site = _matching_site(model, x, number, call, later[:_CANDIDATES], plain)
+            later = [site for site in sites[call.reads_before :] if rows.get(site, Rows()).dims]
+            site = _matching_site(
+                net, x, number, call, {s: rows[s] for s in later[:_CANDIDATES]}, plain
+            )
             if site is None:
                 unmatched.append(f"{call.function} in {call.layer or 'net'!r}")
             else:
@@ -98,27 +107,27 @@ def _watch(net: nn.Module, x: Batch) -> tuple[_Watcher, Tensor]:
 
 
 def _matching_site(
-    model: RandomNetwork, x: Batch, number: int, call: _Call, sites: list[str], plain: Tensor
+    net: nn.Module, x: Batch, number: int, call: _Call, sites: dict[str, Rows], plain: Tensor
 ) -> str | None:
     if call.mask_shape is None:
         return None
     units = math.prod(call.mask_shape)
     ones = plain.new_ones(units)
-    if all(_over_rows(ones, model.get_parameter(s), model.sites[s]) is None for s in sites):
+    weights = {site: net.get_parameter(site.removeprefix("net.")) for site in sites}
+    if all(_over_rows(ones, weights[s], sites[s]) is None for s in sites):
         return None
     uniform = torch.rand(2, units, generator=torch.Generator().manual_seed(0)).to(plain)
     # Every kept unit gets a factor of its own, so that no other arrangement can pass.
     mask = (uniform[0] > 0.3) * (1.5 + uniform[1])
     with _Watcher(number, mask):
-        masked = run_network(model.net, x)
+        masked = run_network(net, x)
     if _agree(masked, plain):
         return None
-    for site in sites:
-        weight = model.get_parameter(site)
-        by_row = _over_rows(mask, weight, model.sites[site])
+    for site, weight in weights.items():
+        by_row = _over_rows(mask, weight, sites[site])
         if by_row is not None:
-            with Bindings(model.net, [weight]).bound_to([weight * by_row]), DropoutOff():
-                if _agree(run_network(model.net, x), masked):
+            with Bindings(net, [weight]).bound_to([weight * by_row]), DropoutOff():
+                if _agree(run_network(net, x), masked):
                     return site
     return None
 
