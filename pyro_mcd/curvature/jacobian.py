@@ -107,6 +107,10 @@ class Jacobian:
         (once := Once(function))(self.weights)
         return once
 
+    def through(self, run: Callable[..., Tensor], weights: Sequence[Tensor]) -> Tensor:
+        """The same outputs, by what the model's `outputs_at` has given."""
+        return run([value[None] for value in self.sites.values(weights)])[0]
+
     def forward(self, function: Callable[..., Tensor], directions: Tensor) -> Tensor:
         """J(x) δ of shape (directions, examples, ..., width). Not every layer supports it."""
 

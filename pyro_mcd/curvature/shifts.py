@@ -1,14 +1,17 @@
 """J(x) δ: what the curvature adds to the outputs of each draw."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.jacobian import Jacobian
+from pyro_mcd.models.base import Values
 from pyro_mcd.models.batch import Batch, blocks
 
 DIRECTION_BUDGET = 2**23
@@ -32,13 +35,14 @@ class Shifts:
         self._picks = torch.arange(count) // 2 % len(every)
         self._signs = (1 - torch.arange(count) % 2 * 2).view(-1, 1, 1)
 
-    def at(self, *batches: Batch) -> Tensor:
-        """Of shape (draws, examples, width), in float64 on the CPU."""
-        curvature, jacobian, found = self._curvature, self._jacobian, []
+    def at(self, *batches: Batch, runs: Sequence[Callable[[Values], Tensor]] = ()) -> Tensor:
+        """Of shape (draws, examples, width), in float64 on the CPU.
+
+        `runs` are the model's `outputs_at` these examples, if the guide's draws have been run.
+        """
+        curvature, jacobian = self._curvature, self._jacobian
         with jacobian.differentiating():
-            products = [self._products(jacobian.prepared(x)) for x in batches]
-            for directions in map(self._drawn, self._groups):
-                found.append(torch.cat([each(directions) for each in products], 1).cpu())
+            found = self._products([*map(jacobian.prepared, batches)], runs)
         return (torch.cat(found) * curvature.outputs)[self._picks].double().mul_(self._signs)
 
     def along(
@@ -73,23 +77,28 @@ class Shifts:
         directions = self._curvature.draw(group, self._seed, alone=len(self._groups) == 1)
         return directions.to(self._jacobian.weights[0])
 
-    def _products(self, x: Batch) -> Callable[[Tensor], Tensor]:
-        """J(x) δ as a function of a group of directions."""
+    def _products(
+        self, batches: list[Batch], runs: Sequence[Callable[..., Tensor]]
+    ) -> list[Tensor]:
+        """For each group of directions, by the first way that every layer has a derivative for."""
         jacobian, outputs = self._jacobian, self._curvature.outputs
-        before, after = jacobian.activations(x)
-        together = len(self._groups[0]) if jacobian.vectorises else 1
-        size = jacobian.examples_at_once(x, together)
-        size = size if before > after else max(1, size // 8)  # The derivatives stay in the cache.
-        # Going by rows would run the layers before the covered ones again for each output.
-        goes_forward = not self._by_rows or before > after
-        functions = [jacobian.at(part) for part in blocks(x, size)] if goes_forward else []
 
-        def products(directions: Tensor) -> Tensor:
-            if functions:
-                with suppress(RuntimeError):  # Some layers have only a backward derivative.
-                    return torch.cat([jacobian.forward(at, directions) for at in functions], 1)
-                functions.clear()
-            parts = blocks(x, min(jacobian.examples_at_once(x), jacobian.gradients_at_once))
-            return torch.cat([jacobian.forward_by_rows(b, directions, outputs) for b in parts], 1)
+        def over(pieces: Sequence[Any], product: Callable[[Any, Tensor], Tensor]) -> list[Tensor]:
+            groups = map(self._drawn, self._groups)
+            return [torch.cat([product(each, own) for each in pieces], 1).cpu() for own in groups]
 
-        return products
+        before, after = jacobian.activations(batches[0])
+        has_trunk = before > after and not jacobian.model.is_built_in
+        if has_trunk and runs and getattr(jacobian.model, "replaced_dropout", None) is None:
+            with suppress(RuntimeError):
+                return over([partial(jacobian.through, run) for run in runs], jacobian.forward)
+        if has_trunk or not self._by_rows:  # Going by rows runs a trunk again for each output.
+            together = len(self._groups[0]) if jacobian.vectorises else 1
+            sizes = [jacobian.examples_at_once(x, together) // 8 for x in batches]  # For the cache.
+            pieces = [p for x, n in zip(batches, sizes, strict=True) for p in blocks(x, max(1, n))]
+            with suppress(RuntimeError):
+                return over([*map(jacobian.at, pieces)], jacobian.forward)
+            self._by_rows = True
+        most = jacobian.gradients_at_once
+        pieces = [p for x in batches for p in blocks(x, min(jacobian.examples_at_once(x), most))]
+        return over(pieces, partial(jacobian.forward_by_rows, outputs=outputs))

@@ -104,10 +104,13 @@ class Model(nn.Module):
         """The parameters of the observation, of shape (draws, rows, *positions, width)."""
         raise NotImplementedError
 
-    def outputs_at(self, x: Batch, guide: FittedGuide | None = None) -> Callable[[Values], Any]:
+    def outputs_at(
+        self, x: Batch, guide: FittedGuide | None = None, covered: Collection[str] = ()
+    ) -> Callable[[Values], Any]:
         """`outputs` for group after group of this guide's draws, to be called without gradients.
 
-        What comes before the first weight that differs between them may run only once.
+        What comes before the first weight that differs between them, or that a curvature has
+        `covered`, may run only once.
         """
         return lambda values: self.outputs(values, x)
 

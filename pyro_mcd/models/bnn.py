@@ -260,11 +260,17 @@ class BNN(RandomNetwork, Model):
         self.frozen.check()
         return self._by_element(self.run_stacked(values, self.network_input(x)))
 
-    def outputs_at(self, x: Batch, guide: FittedGuide | None = None) -> Callable[[Values], Tensor]:
+    def outputs_at(
+        self, x: Batch, guide: FittedGuide | None = None, covered: Collection[str] = ()
+    ) -> Callable[[Values], Tensor]:
         if self.is_built_in:
             return super().outputs_at(x)
-        families = guide.families().items() if isinstance(guide, AutoFamily) else ()
-        varying = {s for s, f in families if f.has_spread() or f.current_drop_rate()} or self.sites
+        varying = set(self.sites)
+        if isinstance(guide, AutoFamily):
+            spread = (
+                s for s, f in guide.families().items() if f.has_spread() or f.current_drop_rate()
+            )
+            varying = {*spread, *covered} or varying
         if self.vectorises and not self.is_dense and not self._around(x, varying)[0]:
             return super().outputs_at(x)
         self.frozen.check()

@@ -253,9 +253,9 @@ class MemberDraws:
         """The draws of the block at row `start`: all at once or, if they are dense, one by one."""
         model, seed, links = self.model, self.sites.seed, self._links
         batches = [to_device(x, model.device) for x in batches]
+        runs: list[Run] = []
         if self.sites.one_by_one:
             shifts = self._shifts and self._shifts.one_by_one(*batches)
-            runs: list[Run] = []
             for draw, values in enumerate(self.sites.groups()):
                 own_seed, own = spawn_seed(seed, draw, start, 4), slice(draw, draw + 1)
                 observation = partial(self._observation, own)
@@ -268,9 +268,10 @@ class MemberDraws:
         if not batches[1:] and isinstance(x, Tensor) and x.dim() == 2 and len(x) <= self._few_rows:
             outputs, shift = self._through_chain(x)
         else:
-            outputs = _precise(self._all_outputs(batches, seed))
+            outputs = _precise(self._all_outputs(batches, seed, runs))
             with self._bindings.bound_to(self._state):
-                shift = None if self._shifts is None else self._checked(self._shifts.at(*batches))
+                shift = self._shifts.at(*batches, runs=runs) if self._shifts else None
+            shift = None if shift is None else self._checked(shift)
         yield Drawn(outputs, shift, partial(self._observation, slice(None)), links)
 
     def _through_chain(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -314,16 +315,17 @@ class MemberDraws:
                 found.append(outputs.unflatten(1, own.shape[:2]).diagonal().movedim(-1, 0).clone())
         return self._observation(slice(None), torch.cat(found))
 
-    def _all_outputs(self, batches: Sequence[Batch], seed: int) -> Any:
+    def _all_outputs(self, batches: Sequence[Batch], seed: int, runs: list[Run]) -> Any:
         """A point estimate runs once, unless the model draws random numbers of its own."""
         sites, device = self.sites, self.model.device
         if self._point is not None:
             with seeded(seed, device):
                 before = generator_state(device)
-                once = self._outputs([self._point], batches, None)
+                once = self._outputs([self._point], batches, None, runs)
                 if generator_state(device).equal(before):
                     return once.expand(sites.count, *once.shape[1:])
-        return self._outputs(map(sites.held, sites.groups()), batches, seed)
+            runs.clear()  # They were cut to the size of one draw.
+        return self._outputs(map(sites.held, sites.groups()), batches, seed, runs)
 
     def log_likelihood(self, x: Batch, y: Tensor, draws: int | None = None) -> LogLikelihood:
         """Under the first so many `draws`, or under all."""
@@ -344,6 +346,7 @@ class MemberDraws:
     ) -> Any:
         """The first group fills `runs`, which then hold what all draws share on these rows."""
         model, guide = self.model, None if self.sites.prior else self.guide
+        covered = self.sites.covered.uses if self.sites.covered else ()
         runs, by_group = [] if runs is None else runs, []
         # The user's code may draw random numbers of its own.
         own_noise = (
@@ -353,7 +356,7 @@ class MemberDraws:
             for values in groups:
                 if not runs:
                     pieces = (p for x in batches for p in blocks(x, model.rows_at_once(values, x)))
-                    runs += [model.outputs_at(piece, guide) for piece in pieces]
+                    runs += [model.outputs_at(piece, guide, covered) for piece in pieces]
                 by_group.append([run(values) for run in runs])
         return self._checked(_joined([_joined(each, 1) for each in by_group], 0))
 
