@@ -9,6 +9,8 @@ MIN_ROWS_TO_TUNE, FOUR_FOLD_ROWS, LARGE_ROWS = 20, 600, 4000
 MAX_SEARCH_ROWS, MAX_VALIDATION_ROWS = 100_000, 3000
 # The short and the long run, for fewer rows than `LARGE_ROWS` and for more.
 STEPS, LARGE_STEPS = (1000, 4000), (2000, 10_000)
+# A short run of the user's own network makes at most this many multiplications in forward passes.
+SHORT_RUN_MULTIPLICATIONS = 1e10
 # A network with more weights than this gets fewer folds in proportion, and a shorter long run.
 CHEAP_WEIGHTS, DEARER_LONG_RUN = 20_000, 3
 # An ensemble has this many members, unless they would have more than this many weights in all.
@@ -56,9 +58,8 @@ PRIOR_GRID: list[Changes] = [
         strict=True,
     )
 ]
-# From this many multiplications in a step's forward pass, a network of the user's is expensive to
-# tune. It gets three candidates, which each get this share of its steps.
-CUT_SEARCH_MULTIPLICATIONS, CANDIDATE_SHARE = 5e6, 0.25
+# An expensive network gets three candidates, which each get this share of its steps.
+CANDIDATE_SHARE = 0.25
 EXPENSIVE_RATE_GRID: list[Changes] = [{"drop_rate": (0.0, rate)} for rate in (0.005, 0.05, 0.2)]
 EXPENSIVE_SCALE_GRID: list[Changes] = [
     {"lengthscale": "learned", "kl_warmup": 0.5},

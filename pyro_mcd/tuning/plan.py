@@ -70,7 +70,7 @@ class Plan:
         )
         start = with_defaults(given, problem)
         cost = step_multiplications(start.schedule.batch_size, problem)
-        if cost >= numbers.CUT_SEARCH_MULTIPLICATIONS:
+        if cost >= EXPENSIVE_MULTIPLICATIONS:
             steps = math.ceil(numbers.CANDIDATE_SHARE * start.schedule.steps)
             return cls(folds, 1, steps, steps, large, has_all_stages=False, expensive=True)
         short, long = numbers.LARGE_STEPS if large else numbers.STEPS
@@ -79,6 +79,7 @@ class Plan:
         if not (is_cheap := has_all_stages and weights <= numbers.CHEAP_WEIGHTS):
             # A hand-written model's latent variables need the fit to converge, so it is never cut.
             long = numbers.DEARER_LONG_RUN * short if given.model is None else short
+        short = math.ceil(min(short, numbers.SHORT_RUN_MULTIPLICATIONS / max(cost, 1)))
         if given.steps is not None:
             short, long = min(short, given.steps), min(long, given.steps)
         plan = cls(folds, 4 if large else 8, short, long, large, has_all_stages)
