@@ -1,4 +1,4 @@
-"""How often 90% intervals hold, away from the training rows and with very few of them.
+"""How often 90% intervals hold: away from the training rows, in groups, in time and on few rows.
 
 python benchmarks/away.py                  # each finished case is kept in results/away.jsonl
 python benchmarks/away.py --cases digits   # telling unseen digits from seen ones

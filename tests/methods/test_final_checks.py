@@ -46,9 +46,9 @@ def test_a_bad_member_is_left_out(spoil, line, callback):
 @pytest.mark.slow
 def test_an_untuned_fit_too_wide_for_its_curvature_is_reported():
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(200, 2000))
+    x = rng.normal(size=(1000, 500))
     with pytest.warns(mcd.Notice, match="probably too narrow"):
-        mcd.MCDRegressor(steps=300).fit(x, x[:, 0] + rng.normal(size=200))
+        mcd.MCDRegressor(steps=300).fit(x, x[:, 0] + rng.normal(size=1000))
 
 
 def test_a_lone_bad_member_is_reported(spoil, line):
