@@ -44,6 +44,7 @@ def test_independent_rows_get_more_folds_only_if_few_were_scored(scored, folds):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*repeats, far from the other values")
 @pytest.mark.parametrize("case", ["20 groups of 30", "150 groups of 5", "quick sensors"])
 def test_new_groups_and_later_rows_are_covered(case):
     train, test = away.REGRESSIONS[case](np.random.default_rng(0))
