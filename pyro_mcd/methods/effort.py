@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
+
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
 from pyro_mcd._utils.plain import Plain, Tensors
@@ -50,7 +52,7 @@ class MixedFit(svi.SVIFit):
 
     def trained_part(self) -> svi.SVIFit:
         trained = [member for member in self.members if not isinstance(member.guide, SampleGuide)]
-        return svi.SVIFit(**vars(self) | {"members": trained})
+        return replace(svi.SVIFit(**vars(self)), members=trained)
 
     def trained_further(
         self, data: Dataset, given: Settings, seed: int, progress: bool | None
@@ -64,7 +66,9 @@ class MixedFit(svi.SVIFit):
 
     def with_curvature(self, data: Dataset, asked: Settings, seed: int) -> Any:
         fit = self.trained_part().with_curvature(data, asked, seed)
-        return MixedFit(**vars(fit) | {"members": fit.members + self.members[len(fit.members) :]})
+        return replace(
+            MixedFit(**vars(fit)), members=fit.members + self.members[len(fit.members) :]
+        )
 
     @classmethod
     def objective(cls, fits: Sequence[Self]) -> dict[str, float]:
@@ -102,7 +106,8 @@ def restore(common: Fit, records: list[Record], content: Plain, tensors: Tensors
 def _sampler(given: Settings, problem: Problem, is_shared: bool = False) -> Settings | None:
     """The chains' settings but for their noise, or None if these rows are not for sampling."""
     own = {name: value for name, value in vars(given).items() if takes("mclmc", name)}
-    settings = Settings(**own | {"guide": "mclmc"}).filled(
+    own["guide"] = "mclmc"
+    settings = Settings(**own).filled(
         {"chains": CHAINS, "samples": SAMPLES, "lengthscale": "learned", "activation": "silu"}
     )
     inputs = parts(problem.x)[0].shape[-1]
@@ -146,7 +151,7 @@ def _with_chains(fit: Fit, sampler: Settings | None, problem: Problem, run: Run)
             members = [member.as_interrupted() for member in members]
         except DivergenceError as error:
             notify(f"The chains are left out. {error}")
-    return MixedFit(**vars(fit) | {"members": members, "settings": settings})
+    return replace(MixedFit(**vars(fit)), members=members, settings=settings)
 
 
 def _likelihood(trained: Settings, problem: Problem) -> Any:
@@ -198,4 +203,6 @@ def _widened(member: Member, share: float) -> Member:
 def _log_density(member: Member, data: Dataset) -> float:
     passes = Passes(Draws([member], JUDGING_DRAWS, 0), [data.x], len(data), data.targets)
     (terms,) = passes.over(lambda b: [b.mixture.log_prob(b.log_likelihood(data.y[b.rows]))])
-    return float(terms.mean())
+    # The search does not score an outlier either, since it would drown the other rows.
+    outliers = [row for each in data.target_outliers for row in each.rows.tolist()]
+    return float(np.delete(terms.numpy(), outliers).mean())
