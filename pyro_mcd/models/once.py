@@ -16,6 +16,8 @@ from pyro_mcd._utils.global_state import generator_state
 from pyro_mcd.guides.uses import tensors_in
 from pyro_mcd.models.running import ValueReads
 
+_warn_of_slow_vmap = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+
 
 class Once:
     """Stands for `run`, a function of weights. Call it without gradients.
@@ -37,10 +39,14 @@ class Once:
             self._recording = recorder.finished(output)
             return output
         if self._recording is not None:
+            # A bare operation would print this warning itself, past Python's filters.
+            _warn_of_slow_vmap(False)
             try:
                 return self._recording.repeat(weights)
             except _OtherPathError:
                 self._recording = None
+            finally:
+                _warn_of_slow_vmap(True)
         return self._run(weights)
 
 

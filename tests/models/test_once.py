@@ -141,3 +141,14 @@ def test_the_curvature_of_a_last_layer_is_that_of_a_linear_model_of_its_features
     alone = mcd.adopt(net[1:], features, y, **told).predict(features, draws=8)
     np.testing.assert_allclose(whole.probs, alone.probs, atol=1e-4)
     np.testing.assert_allclose(whole.mutual_information, alone.mutual_information, atol=1e-4)
+
+
+@torch.no_grad()
+def test_attention_after_the_first_weight_prints_nothing(capfd):
+    def attended(head, h):
+        tokens = head(h)[:, None, :, None]
+        return nn.functional.scaled_dot_product_attention(tokens, tokens, tokens).flatten(1)
+
+    outputs = mcd.BNN(Ending(attended)).outputs_at(torch.randn(5, 3))
+    assert outputs([torch.randn(DRAWS, 2, 40), torch.randn(DRAWS, 2)]).shape == (DRAWS, 5, 2)
+    assert not capfd.readouterr().err
