@@ -1,5 +1,6 @@
 """Notices about cells that lie far from the others in their column, or never differ from them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ from pyro_mcd.data.tables.cells import Cells
 from pyro_mcd.data.tables.table_inputs import TableInputs
 
 DESCRIBED_COLUMNS, NAMED_COLUMNS = 3, 50
+# A value that is usual in nearly all its columns, as full ink is in pixels, is no code.
+LEAST_FAR_SHARE = 0.1
 
 
 def report_rows(data: Dataset) -> None:
@@ -22,8 +25,11 @@ def report_rows(data: Dataset) -> None:
         notify("The loader does not shuffle. If its rows are in some order, set shuffle=True.")
     columns = [(name, cells.dropna().to_numpy()) for name, cells in _numeric_columns(data)]
     # A value that is far in one column may be a code in the others too, where it looks usual.
-    for code in sorted({c for _, cells in columns for c in repeated_far_values(cells)}):
+    far_in = Counter(code for _, cells in columns for code in repeated_far_values(cells))
+    for code in sorted(far_in):
         names = [name for name, cells in columns if (cells == code).any()]
+        if far_in[code] < LEAST_FAR_SHARE * len(names):
+            continue
         shown = str(code).removesuffix(".0")
         notify(
             f"{shown} repeats, far from the other values. It stands in {_listed(names)}. If it is "

@@ -98,7 +98,7 @@ class Prediction:
             noise: the scale of the noise, or one for each column. A Gaussian's is its standard
                 deviation.
             held_out: in place of `noise`, the pair (outputs, y) of some other rows, to which the
-                likelihood's parameters are fitted. They also show if a predicted noise is a variance.
+                likelihood's parameters are fitted. They also show how a predicted noise is stated.
             class_axis: where an image or a sequence has its classes, counted without the draws.
             seed: for the results that are sampled.
 

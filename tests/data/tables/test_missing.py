@@ -48,6 +48,16 @@ def test_a_repeated_far_value_is_named_in_every_column(quick_fit, log):
     assert "missing=[-200]" in said[0]
 
 
+@pytest.mark.parametrize(("columns", "notices"), [(3, 1), (40, 0)])
+def test_a_value_that_is_usual_in_nearly_all_columns_is_no_code(quick_fit, columns, notices):
+    rng = np.random.default_rng(0)
+    pixels = rng.uniform(0, 400, (80, columns)).clip(max=255)
+    pixels[4:, 0], pixels[:4, 0] = rng.uniform(0, 100, 76), 255
+    with collected_notices() as said:
+        quick_fit(pixels, rng.normal(size=80))
+    assert sum("255 repeats" in message for message in said) == notices
+
+
 @pytest.mark.filterwarnings("ignore:.*have no target")
 @pytest.mark.parametrize("route", ["table", "arrays", "read_table"])
 def test_codes_are_gaps_wherever_the_model_meets_them(quick_fit, log, tmp_path, route):
