@@ -43,6 +43,8 @@ WORK, MOST_THINNING, LEAST_THINNING = 4.5e8, 500, 50
 LABEL_THINNING = 150
 # A gate slows the chains, but with more inputs than this they need it to ignore useless ones.
 UNGATED_INPUTS = 16
+# A chain whose noise varies would earn any density, by a peak on each of so few values.
+FEW_VALUES = 50
 # A chain has failed if it scores its training targets this far below the search's held-out ones.
 FAILED_NATS, JUDGING_DRAWS = 0.1, 32
 
@@ -155,15 +157,18 @@ def _with_chains(fit: Fit, sampler: Settings | None, problem: Problem, run: Run)
 
 
 def _likelihood(trained: Settings, problem: Problem) -> Any:
-    """Noise that varies by row, on the scale that the search chose."""
+    """On the scale that the search chose. Its noise varies by row, unless that would make peaks."""
     if problem.kind != "real":
         return trained.likelihood
-    chosen = as_likelihood(trained.likelihood or "gaussian")
-    if isinstance(chosen, LogNormal):
+    in_logs = isinstance(as_likelihood(trained.likelihood or "gaussian"), LogNormal)
+    values = min(len(column[~column.isnan()].unique()) for column in problem.y.T)
+    repeats = values <= problem.size / 2
+    if repeats and values <= FEW_VALUES:
+        return "log-normal" if in_logs else "gaussian"
+    if in_logs:
         return "heteroscedastic-log-normal"
-    # Heavy tails would let a chain be sure of one of a target's few values, and often wrong.
-    has_few_values = min(len(column.unique()) for column in problem.y.T) <= problem.size / 2
-    is_light = has_few_values and not problem.data.target_outliers
+    # Heavy tails would let a chain be sure of a value that many rows have, and often wrong.
+    is_light = repeats and not problem.data.target_outliers
     return "heteroscedastic" if is_light else "heteroscedastic-t"
 
 

@@ -147,6 +147,16 @@ def test_the_chains_ignore_useless_columns(line):
     assert np.std(functions[20:].mean(0) - y[150:]) < 0.65  # The noise is 0.5.
 
 
+@pytest.mark.slow
+def test_the_chains_put_no_peaks_on_a_targets_few_values(line):
+    x, signal = line(900)
+    y = np.clip(np.round(signal / 3), -1, 1)
+    posterior = mcd.fit(x[:300], y[:300], **SHORT | {"thinning": 100})
+    terms = datasets(posterior.to_arviz(x[300:], y[300:], draws=60))["log_likelihood"]["y"]
+    assert kinds(posterior) == [False, True, True]
+    assert np.median(terms) < stats.norm(0, 0.15).logpdf(0)  # Half the noise of rounding.
+
+
 @pytest.mark.parametrize("own", [{"guide": "dropout"}, {"net": nn.Linear(3, 1)}, {"model": print}])
 def test_what_it_could_not_keep_is_refused(line, own):
     with pytest.raises(ValueError, match=f"cannot keep your {next(iter(own))}"):
