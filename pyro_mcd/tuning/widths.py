@@ -138,8 +138,8 @@ def with_widths(
     curved = near.linked(near.curved(settings), settings, path)
     scored = near.scored(curved, path[::-1], [settings.noise_scale or 1.0])
     is_large = problem.size >= numbers.LARGE_ROWS
-    tolerance = numbers.LARGE_APART_TOLERANCE if is_large else numbers.APART_TOLERANCE
-    place, _ = calibration.choose_widths(scored, tolerance, 2)
+    price = numbers.LARGE_APART_TOLERANCE if is_large else numbers.APART_TOLERANCE
+    place, _ = calibration.choose_widths(scored, price, 2)
     return replace(settings, curvature_scale=path[::-1][place])
 
 
