@@ -11,7 +11,9 @@ from pyro_mcd.likelihoods.heteroscedastic import Heteroscedastic
 from pyro_mcd.likelihoods.location_scale import LocationScale
 from pyro_mcd.likelihoods.log_link import LogLink
 
-# A predicted scale may always reach this, at which the mean is about seven times the median.
+# No bound takes a scale below this, at which the mean is 1.65 times the median.
+HARMLESS_SCALE = 1.0
+# The bound by the targets' own spread is at least this, in case they are few and alike.
 MODEST_SCALE = 2.0
 
 
@@ -40,20 +42,19 @@ class LogNormal(LogLink, LocationScale):
         pass
 
     def family(self, location: Tensor, scale: Tensor) -> Any:
-        return LeanLogNormal(self.limited(location), scale)
+        return LeanLogNormal(self.limited(location), self._supported(location, scale))
+
+    def _supported(self, location: Tensor, scale: Tensor) -> Tensor:
+        """The mean has the factor exp(s²/2), from a tail that the training rows never showed.
+
+        So a large s must keep both the mean and two standard deviations below the largest target.
+        """
+        if self.log_largest is None:
+            return scale
+        room = (self.log_largest.to(location) - location).clamp_min(2 * HARMLESS_SCALE)
+        spread = torch.as_tensor(self.target_unit()).to(location).clamp_min(MODEST_SCALE)
+        return scale.minimum(room / 2).minimum((2 * room).sqrt()).minimum(spread)
 
 
 class HeteroscedasticLogNormal(Heteroscedastic, LogNormal):
-    """The same, where the network also gives s.
-
-    The mean has the factor exp(s²/2). So s exceeds its learned level only up to the spread of
-    all the targets' logarithms, or a modest scale, and while the mean is below the largest target.
-    """
-
-    def family(self, location: Tensor, scale: Tensor) -> Any:
-        if self.log_largest is not None:
-            unit = torch.as_tensor(self.target_unit()).to(location)
-            level, room = self.noise().to(location) * unit, self.log_largest.to(location) - location
-            variance = (2 * room).minimum(unit.clamp_min(MODEST_SCALE).square())
-            scale = scale.minimum(variance.maximum(level.square()).sqrt())
-        return super().family(location, scale)
+    """The same, where the network also gives s."""

@@ -58,5 +58,14 @@ def test_a_predicted_scale_cannot_carry_the_mean_beyond_the_targets():
     limited = likelihood(outputs)
     assert free.mean[:2].min() > 1e30
     assert limited.scale[0].item() == pytest.approx(np.log(1e3) / 2)
-    assert limited.mean[1].item() == pytest.approx(1e3)
+    assert (limited.loc + 2 * limited.scale)[1].exp().item() == pytest.approx(1e3, rel=1e-4)
     assert limited.scale[2] == free.scale[2]
+
+
+@pytest.mark.parametrize("name", ["log-normal", "heteroscedastic-log-normal"])
+def test_wide_noise_keeps_the_mean_of_targets_that_have_a_ceiling(name, quick_fit):
+    """Their logarithms have a long tail downwards only, which a log-normal would mirror."""
+    x = RNG.uniform(0, 1, (400, 1))
+    y = np.exp(x[:, 0] - RNG.exponential(3.5, 400))
+    posterior = quick_fit(x, y, likelihood=name, guide="dropout", **TRAINING)
+    assert posterior.predict(x).mean.mean() == pytest.approx(y.mean(), rel=0.6)

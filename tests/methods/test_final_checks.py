@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import pyro_mcd as mcd
-from pyro_mcd.methods.svi import method
+from pyro_mcd.methods.svi import final_checks, method
 
 SETTINGS = {"hidden": (8,), "likelihood": "gaussian", "lengthscale": 1.0, "steps": 150}
 
@@ -63,3 +63,16 @@ def test_a_classifier_that_only_guesses_is_left_out(spoil, line):
     with pytest.warns(mcd.Notice, match="1 of 2 final fit.* went badly"):
         posterior = mcd.fit(x, x[:, 0] > 0, guide="dropout", hidden=(8,), ensemble=2, steps=150)
     assert np.mean(posterior.predict(x).labels == (x[:, 0] > 0)) > 0.9
+
+
+def test_a_member_is_judged_with_the_bounds_that_it_will_predict_with(line, monkeypatch):
+    score, bounds = final_checks.held_out_score, []
+
+    def noting(problem, groups, *rest):
+        bounds.append(groups[0][1][0].model.likelihood.log_largest)
+        return score(problem, groups, *rest)
+
+    monkeypatch.setattr(final_checks, "held_out_score", noting)
+    x, y = line()
+    mcd.fit(x, np.exp(y), guide="dropout", **SETTINGS | {"likelihood": "log-normal"})
+    assert bounds[0].item() == pytest.approx(y.max(), rel=1e-4)

@@ -7,6 +7,7 @@ import torch
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.models.bnn import BNN
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.calibration import Score, held_out_score
@@ -45,6 +46,8 @@ def without_poor_members(trained: list[Member], choice: Choice, problem: Problem
     def score(member: Member) -> Score:
         if member.failure:
             return Score()
+        if isinstance(member.model, BNN):  # As the search's fits were, and as it will predict.
+            member.model.likelihood.limit_to(problem.y)
         groups = [(rows, [member]) for rows in held_out]
         return held_out_score(problem, groups, scales, FEWER_DRAWS, seed)
 
