@@ -39,6 +39,7 @@ class Problem:
 
     `hand_written` is the user's own model, if there is one, checked on these rows and untrained.
     The fields of `Units` make up its `units`.
+    With `layers_by_type`, a layer whose type has no rule gets point estimates.
     """
 
     data: Dataset
@@ -50,6 +51,7 @@ class Problem:
     hand_written: HandWritten | None = None
     follows_likelihood: bool = False
     in_own_units: bool = False
+    layers_by_type: bool = False
 
     @classmethod
     def for_network(

@@ -19,7 +19,7 @@ from pyro_mcd._utils.devices import generator_for
 from pyro_mcd._utils.global_state import seeded, spawn_seed
 from pyro_mcd._utils.names import class_name
 from pyro_mcd._utils.notices import notify
-from pyro_mcd._utils.plain import Plain, Tensors, named_tensors, prefixed
+from pyro_mcd._utils.plain import Plain, Tensors, named_tensors, prefixed, within
 from pyro_mcd.family.drawing import draw, mean_of, quantile_of
 from pyro_mcd.family.noise import TorchNoise
 from pyro_mcd.guides.family import Family
@@ -160,8 +160,7 @@ class AutoFamily(FittedGuide, AutoGuide):
             family = make(replace(site, start=site.start.detach().clone()))
         check_family(family, site)
         family.site = replace(family.site, start=site.start)
-        # Module names cannot hold a dot, or be a method's name such as "values".
-        self.factors["/" + site.name.replace(".", "/")] = family
+        self.factors[_key(site.name)] = family
         return family
 
     def _check_plates_and_scales(self, sites: list[Site]) -> None:
@@ -392,6 +391,7 @@ class AutoFamily(FittedGuide, AutoGuide):
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
         if self.is_set_up:
+            self._follow_saved({k.split(".")[0] for k in within(state_dict, f"{prefix}factors.")})
             super()._load_from_state_dict(state_dict, prefix, *rest)
             return
         # Taking the entries out of the (already copied) state keeps torch from calling them
@@ -400,8 +400,24 @@ class AutoFamily(FittedGuide, AutoGuide):
         keys = [key for key in state if key.startswith(prefix)]
         self._waiting_state = {key.removeprefix(prefix): state.pop(key).clone() for key in keys}
 
+    def _follow_saved(self, keys: set[str]) -> None:
+        """A state may hold a `BNN`'s custom layers as point estimates, which have no families."""
+        if keys == set(self.factors) or not hasattr(self.model, "follow_saved"):
+            return
+        self.model.follow_saved(lambda sites: set(map(_key, sites)) == keys)
+        for key in set(self.factors) - set(map(_key, self.model.sites)):
+            del self.factors[key]
+        for site in self.model.latent_sites(self.init_loc_fn):
+            if _key(site.name) not in self.factors:
+                self.put(site, self.family_for)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + k: v for k, v in (self._waiting_state or {}).items()})
+
+
+def _key(site: str) -> str:
+    """Module names cannot hold a dot, or be a method's name such as "values"."""
+    return "/" + site.replace(".", "/")
 
 
 def _sample(family: Family) -> Tensor:

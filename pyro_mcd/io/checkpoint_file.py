@@ -56,6 +56,7 @@ class Checkpoint:
             "behaviour": {"parts": {}},
             "choice": None,
             "drops_every_layer": False,
+            "layers_by_type": False,
             "per_example": options.per_example,
             "checks": schemas.of_checks(Checks()),
         }
@@ -69,6 +70,7 @@ class Checkpoint:
             self._refuse(f"with per_example={self.per_example!r}")
         if content["drops_every_layer"] and (model := problem.hand_written) is not None:
             problem = replace(problem, hand_written=model.with_every_layer_as_weights())
+        problem = replace(problem, layers_by_type=content["layers_by_type"])
         self.problem = problem.in_units(schemas.to_units(content["units"]))
         behaviour = Behaviour.of(settings, self.problem)
         if difference := behaviour.difference(content["behaviour"]):

@@ -89,6 +89,7 @@ def _3_to_4(content: Plain, tensors: Tensors, fit: Resumed) -> None:
         choice=old["notes"] or None,
         checks=old["checks"],
         drops_every_layer=fit.settings.model is not None,
+        layers_by_type=True,
         per_example=True,
     )
 

@@ -30,12 +30,13 @@ from pyro_mcd.models.batch import (
     to_device,
 )
 from pyro_mcd.models.bindings import Bindings
+from pyro_mcd.models.frozen import sharing
 from pyro_mcd.models.layers import evaluating, tolerating_one_row
 from pyro_mcd.models.layout import IGNORED, Layout, is_observed
 from pyro_mcd.models.log_likelihood import LogLikelihood, masked
 from pyro_mcd.models.network import Lengthscale, RandomNetwork
 from pyro_mcd.models.own_prior import Prior
-from pyro_mcd.models.roles import Layers
+from pyro_mcd.models.roles import Layers, assign_roles, frozen_in, sites_of
 from pyro_mcd.models.units import Scaling, Units
 from pyro_mcd.models.whole_batches import WholeBatches
 
@@ -116,7 +117,7 @@ class BNN(RandomNetwork, Model):
     ) -> None:
         super().__init__(net, lengthscale, prior, layers, found.replaced_dropout)
         self.class_axis, self.ignore_index, self.layout = class_axis, ignore_index, found.layout
-        self._whole_batches = WholeBatches()
+        self._layers, self._whole_batches = layers, WholeBatches()
         self._widths: dict[Any, dict[str, int]] = {}
         like = self.initial_weights()[0]
         self.likelihood = copy.deepcopy(as_likelihood(likelihood)).to(like.device)
@@ -125,13 +126,46 @@ class BNN(RandomNetwork, Model):
             self.likelihood.double()
         for parameter in self.likelihood.parameters():  # Torch's default may be another precision.
             parameter.data = parameter.data.to(like.dtype)
-        points = {name: p for name, p in self.named_parameters() if p.requires_grad}
-        self._point_names, self._points = list(points), Bindings(self, points.values())
+        self._find_points()
         self.temperature = check_positive("temperature", temperature)
         self.masks_missing = found.has_gaps
         if data_size is not None:
             self.take_rows(check_positive("data_size", data_size), found)
         self._hold(None)
+
+    def _find_points(self) -> None:
+        points = {name: p for name, p in self.named_parameters() if p.requires_grad}
+        self._point_names, self._points = list(points), Bindings(self, points.values())
+
+    def follow_saved(self, are_saved: Callable[[Collection[str]], bool]) -> None:
+        """Give point estimates to layers whose type has no rule, if a state was saved that way.
+
+        A `state_dict` has no version to migrate from, so its sites have to tell.
+        """
+        if are_saved(self.sites):
+            return
+        net = sharing(self.net, frozen_in(self.roles))
+        try:
+            roles = assign_roles(net, self._layers, by_type=True)
+        except ValueError:  # Nothing would be random.
+            return
+        if not are_saved(sites_of(roles)):
+            return
+        places = {site: place for place, site in enumerate(self.sites)}
+        for weight in self.initial_weights():
+            weight.requires_grad_()
+        self.roles = roles
+        self._make_sites()
+        self._find_points()
+        if len(self.sites) != len(places):  # Otherwise the saved scales may already be in place.
+            scales = self.log_prior_scales if self.learns_prior else self.fixed_prior_scales
+            scales.data = scales.data[[places.get(site, 0) for site in self.sites]]
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        kind = "log" if self.learns_prior else "fixed"
+        if (scales := state_dict.get(f"{prefix}{kind}_prior_scales")) is not None:
+            self.follow_saved(lambda sites: len(sites) == len(scales))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def take_rows(self, size: float, found: Found) -> None:
         super().take_rows(size, found)

@@ -75,13 +75,7 @@ class RandomNetwork(nn.Module):
         self.net = sharing(net, frozen_in(self.roles))
         self.frozen = Frozen(self.net)
         self.runner = runner_for(self.net)
-        self.sites = sites_of(self.roles)
-        # What stays in the network are the guide's starting values, which nothing trains.
-        initial = [self.get_parameter(site).requires_grad_(False) for site in self.sites]
-        self.weights = Bindings(self.net, initial)
-        prepare_embeddings(self.net, initial)
-        # `vmap` turns convolutions into grouped ones, which are slower than a loop over draws.
-        self.vectorises = all(weight.dim() <= 2 for weight in initial)
+        initial = self._make_sites()
         self._frozen = frozen_normalisers(self.net)
         self.replaced_dropout = replaced_dropout
         self._drops_own = self._has_reported_dropout = False
@@ -96,6 +90,16 @@ class RandomNetwork(nn.Module):
             scales = self._scales(1.0 if lengthscale is None else lengthscale)
             self.register_buffer("fixed_prior_scales", initial[0].new_tensor(scales))
         self.train()
+
+    def _make_sites(self) -> list[Tensor]:
+        self.sites = sites_of(self.roles)
+        # What stays in the network are the guide's starting values, which nothing trains.
+        initial: list[Tensor] = [self.get_parameter(s).requires_grad_(False) for s in self.sites]
+        self.weights = Bindings(self.net, initial)
+        prepare_embeddings(self.net, initial)
+        # `vmap` turns convolutions into grouped ones, which are slower than a loop over draws.
+        self.vectorises = all(weight.dim() <= 2 for weight in initial)
+        return initial
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo |= aliases(p for p in self.frozen.shared().values() if id(p) not in memo)

@@ -49,12 +49,12 @@ class _Place(NamedTuple):
         return f"{self.path or 'net'!r} ({type(self.layer).__name__})"
 
 
-def assign_roles(net: nn.Module, layers: Layers = "all") -> dict[str, Role]:
-    """Each parameter's role, by name."""
+def assign_roles(net: nn.Module, layers: Layers = "all", by_type: bool = False) -> dict[str, Role]:
+    """Each parameter's role, by name. With `by_type`, only a type that has a rule is random."""
     check_usable(net)
     if isinstance(layers, Mapping):
         return dict(layers)
-    choice = last_layer(net) if layers == "last" else layers
+    choice = last_layer(net, by_type=by_type) if layers == "last" else layers
     trained = _trained(net) or (set() if layers == "all" else parameters_in(net, choice))
     if not trained and [*net.parameters()]:
         raise ValueError(
@@ -63,7 +63,7 @@ def assign_roles(net: nn.Module, layers: Layers = "all") -> dict[str, Role]:
         )
     chosen, frozen = _chosen_layers(net, choice), Role("frozen", "requires_grad is off")
     roles = {
-        name: _role(places, chosen)
+        name: _role(places, chosen, by_type)
         if name in trained and net.get_parameter(name).is_floating_point()
         else frozen
         for name, places in _places(net).items()
@@ -121,7 +121,10 @@ def check_usable(net: nn.Module) -> None:
 
 
 def last_layer(
-    net: nn.Module, order: Iterable[str] | None = None, is_trained: bool = False
+    net: nn.Module,
+    order: Iterable[str] | None = None,
+    is_trained: bool = False,
+    by_type: bool = False,
 ) -> list[str]:
     """The last trainable layer with rows, by the given order of parameters or as declared.
 
@@ -130,7 +133,7 @@ def last_layer(
     places, trained = _places(net), set() if is_trained else _trained(net)
     for name in reversed(list(places if order is None else order)):
         place = places[name][-1]
-        rule = rows_of(place.layer, place.name)
+        rule = rows_of(place.layer, place.name, by_type)
         if rule and rule[0].dims and (name in trained or not trained):
             return [place.path]
     return []
@@ -186,10 +189,10 @@ def _chosen_layers(net: nn.Module, layers: Selector | Sequence[Selector]) -> set
     return chosen
 
 
-def _role(places: Sequence[_Place], chosen: set[nn.Module]) -> Role:
+def _role(places: Sequence[_Place], chosen: set[nn.Module], by_type: bool) -> Role:
     wanted = [place for place in places if place.layer in chosen]
     for place in wanted:
-        if rule := rows_of(place.layer, place.name):
+        if rule := rows_of(place.layer, place.name, by_type):
             rows, unit = rule
             why = f"one mask per {unit}" if rows.dims else "never dropped, like any bias"
             tied = "".join(f"; tied to {other}" for other in places[1:])

@@ -112,8 +112,8 @@ def register_layer(layer_type: type[nn.Module], **row_axes: int | tuple[int, ...
     REGISTERED[layer_type] = partial(_registered, axes)
 
 
-def rows_of(layer: nn.Module, name: str) -> tuple[Rows, str] | None:
-    """By the rule of the layer's nearest class that has one, or else by what the layer does."""
+def rows_of(layer: nn.Module, name: str, by_type: bool = False) -> tuple[Rows, str] | None:
+    """By the rule of the nearest class that has one or, unless `by_type`, by what it does."""
     # `weight_norm` and `spectral_norm` rescale these to make the weight, so their rows are its.
     derived = re.sub(r"_(v|orig)$", "", name)
     if layer._forward_pre_hooks and isinstance(vars(layer).get(derived), Tensor):
@@ -123,7 +123,7 @@ def rows_of(layer: nn.Module, name: str) -> tuple[Rows, str] | None:
     for kind in type(layer).__mro__:
         if rule := REGISTERED.get(kind) or _BUILT_IN.get(kind):
             return rule(layer, name)
-    return _if_linear(layer, name)
+    return None if by_type else _if_linear(layer, name)
 
 
 def _if_linear(layer: nn.Module, name: str) -> tuple[Rows, str] | None:

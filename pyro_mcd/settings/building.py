@@ -101,8 +101,8 @@ def _bnn(settings: Settings, problem: Problem, reset: bool, **known: Any) -> BNN
     net = _network(settings, x, width, reset)
     layers = settings.layers or "all"
     if layers == "last" and problem.probe is not None:
-        layers = last_layer(net, problem.probe.widths)
-    roles = assign_roles(net, layers)
+        layers = last_layer(net, problem.probe.widths, by_type=problem.layers_by_type)
+    roles = assign_roles(net, layers, by_type=problem.layers_by_type)
     known |= {"prior": settings.prior, "layers": roles, "ignore_index": None}
     model = BNN(net, _lengthscales(settings, sites_of(roles)), likelihood, **known).to(device)
     if problem.probe is not None:
