@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from contenders import timed
-from fashion import DEBIAN_FOLDER, read
+from images import DEBIAN_FOLDER, read
 from sklearn.metrics import roc_auc_score
 from speed import peak_memory
 from torch import Tensor, nn

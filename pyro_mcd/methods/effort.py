@@ -5,11 +5,13 @@ rows, and their curvature widens away from the data, so they bound what the chai
 """
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from torch import Tensor, nn
 
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
@@ -43,8 +45,6 @@ WORK, MOST_THINNING, LEAST_THINNING = 4.5e8, 500, 50
 LABEL_THINNING = 150
 # A gate slows the chains, but with more inputs than this they need it to ignore useless ones.
 UNGATED_INPUTS = 16
-# A chain whose noise varies would earn any density, by a peak on each of so few values.
-FEW_VALUES = 50
 # A chain has failed if it scores its training targets this far below the search's held-out ones.
 FAILED_NATS, JUDGING_DRAWS = 0.1, 32
 
@@ -142,7 +142,8 @@ def _with_chains(fit: Fit, sampler: Settings | None, problem: Problem, run: Run)
         problem = replace(problem.for_likelihood(sampler.likelihood), seed=seed)
         try:
             with collected_notices():  # The chains are not meant to agree.
-                (sampled,) = MCLMC.fit_each(sampler, [problem], replace(run, callback=None))
+                rows = _dequantised(problem, _is_in_logs(sampler))
+                (sampled,) = MCLMC.fit_each(sampler, [rows], replace(run, callback=None))
             chains = _sound_chains(sampled, fit.tuning, problem.data)
             if problem.kind == "real" and "curvature_scale" not in fit.given:
                 members = [_widened(m, len(members) / len(members + chains)) for m in members]
@@ -157,19 +158,41 @@ def _with_chains(fit: Fit, sampler: Settings | None, problem: Problem, run: Run)
 
 
 def _likelihood(trained: Settings, problem: Problem) -> Any:
-    """On the scale that the search chose. Its noise varies by row, unless that would make peaks."""
+    """Noise that varies by row, on the scale that the search chose."""
     if problem.kind != "real":
         return trained.likelihood
-    in_logs = isinstance(as_likelihood(trained.likelihood or "gaussian"), LogNormal)
-    values = min(len(column[~column.isnan()].unique()) for column in problem.y.T)
-    repeats = values <= problem.size / 2
-    if repeats and values <= FEW_VALUES:
-        return "log-normal" if in_logs else "gaussian"
-    if in_logs:
+    if _is_in_logs(trained):
         return "heteroscedastic-log-normal"
     # Heavy tails would let a chain be sure of a value that many rows have, and often wrong.
-    is_light = repeats and not problem.data.target_outliers
+    is_light = any(map(_repeats, problem.data.y.T)) and not problem.data.target_outliers
     return "heteroscedastic" if is_light else "heteroscedastic-t"
+
+
+def _is_in_logs(settings: Settings) -> bool:
+    return isinstance(as_likelihood(settings.likelihood or "gaussian"), LogNormal)
+
+
+def _repeats(column: Tensor) -> bool:
+    return 1 < len(column[~column.isnan()].unique()) <= len(column) / 2
+
+
+def _dequantised(problem: Problem, in_logs: bool) -> Problem:
+    """With values that repeat spread evenly, up to halfway to the nearest other value.
+
+    A chain would otherwise learn a staircase and lose its noise, since peaks earn any density.
+    """
+    if problem.kind != "real":
+        return problem
+    y, rng = problem.data.y.clone(), np.random.default_rng(problem.seed)
+    for column in filter(_repeats, y.T):
+        known = ~column.isnan()
+        own = column[known].log() if in_logs else column[known]
+        values, places = own.unique(return_inverse=True)
+        gaps = nn.functional.pad(values.diff(), (1, 1), value=math.inf)
+        nearest = gaps[:-1].minimum(gaps[1:])[places]
+        own += nearest * own.new_tensor(rng.uniform(-0.5, 0.5, len(own)))
+        column[known] = own.exp() if in_logs else own
+    return replace(problem, data=replace(problem.data, y=y))
 
 
 def _sound_chains(sampled: Fit, tuning: Tuning | None, data: Dataset) -> list[Member]:

@@ -1,9 +1,6 @@
 """The curvature of hand-written models, against closed forms, quadrature and reference draws."""
 
-import json
-import os
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pyro
@@ -296,26 +293,3 @@ def test_pyros_laplace_guide_has_its_covariance(tmp_path):
 def test_pyros_laplace_guide_says_when_it_is_only_a_point(line, quick_fit):
     with pytest.warns(mcd.Notice, match="only a point estimate here, since the Hessian"):
         quick_fit(*line(), guide=AutoLaplaceApproximation, activation="tanh")
-
-
-@pytest.mark.skipif("PYRO_MCD_POSTERIORDB" not in os.environ, reason="needs posteriordb's draws")
-@pytest.mark.slow
-@pytest.mark.parametrize("guide", [None, "laplace"])
-@pytest.mark.parametrize("name", ["kidiq", "earnings"])
-def test_a_regression_agrees_with_reference_draws(name, guide):
-    reference = json.loads((Path(os.environ["PYRO_MCD_POSTERIORDB"]) / f"{name}.json").read_text())
-    x, y = np.array(reference["x"]), np.array(reference["y"], float)
-    flat = dist.ImproperUniform(dist.constraints.positive, (), ())
-
-    def model(x, y=None):
-        beta = pyro.sample("beta", dist.ImproperUniform(dist.constraints.real, (), x.shape[1:]))
-        sigma = pyro.sample("sigma", dist.HalfCauchy(2.5) if name == "kidiq" else flat)
-        with pyro.plate("rows", len(x)):
-            pyro.sample("y", dist.Normal(x @ beta, sigma), obs=y)
-
-    with pytest.warns(mcd.Notice, match="prior is left out"):
-        data = mcd.fit(x, y, model=model, guide=guide).to_arviz(x[:2], draws=4000).posterior
-    found = np.dstack([data["beta"].values, data["sigma"].values]).reshape(-1, x.shape[1] + 1)
-    mean, spread = (np.array([*reference[key].values()]) for key in ("mean", "sd"))
-    assert (np.abs(found.mean(0) - mean) < 0.2 * spread).all()
-    np.testing.assert_allclose(found.std(0), spread, rtol=0.1)

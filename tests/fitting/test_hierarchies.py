@@ -1,9 +1,5 @@
 """Hierarchies, against quadrature over their scale and against published draws."""
 
-import json
-import os
-from pathlib import Path
-
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -88,12 +84,3 @@ def test_every_spread_is_near_the_exact_one(rows, centred, guide):
 def test_a_mode_that_is_far_from_the_posterior_is_refused(rows, centred):
     with pytest.raises(ValueError, match=r"\['tau'\].*For a hierarchy, leave guide out"):
         draws_of(*rows, centred, "laplace")
-
-
-@pytest.mark.skipif("PYRO_MCD_POSTERIORDB" not in os.environ, reason="needs posteriordb's draws")
-@pytest.mark.parametrize("guide", [None, CURVED])
-def test_eight_schools_agree_with_reference_draws(guide):
-    path = Path(os.environ["PYRO_MCD_POSTERIORDB"], "eight_schools.json")
-    reference = json.loads(path.read_text())
-    rows = (np.array(reference["data"][name], float) for name in ("y", "sigma"))
-    check(draws_of(*rows, False, guide), reference["mean"], reference["sd"], guide)

@@ -199,3 +199,21 @@ def test_learned_scales_give_the_exact_posterior_of_a_linear_model(line):
     posterior = mcd.fit(x, y, guide="mclmc", lengthscale="learned", thinning=10, **model)
     expected = torch.tensor(np.average(means, 0, weights)).float()
     torch.testing.assert_close(posterior.guide.values.mean((0, 1)), expected, atol=0.06, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:y holds")
+def test_the_chains_see_repeated_values_spread_to_their_neighbours(line, monkeypatch):
+    seen = []
+
+    def stop(self, settings, problems, run):
+        seen.append(problems[0].data.y.numpy())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(type(effort.MCLMC), "fit_each", stop)
+    x, smooth = line(ROWS)
+    tiers = np.resize([1.0, 2.0, 10.0], ROWS)
+    with pytest.warns(mcd.Notice):
+        mcd.fit(x, np.c_[tiers, smooth], **SHORT)
+    moved = abs(seen[0][:, 0] - tiers) / np.resize([1, 1, 8], ROWS)
+    assert 0 < moved.min() < 0.3 < moved.max() <= 0.5
+    np.testing.assert_allclose(seen[0][:, 1], smooth, rtol=1e-6)

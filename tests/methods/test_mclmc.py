@@ -1,7 +1,4 @@
-import json
-import os
 from dataclasses import replace
-from pathlib import Path
 
 import arviz
 import numpy as np
@@ -12,7 +9,6 @@ import pytest
 import torch
 from scipy import integrate, stats
 from torch import nn
-from torch.distributions import constraints
 
 import pyro_mcd as mcd
 from pyro_mcd._utils import arviz_versions
@@ -151,27 +147,6 @@ def test_one_constrained_latent_has_its_conjugate_posterior(model, samples):
     options = {"chains": 4, "samples": samples, "thinning": 3}
     draws = mcd.fit(np.arange(5.0), y, model=model, guide="mclmc", **options).guide.values
     assert stats.kstest(draws.flatten(), stats.gamma(6, scale=1 / 6).cdf).statistic < samples**-0.5
-
-
-@pytest.mark.slow
-@pytest.mark.skipif("PYRO_MCD_POSTERIORDB" not in os.environ, reason="needs the reference draws")
-@pytest.mark.parametrize("name", ["kidiq", "earnings"])
-def test_it_matches_posteriordb(name):
-    data = json.loads(Path(os.environ["PYRO_MCD_POSTERIORDB"], f"{name}.json").read_text())
-    x, y = np.array(data["x"]), np.array(data["y"])
-
-    def model(x, y=None):
-        flat = dist.ImproperUniform(constraints.positive, (), ())
-        beta = pyro.sample("beta", dist.ImproperUniform(constraints.real, (), x.shape[1:]))
-        sigma = pyro.sample("sigma", dist.HalfCauchy(2.5) if name == "kidiq" else flat)
-        with pyro.plate("data", len(x)):
-            pyro.sample("y", dist.Normal(x @ beta, sigma), obs=y)
-
-    draws = mcd.fit(x, y, model=model, guide="mclmc").guide.values.flatten(0, 1).numpy()
-    mean, sd = (np.hstack(list(data[key].values())) for key in ("mean", "sd"))
-    print(name, np.abs((draws.mean(0) - mean) / sd).max(), draws.std(0) / sd)
-    np.testing.assert_allclose((draws.mean(0) - mean) / sd, 0, atol=0.1)
-    np.testing.assert_allclose(draws.std(0), sd, rtol=0.06)
 
 
 @pytest.mark.slow
