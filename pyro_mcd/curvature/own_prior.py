@@ -31,6 +31,8 @@ WHOLE, MOST_WHOLE = 1024, 4096
 PROBES = 64
 # A site's effect on the location that is this small beside that on the noise is rounding.
 ROUNDING = 1e-5
+# Each effect is found from so many random sums, since a single one can be near zero by chance.
+EFFECT_PROBES = 5
 # Where P is negative, it may take the precision down to this share of what it is without that.
 LEAST_SHARE = 0.25
 SINGULAR = 1e-12
@@ -165,10 +167,11 @@ def _located(sites: CoveredSites, joint: LogJoint) -> set[str]:
     effects = torch.zeros(2, len(leaves))
     for batch in joint.batches():
         outputs = model.outputs_of_one(sites.values(leaves), batch.x)
-        outputs, width = outputs * torch.randn_like(outputs), model.location_width(outputs)
-        for effect, part in zip(effects, outputs.tensor_split([width], -1), strict=True):
-            if part.requires_grad:
-                found = torch.autograd.grad(part.sum(), leaves, None, True, materialize_grads=True)
+        halves = outputs.tensor_split([model.location_width(outputs)], -1)
+        for effect, part in zip(effects, halves, strict=True):
+            for _ in range(EFFECT_PROBES if part.requires_grad else 0):
+                total = (part * torch.randn_like(part)).sum()
+                found = torch.autograd.grad(total, leaves, None, True, materialize_grads=True)
                 effect += torch.stack([gradient.abs().max() for gradient in found]).cpu()
     reaches = effects[0] > ROUNDING * effects[1]
     return {name for name, is_so in zip(sites.uses, reaches, strict=True) if is_so}

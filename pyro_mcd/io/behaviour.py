@@ -37,7 +37,7 @@ from pyro_mcd.models.layers import fixed_numbers, shake
 from pyro_mcd.models.probe import MOST_ROWS
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
-from pyro_mcd.tuning.plan import with_defaults, with_steps
+from pyro_mcd.tuning.plan import with_defaults
 
 NUMBERS_KEPT = 16
 # Another machine's results may differ as much as a few times this change of every value does.
@@ -188,7 +188,7 @@ def _at_fixed_values(settings: Settings, problem: Problem) -> Replica:
         settings = replace(
             settings, guide="map", drop_rate=None, chains=None, samples=None, thinning=None
         )
-    settings = with_defaults(with_steps(settings, problem), problem)
+    settings = with_defaults(settings, problem)
     # A guide is built from the model's values, so these come first.
     if settings.net is not None:
         settings = replace(settings, net=_fixed_copy(settings.net))

@@ -96,6 +96,7 @@ class Plan:
 
 def with_defaults(given: Settings, problem: Problem) -> Settings:
     """Where a search starts, and what is used if there is none."""
+    given = with_steps(given, problem)
     if problem.hand_written is not None:
         return given.filled(_model_defaults(given, problem.hand_written, problem.size))
     batch_size = _default_batch_size(problem)

@@ -185,7 +185,9 @@ def test_every_path_takes_the_link(linked, tmp_path):
 
 def test_a_function_with_a_link_exports(linked):
     functions, x = linked.sample_functions(4), linked.encode(PLACES)
-    torch.testing.assert_close(torch.export.export(functions, (x,)).module()(x), functions(x))
+    exported = torch.export.export(functions, (x,)).module()
+    # The answer is in float64, but the network runs in float32.
+    torch.testing.assert_close(exported(x), functions(x), rtol=1e-4, atol=1e-5)
 
 
 def test_limited_intervals_are_those_of_the_samples(quick_fit):

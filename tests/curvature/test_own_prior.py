@@ -12,6 +12,7 @@ from pyro.infer.autoguide import AutoLaplaceApproximation, AutoNormal
 from scipy import optimize
 
 import pyro_mcd as mcd
+from pyro_mcd.curvature import own_prior
 
 NOISE, PRIOR = 2.0, 50.0
 
@@ -293,3 +294,24 @@ def test_pyros_laplace_guide_has_its_covariance(tmp_path):
 def test_pyros_laplace_guide_says_when_it_is_only_a_point(line, quick_fit):
     with pytest.warns(mcd.Notice, match="only a point estimate here, since the Hessian"):
         quick_fit(*line(), guide=AutoLaplaceApproximation, activation="tanh")
+
+
+def test_rounding_never_makes_a_shape_part_of_the_location(monkeypatch):
+    """The shape cancels out of a negative binomial's log mean, but only up to rounding."""
+
+    def model(x, y=None):
+        beta = pyro.sample("beta", dist.Normal(0.0, 1.0))
+        shape = pyro.sample("shape", dist.LogNormal(0.0, 1.0))
+        with pyro.plate("rows", len(x)):
+            return pyro.sample("y", FAMILIES["NegativeBinomial"](beta * x, shape), obs=y)
+
+    located, found = own_prior._located, []
+
+    def many_times(*args):
+        found.extend(located(*args) for _ in range(300))
+        return found[0]
+
+    monkeypatch.setattr(own_prior, "_located", many_times)
+    x = torch.randn(300)
+    fit(x, poutine.condition(model, {"beta": 0.5, "shape": torch.tensor(1.7)})(x), model)
+    assert set().union(*found) == {"beta"}

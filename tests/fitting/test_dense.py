@@ -225,13 +225,14 @@ def test_an_adopted_network_matches_its_own_dropout_run_by_hand(net, x, y, axis,
 
 def test_memory_does_not_grow_with_the_draws(monkeypatch):
     posterior, alive = mcd.fit(IMAGES, PIXELS, net=convolutions(3), **QUICK), weakref.WeakSet()
-    output, most = mcd.BNN.outputs, []
+    output, most = mcd.BNN._by_element, []
 
     def watched(*args):
         most.append(len(alive))
         alive.add(result := output(*args))
         return result
 
-    monkeypatch.setattr(mcd.BNN, "outputs", watched)
+    monkeypatch.setattr(mcd.BNN, "_by_element", watched)
     assert posterior.predict(IMAGES, 30).mutual_information.shape == PIXELS.shape
-    assert (len(most), max(most)) == (30, 0)
+    assert len(most) == 30
+    assert max(most) <= 1

@@ -373,7 +373,7 @@ def test_a_file_needs_its_own_model(fitted, tmp_path):
     fitted.save(path := tmp_path / "model")
     for model, cause in [
         (None, r"load\(path, model="),
-        (linear(), "'b1' is absent"),
+        (linear(), "'beta' is .* absent in the file"),
         (lambda x, y: hierarchical(x * torch.tensor([1, 2, 2]), y), "computes something else"),
     ]:
         with pytest.raises(ValueError, match=cause):

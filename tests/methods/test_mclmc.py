@@ -23,10 +23,9 @@ SHORT = {"guide": "mclmc", "hidden": (3,), "chains": 3, "samples": 20, "thinning
 
 
 @pytest.fixture(autouse=True)
-def _short_start(request, monkeypatch):
-    if "posteriordb" not in request.node.name:
-        monkeypatch.setitem(NetworkPotential.START, "steps", 10)
-        monkeypatch.setitem(ModelPotential.START, "steps", 50)
+def _short_start(monkeypatch):
+    monkeypatch.setitem(NetworkPotential.START, "steps", 10)
+    monkeypatch.setitem(ModelPotential.START, "steps", 50)
 
 
 def quartic(position):
