@@ -94,6 +94,7 @@ def typed_table(
         columns[name] = parse(text, spelling) if parse else texts[name]
         if kind == "number" and name not in kinds:
             _check_no_labels(text, columns[name], mark)
+            _check_no_long_codes(text, columns[name])
     return pd.DataFrame(columns, index=table.index)
 
 
@@ -182,13 +183,26 @@ def _check_no_labels(text: Cells, numbers: Cells, mark: str) -> None:
     plain = numbers[matches(text, rf"\d+(?:[{mark}]\d+)?") & ~padded]
     is_measured = not is_few and matches(text, rf"\d+[{mark}]0[1-9]").any()
     if (twins := padded & numbers.isin(plain)).any() and not is_measured:
-        other = text[~padded & numbers.isin(numbers[twins].iloc[:1])].iloc[0]
-        raise ValueError(
-            f"{where(text, twins)} beside {other!r}, which could be two labels or one number. Make "
-            "it categorical (--categorical), or convert it to numbers (--numeric)."
-        )
+        _refuse_twins(text, twins, text[~padded & numbers.isin(numbers[twins].iloc[:1])].iloc[0])
     if (codes := matches(text, r"0\d{2,}")).any():
         notify(f"{where(text, codes)}, which is read as a quantity. {IF_LABELS}")
+
+
+def _check_no_long_codes(text: Cells, numbers: Cells) -> None:
+    """Beyond 2**53, a float64 gives several whole numbers one value."""
+    if not (are_long := (numbers.abs() >= 2**53).fillna(False)).any():
+        return
+    are_long &= matches(text, r"-?\d+")
+    first = text.where(are_long).groupby(numbers.to_numpy()).transform("first")
+    if (twins := are_long & (text != first).fillna(False)).any():
+        _refuse_twins(text, twins, first[twins].iloc[0])
+
+
+def _refuse_twins(text: Cells, twins: Cells, other: str) -> None:
+    raise ValueError(
+        f"{where(text, twins)} beside {other!r}, which could be two labels or one number. Make "
+        "it categorical (--categorical), or convert it to numbers (--numeric)."
+    )
 
 
 def _plainly_typed(cells: Cells, kind: ColumnKind | None) -> Cells:

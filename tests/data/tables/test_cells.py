@@ -88,6 +88,7 @@ def test_a_number_among_text_never_takes_its_decimal_mark():
         (["3.1", "3.9", "3.10"], "'3.10' beside '3.1'.* categorical"),
         ([f"{a}.{b}" for a in range(4) for b in range(1, 13)], "'0.10'.* beside '0.1'"),
         (["7", "007", "8"], "'007' beside '7'"),
+        ([str(2**60), "5", None, str(2**60), str(2**60 + 1)], "row 4: .*977' beside '.*976'"),
         (["<0.5"] * 9 + ["0.6", "0.7", "1.2"], "'<0.5'.* a limit"),
         *(([mark, "1.5", "2"], re.escape(f"missing='{mark}'")) for mark in ("***", "..", ":")),
         (["***"] * 9 + ["0.6", "0.7", "1.2"], "marks a missing value"),
