@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 _collector: ContextVar[list[str] | None] = ContextVar("collector", default=None)
+_given: ContextVar[set[str] | None] = ContextVar("given", default=None)
 
 
 class Notice(UserWarning):
@@ -55,6 +56,10 @@ def notify(message: str) -> None:
     if (collected := _collector.get()) is not None:
         collected.append(message)
         return
+    if (given := _given.get()) is not None:
+        if message in given:
+            return
+        given.add(message)
     frame, level = inspect.currentframe(), 1
     while frame is not None and _is_library(frame.f_globals.get("__name__", "")):
         frame, level = frame.f_back, level + 1
@@ -70,6 +75,16 @@ def collected_notices() -> Iterator[list[str]]:
         yield messages
     finally:
         _collector.reset(token)
+
+
+@contextmanager
+def each_notice_once() -> Iterator[None]:
+    """A search builds many models, and each of them would say the same."""
+    token = _given.set(set())
+    try:
+        yield
+    finally:
+        _given.reset(token)
 
 
 def _is_library(module: str) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from pyro_mcd._utils.notices import DivergenceError, notify
+from pyro_mcd._utils.notices import DivergenceError, each_notice_once, notify
 from pyro_mcd._utils.turns import in_turn
 from pyro_mcd.data.dataset import StreamedDataset
 from pyro_mcd.data.reading import read_rows
@@ -33,6 +33,7 @@ _ABOUT_ROWS = "groups", "time_ordered", "sample_weight", "validation", "missing"
 
 @signature_of(_Arguments)
 @in_turn()
+@each_notice_once()
 def fit(x: Any, y: Any = None, **keywords: Any) -> Posterior:
     r"""Fit a Bayesian neural network, or your own Pyro model, to the rows of `x` and `y`.
 

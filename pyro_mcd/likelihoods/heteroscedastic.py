@@ -17,8 +17,10 @@ READINGS = {
     "a log precision": (-0.5, 0.0, 0.0),
     "a standard deviation": (0.0, 1.0, 0.0),
     "a variance": (0.0, 0.5, 0.0),
+    "a precision": (0.0, -0.5, 0.0),
     "a standard deviation before a softplus": (0.0, 0.0, 1.0),
     "a variance before a softplus": (0.0, 0.0, 0.5),
+    "a precision before a softplus": (0.0, 0.0, -0.5),
 }
 TINY = 1e-30
 

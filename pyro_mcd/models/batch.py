@@ -14,7 +14,8 @@ ROW_BY_ROW = (
     "Each input and the output need one row for each example, since rows are shuffled and batched. "
     "Pad many graphs to one size, as features (graphs, nodes, k) and an adjacency (graphs, nodes, "
     "nodes). Keep one large graph, or any input that all rows share, in a buffer of the network; "
-    "x can then be the numbers of the nodes to predict."
+    "x can then be the numbers of the nodes to predict. For any other input, use bayesian, its "
+    "sample and Prediction.from_outputs."
 )
 
 

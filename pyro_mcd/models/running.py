@@ -59,7 +59,7 @@ def as_matrix(output: Any, rows: int | None = None) -> Tensor:
         raise NoTensorError(
             f"the network must return one tensor, or a mapping with 'logits', but gave a "
             f"{type(output).__name__}. Wrap it in a module that picks the output, or that joins a "
-            "mean and its noise by torch.cat for likelihood='heteroscedastic'."
+            "mean and its noise by torch.column_stack for likelihood='heteroscedastic'."
         )
     if output.dim() >= 2:
         return output

@@ -34,6 +34,10 @@ def without_unseen(y: Any, targets: Targets, answers: int) -> tuple[Any, Array]:
     has_names = targets.kind == "class" or targets.columns == 1
     if not (has_names and len(cells) == answers and labels.dtype != bool and unseen.any()):
         return y, np.zeros(answers, bool)
+    if not cells.isin(targets.classes).any():
+        raise ValueError(
+            f"no label of y is one of the model's classes, such as {targets.classes[:5].tolist()}"
+        )
     notify(
         f"y has {unseen.sum()} labels that are none of the model's classes, such as "
         f"{cells[unseen].unique()[:5].tolist()}. Any answer to them counts as wrong."

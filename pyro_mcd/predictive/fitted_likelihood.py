@@ -18,6 +18,8 @@ from pyro_mcd.models.layout import is_observed
 LOG_NOISES = range(-26, 27, 2)
 # A network's own noise, if it is read rightly, needs a factor whose logarithm is about this small.
 LOG_FACTOR_STD, READING_DRAWS = 0.3, 8
+# What should be the noise is the mean if its squared error is under this share of the mean's.
+SWAPPED_SHARE = 0.5
 
 
 def fitted_to(likelihood: Likelihood, outputs: Tensor, y: Tensor) -> Likelihood:
@@ -29,6 +31,7 @@ def fitted_to(likelihood: Likelihood, outputs: Tensor, y: Tensor) -> Likelihood:
 
 def _read_rightly(likelihood: Heteroscedastic, outputs: Tensor, y: Tensor) -> Likelihood:
     """Networks state their noise in many ways, and only its fit to the rows tells them apart."""
+    _check_means_come_first(likelihood, outputs, y)
     own, merits = copy.deepcopy(likelihood), {}
     is_positive = bool((outputs.chunk(2, -1)[1] > 0).all())
     for name, reading in READINGS.items():
@@ -41,6 +44,16 @@ def _read_rightly(likelihood: Heteroscedastic, outputs: Tensor, y: Tensor) -> Li
     notify(f"The network's noise is read as {best}, under which these rows are likeliest.")
     own.reading = torch.tensor(READINGS[best])
     return own
+
+
+def _check_means_come_first(likelihood: Heteroscedastic, outputs: Tensor, y: Tensor) -> None:
+    wanted = y if likelihood.location_is_mean else y.log()
+    first, second = ((half - wanted).square().nansum() for half in outputs.mean(0).chunk(2, -1))
+    if second < SWAPPED_SHARE * first:
+        raise ValueError(
+            "the outputs must be means and then their noise, but the second half is much nearer "
+            "to y than the first. Swap them."
+        )
 
 
 @torch.enable_grad()

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.checks import check_positive
-from pyro_mcd.data.arrays import check_same_rows
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.likelihoods.base import Likelihood, as_likelihood
 from pyro_mcd.likelihoods.heteroscedastic import READINGS, Heteroscedastic
@@ -65,7 +64,8 @@ class GivenOutputs:
         if held_out is not None:
             self._likelihood = fitted_to(own, *self._as_table(*held_out))
         elif noise is not None:
-            self._set_noise([check_positive("noise", each) for each in np.ravel(noise).tolist()])
+            scales = noise.flatten() if isinstance(noise, Tensor) else np.ravel(noise)
+            self._set_noise([check_positive("noise", each) for each in scales.tolist()])
         elif is_new and isinstance(own, Heteroscedastic):
             self._set_noise([1.0])
         elif is_free and (is_new or self._is_named):
@@ -85,9 +85,15 @@ class GivenOutputs:
     def _as_table(self, outputs: Any, y: Any) -> tuple[Tensor, Tensor]:
         """Each element of an image or a sequence is a row. Many are thinned out."""
         outputs = self._by_element(_as_draws(outputs))
-        if outputs.dim() != self._outputs.dim() or outputs.shape[-1] != self._outputs.shape[-1]:
-            raise ValueError("held_out must hold draws of the same output, and then its targets")
-        check_same_rows(y, outputs.shape[1], None)
+        is_alike = (outputs.dim(), outputs.shape[-1]) == (
+            self._outputs.dim(),
+            self._outputs.shape[-1],
+        )
+        if not is_alike or len(y) != outputs.shape[1]:
+            raise ValueError(
+                "held_out must hold draws of the same output, of shape (draws, rows, ...), and "
+                "then the targets of those rows"
+            )
         y, step = self.targets.encode(y), 1 + outputs.numel() // OUTPUT_BUDGET
         self._likelihood.check_targets(y)
         y = cut_to(y, outputs.shape[1:-1] + y.shape[outputs.dim() - 2 :])

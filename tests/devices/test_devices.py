@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from importlib import import_module
 from unittest import mock
 
 import numpy as np
@@ -329,5 +330,5 @@ def test_the_notice_names_the_compiler_that_inductor_wants(monkeypatch, platform
 @pytest.mark.slow
 def test_inductor_finds_a_compiler_that_is_named_with_flags(monkeypatch):
     monkeypatch.setenv("CXX", "c++ -O2")
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (None, "c++ -O2"))  # As read on import.
-    assert compiler.has_compiler.__wrapped__()
+    with import_module("torch._inductor.config").patch({"cpp.cxx": (None, "c++ -O2")}):
+        assert compiler.has_compiler.__wrapped__()

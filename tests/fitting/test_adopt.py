@@ -170,6 +170,7 @@ STATEMENTS = {
     "a log standard deviation": torch.log,
     "a log variance": lambda scale: scale.square().log(),
     "a variance": torch.square,
+    "a precision": lambda scale: scale**-2,
     "a standard deviation before a softplus": lambda scale: scale.expm1().log(),
 }
 
@@ -183,6 +184,14 @@ def test_networks_keep_their_own_noise_however_they_state_it(name, tmp_path):
         mcd.adopt(nets, x, y, likelihood="heteroscedastic").save(tmp_path / "file")
     posterior = mcd.load(tmp_path / "file", net=nets[0])
     np.testing.assert_allclose(posterior.predict(x, draws=2).aleatoric_std, noise, rtol=0.06)
+
+
+def test_a_network_that_gives_its_noise_first_is_refused():
+    net, x = OwnNoise(torch.log), torch.rand(300, 1) - 0.5
+    y = x[:, 0] + 0.3 * torch.randn(300)
+    net.register_forward_hook(lambda module, inputs, output: output.flip(-1))
+    with pytest.raises(ValueError, match="means and then their noise"):
+        mcd.adopt(net, x, y, likelihood="heteroscedastic", curvature=True)
 
 
 def test_one_network_with_its_own_noise_takes_curvature():

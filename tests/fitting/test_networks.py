@@ -217,6 +217,8 @@ def test_any_answer_to_an_unseen_class_is_wrong(quick_fit, line, names):
     for _, accuracy, threshold in curve.to_numpy():
         answered = prediction.entropy <= threshold
         assert accuracy == pytest.approx((prediction.labels == y)[answered].mean())
+    with pytest.raises(ValueError, match="no label of y is one of the model's classes"):
+        prediction.abstention(np.full(len(y), 99))
     with pytest.warns(mcd.Notice, match="15 labels"):
         (drawn,) = mcd.plot_abstention(posterior, x, y).axes[0].lines
     assert drawn.get_ydata()[0] == pytest.approx((prediction.labels == y).mean(), abs=0.05)
@@ -247,3 +249,10 @@ def test_a_network_may_have_outputs_for_classes_that_the_rows_lack(quick_fit, li
         posterior = quick_fit(x, labels, net=nn.Linear(3, 3), likelihood="categorical", steps=100)
     assert posterior.classes.tolist() == (names or [0, 1, 2])
     assert np.mean(posterior.predict(x).probs.argmax(1) == codes) > 0.85
+
+
+def test_a_search_gives_each_notice_once(line):
+    net = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.1), nn.Linear(4, 1))
+    with pytest.warns(mcd.Notice, match="own dropout is skipped") as given:
+        mcd.fit(*line(), net=net, steps=10)
+    assert len(given) == 1

@@ -148,6 +148,7 @@ def test_few_rows_several_columns_and_dense_targets(quick_fit, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [FIXED | {"steps": 300}, {"hidden": (4,), "steps": 100}])
+@pytest.mark.filterwarnings("ignore:.*went badly")
 def test_poisson_on_overdispersed_counts_is_reported(settings):
     x, y, _ = rows("negative-binomial", 300)
     with pytest.warns(

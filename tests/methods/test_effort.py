@@ -150,7 +150,7 @@ def test_the_chains_ignore_useless_columns(line):
 @pytest.mark.slow
 def test_the_chains_put_no_peaks_on_a_targets_few_values(line):
     x, signal = line(900)
-    y = np.clip(np.round(signal / 3), -1, 1)
+    y = np.clip(np.round(signal / 3 + np.random.default_rng(1).normal(0, 0.25, 900)), -1, 1)
     posterior = mcd.fit(x[:300], y[:300], **SHORT | {"thinning": 100})
     terms = datasets(posterior.to_arviz(x[300:], y[300:], draws=60))["log_likelihood"]["y"]
     assert kinds(posterior) == [False, True, True]
