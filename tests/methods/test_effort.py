@@ -154,7 +154,7 @@ def test_the_chains_put_no_peaks_on_a_targets_few_values(line):
     posterior = mcd.fit(x[:300], y[:300], **SHORT | {"thinning": 100})
     terms = datasets(posterior.to_arviz(x[300:], y[300:], draws=60))["log_likelihood"]["y"]
     assert kinds(posterior) == [False, True, True]
-    assert np.median(terms) < stats.norm(0, 0.15).logpdf(0)  # Half the noise of rounding.
+    assert np.quantile(terms, 0.9) < stats.norm(0, 0.15).logpdf(0)  # Half the noise of rounding.
 
 
 @pytest.mark.parametrize("own", [{"guide": "dropout"}, {"net": nn.Linear(3, 1)}, {"model": print}])
