@@ -43,9 +43,19 @@ SCORES = "log-likelihood", "RMSE", "90% coverage", "seconds"
 LARGE_ROWS = 4000
 # The methods that take no labels.
 REGRESSORS = "NGBoost", *PEERS
+# What would take the place of the long run, in no more time: short chains, alone or in a mixture.
+SHORT_CHAINS = {"chains": 4, "samples": 50, "thinning": 60}
+HIGH_CHAINS = {"lengthscale": "learned", "activation": "silu", "likelihood": "heteroscedastic-t"}
+FITS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "high": {"effort": "high"},
+    "short-chains": {"guide": "mclmc", **HIGH_CHAINS, **SHORT_CHAINS},
+    "short-mixture": {"effort": "high", "steps": 1000, **SHORT_CHAINS},
+}
 # The numbers that switch off each of the search's rules.
 RULES = {
     "ensemble": {"ENSEMBLE": 1},
+    "doubt": {"CURVATURE_DOUBT": 1.0},
     "saturation": {"SATURATED_RATE": np.inf},
     "coverage bound": {"MOST_COVERED": 1.0},
     "offset bound": {"MOST_OFFSET": np.inf},
@@ -70,7 +80,7 @@ def _ours(method: str, table: Table, train: Any, test: Any, seed: int) -> dict[s
     guide, _, left_out = method.partition(" without ")
     # A named guide gets the classic network of the published protocol.
     classic = {"guide": guide, "hidden": (100 if table.name == "protein" else 50,), "ensemble": 1}
-    options = {"plain": {}, "high": {"effort": "high"}}.get(guide, classic)
+    options = FITS.get(guide, classic)
     start, y = time.process_time(), table.y[test]
     with _search_without(left_out):
         posterior = mcd.fit(
@@ -177,7 +187,7 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=Path("results/tables.jsonl"))
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--sets", nargs="+", help="the names of some tables")
-    others = f"also high (effort), any guide's name, {', '.join(REGRESSORS)}"
+    others = f"{', '.join((*FITS, 'linear', 'CatBoost', *REGRESSORS))}, or any guide's name"
     parser.add_argument(
         "--methods", nargs="+", default=["plain", "CatBoost", "linear"], help=others
     )

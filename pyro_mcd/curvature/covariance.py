@@ -86,6 +86,11 @@ class Curvature:
         links = {1.0: self.links[factor]} if factor in self.links else {}
         return replace(self, scale=factor * self.scale, links=links)
 
+    def widened(self, factor: float) -> Self:
+        """By a factor that no link was fitted for, which suits real targets only."""
+        links = {scale: link.widened(factor) for scale, link in self.links.items()}
+        return replace(self, scale=factor * self.scale, links=links)
+
     def draw(self, draws: range, seed: int, *, alone: bool) -> Tensor:
         """δ for each of `draws`, as rows.
 

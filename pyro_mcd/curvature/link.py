@@ -1,6 +1,7 @@
 """How the curvature's shifts reach a prediction that is not linear in the outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -22,12 +23,19 @@ class Link:
         highest: the highest ordinary output on training rows. The further a draw is shifted,
             up or down, the less it keeps of what it has above that.
         nat: the change of output that multiplies the value by e.
+        lost: the shift at which it keeps none of that, if this is not `LOST_NATS`.
     """
 
     offset: Tensor
     limit: Tensor | None = None
     highest: Tensor | None = None
     nat: Tensor | None = None
+    lost: Tensor | None = None
+
+    def widened(self, factor: float) -> Self:
+        """For shifts that are `factor` times those that it was fitted to. No bound is loosened."""
+        lost = None if self.nat is None else self._lost(self.nat) * min(factor, 1)
+        return replace(self, offset=factor**2 * self.offset, lost=lost)
 
     def moved(self, outputs: Tensor, shifts: Tensor) -> Tensor:
         """`outputs` + `shifts`, as amended. Both have the outputs along their last axis."""
@@ -37,8 +45,11 @@ class Link:
         limit, highest, nat = (each.to(shifts) for each in (self.limit, self.highest, self.nat))
         excess = torch.relu(shifts - limit)
         moved = moved - excess + nat * (excess / nat).log1p()
-        doubt = (shifts / (LOST_NATS * nat)).square().clamp_max(1)
+        doubt = (shifts / self._lost(nat)).square().clamp_max(1)
         return (1 - doubt) * moved + doubt * moved.minimum(highest) + offset
+
+    def _lost(self, nat: Tensor) -> Tensor:
+        return LOST_NATS * nat if self.lost is None else self.lost.to(nat)
 
 
 def moved(outputs: Tensor, shifts: Tensor, link: Link | None) -> Tensor:

@@ -21,7 +21,7 @@ from pyro_mcd.posterior.lined_up import lined_up
 from pyro_mcd.posterior.posterior import Posterior
 from pyro_mcd.settings.keywords import names_of
 from pyro_mcd.settings.options import Options
-from pyro_mcd.settings.settings import Guide, Settings, has_curvature, takes
+from pyro_mcd.settings.settings import OF_CURVATURE, Guide, Settings, has_curvature, takes
 
 # The keywords that say what the model is, and which of its posteriors a row aims at.
 MODEL = (
@@ -97,7 +97,7 @@ class Row:
     def usable(self) -> set[str]:
         """The settings that mean something to it."""
         names = {name for name in SETTINGS if self.settings.takes(name)}
-        names -= set() if self.settings.curvature else {"curvature_prior", "curvature_scale"}
+        names -= set() if self.settings.curvature else set(OF_CURVATURE)
         return {*TARGET, "ensemble"} if self.train else names
 
     @property

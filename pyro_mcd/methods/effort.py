@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
@@ -32,6 +32,7 @@ from pyro_mcd.predictive.member import Member
 from pyro_mcd.predictive.passes import Passes
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings, takes
+from pyro_mcd.tuning.misfit import has_few_values
 from pyro_mcd.tuning.numbers import LARGE_ROWS
 from pyro_mcd.tuning.search import Tuning
 
@@ -45,6 +46,9 @@ WORK, MOST_THINNING, LEAST_THINNING = 4.5e8, 500, 50
 LABEL_THINNING = 150
 # A gate slows the chains, but with more inputs than this they need it to ignore useless ones.
 UNGATED_INPUTS = 16
+# Chains stay narrow far from the rows, and so dilute the trained members there. To widen those by
+# the dilution to this power keeps about the 90% interval that they had alone.
+DILUTION_POWER = 0.75
 # A chain has failed if it scores its training targets this far below the search's held-out ones.
 FAILED_NATS, JUDGING_DRAWS = 0.1, 32
 
@@ -146,7 +150,8 @@ def _with_chains(fit: Fit, sampler: Settings | None, problem: Problem, run: Run)
                 (sampled,) = MCLMC.fit_each(sampler, [rows], replace(run, callback=None))
             chains = _sound_chains(sampled, fit.tuning, problem.data)
             if problem.kind == "real" and "curvature_scale" not in fit.given:
-                members = [_widened(m, len(members) / len(members + chains)) for m in members]
+                factor = (1 + len(chains) / len(members)) ** DILUTION_POWER
+                members = [member.widened(factor) for member in members]
             members = members + chains
             lengths = {name: getattr(sampled.settings, name) for name in MCLMC.defaults}
             settings = replace(settings, **lengths)
@@ -164,16 +169,12 @@ def _likelihood(trained: Settings, problem: Problem) -> Any:
     if _is_in_logs(trained):
         return "heteroscedastic-log-normal"
     # Heavy tails would let a chain be sure of a value that many rows have, and often wrong.
-    is_light = any(map(_repeats, problem.data.y.T)) and not problem.data.target_outliers
+    is_light = any(map(has_few_values, problem.data.y.T)) and not problem.data.target_outliers
     return "heteroscedastic" if is_light else "heteroscedastic-t"
 
 
 def _is_in_logs(settings: Settings) -> bool:
     return isinstance(as_likelihood(settings.likelihood or "gaussian"), LogNormal)
-
-
-def _repeats(column: Tensor) -> bool:
-    return 1 < len(column[~column.isnan()].unique()) <= len(column) / 2
 
 
 def _dequantised(problem: Problem, in_logs: bool) -> Problem:
@@ -184,7 +185,7 @@ def _dequantised(problem: Problem, in_logs: bool) -> Problem:
     if problem.kind != "real":
         return problem
     y, rng = problem.data.y.clone(), np.random.default_rng(problem.seed)
-    for column in filter(_repeats, y.T):
+    for column in filter(has_few_values, y.T):
         known = ~column.isnan()
         own = column[known].log() if in_logs else column[known]
         values, places = own.unique(return_inverse=True)
@@ -216,16 +217,6 @@ def _sound_chains(sampled: Fit, tuning: Tuning | None, data: Dataset) -> list[Me
     if len(sound) < count:
         notify(f"{count - len(sound)} of {count} chains fit the rows poorly, and are left out.")
     return sound
-
-
-def _widened(member: Member, share: float) -> Member:
-    """So that a mixture, of which such members have this `share`, keeps their curvature's variance.
-
-    A curvature that acts through a link has offsets that hold at one scale only.
-    """
-    if (curvature := member.curvature) is None or curvature.link is not None:
-        return member
-    return replace(member, curvature=curvature.scaled(share**-0.5))
 
 
 def _log_density(member: Member, data: Dataset) -> float:

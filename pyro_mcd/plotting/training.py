@@ -117,7 +117,7 @@ def plot_tuning(posterior: Posterior, *, ax: Ax = None) -> Figure:
     table = posterior.tuning.table
     floor = table.log_density.max() - TUNING_RANGE
     reading = "Each row is a candidate, in the order tried. Further right is better, but a "
-    reading += "poor RMSE counts against a candidate, and a later stage can replace it."
+    reading += "later stage can replace the best, and a far worse RMSE rules a candidate out."
     if (table.log_density < floor).any():
         reading += f" Scores more than {TUNING_RANGE:g} below the best are drawn at that limit."
     table = table.assign(log_density=table.log_density.clip(lower=floor))

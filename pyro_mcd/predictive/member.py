@@ -45,6 +45,10 @@ class Member:
     def as_interrupted(self) -> "Member":
         return replace(self, record=self.record and replace(self.record, interrupted=True))
 
+    def widened(self, factor: float) -> "Member":
+        """With this factor on the spread that its curvature adds."""
+        return replace(self, curvature=self.curvature and self.curvature.widened(factor))
+
     @property
     def network(self) -> BNN:
         return as_network(self.model, "curvature")
@@ -155,10 +159,11 @@ def shared_out(
     model = members[0].model
     one_by_one = model.is_dense and not stacked
     keeps = count * model.weight_count <= WEIGHT_BUDGET and not one_by_one
-    # Fits are alike, and take turns. The user's networks may be a chain's snapshots, in order.
+    # Fits take turns, and the seed picks the first, so that even a lone draw is from the mixture.
+    # The user's networks may be a chain's snapshots, in order.
     size, are_fits = len(members), members[0].record is not None
-    shares = Counter(draw % size if are_fits else draw * size // count for draw in range(count))
-    for index, own in shares.items():
+    places = ((seed + draw) % size if are_fits else draw * size // count for draw in range(count))
+    for index, own in sorted(Counter(places).items()):
         yield SiteDraws(members[index], own, spawn_seed(seed, index), keeps, prior, one_by_one)
 
 

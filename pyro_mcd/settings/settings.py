@@ -55,12 +55,13 @@ _NETWORKS, _ALL = ("svi", *SAMPLERS), ("svi", *SAMPLERS, "gp")
 # What a hand-written model says for itself, or has no use for.
 _NOT_WITH_MODEL = (
     *("net", "layers", "hidden", "activation", "gate", "bins"),
-    *("likelihood", "noise_scale", "lengthscale", "prior", "curvature_prior"),
+    *("likelihood", "noise_scale", "lengthscale", "prior", "curvature_prior", "curvature_doubt"),
     *("class_axis", "ignore_index"),
 )
 
 
 _GAUSSIAN_PRIOR = "lengthscale", "gate"
+OF_CURVATURE = "curvature_prior", "curvature_scale", "curvature_doubt"
 
 
 def _check_net(name: str, net: Any) -> None:
@@ -258,6 +259,12 @@ class Settings:
     curvature_scale: float | None = keyword(
         "a factor on the spread that the curvature adds.", check_positive
     )
+    curvature_doubt: float | None = keyword(
+        "for real targets, by how many times that factor may be too small or too large. An "
+        "ensemble's members take different factors from that range, so their mixture has heavy "
+        "tails away from the training rows. With 1, they all take the same.",
+        check_positive,
+    )
     ensemble: int | None = keyword(
         "how many independent fits to mix. With `net`, the first starts from its weights, and the "
         "others get new weights in the layers that look untrained.",
@@ -335,7 +342,7 @@ class Settings:
             object.__setattr__(self, "curvature_prior", "auto")
         if not isinstance(curvature, str):
             curvature = bool(curvature) or has_curvature(vars(self))
-        for name in ("curvature_prior", "curvature_scale"):
+        for name in OF_CURVATURE:
             if not curvature and getattr(self, name) is not None:
                 raise ValueError(f"{name} has no meaning without curvature; pass curvature=True")
         # A model's own structure decides its guide, in `methods.for_model`.
@@ -349,7 +356,8 @@ class Settings:
         return self.net is None and self.model is None
 
     def without_curvature(self) -> Self:
-        return replace(self, curvature=None, curvature_prior=None, curvature_scale=None)
+        unset: dict[str, Any] = dict.fromkeys(OF_CURVATURE)
+        return replace(self, curvature=None, **unset)
 
     @property
     def names_set(self) -> frozenset[str]:

@@ -153,7 +153,13 @@ def open_scales(settings: Settings, member: Member, given: Collection[str]) -> S
     """Those from which the curvature's scale is chosen, in order of preference."""
     if settings.curvature_scale or is_fixed(settings, member, given):
         return [settings.curvature_scale or 1.0]
-    return numbers.LINKED_SCALES if needs_link(member) else numbers.CURVATURE_SCALES
+    return numbers.CURVATURE_SCALES if member.model.kind == "real" else numbers.LINKED_SCALES
+
+
+def with_doubt(members: Sequence[Member], doubt: float) -> list[Member]:
+    """Each with its curvature widened by its own quantile of log-uniform(1 / `doubt`, `doubt`)."""
+    powers = ((2 * place + 1) / len(members) - 1 for place in range(len(members)))
+    return [member.widened(doubt**power) for member, power in zip(members, powers, strict=True)]
 
 
 def needs_link(member: Member) -> bool:
@@ -198,7 +204,7 @@ def scale_on_training_rows(
         rows = list(first_rows(rows, LINK_ROWS // len(scales)))
     unweighted = [each._replace(weights=None) for each in rows]
     scored = list(scored_blocks([(members, unweighted)], columns, scales, [1.0], LINK_DRAWS, 0))
-    return scales[choose_widths(scored, numbers.CURVATURE_TOLERANCE, 1)[0]]
+    return scales[choose_widths(scored, numbers.TRAINING_TOLERANCE, 1)[0]]
 
 
 def report_bent_labels(members: Sequence[Member], rows: Sequence[Examples], columns: int) -> None:

@@ -51,9 +51,7 @@ def neighbour_folds(problem: Problem, scored: int, seed: int) -> list[Fold]:
     order, distance = _most_neighbourly(problem, shuffled)
     if distance > numbers.NEIGHBOURLY and scored >= numbers.FEW_SCORED:
         return []
-    # The outer runs would have rows on one side only. A large table needs just the middle one.
-    outer = numbers.RUNS // 2 if problem.size >= numbers.LARGE_ROWS else 1
-    runs = order.tensor_split(numbers.RUNS)[outer:-outer]
+    runs = order.tensor_split(numbers.RUNS)[1:-1]  # The outer ones have rows on one side only.
     inside = (torch.isin(shuffled, run) for run in runs)
     return [(shuffled[~held_out], shuffled[held_out]) for held_out in inside]
 

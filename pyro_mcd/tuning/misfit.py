@@ -88,6 +88,10 @@ def _pit(settings: Settings, problem: Problem, rows: Tensor, members: Sequence[M
         )
 
 
+def has_few_values(column: Tensor) -> bool:
+    return 1 < len(column[~column.isnan()].unique()) <= len(column) / 2
+
+
 def has_spikes(
     problem: Problem, groups: Sequence[tuple[Tensor | None, Sequence[Member]]], noise_scale: float
 ) -> bool:
@@ -95,10 +99,10 @@ def has_spikes(
 
     Heavy tails make such misses cheap, so its density is high although its variance is far too low.
     """
-    values = [column[~column.isnan()].unique().cpu().double() for column in problem.y.T]
     # An outlier needs those tails more than the other rows need an honest variance.
-    if problem.data.target_outliers or min(map(len, values)) > problem.size / 2:
+    if problem.data.target_outliers or not any(map(has_few_values, problem.y.T)):
         return False
+    values = [column[~column.isnan()].unique().cpu().double() for column in problem.y.T]
     reach = torch.stack([own.diff().median() / 2 for own in values])
     squares = []
     for rows, members in groups:

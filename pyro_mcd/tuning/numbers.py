@@ -44,6 +44,8 @@ LADDER: list[Changes] = [
 ]
 # The rungs on which a climb starts. A label says less than a number, and so needs more dropout.
 FIRST_RUNGS, FIRST_LABEL_RUNGS = (0, 1, 2), (3, 4, 5)
+# A best rung whose noise needs this factor has overfitted, so the climb looks further beyond it.
+OVERFITTED_NOISE, RUNGS_AHEAD = 1.5, 3
 # Guides that learn σ regularise themselves; a longer warm-up keeps them from over-pruning.
 SCALE_GRID: list[Changes] = [
     *({"lengthscale": "learned", "kl_warmup": share} for share in (0.25, 0.5, 0.75, 1.0)),
@@ -101,14 +103,18 @@ STILL_LEARNING, LONGER = 0.25, 3
 NOISE_SCALES = 1.0, 0.5, 0.6, 0.7, 0.85, 1.15, 1.3, 1.5, 1.75, 2.0, 2.5, 3.0, 5.0
 # The winner's curvature, in order of preference: the theory's own scale, and then those nearest it.
 CURVATURE_SCALES = 1.0, 0.7, 1.5, 0.5, 2.5, 0.3, 4.0, 0.15, 8.0, 0.05, 0.01
-# Through a softmax or an exponential, the curvature is never widened. It is narrowed until no
-# offset of its link is over this many nats, since an offset is right only on average.
+# No held-out rows show what a new gap hides, so a regression's members doubt that scale this much.
+CURVATURE_DOUBT = 4.0
+# For labels and counts, the curvature is never widened. It is narrowed until no offset of its link
+# is over this many nats, since an offset is right only on average.
 LINKED_SCALES, MOST_OFFSET = (1.0, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0.08, 0.04, 0.01), 0.4
 # Factors on the noise scale that was best without curvature, the widest first.
 NOISE_FACTORS = 1.3, 1.2, 1.1, 1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25
 # What each choice may cost on the scored rows, in nats per row, to be safer away from them.
 # Held-out labels allow the curvature less, since a log loss is small.
-CURVATURE_TOLERANCE, LABEL_TOLERANCE, NOISE_TOLERANCE = 0.03, 0.005, 0.01
+CURVATURE_TOLERANCE, LABEL_TOLERANCE, NOISE_TOLERANCE = 0.05, 0.005, 0.01
+# With no search, it may cost the training rows' labels this much.
+TRAINING_TOLERANCE = 0.03
 # The noise is not widened to the point where more than this share is in the 90% intervals.
 MOST_COVERED = 0.91
 # Narrowing the noise narrows the curvature too, so later rounds may only make up for that.
@@ -123,6 +129,9 @@ NEIGHBOURLY, ORDERING_COLUMNS = 0.9, 64
 FEW_SCORED = 100
 # The curvature's scale moves along these values until such runs are covered within these bounds.
 FINE_SCALES = tuple(float(f"{1.2**power:.2g}") for power in range(-25, 20))
-COVERED_APART = 0.88, 0.95
+COVERED_APART = 0.88, 0.94
+# If the runs' RMSE is under this share of the targets' spread, another gap can be far harder than
+# they were. The scale is then narrowed only while more than this share of them is covered.
+EASY_RUNS, MOST_COVERED_IF_EASY = 0.5, 0.99
 # That may cost the search's own folds this many nats per row, or less where scores are surer.
 APART_TOLERANCE, LARGE_APART_TOLERANCE = 0.08, 0.03

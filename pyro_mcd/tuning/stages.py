@@ -77,8 +77,10 @@ def _grid(search: Search) -> list[Settings]:
         return [grid[r] for r in (numbers.FIRST_LABEL_RUNGS if has_labels else numbers.FIRST_RUNGS)]
     # What the user has set can make two rungs the same.
     rungs = {repr(settings): settings for settings in grid}
-    place = list(rungs).index(repr(search.best(lambda result: repr(result.settings) in rungs)))
-    return list(rungs.values())[max(0, place - 1) : place + 2]
+    leader = best_of([result for result in validator.results if repr(result.settings) in rungs])
+    place = list(rungs).index(repr(leader.settings))
+    ahead = numbers.RUNGS_AHEAD if leader.score.noise_scale >= numbers.OVERFITTED_NOISE else 1
+    return list(rungs.values())[max(0, place - 1) : place + 1 + ahead]
 
 
 def _noise(search: Search) -> list[Settings]:

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import calibration, numbers
 from pyro_mcd.tuning.calibration import Scored
 from pyro_mcd.tuning.held_out import Fold
+from pyro_mcd.tuning.validation import FEWER_DRAWS
 
 # Where there are several folds, their sketches have this lower rank, to save time.
 SCORED_ROWS, DRAWS, RANK = 1200, 48, 512
@@ -59,28 +61,25 @@ class _Folds:
             folds.append(_Fold(rows, held_out, members, spectra))
         return cls(folds, problem, seed)
 
-    def curved(self, settings: Settings) -> list[list[Member]]:
-        """Each fold's members, with the curvature of these settings' prior and noise."""
-        prior = calibration.prior_units(settings, self.folds[0].members[0])[1]
-        return [
-            [
+    def curved(self, settings: Settings, scales: Sequence[float]) -> list[list[Member]]:
+        """Each fold's members, with these settings' curvature and any links for the `scales`."""
+        prior, found = calibration.prior_units(settings, self.folds[0].members[0])[1], []
+        problem, seed = self.problem, self.seed
+        for fold in self.folds:
+            members = [
                 replace(member, curvature=Curvature.of(spectrum, prior, settings.noise_scale or 1))
                 for member, spectrum in zip(fold.members, fold.spectra, strict=True)
             ]
-            for fold in self.folds
-        ]
-
-    def linked(
-        self, curved: list[list[Member]], settings: Settings, scales: Sequence[float]
-    ) -> list[list[Member]]:
-        if not calibration.needs_link(curved[0][0]):
-            return curved
-        found, problem, seed = [], self.problem, self.seed
-        for fold, members in zip(self.folds, curved, strict=True):
-            rows = calibration.link_rows(members[0], problem.batches(fold.trained_on, seed), seed)
-            found.append(
-                calibration.linked(members, rows, problem.columns, settings, scales, DRAWS)
-            )
+            if calibration.needs_link(members[0]):
+                batches = problem.batches(fold.trained_on, seed)
+                rows = calibration.link_rows(members[0], batches, seed)
+                members = calibration.linked(
+                    members, rows, problem.columns, settings, scales, DRAWS
+                )
+            if settings.curvature_doubt:  # A fold's few fits stand in for all the final members.
+                stand_ins = islice(cycle(members), min(settings.ensemble or 1, numbers.ENSEMBLE))
+                members = calibration.with_doubt([*stand_ins], settings.curvature_doubt)
+            found.append(members)
         return found
 
     def scored(
@@ -101,46 +100,47 @@ def with_widths(
     seed: int,
 ) -> Settings:
     """With the widths that suit the search's folds, moved to cover the rows of `fit_apart` too."""
-    rank = RANK if len(fitted) > 1 else MAX_RANK
+    member, rank = fitted[0][1][0], RANK if len(fitted) > 1 else MAX_RANK
+    scales = calibration.open_scales(settings, member, given)
+    goes_apart = len(scales) > 1 and problem.kind == "real" and settings.is_built_in
+    if goes_apart and settings.ensemble != 1:
+        settings = settings.filled({"curvature_doubt": numbers.CURVATURE_DOUBT})
     near = _Folds.of(fitted, settings, problem, rank, seed)
+    settings, precision = _on_random_folds(near, settings, scales, noise_is_free)
+    if not goes_apart:
+        return settings
+    if not settings.traits.is_point:
+        # A full sketch raises the evidence's λ by a factor that varies with the rows and the rank,
+        # so the scale would mean something else to the final fit unless it kept this λ.
+        settings = replace(settings, curvature_prior=_rounded(precision))
+    if not (apart := fit_apart()):
+        return settings
+    runs = _Folds.of(apart, settings, problem, rank, seed)
+    path = _path_to_cover(runs, settings, _are_easy(apart, problem, seed))
+    return replace(settings, curvature_scale=_furthest_affordable(near, settings, path))
+
+
+def _on_random_folds(
+    folds: _Folds, settings: Settings, scales: Sequence[float], noise_is_free: bool
+) -> tuple[Settings, float]:
+    """The settings with both widths, and the folds' typical λ."""
     factors: tuple[float, ...] = numbers.NOISE_FACTORS if noise_is_free else (1.0,)
     for round_ in range(numbers.ROUNDS):
         if round_ == numbers.NARROWING_ROUNDS:
             factors = tuple(factor for factor in factors if factor >= 1)
-        curved, noise = near.curved(settings), settings.noise_scale or 1.0
-        scales = calibration.open_scales(settings, curved[0][0], given)
-        curved = near.linked(curved, settings, scales)
-        scales = calibration.with_small_offsets([m for fold in curved for m in fold], scales)
-        has_labels = calibration.has_labels(curved[0][0])
+        curved, noise = folds.curved(settings, scales), settings.noise_scale or 1.0
+        members = [member for fold in curved for member in fold]
+        has_labels = calibration.has_labels(members[0])
         tolerance = (numbers.LABEL_TOLERANCE, 0) if has_labels else (numbers.CURVATURE_TOLERANCE, 1)
-        scale, factor = _choose(near, curved, scales, noise, factors, *tolerance)
+        sound = calibration.with_small_offsets(members, scales)
+        scale, factor = _choose(folds, curved, sound, noise, factors, *tolerance)
         if noise_is_free:
             settings = replace(settings, noise_scale=_rounded(noise * factor))
         # G was that of the earlier noise, which matters only if the new one is far from it.
         if 0.8 <= factor <= 1.2:
             break
-    settings = replace(settings, curvature_scale=scale)
-    if len(scales) == 1 or problem.kind != "real" or not settings.is_built_in:
-        return settings
-    if not settings.traits.is_point:
-        # A full sketch raises the evidence's λ by a factor that varies with the rows and the rank,
-        # so the scale would mean something else to the final fit unless it kept this λ.
-        priors = [m.curvature.prior_precision or 1 for fold in curved for m in fold if m.curvature]
-        settings = replace(settings, curvature_prior=_rounded(statistics.geometric_mean(priors)))
-    if not (apart := fit_apart()):
-        return settings
-    if not calibration.needs_link(curved[0][0]):
-        scales = numbers.FINE_SCALES
-    path = _path_to_cover(_Folds.of(apart, settings, problem, rank, seed), settings, scales)
-    if len(path) == 1:
-        return settings
-    # The noise stays, since narrowing it would undo the move.
-    curved = near.linked(near.curved(settings), settings, path)
-    scored = near.scored(curved, path[::-1], [settings.noise_scale or 1.0])
-    is_large = problem.size >= numbers.LARGE_ROWS
-    price = numbers.LARGE_APART_TOLERANCE if is_large else numbers.APART_TOLERANCE
-    place, _ = calibration.choose_widths(scored, price, 2)
-    return replace(settings, curvature_scale=path[::-1][place])
+    precisions = [m.curvature.prior_precision or 1 for m in members if m.curvature]
+    return replace(settings, curvature_scale=scale), statistics.geometric_mean(precisions)
 
 
 def _choose(
@@ -163,11 +163,21 @@ def _choose(
     return scale, next(modest, narrowest)
 
 
-def _path_to_cover(folds: _Folds, settings: Settings, scales: Sequence[float]) -> list[float]:
+def _are_easy(fitted: Fitted, problem: Problem, seed: int) -> bool:
+    groups = [(rows, members) for (_, rows), members in fitted]
+    rmse = calibration.held_out_score(problem, groups, [1.0], FEWER_DRAWS, seed).rmse
+    return rmse < numbers.EASY_RUNS * float(problem.data.target_moments.std.square().mean().sqrt())
+
+
+def _path_to_cover(folds: _Folds, settings: Settings, are_easy: bool) -> list[float]:
     """Scales from that of the `settings` to the nearest one whose intervals suit these folds."""
     path, noise = [settings.curvature_scale or 1.0], settings.noise_scale or 1.0
-    scored = folds.scored(folds.linked(folds.curved(settings), settings, scales), path, [noise])
+    curved = folds.curved(settings, [*path, *numbers.FINE_SCALES])
+    members = [member for fold in curved for member in fold]
+    scales = calibration.with_small_offsets(members, numbers.FINE_SCALES[::-1])
+    scored = folds.scored(curved, path, [noise])
     fewest, most = numbers.COVERED_APART
+    most = numbers.MOST_COVERED_IF_EASY if are_easy else most
     for scale in sorted(scale for scale in scales if scale > path[0]):
         if _coverage(scored, path[-1], noise) >= fewest:
             break
@@ -177,6 +187,17 @@ def _path_to_cover(folds: _Folds, settings: Settings, scales: Sequence[float]) -
             break
         path.append(scale)
     return path
+
+
+def _furthest_affordable(folds: _Folds, settings: Settings, path: Sequence[float]) -> float:
+    """The last scale of the `path` that costs these folds little."""
+    if len(scales := path[::-1]) == 1:
+        return scales[0]
+    # The noise stays, since narrowing it would undo the move.
+    scored = folds.scored(folds.curved(settings, scales), scales, [settings.noise_scale or 1.0])
+    is_large = folds.problem.size >= numbers.LARGE_ROWS
+    price = numbers.LARGE_APART_TOLERANCE if is_large else numbers.APART_TOLERANCE
+    return scales[calibration.choose_widths(scored, price, 2)[0]]
 
 
 def _coverage(scored: Sequence[Scored], scale: float, noise: float) -> float:

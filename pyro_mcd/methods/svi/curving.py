@@ -26,6 +26,8 @@ from pyro_mcd.tuning.plan import with_defaults
 
 def check_curvature(settings: Settings, problem: Problem) -> None:
     """Its limits should not be met only after training."""
+    if settings.curvature_doubt and problem.kind != "real":
+        raise ValueError("curvature_doubt is for real targets, and not for labels or counts")
     if (model := problem.hand_written) is not None:
         copy.deepcopy(model).expose_location()
         check_size(settings.curvature, model.weight_count)
@@ -91,6 +93,8 @@ def curve(
         curved = calibration.linked(curved, rows, columns, settings, scales)
         scale = calibration.scale_on_training_rows(curved, rows, columns, scales)
     curved = [replace(m, curvature=m.curvature and m.curvature.scaled(scale)) for m in curved]
+    if settings.curvature_doubt:
+        curved = calibration.with_doubt(curved, settings.curvature_doubt)
     if rows and ("curvature_scale" in given or calibration.is_fixed(settings, curved[0], given)):
         calibration.report_bent_labels(curved, rows, columns)
     return curved, replace(settings, curvature=curvature.structure, curvature_scale=scale)

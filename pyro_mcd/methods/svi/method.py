@@ -74,6 +74,7 @@ class SVIFit(Fit):
             curvature=asked.curvature,
             curvature_prior=asked.curvature_prior or prior,
             curvature_scale=asked.curvature_scale,
+            curvature_doubt=None,
         )
         members = copy.deepcopy([replace(member, curvature=None) for member in self.members])
         members, settings = curve(members, data, settings, asked.names_set, seed, uses)
