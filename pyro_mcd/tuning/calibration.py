@@ -11,13 +11,10 @@ from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.gauss_newton import Spectrum, gauss_newton
-from pyro_mcd.curvature.precision import solve_precision
 from pyro_mcd.curvature.sites import Use
 from pyro_mcd.data.dataset import Examples
 from pyro_mcd.data.problem import Problem
-from pyro_mcd.likelihoods.densities import LeanLogNormal
 from pyro_mcd.models.batch import take
 from pyro_mcd.models.log_likelihood import LogLikelihood
 from pyro_mcd.predictive.draws import Block, Draws, NonFiniteOutputError
@@ -32,9 +29,6 @@ LINK_ROWS, LINK_ACTIVATIONS = 1000, 2**26
 LINK_DRAWS, BUILT_IN_LINK_DRAWS = 32, 128
 # A curvature that the user named is reported if it costs the training labels this many nats.
 REPORTED_COST = 0.05
-NOISE_ITERATIONS = 5
-# With few rows, the curvature's prior spreads the function at most this many times the noise.
-WIDEST_PRIOR = 2.0
 
 # Members that are mixed, and the rows to score them on.
 Group = tuple[Sequence[Member], Iterable[Examples]]
@@ -264,45 +258,6 @@ def choose_widths(
     first = int((losses.mean(1) <= errors.clamp_min(tolerance)).int().argmax())
     is_near = means[first] >= means[first].max() - numbers.NOISE_TOLERANCE
     return first, is_near.nonzero()[:, 0].tolist()
-
-
-def widen_for_few_rows(members: Sequence[Member], rows: Examples, settings: Settings) -> Settings:
-    """Set the noise and the curvature's scale of a fit to a few distinct `rows`.
-
-    A network can pass through them all, and none can be held out to show it up.
-    """
-    scales = [1.0]
-    for member in members:
-        _widen_noise(member, rows, settings)
-        spectrum, prior = spectrum_of(member, [rows], len(rows.y), settings, 0)
-        if prior is None:
-            # At the rows, the mean of J Jᵀ / λ over the noise's variance.
-            precision = solve_precision(spectrum, spectrum.values, None).prior
-            ratio = float(spectrum.values.sum()) / precision / spectrum.observations
-            scales.append(WIDEST_PRIOR / ratio**0.5)
-    return settings.filled({"curvature_scale": float(f"{min(scales):.2g}")})
-
-
-def _widen_noise(member: Member, rows: Examples, settings: Settings) -> None:
-    """To the squared residuals, and one more of the target's spread, over the degrees of freedom.
-
-    That spread comes from the same few rows, so the result is widened as Student's interval is.
-    """
-    from scipy.special import ndtri, stdtrit
-
-    likelihood, jacobian, y = member.network.likelihood, member.jacobian(), rows.y
-    counts = (~y.isnan()).sum(0).to(member.model.device)
-    for _ in range(NOISE_ITERATIONS):
-        fitted = Curvature.of(*spectrum_of(member, [rows], len(y), settings, 0))
-        freedom = 1 + (counts.double() - fitted.effective_parameters / y.shape[1]).clamp_min(0)
-        with jacobian.differentiating():
-            noise = likelihood(jacobian.outputs(jacobian.prepared(rows.x)).double())
-        in_logs = isinstance(noise, LeanLogNormal)
-        noise, observed = (noise.in_logs(), y.log()) if in_logs else (noise, y)
-        squares = (noise.mean - observed.to(noise.mean)).square().nansum(0)
-        squares = squares + likelihood.target_unit() ** 2
-        likelihood.scale_noise((squares / freedom / noise.variance.mean(0)).sqrt())
-    likelihood.scale_noise(float(stdtrit(max(1, len(y) - 1), 0.95) / ndtri(0.95)))
 
 
 def spectrum_of(

@@ -125,8 +125,8 @@ def test_held_out_rows_of_a_comparison_choose_nothing(line):
     assert first.table.tuning_steps.item() == pytest.approx(first.table.candidates.item() * 32, 0.1)
 
 
-@pytest.mark.parametrize("peak", range(len(numbers.LADDER)))
-def test_the_climb_finds_the_best_rung_without_trying_them_all(peak):
+def climb(score_of_rung):
+    """The winner, and how many rungs were tried."""
     x = torch.randn(50, 1)
     problem = Problem(read_rows(x, x), None, Scaling.unchanged(), like=x)
     plan, free = Plan.of(Settings(), problem, 0), {"drop_rate", "lengthscale", "gate"}
@@ -135,12 +135,25 @@ def test_the_climb_finds_the_best_rung_without_trying_them_all(peak):
         for settings in proposals:
             rung = numbers.LADDER.index({name: getattr(settings, name) for name in free})
             fits = [None] * len(plan.folds)
-            validator.results.append(Result(stage, settings, Score(-abs(rung - peak)), None, fits))
+            validator.results.append(Result(stage, settings, score_of_rung(rung), None, fits))
 
     validator = SimpleNamespace(problem=problem, plan=plan, free=free, results=[], run=run)
     winner = stages.run_stages(stages.Search(Settings(steps=plan.long), validator, 1, False))
+    return winner, len(validator.results)
+
+
+@pytest.mark.parametrize("peak", range(len(numbers.LADDER)))
+def test_the_climb_finds_the_best_rung_without_trying_them_all(peak):
+    winner, tried = climb(lambda rung: Score(-abs(rung - peak)))
     assert winner.single.log_density == 0
-    assert len(validator.results) == min(len(numbers.LADDER), max(3, peak + 2))
+    assert tried == min(len(numbers.LADDER), max(3, peak + 2))
+
+
+@pytest.mark.parametrize(("noise_scale", "found"), [(1.0, -2), (2.0, 0)])
+def test_the_climb_crosses_a_dip_only_from_a_rung_that_overfits(noise_scale, found):
+    scores = [-4, -3, -2, -2.1, -2.2, 0, -1, -2]
+    winner, _ = climb(lambda rung: Score(scores[rung], noise_scale=noise_scale))
+    assert winner.single.log_density == found
 
 
 @pytest.mark.parametrize(("columns", "folds", "members"), [(10, 4, 4), (400, 2, 4), (2000, 1, 1)])

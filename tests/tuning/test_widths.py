@@ -31,10 +31,11 @@ def test_shuffled_groups_are_held_out_whole():
     assert not any(set(group[train]) & set(group[held_out]) for train, held_out in folds)
 
 
-def test_a_series_is_held_out_in_stretches():
-    walks = np.random.default_rng(0).normal(size=(500, 4)).cumsum(0)
+@pytest.mark.parametrize("run", [100, 1000])
+def test_a_series_is_held_out_in_stretches(run):
+    walks = np.random.default_rng(0).normal(size=(5 * run, 4)).cumsum(0)
     found = [sorted(held_out) for _, held_out in folds_of(walks[:, 1:], walks[:, 0])]
-    assert found == [list(range(start, start + 100)) for start in (100, 200, 300)]
+    assert found == [list(range(start, start + run)) for start in (run, 2 * run, 3 * run)]
 
 
 @pytest.mark.parametrize(("scored", "folds"), [(400, 0), (40, 3)])

@@ -35,7 +35,7 @@ from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.options import Options
 from pyro_mcd.settings.settings import Settings
-from pyro_mcd.tuning.calibration import widen_for_few_rows
+from pyro_mcd.tuning.few_rows import widen_for_few_rows
 from pyro_mcd.tuning.numbers import MIN_ROWS_TO_TUNE
 from pyro_mcd.tuning.plan import with_steps
 from pyro_mcd.tuning.search import Choice, choose
