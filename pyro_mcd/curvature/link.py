@@ -23,7 +23,7 @@ class Link:
         highest: the highest ordinary output on training rows. The further a draw is shifted,
             up or down, the less it keeps of what it has above that.
         nat: the change of output that multiplies the value by e.
-        lost: the shift at which it keeps none of that, if this is not `LOST_NATS`.
+        lost: the shift at which a draw keeps nothing above `highest`; by default `LOST_NATS`.
     """
 
     offset: Tensor

@@ -133,5 +133,5 @@ COVERED_APART = 0.88, 0.94
 # If the runs' RMSE is under this share of the targets' spread, another gap can be far harder than
 # they were. The scale is then narrowed only while more than this share of them is covered.
 EASY_RUNS, MOST_COVERED_IF_EASY = 0.5, 0.99
-# That may cost the search's own folds this many nats per row, or less where scores are surer.
+# The move may cost the search's own folds this many nats per row, or less where scores are surer.
 APART_TOLERANCE, LARGE_APART_TOLERANCE = 0.08, 0.03
