@@ -10,9 +10,12 @@ from torch.distributions import Bernoulli, Categorical, NegativeBinomial, Normal
 from pyro_mcd.likelihoods.densities import LeanLogNormal, NormalMixture
 
 SCORE_SAMPLES = 2000
+# A real target is missed if it lies this many standard deviations from its mean.
+MISSED = 4.0
 
 Root = Callable[[Tensor], Tensor]
 Observe = Callable[[Tensor], Any]
+_REAL_FAMILIES = Normal, StudentT, LeanLogNormal, NormalMixture
 
 
 class Fisher:
@@ -20,7 +23,8 @@ class Fisher:
 
     It is the information in the distribution's mean, logits or rate. A noise level that the network
     gives is taken as known. Other distributions use all the outputs, and their scores are sampled.
-    Each element of the target counts `weight` times.
+    Each element of the target counts `weight` times. Any of the `targets` that is missed counts as
+    if its error were its noise, because a row that the network does not fit cannot pin it down.
 
     Attributes:
         directions: how many columns R has.
@@ -28,13 +32,22 @@ class Fisher:
     """
 
     @torch.enable_grad()
-    def __init__(self, likelihood: Observe, output: Tensor, weight: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        likelihood: Observe,
+        output: Tensor,
+        weight: Tensor | None = None,
+        targets: Tensor | None = None,
+    ) -> None:
         # Each position of a dense output is a row of its own here.
         self._shape, output = output.shape, output.flatten(0, -2)
         self._output = output.detach().double().requires_grad_()
         known = torch.ones(len(output), 1) if weight is None else weight.reshape(len(output), -1)
-        known = known.to(self._output).sqrt()
-        if closed_form := _closed_form(likelihood(self._output)):
+        known, observation = known.to(self._output).sqrt(), likelihood(self._output)
+        if targets is not None and isinstance(observation, _REAL_FAMILIES):
+            errors = _deviations(observation, targets.reshape(len(output), -1).to(known))
+            known = known / errors.where(errors > MISSED, 1)
+        if closed_form := _closed_form(observation):
             self._parameter, root = closed_form
             self._root: Root = lambda vectors: root(vectors) * known
         else:
@@ -64,6 +77,14 @@ class Fisher:
             roots.append(vectors * (values.clamp_min(0) / SCORE_SAMPLES).sqrt().unsqueeze(-2))
         root = torch.cat(roots)
         return lambda vectors: torch.einsum("rij,rj->ri", root, vectors)
+
+
+@torch.no_grad()
+def _deviations(observation: Any, y: Tensor) -> Tensor:
+    """How many standard deviations each target lies from its mean."""
+    if isinstance(observation, LeanLogNormal):
+        observation, y = observation.in_logs(), y.log()
+    return (y - observation.mean).abs() / observation.variance.sqrt()
 
 
 def _closed_form(observation: Any) -> tuple[Tensor, Root] | None:

@@ -62,8 +62,12 @@ def gauss_newton(
     units: Tensor,
     seed: int,
     max_rank: int = MAX_RANK,
+    discounts_misses: bool = False,
 ) -> Spectrum:
-    """`batches` hold `rows` rows in all, in a random order, so that like rows share no sum."""
+    """`batches` hold `rows` rows in all, in a random order, so that like rows share no sum.
+
+    `Fisher` says what it is to discount a miss.
+    """
     weights = len(units)
     with seeded(seed, units.device), jacobian.differentiating():
         first = next(batches := iter(batches))
@@ -81,10 +85,9 @@ def gauss_newton(
         if jacobian.model.is_dense and sums > EXACT_DENSE_TERMS and asked != "full":
             sums = min(sums, max(DENSE_SUMS, 16 * weights))
         passes = min(fisher.directions, math.ceil(sums / rows))
+        batches, group = chain([first], batches), max(1, rows * passes // sums)
         informed = fisher.informed
-        terms = _root_rows(
-            jacobian, chain([first], batches), passes, max(1, rows * passes // sums), informed
-        )
+        terms = _root_rows(jacobian, batches, passes, group, informed, discounts_misses)
         kept = None if structure == "diagonal" else size
         values, vectors, factor = _decompose(terms, units, kept, jacobian.weights[0].dtype)
     if not values.isfinite().all():
@@ -110,7 +113,12 @@ def gauss_newton_matrix(jacobian: Jacobian, batches: Iterable[Examples]) -> tupl
 
 
 def _root_rows(
-    jacobian: Jacobian, batches: Iterable[Examples], passes: int, group: int, informed: Tensor
+    jacobian: Jacobian,
+    batches: Iterable[Examples],
+    passes: int,
+    group: int,
+    informed: Tensor,
+    discounts_misses: bool = False,
 ) -> Iterator[Tensor]:
     """Blocks of rows b with E[Σ b bᵀ] = G. It adds the outputs that it meets to `informed`.
 
@@ -126,7 +134,8 @@ def _root_rows(
         for start in range(0, len(batch.y), at_once):
             rows, y, weights = batch.take(slice(start, start + at_once))
             x, count = jacobian.prepared(rows), len(y)
-            fisher = Fisher(model.with_known_noise, jacobian.outputs(x), model.counts(values, x, y))
+            counts, targets = model.counts(values, x, y), y if discounts_misses else None
+            fisher = Fisher(model.with_known_noise, jacobian.outputs(x), counts, targets)
             informed |= fisher.informed
             signs = 2.0 * torch.randint(2, (count, fisher.directions)) - 1
             if weights is not None:

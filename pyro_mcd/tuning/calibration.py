@@ -13,6 +13,7 @@ from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.curvature.gauss_newton import Spectrum, gauss_newton
 from pyro_mcd.curvature.sites import Use
+from pyro_mcd.curvature.structure import MAX_RANK
 from pyro_mcd.data.dataset import Examples
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.models.batch import take
@@ -267,8 +268,10 @@ def spectrum_of(
     settings: Settings,
     seed: int,
     uses: Mapping[str, Use] | None = None,
+    max_rank: int = MAX_RANK,
 ) -> tuple[Spectrum, float | None]:
     """The arguments of `Curvature.of`."""
     units, prior = prior_units(settings, member, uses)
-    structure = settings.curvature or True
-    return gauss_newton(member.jacobian(uses), batches, rows, structure, units, seed), prior
+    jacobian, structure = member.jacobian(uses), settings.curvature or True
+    discounts = not is_laplace(settings, member)
+    return gauss_newton(jacobian, batches, rows, structure, units, seed, max_rank, discounts), prior

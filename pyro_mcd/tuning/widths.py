@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle, islice
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyro_mcd.curvature.covariance import Curvature
-from pyro_mcd.curvature.gauss_newton import Spectrum, gauss_newton
+from pyro_mcd.curvature.gauss_newton import Spectrum
 from pyro_mcd.curvature.structure import MAX_RANK
 from pyro_mcd.data.dataset import Examples
 from pyro_mcd.data.problem import Problem
@@ -47,14 +48,14 @@ class _Folds:
     def of(
         cls, fitted: Fitted, settings: Settings, problem: Problem, rank: int, seed: int
     ) -> "_Folds":
-        units, folds = calibration.prior_units(settings, fitted[0][1][0])[0], []
         # The folds' own structure follows their rows, so that it is never the more expensive one.
-        structure = "diagonal" if settings.curvature == "diagonal" else True
+        if settings.curvature != "diagonal":
+            settings = replace(settings, curvature=True)
+        spectrum_of = partial(calibration.spectrum_of, settings=settings, seed=seed, max_rank=rank)
+        folds = []
         for (rows, scored), members in fitted:
-            count, spectra = problem.size if rows is None else len(rows), []
-            for member in members:
-                jacobian, batches = member.jacobian(), problem.batches(rows, seed)
-                spectra.append(gauss_newton(jacobian, batches, count, structure, units, seed, rank))
+            count = problem.size if rows is None else len(rows)
+            spectra = [spectrum_of(m, problem.batches(rows, seed), count)[0] for m in members]
             if scored is not None:
                 scored = scored[:: math.ceil(len(scored) * len(fitted) / SCORED_ROWS)]
             held_out = list(calibration.first_rows(problem.held_out(scored), SCORED_ROWS))
