@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.jacobian import Jacobian
 from pyro_mcd.models.base import Values
@@ -17,6 +18,8 @@ from pyro_mcd.models.batch import Batch, blocks
 DIRECTION_BUDGET = 2**23
 # With this few outputs, forming each example's J costs less than a forward product for each δ.
 FEW_OUTPUTS = 2
+# This many δ judge how far the curvature moves a row.
+PROBES = 8
 
 
 class Shifts:
@@ -52,6 +55,14 @@ class Shifts:
         with (jacobian := self._jacobian).differentiating():
             shifts = jacobian.forward_by_any_means(jacobian.prepared(x), directions, at)
         return shifts.mul_(self._curvature.outputs.to(shifts.device))
+
+    def least_moved(self, versions: Tensor) -> Tensor:
+        """Of each row's `versions` (versions, rows, inputs), the one that δ moves least."""
+        # The draws' own δ would favour a version whose shifts are small by chance.
+        probes = self._curvature.draw(range(PROBES), spawn_seed(self._seed, 6), alone=False)
+        probes = probes.to(self._jacobian.weights[0])
+        sizes = [self.along(x, probes).square().sum(0).flatten(1).sum(1) for x in versions]
+        return versions[torch.stack(sizes).argmin(0).cpu(), range(versions.shape[1])]
 
     def one_by_one(self, x: Batch) -> Iterator[Tensor]:
         """Those of a dense output, each with a leading axis of one, on the model's device."""

@@ -15,6 +15,7 @@ from torch.distributions import Bernoulli, Categorical, Normal
 from pyro_mcd._utils.names import name_of
 from pyro_mcd._utils.plain import Plain, Tensors
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.tables.unknown import Filled
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.inference.replica import Record
 from pyro_mcd.methods.base import Fit, Run, check_exact
@@ -71,8 +72,8 @@ class EstimatorDraws:
             mixture = Mixture([own.expand((self.count, *own.batch_shape))])
             yield ReadyBlock(slice(done, done := done + len(x)), mixture, width)
 
-    def with_own_rows(self, x: Tensor) -> Mixture:
-        return Mixture([own.expand((1, *own.batch_shape)) for own in map(self._at, x)])
+    def with_own_rows(self, rows: Filled) -> Mixture:
+        return Mixture([own.expand((1, *own.batch_shape)) for own in map(self._at, rows.by_draw)])
 
     def running(self, rows: int) -> AbstractContextManager[None]:
         return nullcontext()

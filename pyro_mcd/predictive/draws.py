@@ -15,6 +15,7 @@ from pyro_mcd._utils.global_state import generator_state, seeded, spawn_seed, th
 from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.curvature.link import Link, moved
 from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.tables.unknown import Filled
 from pyro_mcd.guides.samples import SampleGuide
 from pyro_mcd.models.base import Model, Values
 from pyro_mcd.models.batch import Batch, blocks, count_examples, parts, to_device
@@ -109,10 +110,10 @@ class Draws:
             rows = slice(done, done := done + sum(map(count_examples, batches)))
             yield Block(self, batches, rows, is_held=held == self.count)
 
-    def with_own_rows(self, x: Tensor) -> Mixture:
-        """Their shifts differ in size with the rows, so no one Gaussian can stand for them."""
-        own = x.split([share.sites.count for share in self.shares])
-        return Mixture([*map(MemberDraws.with_own_rows, self.shares, own)], self.seed)
+    def with_own_rows(self, rows: Filled) -> Mixture:
+        versions = rows.by_draw.split([share.sites.count for share in self.shares])
+        pairs = zip(self.shares, versions, strict=True)
+        return Mixture([share.with_own_rows(x, rows.candidates) for share, x in pairs], self.seed)
 
     def chain_of_each(self) -> Array | None:
         """The Markov chain from which each draw comes, if they are a sampler's."""
@@ -298,9 +299,15 @@ class MemberDraws:
             dict(zip(covered.uses, map(Tensor.contiguous, tangents), strict=True)),
         )
 
-    def with_own_rows(self, x: Tensor) -> Any:
-        """The observation of each draw at its own rows, of shape (draws, rows, inputs)."""
+    def with_own_rows(self, x: Tensor, candidates: Tensor) -> Any:
+        """The observation of each draw at its own version `x` of some rows.
+
+        Most versions pair values that never met in training, and the curvature would count that as
+        more doubt on top of their spread. It is therefore taken at the best known of `candidates`.
+        """
         sites, size, found, done = self.sites, 1 + math.isqrt(CROSSED_OUTPUTS // x.shape[1]), [], 0
+        with self._bindings.bound_to(self._state):
+            known = self._shifts.least_moved(candidates) if self._shifts else candidates[0]
         for values in map(sites.held, sites.groups()):
             draws = range(done, done := done + len(values[0]))
             directions = self._shifts.directions(draws) if self._shifts else None
@@ -308,11 +315,12 @@ class MemberDraws:
                 own, seed = x[draws[at]], spawn_seed(sites.seed, draws[at].start, 5)
                 rows = own.flatten(0, 1).to(self.model.device)
                 outputs = self._outputs([[value[at] for value in values]], [rows], seed)
+                outputs = outputs.unflatten(1, own.shape[:2]).diagonal().movedim(-1, 0).clone()
                 if self._shifts and directions is not None:
                     with self._bindings.bound_to(self._state):
-                        shifts = self._checked(self._shifts.along(rows, directions[at]))
+                        shifts = self._checked(self._shifts.along(known, directions[at]))
                     outputs = moved(_precise(outputs), _precise(shifts), self._links.get(1.0))
-                found.append(outputs.unflatten(1, own.shape[:2]).diagonal().movedim(-1, 0).clone())
+                found.append(outputs)
         return self._observation(slice(None), torch.cat(found))
 
     def _all_outputs(self, batches: Sequence[Batch], seed: int, runs: list[Run]) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_mcd.data.arrays import Array
-from pyro_mcd.data.tables.unknown import UnknownCells
+from pyro_mcd.data.tables.unknown import Filled, UnknownCells
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.models.batch import Batch
 from pyro_mcd.predictive.draws import Block, Compute
@@ -22,7 +22,8 @@ KEPT_OUTPUTS = 2**24
 # Small results, kept between large temporary ones, fragment the heap. So they are joined early.
 BLOCKS_PER_JOIN = 16
 # Rows with unknown cells have inputs for each draw, of which a block holds this many.
-FILLED_NUMBERS = 2**22
+# A row counts as at least so many draws, since its candidates are probed however few those are.
+FILLED_NUMBERS, FEWEST_DRAWS = 2**22, 128
 
 
 class DrawSource(Protocol):
@@ -31,8 +32,8 @@ class DrawSource(Protocol):
     @property
     def count(self) -> int: ...
     def blocks(self, chunks: Iterable[Batch], columns: int, together: bool) -> Iterator[Any]: ...
-    def with_own_rows(self, x: Tensor) -> Mixture:
-        """Each draw at its own version of some rows. `x` has the shape (draws, rows, inputs)."""
+    def with_own_rows(self, rows: Filled) -> Mixture:
+        """Each draw at its own version of some rows."""
 
     def running(self, rows: int) -> AbstractContextManager[None]: ...
     def chain_of_each(self) -> Array | None: ...
@@ -82,8 +83,8 @@ class Passes:
         return self._held("all", self.draws.blocks(self._chunks, self._columns, together))
 
     def _filled_blocks(self, unknown: UnknownCells) -> Iterator[ReadyBlock]:
-        width = self.row_size()
-        size = 1 + FILLED_NUMBERS // (self.draws.count * max(width, unknown.x.shape[1]))
+        width, draws = self.row_size(), max(self.draws.count, FEWEST_DRAWS)
+        size = 1 + FILLED_NUMBERS // (draws * max(width, unknown.x.shape[1]))
         for some in (slice(start, start + size) for start in range(0, len(unknown.rows), size)):
             mixture = self.draws.with_own_rows(unknown.filled(some))
             yield ReadyBlock(torch.from_numpy(unknown.rows[some]), mixture, width)

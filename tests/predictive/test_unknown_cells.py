@@ -81,6 +81,26 @@ def test_a_row_that_is_unknown_alone_is_scored_jointly_as_it_is_alone(posterior)
     np.testing.assert_allclose(joint, prediction.log_prob(MIXED.y), 1e-6)
 
 
+@pytest.fixture(scope="module")
+def twins():
+    """Two columns that always agree, so the curvature is wide wherever they do not."""
+    rows = TRAINING[["size", "age"]].assign(twin=TRAINING["size"], y=2 * TRAINING["size"])
+    model = {"hidden": (), "lengthscale": 0.3, "likelihood": mcd.Gaussian(tau=10.0)}
+    return mcd.fit(rows, "y", guide="laplace", steps=600, **model)
+
+
+def test_the_curvature_does_not_count_a_gap_again(twins):
+    rows = pd.DataFrame({"size": [-0.5, 0, 0.5], "age": 0.0, "twin": np.nan})
+    below, above = (twins.predict(rows.assign(twin=value)).mean for value in (-0.5, 0.5))
+    np.testing.assert_allclose(twins.predict(rows).epistemic_std, abs(above - below), 0.2)
+
+
+def test_a_gap_does_not_hide_that_the_known_cells_are_far(twins):
+    rows = pd.DataFrame({"size": 3.0, "twin": -3.0, "age": [0, np.nan]})
+    known, unknown = twins.predict(rows).std
+    assert unknown == pytest.approx(known, rel=0.02)
+
+
 def test_new_labels_are_covered_even_if_few_are_known():
     """Over many sets of six known effects. Their own range would hold only five in seven."""
     rng, column = np.random.default_rng(0), Column.of(pd.Series([*"abcdef"] * 5, dtype="category"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,20 @@ from pyro_mcd.data.tables.cells import Cells, as_text
 from pyro_mcd.data.tables.columns import Column
 from pyro_mcd.data.tables.spellings import label_key
 
+CANDIDATES = 16
+
+
+class Filled(NamedTuple):
+    """Versions of some rows' inputs, of shape (versions, rows, inputs).
+
+    Attributes:
+        by_draw: one version for each draw.
+        candidates: a few whose values span those that training had, and so include no new label.
+    """
+
+    by_draw: Tensor
+    candidates: Tensor
+
 
 @dataclass(frozen=True, eq=False)
 class _Cells:
@@ -23,6 +38,7 @@ class _Cells:
     are_unknown: Array
     starts: Array
     fills: Array
+    candidates: Array
 
 
 class UnknownCells:
@@ -55,16 +71,19 @@ class UnknownCells:
                 if own.any():
                     keys = as_text(cells).fillna("").map(label_key) if new else None
                     starts = by_row if keys is None else _hashes(keys, draws)
-                    fills = column.fills(draws, np.random.default_rng(spawn_seed(seed, place)), new)
-                    self._cells.append(_Cells(inputs, own, starts, fills))
+                    rng = np.random.default_rng(spawn_seed(seed, place))
+                    fills = column.fills(draws, rng, new), column.fills(CANDIDATES, rng, False)
+                    self._cells.append(_Cells(inputs, own, starts, *fills))
 
-    def filled(self, some: slice) -> Tensor:
-        """The inputs of `some` of the `rows`, with the shape (draws, rows, inputs)."""
-        x, turns = np.repeat(self.x[None, some], self._draws, 0), np.arange(self._draws)[:, None]
+    def filled(self, some: slice) -> Filled:
+        """`some` of the `rows`."""
+        x, candidates = (np.repeat(self.x[None, some], n, 0) for n in (self._draws, CANDIDATES))
+        turns = np.arange(self._draws)[:, None]
         for cells in self._cells:
             own = cells.are_unknown[some]
             x[:, own, cells.inputs] = cells.fills[(turns + cells.starts[some][own]) % self._draws]
-        return torch.from_numpy(x)
+            candidates[:, own, cells.inputs] = cells.candidates[:, None]
+        return Filled(torch.from_numpy(x), torch.from_numpy(candidates))
 
 
 def _hashes(keys: Cells, count: int) -> Array:

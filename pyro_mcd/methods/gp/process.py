@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from pyro_mcd.data.problem import Problem
+from pyro_mcd.data.tables.unknown import Filled
 from pyro_mcd.likelihoods.location_scale import NOISE_FLOOR
 from pyro_mcd.methods.gp.kernel import augmented, covariance, variance
 from pyro_mcd.models.log_likelihood import LogLikelihood
@@ -185,8 +186,9 @@ class ProcessDraws:
         x = self.gp.x_scaling.apply(torch.cat(list(chunks)))
         yield ReadyBlock(slice(0, len(x)), _Exact(self, x), len(self.gp.processes))
 
-    def with_own_rows(self, x: Tensor) -> Mixture:
+    def with_own_rows(self, rows: Filled) -> Mixture:
         """A draw lies equally many standard deviations from the mean at all of its rows."""
+        x = rows.by_draw
         distinct, places = x.flatten(0, 1).unique(dim=0, return_inverse=True)
         moments = self.marginals(self.gp.x_scaling.apply(distinct))
         mean, spread = (each[places.view(x.shape[:2])] for each in moments)
