@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_mcd._utils.notices import notify
+from pyro_mcd.data.outliers import ordinary_span
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.models.batch import take
 from pyro_mcd.predictive.draws import Draws, NonFiniteOutputError
@@ -98,12 +99,13 @@ def has_spikes(
     """Whether each group's mixture is sure of one of a target's few values, and often wrong.
 
     Heavy tails make such misses cheap, so its density is high although its variance is far too low.
+    An outlier is what those tails are for, so it is no miss.
     """
-    # An outlier needs those tails more than the other rows need an honest variance.
-    if problem.data.target_outliers or not any(map(has_few_values, problem.y.T)):
+    if not any(map(has_few_values, problem.y.T)):
         return False
-    values = [column[~column.isnan()].unique().cpu().double() for column in problem.y.T]
-    reach = torch.stack([own.diff().median() / 2 for own in values])
+    columns = [column[~column.isnan()].cpu().double() for column in problem.y.T]
+    reach = torch.stack([own.unique().diff().median() / 2 for own in columns])
+    low, high = reach.new_tensor([ordinary_span(own.numpy()) for own in columns]).T
     squares = []
     for rows, members in groups:
         draws = Draws(members, DRAWS, 0)
@@ -111,8 +113,10 @@ def has_spikes(
             with draws.running(len(y)):
                 for block in draws.blocks([x], problem.columns):
                     mean, *variances = block.mixture.with_noise_scale(noise_scale).moments()
-                    errors, std = (y[block.rows].cpu() - mean).abs(), torch.add(*variances).sqrt()
-                    squares.append((errors / std).square() * (std < reach) * (errors > reach))
+                    own, std = y[block.rows].cpu(), torch.add(*variances).sqrt()
+                    errors = (own - mean).abs()
+                    is_miss = (std < reach) & (errors > reach) & (low <= own) & (own <= high)
+                    squares.append((errors / std).square() * is_miss)
     return bool((torch.cat(squares).nanmean(0) > SPIKED_SQUARES).any())
 
 

@@ -93,7 +93,7 @@ NEIGHBOURS = {
 }
 
 # A candidate cannot win if it has this many times the best RMSE, or loses this many nats a target.
-FAR_WORSE_RMSE, FAR_WORSE_NATS = 2.5, 0.5
+FAR_WORSE_RMSE, FAR_WORSE_NATS = 2.5, 0.3
 # A classifier that needs this hidden rate has learned what its rows hold, and gets no long run.
 SATURATED_RATE = 0.05
 # A long run that gains this many nats per row on the short ones is tried this many times as long.

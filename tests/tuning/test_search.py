@@ -174,8 +174,8 @@ def test_prices_in_a_wide_table_get_log_normal_noise():
 @pytest.mark.parametrize(
     ("long", "wins"),
     [
-        (Score(-1.3, 1.5), True),
-        (Score(-2.0, 1.0), False),
+        (Score(-1.2, 1.5), True),
+        (Score(-1.45, 1.0), False),
         (Score(1.0, 30.0), False),
         (Score(), False),
     ],
@@ -202,6 +202,29 @@ def test_no_noise_wins_by_spikes_on_a_few_values():
     assert table.log_density["heteroscedastic-t"] == -np.inf
     errors = prediction.mean - (y - 10)
     assert np.median(prediction.std) == pytest.approx(errors.std(), rel=0.3)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pyro_mcd.Notice")
+def test_one_huge_claim_does_not_let_a_spike_at_zero_win():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1300, 2))
+    y = (rng.random(1300) < 0.15 + 0.1 * (x[:, 0] > 0)) * rng.gamma(4, 500, 1300).round()
+    y[0] = 2e6
+    prediction = mcd.fit(x[:300], y[:300]).predict(x[300:], 100)
+    assert prediction.mean.mean() == pytest.approx(y[300:].mean(), rel=0.3)
+    assert 0.7 < np.median(prediction.std) / y[300:].std() < 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pyro_mcd.Notice")
+def test_codes_among_ratings_are_not_taken_for_the_misses_of_a_spike():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(800, 2))
+    y = (3 + x[:, 0] + 0.4 * rng.normal(size=800)).round().clip(1, 5)
+    y[:6] = 999 + np.arange(6)
+    prediction = mcd.fit(x[:300], y[:300]).predict(x[300:], 100)
+    assert np.sqrt(np.mean((prediction.mean - y[300:]) ** 2)) < 0.6
 
 
 @pytest.mark.slow
