@@ -41,7 +41,7 @@ TRAINED, CHAINS, SAMPLES = 4, 8, 125
 # Without chains, all the members are trained, unless they would have this many inputs in all.
 MOST_INPUTS = 10_000
 # A chain's thinning is this over its weights × rows, up to the most. Shorter chains do not pay.
-WORK, MOST_THINNING, LEAST_THINNING = 4.5e8, 500, 50
+WORK, MOST_THINNING, LEAST_THINNING = 7.5e8, 800, 50
 # A label says less than a number, so its chains mix sooner.
 LABEL_THINNING = 150
 # A gate slows the chains, but with more inputs than this they need it to ignore useless ones.
@@ -169,7 +169,10 @@ def _likelihood(trained: Settings, problem: Problem) -> Any:
     if _is_in_logs(trained):
         return "heteroscedastic-log-normal"
     # Heavy tails would let a chain be sure of a value that many rows have, and often wrong.
-    is_light = any(map(has_few_values, problem.data.y.T)) and not problem.data.target_outliers
+    # Only an outlier for which the search chose them needs them more.
+    chose_tails = as_likelihood(trained.likelihood or "gaussian").tolerates_outliers
+    needs_tails = chose_tails and problem.data.target_outliers
+    is_light = any(map(has_few_values, problem.data.y.T)) and not needs_tails
     return "heteroscedastic" if is_light else "heteroscedastic-t"
 
 
