@@ -11,6 +11,7 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.dataset import Inputs
 from pyro_mcd.data.tables import cells
 from pyro_mcd.data.tables.grid import UNNAMED
+from pyro_mcd.data.tables.kinds import kind_of
 from pyro_mcd.data.tables.missing import READ_WITH, Codes, typed_without_codes, without_codes
 from pyro_mcd.data.tables.spellings import label_key, one_spelling
 from pyro_mcd.data.tables.summaries import summary_rows
@@ -41,9 +42,9 @@ class TableFile:
             raise ValueError(f"the target {target!r} cannot be dropped")
         x = self._typed(table, spelling, drop, categorical, numeric)
         y = x.pop(target)
-        if cells.kind_of(y) == "date":
+        if kind_of(y) == "date":
             raise ValueError(f"the target {target!r} holds dates; it must hold numbers or labels")
-        if cells.kind_of(y) == "number" or y.dtype == "category":
+        if kind_of(y) == "number" or y.dtype == "category":
             return x, y
         # Yes and no keep their words, and beside them, none is a third class.
         words = cells.as_text(without_codes(table[target], self.missing)).loc[y.index]

@@ -20,7 +20,7 @@ from pyro_mcd.data.arrays import (
     index_of,
 )
 from pyro_mcd.data.one_hot import class_indices, hot_places, one_hot_axis
-from pyro_mcd.data.tables.cells import check_not_censored, spelled_numbers, spells_numbers
+from pyro_mcd.data.tables.kinds import check_not_censored, spelled_numbers, spells_numbers
 from pyro_mcd.data.tables.missing import Codes, without_codes
 from pyro_mcd.likelihoods.base import Kind
 from pyro_mcd.models.layout import IGNORED, Layout, is_observed

@@ -12,8 +12,18 @@ from pyro_mcd._utils.limits import MAX_CATEGORIES
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.arrays import Array
 from pyro_mcd.data.outliers import ordinary_span
-from pyro_mcd.data.tables import cells as spelled
-from pyro_mcd.data.tables.cells import Cells, ColumnKind, folded, where
+from pyro_mcd.data.tables.cells import (
+    ANY_MISSING,
+    FEW_VALUES,
+    TEXT,
+    Cells,
+    as_text,
+    folded,
+    matches,
+    where,
+)
+from pyro_mcd.data.tables.dates import has_zone
+from pyro_mcd.data.tables.kinds import ColumnKind, kind_of
 from pyro_mcd.data.tables.spellings import label_key
 
 # In days. A date gets each cycle that its training rows cover twice and can resolve.
@@ -57,7 +67,7 @@ class Column:
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
-        name, kind = str(cells.name), spelled.kind_of(cells)
+        name, kind = str(cells.name), kind_of(cells)
         if kind == "category":
             return cls._of_labels(cells)
         values = _as_floats(cells)
@@ -65,20 +75,20 @@ class Column:
         span = ordinary_span(values) if kind == "number" else ()
         fill, has_gaps = float(np.nanmedian(values)), bool(cells.isna().any())
         quantiles = () if has_gaps else _quantiles(values.clip(*span) if span else values)
-        zoned = spelled.has_zone(cells)
+        zoned = has_zone(cells)
         return cls(name, kind, fill, span, has_gaps, cycles, zoned=zoned, quantiles=quantiles)
 
     @classmethod
     def _of_labels(cls, cells: Cells) -> Self:
         """A long tail of labels that come once is pooled, unless the user made them categories."""
-        counts = spelled.as_text(cells).fillna(_NO_LABEL).value_counts().sort_index()
-        is_text = cells.dtype == spelled.TEXT
-        has_tail = (counts == 1).sum() > spelled.FEW_VALUES and len(counts) > cells.count() / 3
+        counts = as_text(cells).fillna(_NO_LABEL).value_counts().sort_index()
+        is_text = cells.dtype == TEXT
+        has_tail = (counts == 1).sum() > FEW_VALUES and len(counts) > cells.count() / 3
         own = counts[counts > 1] if is_text and has_tail else counts
         if pools := len(own) < len(counts) or len(own) > MAX_CATEGORIES:
             own = own.nlargest(MAX_CATEGORIES - 1)
         # The order does not depend on spelling, not even on whether gaps are blank or marked by ?.
-        first = spelled.ANY_MISSING if is_text and _NO_LABEL not in counts else ()
+        first = ANY_MISSING if is_text and _NO_LABEL not in counts else ()
         levels = sorted(own.index, key=lambda each: (each.lower() not in first, folded(each), each))
         shares = tuple((own[levels] / own.sum()).tolist())
         return cls(str(cells.name), "category", levels=tuple(levels), shares=shares, pools=pools)
@@ -103,7 +113,7 @@ class Column:
 
     def check_reading(self, given: Cells, typed: Cells) -> None:
         """New cells may be clear among themselves, and yet in doubt beside the training rows."""
-        if self.kind == "date" and self.zoned == (not spelled.has_zone(typed)) and typed.count():
+        if self.kind == "date" and self.zoned == (not has_zone(typed)) and typed.count():
             new, old = ("no", "one") if self.zoned else ("a", "none")
             raise ValueError(
                 f"{self.name!r} has {new} time zone, but it had {old} in training. Write the "
@@ -111,9 +121,9 @@ class Column:
             )
         if not self.span or given.dtype.kind in "biufm":
             return
-        if not given.astype(spelled.TEXT).str.contains("[%:]", na=False).any():
+        if not given.astype(TEXT).str.contains("[%:]", na=False).any():
             return
-        text, numbers, (low, high) = spelled.as_text(given), _as_floats(typed), self.span
+        text, numbers, (low, high) = as_text(given), _as_floats(typed), self.span
         outside = (numbers < low) | (numbers > high)
         # 37% may mean 37, and a time of two parts may mean minutes and seconds, here or before.
         for pattern, factor, possible, advice in [
@@ -121,7 +131,7 @@ class Column:
             (r"\d+:\d+", 1 / 60, outside, "Write it with hours, minutes and seconds."),
             (r"\d+:\d+:.*", 60, outside & (low > 3600), "Fit with times of three parts."),
         ]:
-            if (rows := spelled.matches(text, pattern).to_numpy()).any():
+            if (rows := matches(text, pattern).to_numpy()).any():
                 ratio = np.median(numbers[rows]) / (self.fill or np.inf)
                 if 0.1 < ratio * factor < 10 and not 0.1 < ratio < 10 and (rows & possible).any():
                     raise ValueError(
@@ -153,7 +163,7 @@ class Column:
         if not (unknown := self.unknown(cells)).any():
             return
         rows = f"in {unknown.sum()} row(s)"
-        if new := list(spelled.as_text(cells[self.new_labels(cells)]).unique()[:3]):
+        if new := list(as_text(cells[self.new_labels(cells)]).unique()[:3]):
             what = f"has values that training never saw {rows}, such as {new}"
         else:
             what = f"is missing {rows}, which it never was in training"
@@ -185,11 +195,11 @@ class Column:
 
     def places(self, cells: Cells) -> Array:
         """Where each cell is among the levels, in any spelling that leaves no doubt, or else -1."""
-        codes, labels = pd.factorize(spelled.as_text(cells).fillna(_NO_LABEL))
+        codes, labels = pd.factorize(as_text(cells).fillna(_NO_LABEL))
         exact = {level: place for place, level in enumerate(self.levels)}
         alike = Counter(map(label_key, self.levels))
         loose = {label_key(level): exact[level] for level in exact if alike[label_key(level)] == 1}
-        loose = dict.fromkeys(spelled.ANY_MISSING, exact.get(_NO_LABEL, -1)) | loose
+        loose = dict.fromkeys(ANY_MISSING, exact.get(_NO_LABEL, -1)) | loose
         known = [exact.get(label, loose.get(label_key(label), -1)) for label in labels]
         return np.take(known, codes)
 

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from pyro_mcd.data.arrays import as_array, is_several
-from pyro_mcd.data.tables.cells import Cells, as_text, typed_table
+from pyro_mcd.data.tables.cells import Cells, as_text
+from pyro_mcd.data.tables.kinds import typed_table
 
 Codes = tuple[float | str, ...]
 

@@ -12,7 +12,8 @@ import pandas as pd
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd._utils.rows import row_name
 from pyro_mcd.data.arrays import Array, as_array
-from pyro_mcd.data.tables.cells import Cells, Spelling, as_text, matches, typed_table
+from pyro_mcd.data.tables.cells import Cells, Spelling, as_text, matches
+from pyro_mcd.data.tables.kinds import typed_table
 
 # An unnamed row is a summary if a row of data would match so closely less often than this: with
 # all its numbers, or with one sum alone, as in a total that also shows a rate.

@@ -15,17 +15,9 @@ from torch import Tensor
 from pyro_mcd._utils.limits import MAX_COLUMNS, MAX_NUMBERS, check_limit
 from pyro_mcd._utils.notices import collected_notices, notify
 from pyro_mcd.data.arrays import Array, as_array
-from pyro_mcd.data.tables.cells import (
-    FEW_VALUES,
-    TEXT,
-    Cells,
-    Spelling,
-    folded,
-    matches,
-    typed_table,
-    where,
-)
+from pyro_mcd.data.tables.cells import FEW_VALUES, TEXT, Cells, Spelling, folded, matches, where
 from pyro_mcd.data.tables.columns import Column
+from pyro_mcd.data.tables.kinds import typed_table
 from pyro_mcd.data.tables.missing import Codes, typed_without_codes
 from pyro_mcd.data.tables.spellings import one_spelling, with_residuals
 from pyro_mcd.data.tables.unknown import UnknownCells
@@ -73,7 +65,7 @@ class TableInputs:
     def bounded(self) -> list[bool]:
         return [flag for column in self.columns for flag in column.bounded]
 
-    def read(self, x: Any, spelling: Spelling = Spelling()) -> pd.DataFrame:  # noqa: B008
+    def read(self, x: Any, spelling: Spelling = Spelling()) -> pd.DataFrame:
         """The columns that are used, matched by name and in their fitted types."""
         if isinstance(x, pd.Series) and len(self.given) == 1 and x.name is not None:
             x = x.to_frame()

@@ -14,8 +14,8 @@ from python_calamine import CalamineSheet, CalamineWorkbook, SheetTypeEnum, Shee
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.limits import MAX_FILE_BYTES, check_limit
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.data.tables.cells import spells_numbers
 from pyro_mcd.data.tables.grid import Row, as_table, holds_data, split_header
+from pyro_mcd.data.tables.kinds import spells_numbers
 from pyro_mcd.data.tables.table_inputs import match_columns
 
 _ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"

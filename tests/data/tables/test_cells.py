@@ -7,7 +7,7 @@ import pytest
 
 import pyro_mcd as mcd
 from pyro_mcd.data.file_roles import TableFile
-from pyro_mcd.data.tables.cells import typed_table
+from pyro_mcd.data.tables.kinds import typed_table
 from pyro_mcd.data.tables.table_inputs import TableInputs, checked_table
 
 
