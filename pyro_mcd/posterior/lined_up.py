@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from pyro_mcd.data.arrays import Array
+from pyro_mcd.data.tables.unknown import Filled
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.methods.base import Fit
 from pyro_mcd.methods.estimator import labels_with
@@ -80,8 +81,8 @@ class _ReorderedDraws:
         for block in self.own.blocks(chunks, self.fit.own.targets.columns, together):
             yield ReadyBlock(block.rows, self._reordered(block.mixture), columns)
 
-    def with_own_rows(self, x: torch.Tensor) -> Mixture:
-        return self._reordered(self.own.with_own_rows(x))
+    def with_own_rows(self, rows: Filled) -> Mixture:
+        return self._reordered(self.own.with_own_rows(rows))
 
     def _reordered(self, mixture: Mixture) -> Mixture:
         known, targets = mixture.means().cpu().double(), self.fit.targets

@@ -106,7 +106,7 @@ class GivenOutputs:
             observation = self._likelihood(self._outputs[:, rows].double())
             yield ReadyBlock(rows, Mixture([observation], self._seed), width)
 
-    def with_own_rows(self, x: Tensor) -> NoReturn:
+    def with_own_rows(self, rows: object) -> NoReturn:
         raise TypeError("outputs that were given have no inputs")
 
     @contextmanager

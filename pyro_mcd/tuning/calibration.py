@@ -273,5 +273,6 @@ def spectrum_of(
     """The arguments of `Curvature.of`."""
     units, prior = prior_units(settings, member, uses)
     jacobian, structure = member.jacobian(uses), settings.curvature or True
-    discounts = not is_laplace(settings, member)
+    # A noise or a Laplace approximation that the user has stated is taken at its word.
+    discounts = member.network.likelihood.learns_noise and not is_laplace(settings, member)
     return gauss_newton(jacobian, batches, rows, structure, units, seed, max_rank, discounts), prior
