@@ -41,7 +41,7 @@ TRAINED, CHAINS, SAMPLES = 4, 8, 125
 # Without chains, all the members are trained, unless they would have this many inputs in all.
 MOST_INPUTS = 10_000
 # A chain's thinning is this over its weights × rows, up to the most. Shorter chains do not pay.
-WORK, MOST_THINNING, LEAST_THINNING = 7.5e8, 800, 50
+WORK, MOST_THINNING, LEAST_THINNING = 4.5e8, 500, 50
 # A label says less than a number, so its chains mix sooner.
 LABEL_THINNING = 150
 # A gate slows the chains, but with more inputs than this they need it to ignore useless ones.
