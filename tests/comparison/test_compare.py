@@ -84,6 +84,7 @@ def untimed(x, y, **options):
     return mcd.compare(x, y, guides, splits=2, draws=20, **options).table.drop(columns="seconds")
 
 
+@pytest.mark.slow
 def test_thread_workers_match_a_serial_run(line, fixed):
     with joblib.parallel_config("threading"):
         threaded = untimed(*line(), n_jobs=2, **fixed)

@@ -70,6 +70,7 @@ def regression(x, y=None):
         pyro.sample("y", dist.Normal(x @ slopes, noise), obs=y)
 
 
+@pytest.mark.slow
 def test_a_dict_of_draws_is_a_posterior_with_chains_that_saves(line, tmp_path):
     (x, y), rng = line(10), np.random.default_rng(0)
     draws = {"slopes": rng.normal(size=(2, 150, 3)), "noise": 1 + rng.random((2, 150)), "other": 0}

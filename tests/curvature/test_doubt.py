@@ -60,6 +60,7 @@ def test_a_file_keeps_it_and_new_curvature_replaces_it(doubtful, exact, line, tm
     np.testing.assert_allclose(spreads, [np.sqrt(np.mean(FACTORS**2)), 1], rtol=0.03)
 
 
+@pytest.mark.slow
 def test_no_member_loosens_the_bounds_of_a_logarithm(quick_fit):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100, 3))

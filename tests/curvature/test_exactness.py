@@ -129,6 +129,7 @@ def test_the_information_of_any_other_likelihood_is_sampled():
     torch.testing.assert_close((root.mT @ root).mean(0), expected, rtol=0.04, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("task", ["regression", "classification"])
 def test_it_agrees_with_laplace_torch(line, task):

@@ -22,6 +22,7 @@ def same(first, second, x, **tolerance):
     pd.testing.assert_frame_equal(*frames, **tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "guide", "curved"),
     [

@@ -90,6 +90,7 @@ def network_model(x, y=None):
         pyro.sample("y", dist.Bernoulli(logits=logits[:, 0]), obs=y)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pyro_mcd.Notice")
 @pytest.mark.parametrize("kind", ["classes", "columns", "counts", "sequence", "model"])
 def test_the_mean_over_the_training_rows_stays_where_it_was(quick_fit, kind):

@@ -240,6 +240,7 @@ def test_the_cheaper_structures_take_the_models_own_prior(structure):
     np.testing.assert_allclose(found, np.diag(exact(x, y)[1]) ** 0.5, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_a_dropped_network_keeps_its_masks_and_grows_cautious_far_away():
     def network(x, y=None):
         first = pyro.sample("first", dist.Normal(torch.zeros(1, 16), 1.0).to_event(2))
@@ -274,6 +275,7 @@ def test_as_posterior_and_compare_take_curvature(settled):
     assert table.loc["laplace", "log_density"] > table.loc["map", "log_density"]
 
 
+@pytest.mark.slow
 def test_pyros_laplace_guide_has_its_covariance(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(40, 2)) @ [[1, 0.8], [0, 0.6]]
@@ -296,6 +298,7 @@ def test_pyros_laplace_guide_says_when_it_is_only_a_point(line, quick_fit):
         quick_fit(*line(), guide=AutoLaplaceApproximation, activation="tanh")
 
 
+@pytest.mark.slow
 def test_rounding_never_makes_a_shape_part_of_the_location(monkeypatch):
     """The shape cancels out of a negative binomial's log mean, but only up to rounding."""
 

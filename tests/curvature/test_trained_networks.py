@@ -21,6 +21,7 @@ def pixels(images):
     return images.movedim(1, -1).flatten(0, -2).double().numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("images", "size", "tolerance"), [(6, 5, 1e-4), (20, 64, 0.04)])
 def test_a_1_by_1_convolution_has_the_closed_form(images, size, tolerance, tmp_path):
     """The larger has too many pixels for one pass each, so they are summed with random signs."""

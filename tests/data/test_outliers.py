@@ -40,9 +40,10 @@ def test_sparse_skewed_and_constant_columns_are_no_outliers():
     assert find_outliers(torch.tensor(np.hstack(columns))) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "ratios"),  # Of the error and the width. One small network varies more by chance.
-    [(FIXED, [1.2, 1.5]), pytest.param({}, [1.2, 1.2], marks=pytest.mark.slow)],
+    [(FIXED, [1.2, 1.5]), ({}, [1.2, 1.2])],
 )
 def test_one_bad_cell_is_named_and_leaves_the_fit_as_it_was(settings, ratios):
     x, y = rows(300, 0)

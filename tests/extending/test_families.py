@@ -117,6 +117,7 @@ def test_a_family_with_a_rate_and_noise_of_its_own(slope):
     assert posterior.records[0].mode == "compiled"
 
 
+@pytest.mark.slow
 def test_its_rate_is_tuned_with_the_budget_of_a_named_guide(line):
     options = {"hidden": (4,), "likelihood": "gaussian", "steps": 3, "splits": 2, "draws": 10}
     comparison = mcd.compare(*line(40), ["dropout", GaussianDropout], **options)
@@ -155,6 +156,7 @@ def test_torchs_samplers_keep_their_distributions(name):
     assert stats.ks_2samp(found, expected, method="asymp").pvalue > 0.005
 
 
+@pytest.mark.slow
 def test_it_is_a_plain_pyro_guide_with_plates_and_constraints():
     y = torch.tensor([[1.0, 3.0, -2.0]])
 

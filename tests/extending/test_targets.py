@@ -30,6 +30,7 @@ def test_one_temperature_and_prior_are_one_target(slope, guide):
     assert posterior.predict(slope.x).aleatoric_std == pytest.approx(1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", GAUSSIAN)
 def test_a_pyro_model_takes_a_temperature(slope, guide):
     def model(x, y=None):
@@ -190,6 +191,7 @@ class Smooth(mcd.LocationScale):
         return dist.Logistic(location, scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("likelihood", "prior"), [(Spiked(), stats.norm(0.5, 0.3)), (Smooth(), stats.norm(-1.204, 2))]
 )

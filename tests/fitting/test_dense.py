@@ -154,6 +154,7 @@ def test_an_image_of_numbers_is_in_the_users_units(likelihood, outputs, shape):
         )
 
 
+@pytest.mark.slow
 def test_noise_by_element_is_learned():
     y = IMAGES[:, :1] + torch.randn(24, 1, 5, 6) * torch.where(IMAGES[:, 1:] > 0, 1.0, 0.1)
     options = TRAINED | {"steps": 400, "likelihood": "heteroscedastic", "drop_rate": 0.0}

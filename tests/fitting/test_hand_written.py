@@ -1,5 +1,4 @@
-import copy
-import pickle
+"""The posterior of a user's own Pyro model, against closed forms, SciPy and a sampler."""
 
 import numpy as np
 import pandas as pd
@@ -7,46 +6,14 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from pyro import poutine
-from pyro.infer import SVI, Predictive, Trace_ELBO
-from pyro.infer.autoguide import AutoGuideList, AutoNormal
-from pyro.nn import PyroModule, PyroParam, PyroSample
+from pyro.infer import Predictive
+from pyro_models import FIXED, X, Y, hierarchical, linear
 from scipy import stats
-from torch import nn
 
 import pyro_mcd as mcd
 from pyro_mcd._utils.arviz_versions import datasets
 
-RNG = np.random.default_rng(0)
-X = np.c_[np.arange(240) % 6, RNG.normal(size=(240, 2))]
-EFFECTS = np.array([-1.0, -0.5, 0.0, 0.2, 0.5, 0.8])
-Y = np.sin(X[:, 1]) + 0.5 * X[:, 2] + EFFECTS[X[:, 0].astype(int)] + 0.4 * RNG.normal(size=240)
-FIXED = {"guide": "mean-field", "learning_rate": 0.05, "steps": 600}
 unsettled = pytest.mark.filterwarnings("ignore:Training ended before")
-
-
-def normal(*shape, scale=1.0):
-    return dist.Normal(0.0, scale).expand(shape).to_event(len(shape))
-
-
-def hierarchical(x, y=None):
-    w1, b1 = pyro.sample("w1", normal(2, 8)), pyro.sample("b1", normal(8))
-    w2, noise = pyro.sample("w2", normal(8, 1)), pyro.sample("noise", dist.HalfCauchy(1.0))
-    spread = pyro.sample("spread", dist.HalfNormal(1.0))
-    with pyro.plate("group", 6):
-        effect = pyro.sample("effect", dist.Normal(0.0, spread))
-    mean = ((x[:, 1:] @ w1 + b1).tanh() @ w2).squeeze(-1) + effect[x[:, 0].long()]
-    with pyro.plate("data", len(x)):
-        pyro.sample("obs", dist.Normal(mean, noise), obs=y)
-
-
-def linear(observation=lambda mean: dist.Normal(mean, 0.5), scale=1.0, **plate):
-    def model(x, y=None):
-        beta = pyro.sample("beta", normal(x.shape[1], scale=scale))
-        with pyro.plate("data", len(x), **plate) as rows:
-            pyro.sample("y", observation(x[rows] @ beta), obs=None if y is None else y[rows])
-
-    return model
 
 
 def draws_of(posterior, site, x):
@@ -234,141 +201,6 @@ def test_a_step_is_replayed_only_where_that_changes_nothing(reads, mode):
     assert posterior.predict(X, 20).log_prob(Y).mean() > -0.9
 
 
-def observing(statement):
-    def model(x, y=None):
-        statement(x, y, x @ pyro.sample("beta", normal(3)))
-
-    return model
-
-
-def per_row(x, y, mean):
-    with pyro.plate("data", len(x)):
-        pyro.sample("y", dist.Normal(pyro.sample("z", dist.Normal(mean, 1.0)), 1.0), obs=y)
-
-
-def counts_groups(x, y, mean):
-    effect = pyro.sample("effect", normal(int(x[:, 0].max()) + 1))
-    pyro.sample("y", dist.Normal(mean + effect[x[:, 0].long()], 1.0), obs=y)
-
-
-def fixed_size(x, y, mean):
-    with pyro.plate("data", 240):
-        pyro.sample("y", dist.Normal(mean, 1.0), obs=y)
-
-
-def one_by_one(x, y, mean):
-    for row in pyro.plate("data", len(x)):
-        pyro.sample(f"y{row}", dist.Normal(mean[row], 1.0), obs=y[row])
-
-
-def at(distribution, change=lambda y: y):
-    return lambda x, y, f: pyro.sample("y", distribution(f, y), obs=y if y is None else change(y))
-
-
-@pytest.mark.parametrize(
-    ("statement", "cause"),
-    [
-        (per_row, "latent variable for each row"),
-        (counts_groups, "write it as a constant"),
-        (fixed_size, "fails on fewer rows"),
-        (one_by_one, "at one site"),
-        (lambda x, y, mean: pyro.factor("y", -(y - mean).square()), "observes nothing"),
-        (at(lambda f, y: dist.Normal(f - f.mean(), 1.0)), "changes with the rows beside it"),
-        (at(lambda f, y: dist.Normal(f + torch.rand(()), 1.0)), "from call to call"),
-        (at(lambda f, y: dist.Normal(f[:, None], 1.0)), "broadcast against each other"),
-        (at(lambda f, y: dist.Normal(f, 1.0), torch.exp), "must observe y itself"),
-        (at(lambda f, y: dist.Normal(f + y, 1.0)), "fails without y"),
-        (at(lambda f, y: dist.Normal(f if y is None else f + y, 1.0)), "depends on y"),
-        (at(lambda f, y: dist.MultivariateNormal(f, torch.eye(len(f)))), "joint over the rows"),
-        (at(lambda f, y: dist.LogNormal(f, 1.0)), "at row 0, which the LogNormal"),
-        (lambda x, y, mean: x[:, 7], "fails on x as floats.*IndexError"),
-    ],
-)
-def test_a_model_that_cannot_be_served_is_told_why(statement, cause):
-    with pytest.raises(ValueError, match=cause):
-        mcd.fit(X, Y, model=observing(statement))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"hidden": (4,)},
-        {"lengthscale": 2.0},
-        {"guide": "laplace", "curvature_prior": 1.0},
-        {"guide": "gp"},
-        {"standardise": True},
-    ],
-)
-def test_keywords_that_would_be_ignored_are_refused(options):
-    with pytest.raises(ValueError, match="model"):
-        mcd.fit(X, Y, model=hierarchical, **options)
-
-
-class Module(PyroModule):
-    def __init__(self):
-        super().__init__()
-        self.features = nn.Linear(3, 4)
-        self.last = PyroModule[nn.Linear](4, 1)
-        self.last.weight = PyroSample(normal(1, 4))
-        self.noise = PyroParam(torch.tensor(3.0), dist.constraints.positive)
-
-    def forward(self, x, y=None):
-        mean = self.last(self.features(x)).squeeze(-1)
-        with pyro.plate("data", len(x)):
-            pyro.sample("y", dist.Normal(mean, self.noise), obs=y)
-
-
-def closure():
-    features = nn.Linear(3, 4)
-
-    def model(x, y=None):
-        mean = pyro.module("features", features)(x) @ pyro.sample("w", normal(4, 1))
-        noise = pyro.param("noise", torch.tensor(3.0), constraint=dist.constraints.positive)
-        with pyro.plate("data", len(x)):
-            pyro.sample("y", dist.Normal(mean[:, 0], noise), obs=y)
-
-    return model, features
-
-
-@pytest.mark.parametrize("make", [lambda: (Module(),) * 2, closure])
-def test_a_models_parameters_are_trained_and_saved_and_the_users_are_untouched(make, tmp_path):
-    (model, module), y = make(), X @ [0.5, -1.0, 2.0] + 3 + 0.2 * np.sin(np.arange(240) ** 2)
-    before = copy.deepcopy(module.state_dict())
-    posterior = mcd.fit(X, y, model=model, **FIXED)
-    prediction = posterior.predict(X, 20)
-    assert prediction.aleatoric_std == pytest.approx(0.15, abs=0.07)
-    assert np.std(prediction.mean - y) < 0.2
-    torch.testing.assert_close(pickle.loads(pickle.dumps(module)).state_dict(), before)
-    assert not pyro.get_param_store().keys()
-    posterior.save(tmp_path / "model")
-    loaded = mcd.load(tmp_path / "model", model=make()[0])
-    assert loaded.predict(X, 20).mean == pytest.approx(prediction.mean)
-    with pytest.raises(ValueError, match="NUTS needs a prior on every parameter"):
-        mcd.fit(X, y, model=model, guide="nuts")
-
-
-def mixed_guide(model):
-    guide = AutoGuideList(model)
-    guide.append(mcd.AutoDropout(poutine.block(model, expose=["w1", "b1", "w2"])))
-    guide.append(AutoNormal(poutine.block(model, hide=["w1", "b1", "w2"])))
-    return guide
-
-
-@unsettled
-@pytest.mark.filterwarnings("ignore:NUTS has not")
-@pytest.mark.parametrize("guide", ["map", "mixture", "nuts", AutoNormal, mixed_guide])
-def test_every_kind_of_guide_saves(guide, tmp_path):
-    options = {"learning_rate": 0.05, "steps": 5, "ensemble": 2}
-    options = {"chains": 2, "samples": 4, "tree_depth": 2} if guide == "nuts" else options
-    posterior = mcd.fit(X, Y, model=hierarchical, guide=guide, **options)
-    posterior.save(tmp_path / "model")
-    loaded = mcd.load(
-        tmp_path / "model", model=hierarchical, guide=guide if callable(guide) else None
-    )
-    pd.testing.assert_frame_equal(*(p.predict(X, 8).to_frame() for p in (loaded, posterior)))
-    pd.testing.assert_frame_equal(loaded.summary(), posterior.summary())
-
-
 def test_a_file_needs_its_own_model(fitted, tmp_path):
     fitted.save(path := tmp_path / "model")
     for model, cause in [
@@ -415,39 +247,3 @@ def test_a_comparison_on_workers_has_a_report():
     serial, parallel = (mcd.compare(X, Y, model=model, n_jobs=n, **options) for n in (1, 2))
     assert parallel.table.log_density.tolist() == pytest.approx(serial.table.log_density.tolist())
     assert parallel.verdict.split(" ")[0] in parallel.report().html
-
-
-def with_svi(model, guide, *args):
-    svi = SVI(model, guide, pyro.optim.Adam({"lr": 0.05}), Trace_ELBO())
-    for _ in range(40):
-        svi.step(*args)
-
-
-def with_torch(model, guide, *args):
-    loss = Trace_ELBO()(model, guide)
-    loss(*args)
-    optimiser = torch.optim.Adam(loss.parameters(), 0.05)
-    for _ in range(40):
-        optimiser.zero_grad()
-        loss(*args).backward()
-        optimiser.step()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("train", [with_svi, with_torch])
-@pytest.mark.parametrize("make_guide", [mcd.AutoDropout, AutoNormal])
-@pytest.mark.parametrize("make", [lambda: hierarchical, Module, lambda: mcd.BNN(nn.Linear(3, 1))])
-def test_the_users_own_loop_becomes_a_posterior(make, make_guide, train, tmp_path):
-    model, x, y = make(), torch.tensor(X).float(), torch.tensor(Y).float()
-    guide = make_guide(model)
-    train(model, guide, x, y)
-    posterior = mcd.as_posterior(model, guide, x, y, draws=100)
-    prediction = posterior.predict(x[:50], 100)
-    site = "obs" if model is hierarchical else "y"
-    draws = Predictive(model, guide=guide, num_samples=100)(x[:50])[site].reshape(100, -1).numpy()
-    assert np.mean((draws - prediction.mean) ** 2 / prediction.std**2) == pytest.approx(1, abs=0.25)
-    train(model, guide, x, y + 3)
-    posterior.save(tmp_path / "model")
-    code = {"net": nn.Linear(3, 1)} if isinstance(model, mcd.BNN) else {"model": make()}
-    for each in (posterior, mcd.load(tmp_path / "model", **code)):
-        assert each.predict(x[:50], 100).mean == pytest.approx(prediction.mean)

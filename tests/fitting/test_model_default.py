@@ -41,6 +41,7 @@ def used(posterior):
     return posterior.settings.guide, posterior.settings.curvature
 
 
+@pytest.mark.slow
 def test_a_small_model_is_sampled():
     posterior = mcd.fit(X[:30], Y[:30], model=Regression())
     assert used(posterior) == ("mclmc", None)

@@ -161,6 +161,7 @@ def test_epochs_are_passes_over_the_rows(line, fixed):
         mcd.fit(*line(), epochs=3, steps=3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.spectral_norm])
 def test_a_normalised_weight_is_dropped_trained_and_saved(line, quick_fit, wrap, tmp_path):

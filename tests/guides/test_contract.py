@@ -170,6 +170,7 @@ def test_the_store_keeps_nothing_of_a_guide_that_is_gone():
     assert not pyro.get_param_store()._param_to_name
 
 
+@pytest.mark.slow
 @every_guide
 def test_the_model_of_pyros_tutorial_works(make_guide):
     class Regression(PyroModule):

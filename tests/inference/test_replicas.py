@@ -146,6 +146,7 @@ def test_noise_buffers_hold_independent_standard_variates():
     assert np.abs(np.corrcoef(series) - np.eye(8)).max() < 0.05
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_a_long_fit():
     def live_tensors(steps):
         trainer.advance(steps)

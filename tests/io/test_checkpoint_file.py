@@ -84,6 +84,7 @@ class Interruptible(nn.Linear):
         return super().forward(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mid_step", [False, True])
 def test_after_ctrl_c_the_same_call_goes_on_from_the_last_check(
     quick_fit, line, tmp_path, mid_step
@@ -129,6 +130,7 @@ def test_a_fit_that_a_callback_stopped_stays_stopped(line, tmp_path, fixed, stre
         check_same(fit(checkpoint=tmp_path / "c"), fit(), x)
 
 
+@pytest.mark.slow
 def test_the_search_is_not_repeated(line, tmp_path, monkeypatch):
     x, y = line()
     options = {"hidden": (4,), "steps": 5, "likelihood": "gaussian", "checkpoint": tmp_path / "c"}
@@ -199,6 +201,7 @@ def test_a_killed_process_resumes(tmp_path):
     check_same(mcd.load(tmp_path / "killed"), mcd.load(tmp_path / "unbroken"), [0.5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["dropout", "mean-field", AutoNormal])
 def test_a_saved_posterior_trains_further_from_where_it_was(quick_fit, orchard, tmp_path, guide):
     table, new = orchard(), orchard(seed=1)

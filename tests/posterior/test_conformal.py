@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classifies", [False, True])
 def test_a_bad_model_gets_its_guaranteed_coverage(quick_fit, line, classifies):
     def rows(count, seed):

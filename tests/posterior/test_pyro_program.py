@@ -44,6 +44,7 @@ def posterior(request, line):
         return mcd.fit(*line(10), guide="nuts", likelihood="gaussian", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parallel", [False, True])
 def test_predictive_agrees_with_predict(posterior, parallel):
     model, guide = posterior.to_pyro()

@@ -28,6 +28,7 @@ def wide():
     return nn.Sequential(*hidden, nn.Linear(128, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"net": wide()}, {"guide": AutoNormal}])
 def test_every_method_gives_the_serial_answer_while_other_threads_fit(
     quick_fit, line, tmp_path, options

@@ -32,6 +32,7 @@ def test_one_wild_input_leaves_the_other_rows_as_they_were(posterior):
     assert prediction.aleatoric_std.mean() < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("peak", [80, 9999])
 def test_the_noise_of_each_column_follows_its_new_targets(quick_fit, peak):
     y = np.c_[Y, Y]
