@@ -18,8 +18,8 @@ from pyro_mcd.models.batch import Batch, blocks
 DIRECTION_BUDGET = 2**23
 # With this few outputs, forming each example's J costs less than a forward product for each δ.
 FEW_OUTPUTS = 2
-# This many δ judge how far the curvature moves a row.
-PROBES = 8
+# This many δ judge how far the curvature moves a row, for so many rows at a time.
+PROBES, PROBED_ROWS = 8, 512
 
 
 class Shifts:
@@ -60,9 +60,10 @@ class Shifts:
         """Of each row's `versions` (versions, rows, inputs), the one that δ moves least."""
         # The draws' own δ would favour a version whose shifts are small by chance.
         probes = self._curvature.draw(range(PROBES), spawn_seed(self._seed, 6), alone=False)
-        probes = probes.to(self._jacobian.weights[0])
-        sizes = [self.along(x, probes).square().sum(0).flatten(1).sum(1) for x in versions]
-        return versions[torch.stack(sizes).argmin(0).cpu(), range(versions.shape[1])]
+        probes, rows = probes.to(self._jacobian.weights[0]), versions.flatten(0, 1)
+        shifts = (self.along(x, probes) for x in rows.split(PROBED_ROWS))
+        sizes = torch.cat([each.square().sum(0).flatten(1).sum(1).cpu() for each in shifts])
+        return versions[sizes.view(versions.shape[:2]).argmin(0), range(versions.shape[1])]
 
     def one_by_one(self, x: Batch) -> Iterator[Tensor]:
         """Those of a dense output, each with a leading axis of one, on the model's device."""

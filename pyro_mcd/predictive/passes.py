@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_mcd.data.arrays import Array
-from pyro_mcd.data.tables.unknown import Filled, UnknownCells
+from pyro_mcd.data.tables.unknown import CANDIDATES, Filled, UnknownCells
 from pyro_mcd.data.targets import Targets
 from pyro_mcd.models.batch import Batch
 from pyro_mcd.predictive.draws import Block, Compute
@@ -22,8 +22,7 @@ KEPT_OUTPUTS = 2**24
 # Small results, kept between large temporary ones, fragment the heap. So they are joined early.
 BLOCKS_PER_JOIN = 16
 # Rows with unknown cells have inputs for each draw, of which a block holds this many.
-# A row counts as at least so many draws, since its candidates are probed however few those are.
-FILLED_NUMBERS, FEWEST_DRAWS = 2**22, 128
+FILLED_NUMBERS = 2**22
 
 
 class DrawSource(Protocol):
@@ -83,8 +82,8 @@ class Passes:
         return self._held("all", self.draws.blocks(self._chunks, self._columns, together))
 
     def _filled_blocks(self, unknown: UnknownCells) -> Iterator[ReadyBlock]:
-        width, draws = self.row_size(), max(self.draws.count, FEWEST_DRAWS)
-        size = 1 + FILLED_NUMBERS // (draws * max(width, unknown.x.shape[1]))
+        width, versions = self.row_size(), self.draws.count + CANDIDATES
+        size = 1 + FILLED_NUMBERS // (versions * max(width, unknown.x.shape[1]))
         for some in (slice(start, start + size) for start in range(0, len(unknown.rows), size)):
             mixture = self.draws.with_own_rows(unknown.filled(some))
             yield ReadyBlock(torch.from_numpy(unknown.rows[some]), mixture, width)
