@@ -53,7 +53,7 @@ class Curvature:
         if spectrum.vectors is None:
             scale, shrinkage = scale * left.sqrt(), shrinkage[:0]
         tensors = scale, spectrum.eigenvectors(chosen), shrinkage
-        uniform = prior / float(units[0]) ** 2 if units.min() == units.max() else None
+        uniform = spectrum.common_unit and prior / spectrum.common_unit**2
         dtype = torch.float32 if is_large else torch.float64
         scale, basis, shrinkage = (tensor.to(dtype) for tensor in tensors)
         return cls(

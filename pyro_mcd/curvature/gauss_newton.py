@@ -34,6 +34,7 @@ class Spectrum:
         is_sketch: whether B has fewer rows than that, each a sum of terms with random signs.
         outputs: which of the network's outputs the rows inform.
         squared_norm: that of the mean weights.
+        common_unit: the prior's one unit for all the weights, if it has only one.
     """
 
     structure: str
@@ -45,6 +46,7 @@ class Spectrum:
     units: Tensor
     outputs: Tensor
     squared_norm: float
+    common_unit: float | None
 
     def eigenvectors(self, chosen: Tensor) -> Tensor:
         if self.vectors is None:
@@ -93,9 +95,14 @@ def gauss_newton(
     if not values.isfinite().all():
         raise ValueError("the network's gradients are not finite on the training rows")
     norm = sum(float(weight.double().square().sum()) for weight in jacobian.weights)
+    outputs, unit = informed.cpu(), common_unit(units)
     return Spectrum(
-        structure, values, vectors, factor, observations, is_sketch, units, informed.cpu(), norm
+        structure, values, vectors, factor, observations, is_sketch, units, outputs, norm, unit
     )
+
+
+def common_unit(units: Tensor) -> float | None:
+    return float(units[0]) if units.min() == units.max() else None
 
 
 def gauss_newton_matrix(jacobian: Jacobian, batches: Iterable[Examples]) -> tuple[Tensor, Tensor]:
@@ -161,10 +168,10 @@ def _decompose(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """In float64, since the eigenvalues of clean data span twelve orders of magnitude."""
     if size is None:
-        squares = torch.zeros_like(units)
-        for block in terms:
-            squares += block.square_().sum(0)
-        return squares * units**2, None, None
+        squares, own = torch.zeros_like(units), units.to(dtype)
+        for block in terms:  # A gradient with a vast unit could vanish if it were squared first.
+            squares += block.mul_(own).square_().sum(0)
+        return squares, None, None
     is_square, done = size == len(units), 0
     total = units.new_zeros(size, len(units), dtype=torch.float64 if is_square else dtype)
     for block in terms:

@@ -73,9 +73,15 @@ class Bins(nn.Module):
         self.start = (edges[:, :-1] + widths / 2).contiguous()
         self.slope = torch.where((widths > NARROWEST_BIN) & bends[:, None], 2 * RAMP / widths, 0)
 
+    def shares(self, x: Tensor) -> Tensor:
+        """Of these rows, for each input and bin. A row on an edge is in neither of its bins."""
+        return (self._ramps(x).abs() < 0.99 * RAMP).to(x.dtype).mean(0)
+
     def forward(self, x: Tensor) -> Tensor:
-        ramps = ((x.unsqueeze(-1) - self.start) * self.slope).clamp(-RAMP, RAMP)
-        return torch.cat([x, ramps.flatten(-2)], -1)
+        return torch.cat([x, self._ramps(x).flatten(-2)], -1)
+
+    def _ramps(self, x: Tensor) -> Tensor:
+        return ((x.unsqueeze(-1) - self.start) * self.slope).clamp(-RAMP, RAMP)
 
 
 class MLP(nn.Sequential):

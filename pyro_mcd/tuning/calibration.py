@@ -1,7 +1,7 @@
 """Scoring widths of the noise and of the curvature, and setting them on the training rows."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -11,9 +11,6 @@ from torch import Tensor
 
 from pyro_mcd._utils.global_state import seeded
 from pyro_mcd._utils.notices import notify
-from pyro_mcd.curvature.gauss_newton import Spectrum, gauss_newton
-from pyro_mcd.curvature.sites import Use
-from pyro_mcd.curvature.structure import MAX_RANK
 from pyro_mcd.data.dataset import Examples
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.models.batch import take
@@ -106,23 +103,6 @@ def held_out_score(
     density, best = (torch.cat(densities, 1) * shares).sum(1).nan_to_num(-math.inf).max(0)
     rmse = math.sqrt(squares / elements) if elements else math.nan
     return Score(float(density), rmse, noises[int(best)])
-
-
-def prior_units(
-    settings: Settings, member: Member, sites: Collection[str] | None = None
-) -> tuple[Tensor, float | None]:
-    """A unit for each weight, and the curvature's λ in those units unless the evidence sets it."""
-    model, prior = member.network, settings.curvature_prior
-    # Only the user's own prior has a curvature that depends on the trained weights.
-    means = model.initial_weights()
-    if settings.prior is not None:
-        means = member.guide.mean_weights(list(model.sites))
-    units = model.prior_units(means) if prior == "lengthscale" else map(torch.ones_like, means)
-    covered = (
-        u.flatten() for s, u in zip(model.sites, units, strict=True) if s in (sites or model.sites)
-    )
-    precision = 1.0 if prior == "lengthscale" else None if isinstance(prior, str) else prior
-    return torch.cat([*covered]).double(), precision and float(precision)
 
 
 def is_laplace(settings: Settings, member: Member) -> bool:
@@ -259,20 +239,3 @@ def choose_widths(
     first = int((losses.mean(1) <= errors.clamp_min(tolerance)).int().argmax())
     is_near = means[first] >= means[first].max() - numbers.NOISE_TOLERANCE
     return first, is_near.nonzero()[:, 0].tolist()
-
-
-def spectrum_of(
-    member: Member,
-    batches: Iterable[Examples],
-    rows: int,
-    settings: Settings,
-    seed: int,
-    uses: Mapping[str, Use] | None = None,
-    max_rank: int = MAX_RANK,
-) -> tuple[Spectrum, float | None]:
-    """The arguments of `Curvature.of`."""
-    units, prior = prior_units(settings, member, uses)
-    jacobian, structure = member.jacobian(uses), settings.curvature or True
-    # A noise or a Laplace approximation that the user has stated is taken at its word.
-    discounts = member.network.likelihood.learns_noise and not is_laplace(settings, member)
-    return gauss_newton(jacobian, batches, rows, structure, units, seed, max_rank, discounts), prior

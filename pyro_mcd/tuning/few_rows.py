@@ -8,7 +8,7 @@ from pyro_mcd.data.dataset import Examples
 from pyro_mcd.likelihoods.densities import LeanLogNormal
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
-from pyro_mcd.tuning.calibration import spectrum_of
+from pyro_mcd.tuning.spectra import prior_precision, spectrum_of
 
 NOISE_ITERATIONS = 5
 # The curvature's prior spreads the function at most this many times the noise.
@@ -23,8 +23,8 @@ def widen_for_few_rows(members: Sequence[Member], rows: Examples, settings: Sett
     scales = [1.0]
     for member in members:
         _widen_noise(member, rows, settings)
-        spectrum, prior = spectrum_of(member, [rows], len(rows.y), settings, 0)
-        if prior is None:
+        if prior_precision(settings) is None:
+            spectrum = spectrum_of(member, [rows], len(rows.y), settings, 0)
             # At the rows, the mean of J Jᵀ / λ over the noise's variance.
             precision = solve_precision(spectrum, spectrum.values, None).prior
             ratio = float(spectrum.values.sum()) / precision / spectrum.observations
@@ -42,7 +42,8 @@ def _widen_noise(member: Member, rows: Examples, settings: Settings) -> None:
     likelihood, jacobian, y = member.network.likelihood, member.jacobian(), rows.y
     counts = (~y.isnan()).sum(0).to(member.model.device)
     for _ in range(NOISE_ITERATIONS):
-        fitted = Curvature.of(*spectrum_of(member, [rows], len(y), settings, 0))
+        spectrum = spectrum_of(member, [rows], len(y), settings, 0)
+        fitted = Curvature.of(spectrum, prior_precision(settings))
         freedom = 1 + (counts.double() - fitted.effective_parameters / y.shape[1]).clamp_min(0)
         with jacobian.differentiating():
             noise = likelihood(jacobian.outputs(jacobian.prepared(rows.x)).double())

@@ -21,6 +21,7 @@ from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import calibration, numbers
 from pyro_mcd.tuning.calibration import Scored
 from pyro_mcd.tuning.held_out import Fold
+from pyro_mcd.tuning.spectra import prior_precision, spectrum_of
 from pyro_mcd.tuning.validation import FEWER_DRAWS
 
 # Where there are several folds, their sketches have this lower rank, to save time.
@@ -51,11 +52,11 @@ class _Folds:
         # The folds' own structure follows their rows, so that it is never the more expensive one.
         if settings.curvature != "diagonal":
             settings = replace(settings, curvature=True)
-        spectrum_of = partial(calibration.spectrum_of, settings=settings, seed=seed, max_rank=rank)
+        of_member = partial(spectrum_of, settings=settings, seed=seed, max_rank=rank)
         folds = []
         for (rows, scored), members in fitted:
             count = problem.size if rows is None else len(rows)
-            spectra = [spectrum_of(m, problem.batches(rows, seed), count)[0] for m in members]
+            spectra = [of_member(member, problem.batches(rows, seed), count) for member in members]
             if scored is not None:
                 scored = scored[:: math.ceil(len(scored) * len(fitted) / SCORED_ROWS)]
             held_out = list(calibration.first_rows(problem.held_out(scored), SCORED_ROWS))
@@ -64,7 +65,7 @@ class _Folds:
 
     def curved(self, settings: Settings, scales: Sequence[float]) -> list[list[Member]]:
         """Each fold's members, with these settings' curvature and any links for the `scales`."""
-        prior, found = calibration.prior_units(settings, self.folds[0].members[0])[1], []
+        prior, found = prior_precision(settings), []
         problem, seed = self.problem, self.seed
         for fold in self.folds:
             members = [

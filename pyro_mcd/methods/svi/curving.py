@@ -22,6 +22,7 @@ from pyro_mcd.settings.building import build_replica
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import calibration
 from pyro_mcd.tuning.plan import with_defaults
+from pyro_mcd.tuning.spectra import prior_precision, spectrum_of
 
 
 def check_curvature(settings: Settings, problem: Problem) -> None:
@@ -106,5 +107,5 @@ def _curvature(
     if member.model.is_hand_written:
         structure = settings.curvature or True
         return under_own_prior(member.covered(), member.guide, data, structure, seed)
-    spectrum = calibration.spectrum_of(member, data.batches(seed), len(data), settings, seed, uses)
-    return replace(Curvature.of(*spectrum), sites=uses or {})
+    spectrum = spectrum_of(member, data.batches(seed), len(data), settings, seed, uses)
+    return replace(Curvature.of(spectrum, prior_precision(settings)), sites=uses or {})
