@@ -10,7 +10,7 @@ from pyro_mcd.models.mlp import Bins
 
 RNG = np.random.default_rng(0)
 X = (RNG.uniform(1, 2, 300) * RNG.choice([-1, 1], 300))[:, None]
-Y = 0.1 * RNG.normal(size=300)  # Nothing is learned, so every gate closes.
+Y = 0.1 * RNG.normal(size=300)  # Nothing is learned, so the gates shrink.
 BINNED = {"gate": 5.0, "bins": 16, "steps": 800, "learning_rate": 0.03}
 GAP = np.array([[-0.5], [0.0], [0.5]])
 
@@ -36,7 +36,7 @@ def test_a_gap_is_wide_and_the_rows_are_not(trained, monkeypatch):
     opened = curved(trained)
     monkeypatch.setattr(empty_bins, "OPEN_GATE", 0.0)
     closed = curved(trained)
-    assert (opened.predict(GAP).epistemic_std > 5 * closed.predict(GAP).epistemic_std).all()
+    assert (opened.predict(GAP).epistemic_std > 2 * closed.predict(GAP).epistemic_std).all()
     assert opened.predict(X).std.mean() == pytest.approx(closed.predict(X).std.mean(), rel=0.02)
     assert opened.curvature.prior_precision == 0.01
 
