@@ -7,11 +7,11 @@ the weights behind it out of J, and a row in such a bin would pass for one of th
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
 
 from pyro_mcd._utils.plain import Tensors
 from pyro_mcd.curvature.jacobian import Jacobian
 from pyro_mcd.data.dataset import Examples
+from pyro_mcd.models.batch import parts
 from pyro_mcd.models.bnn import as_network
 from pyro_mcd.models.mlp import MLP, Bins
 
@@ -26,15 +26,9 @@ def opening_factors(jacobian: Jacobian, batches: Iterable[Examples]) -> Tensors:
     net = as_network(jacobian.model, "curvature").net
     if not (isinstance(net, MLP) and net.gate and isinstance(bins := net[0], Bins)):
         return {}
-    shares = bins.shares(torch.cat([_as_table(jacobian, batch) for batch in batches]))
+    shares = bins.shares(torch.cat([parts(jacobian.prepared(batch.x))[0] for batch in batches]))
     is_empty = shares.flatten() < EMPTY / net.bins
     (_, gate), (site, _), *_ = jacobian.sites.centre.items()
     ramps = gate[-len(is_empty) :].double().abs().clamp_min(LEAST_GATE)
     factors = (OPEN_GATE / ramps).clamp_min(1).where(is_empty, 1)
     return {site: torch.cat([factors.new_ones(len(shares)), factors])}
-
-
-def _as_table(jacobian: Jacobian, batch: Examples) -> Tensor:
-    x = jacobian.prepared(batch.x)
-    assert isinstance(x, Tensor)
-    return x
