@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from pyro_mcd._utils.global_state import spawn_seed
 from pyro_mcd._utils.notices import DivergenceError, collected_notices, notify
@@ -36,8 +36,10 @@ from pyro_mcd.tuning.misfit import has_few_values
 from pyro_mcd.tuning.numbers import LARGE_ROWS
 from pyro_mcd.tuning.search import Tuning
 
-# Each chain is one member, so the chains have two thirds of the weight.
 TRAINED, CHAINS, SAMPLES = 4, 8, 125
+# A chain is cut into this many members, so the chains have four fifths of the weight. With much
+# more, the trained members could not hold up the ends of a 90% interval.
+PIECES = 2
 # Without chains, all the members are trained, unless they would have this many inputs in all.
 MOST_INPUTS = 10_000
 # A chain's thinning is this over its weights × rows, up to the most. Shorter chains do not pay.
@@ -200,26 +202,24 @@ def _dequantised(problem: Problem, in_logs: bool) -> Problem:
 
 
 def _sound_chains(sampled: Fit, tuning: Tuning | None, data: Dataset) -> list[Member]:
-    """A member for each chain that has not failed."""
+    """The pieces of each chain that has not failed, as members."""
     whole, guide = sampled.member(), sampled.chains
     assert guide is not None and whole.record is not None  # noqa: PT018
-    count = len(guide.values)
-    times = {name: getattr(whole.record, name) / count for name in ("seconds", "compile_seconds")}
-    chains = [
-        Member(
-            copy.deepcopy(whole.model),
-            SampleGuide(values.clone(), guide.shapes),
-            replace(whole.record, **times),
-        )
-        for values in guide.values.split(1)
-    ]
-    if tuning is None:
-        return chains
-    lowest = tuning.table.query("chosen")["log_density"].item() - FAILED_NATS * data.y[0].numel()
-    sound = [chain for chain in chains if _log_density(chain, data) >= lowest]
+    count, share = len(guide.values), 1 / (PIECES * len(guide.values))
+    times = {name: share * getattr(whole.record, name) for name in ("seconds", "compile_seconds")}
+    record = replace(whole.record, **times)
+
+    def member(values: Tensor) -> Member:
+        return Member(copy.deepcopy(whole.model), SampleGuide(values.clone(), guide.shapes), record)
+
+    sound = list(guide.values.split(1))
+    if tuning is not None:
+        searched = tuning.table.query("chosen")["log_density"].item()
+        lowest = searched - FAILED_NATS * data.y[0].numel()
+        sound = [chain for chain in sound if _log_density(member(chain), data) >= lowest]
     if len(sound) < count:
         notify(f"{count - len(sound)} of {count} chains fit the rows poorly, and are left out.")
-    return sound
+    return [member(piece) for chain in sound for piece in chain.chunk(PIECES, 1)]
 
 
 def _log_density(member: Member, data: Dataset) -> float:

@@ -40,7 +40,7 @@ def mixed(line):
 
 def test_it_mixes_two_networks_and_saves_them(mixed, line, tmp_path):
     x, y = line(200, seed=1)
-    assert kinds(mixed) == [False, True, True]
+    assert kinds(mixed) == [False] + [True] * 4
     assert len({model.weight_count for model, _ in mixed.members}) == 2
     mixed.save(tmp_path / "model")
     first, loaded = mixed.predict(x, 60), mcd.load(tmp_path / "model")
@@ -66,7 +66,7 @@ def test_its_exports_hold_every_member(mixed, line):
         assert (abs(errors) < 0.25 * prediction.epistemic_std).all()
         np.testing.assert_allclose(draws.reshape(600, 4).std(0), prediction.epistemic_std, 0.25)
     last = list(mixed.members[-1].model.sites)[-1]  # The trained member's network is less deep.
-    assert (groups["posterior"][last].values[0].any(-1)).sum() == 400
+    assert (groups["posterior"][last].values[0].any(-1)).sum() == 480
 
 
 @pytest.mark.slow
@@ -92,7 +92,7 @@ def test_a_failed_chain_is_left_out(line, monkeypatch):
     y[3] = 1e6  # It must not count against the sound chain.
     with pytest.warns(mcd.Notice, match="1 of 2 chains|far from the others"):
         posterior = mcd.fit(x, y, hidden=(8,), likelihood="student-t", **SHORT)
-    assert kinds(posterior) == [False, True]
+    assert kinds(posterior) == [False, True, True]
 
 
 @pytest.mark.slow
@@ -130,7 +130,7 @@ def test_it_takes_a_table_with_text_gaps_and_unknown_cells(line, likelihood, mon
     posterior = mcd.fit(table, y, likelihood=likelihood, **SHORT)
     table.loc[0, "b"], table.loc[1, "c"] = np.nan, "new"
     prediction = posterior.predict(table)
-    assert kinds(posterior) == [False, True, True]
+    assert kinds(posterior) == [False] + [True] * 4
     assert prediction.log_prob(y).mean() > posterior.predict(table[::-1]).log_prob(y).mean() + 0.5
     if likelihood != "categorical":
         lower, upper = prediction.interval()
@@ -143,8 +143,8 @@ def test_the_chains_ignore_useless_columns(line):
     x = np.c_[x, np.random.default_rng(1).normal(size=(400, 30))]
     posterior = mcd.fit(x[:150], y[:150], **SHORT | {"thinning": 40})
     functions = posterior.sample_functions(60)(posterior.encode(x[150:])).numpy()
-    assert kinds(posterior) == [False, True, True]
-    assert np.std(functions[20:].mean(0) - y[150:]) < 0.65  # The noise is 0.5.
+    assert kinds(posterior) == [False] + [True] * 4
+    assert np.std(functions[12:].mean(0) - y[150:]) < 0.65  # The noise is 0.5.
 
 
 @pytest.mark.slow
@@ -153,7 +153,7 @@ def test_the_chains_put_no_peaks_on_a_targets_few_values(line):
     y = np.clip(np.round(signal / 3 + np.random.default_rng(1).normal(0, 0.25, 900)), -1, 1)
     posterior = mcd.fit(x[:300], y[:300], **SHORT | {"thinning": 100})
     terms = datasets(posterior.to_arviz(x[300:], y[300:], draws=60))["log_likelihood"]["y"]
-    assert kinds(posterior) == [False, True, True]
+    assert kinds(posterior) == [False] + [True] * 4
     assert np.quantile(terms, 0.9) < stats.norm(0, 0.15).logpdf(0)  # Half the noise of rounding.
 
 
