@@ -41,6 +41,12 @@ def pytest_collectstart():
     pyro.set_rng_seed(0)
 
 
+def pytest_fixture_setup(fixturedef):
+    # A shared fixture is built for whichever test comes first, before that test is seeded.
+    if fixturedef.scope != "function":
+        pyro.set_rng_seed(0)
+
+
 def pytest_runtest_setup(item):
     has_gpu = item.config.option.cuda_stand_in or torch.cuda.is_available()
     if item.get_closest_marker("cuda") and not has_gpu:
@@ -78,6 +84,27 @@ def _clean_state():
     pyro.set_rng_seed(0)
     yield
     pyplot.close("all")
+
+
+@pytest.fixture(autouse=True)
+def _no_shared_generator(request):
+    """A test that draws from its module's generator gets rows that depend on the tests' order."""
+
+    def states():
+        values = vars(request.module).values()
+        return [g.bit_generator.state for g in values if isinstance(g, np.random.Generator)] + [
+            g.get_state().tolist() for g in values if isinstance(g, torch._C.Generator)
+        ]
+
+    before = states()
+    yield
+    assert states() == before, "give the test a generator of its own"
+
+
+@pytest.fixture
+def rng():
+    """Its numbers differ from those of seed 0, with which the modules make their rows."""
+    return np.random.default_rng(1)
 
 
 @pytest.fixture

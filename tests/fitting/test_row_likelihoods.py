@@ -10,14 +10,13 @@ from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from pyro.infer.reparam import LocScaleReparam
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import pyro_mcd as mcd
 from pyro_mcd._utils.arviz_versions import datasets
 
 pytestmark = pytest.mark.filterwarnings("ignore:(Pareto k|Training ended)")
-RNG = np.random.default_rng(0)
-U = RNG.normal(size=300)
+U = np.random.default_rng(0).normal(size=300)
 HIDDEN = np.arange(300) % 30 < 13
 SLOW = pytest.mark.slow
 QUICK = {"guide": "mean-field", "steps": 600, "learning_rate": 0.05}
@@ -60,8 +59,8 @@ def survival(x, y=None):
 
 
 @SLOW
-def test_censored_times_are_scored_by_their_survival():
-    event, end = RNG.exponential(np.exp(-U)), RNG.exponential(1.5, 300)
+def test_censored_times_are_scored_by_their_survival(rng):
+    event, end = rng.exponential(np.exp(-U)), rng.exponential(1.5, 300)
     x, y = np.c_[U, end < event], np.minimum(event, end)
     posterior, exports = both_ways(survival, x, y, batch_size=100)
     for data in exports:
@@ -69,17 +68,20 @@ def test_censored_times_are_scored_by_their_survival():
         time = stats.expon(scale=np.exp(-f))
         expected = np.where(end < event, time.logsf(y), time.logpdf(y))
         np.testing.assert_allclose(groups["log_likelihood"]["y"][0], expected, 1e-4, 1e-4)
-    f = exported(exports[0])[1]
-    assert np.polyfit(U, f.mean(0), 1) == pytest.approx([1, 0], abs=0.2)
+
+    def loss(weights):
+        time = stats.expon(scale=np.exp(-np.polyval(weights, U)))
+        return -np.where(end < event, time.logsf(y), time.logpdf(y)).sum()
+
+    f, likeliest = exported(exports[0])[1], optimize.minimize(loss, [0, 0]).x
+    assert np.polyfit(U, f.mean(0), 1) == pytest.approx(likeliest, abs=0.05)
     scores = posterior.predict(x, 60).log_prob(y)
     assert posterior.history.log_likelihood[-100:].mean() == pytest.approx(scores.sum(), rel=0.03)
 
-    def naive(x, y=None):
-        rate = line(x).exp()
-        with pyro.plate("data", len(x)):
-            pyro.sample("y", dist.Exponential(rate), obs=y)
+    def one_rate(x, y=None):
+        survival(x * torch.tensor([0, 1]), y)
 
-    models = {"right": {"model": survival}, "naive": {"model": naive}}
+    models = {"one rate": {"model": one_rate}, "right": {"model": survival}}
     comparison = mcd.compare(x, y, models, splits=2, draws=40, steps=600)
     assert comparison.best == "right"
     assert comparison.table.log_density["right"] == pytest.approx(scores.mean(), abs=0.03)
@@ -108,13 +110,13 @@ MASKS = {
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*repeats, far from")
-def test_a_masked_row_counts_in_no_average(mask, placeholder):
+def test_a_masked_row_counts_in_no_average(mask, placeholder, rng):
     def model(x, y=None):
         mean = line(x)
         with pyro.plate("data", len(x)):
             MASKS[mask](dist.Normal(mean, 0.3), x[:, 1] == 0, y)
 
-    x, y = np.c_[U, HIDDEN], np.where(HIDDEN, placeholder, 2 * U + 0.3 * RNG.normal(size=300))
+    x, y = np.c_[U, HIDDEN], np.where(HIDDEN, placeholder, 2 * U + 0.3 * rng.normal(size=300))
     posterior, exports = both_ways(model, x, y)
     for data in exports:
         groups, f = exported(data)
@@ -164,9 +166,9 @@ def hurdle(x, y=None):
             pyro.sample("amount", dist.LogNormal(f, 0.5), obs=y if y is None else y.where(buys, 1))
 
 
-def test_a_hurdle_has_both_its_sites_in_each_row():
-    buys = RNG.random(300) < special.expit(U)
-    x, y = U[:, None], buys * RNG.lognormal(U, 0.5)
+def test_a_hurdle_has_both_its_sites_in_each_row(rng):
+    buys = rng.random(300) < special.expit(U)
+    x, y = U[:, None], buys * rng.lognormal(U, 0.5)
     posterior, exports = both_ways(hurdle, x, y, batch_size=100)
     for data in exports:
         groups, f = exported(data)
@@ -264,11 +266,11 @@ def test_soft_labels_are_exported_as_given():
 
 
 @pytest.mark.parametrize("table", [np.asarray, pd.DataFrame])
-def test_each_column_learns_from_the_rows_that_have_it(quick_fit, line, table):
+def test_each_column_learns_from_the_rows_that_have_it(quick_fit, line, table, rng):
     x = line(300)[0]
     truth = x * [1, 10, 100]
-    y = truth + [0.1, 1, 10] * RNG.normal(size=x.shape)
-    y[RNG.random(x.shape) < 0.5] = np.nan
+    y = truth + [0.1, 1, 10] * rng.normal(size=x.shape)
+    y[rng.random(x.shape) < 0.5] = np.nan
     empty = np.isnan(y).all(1).sum()
     with pytest.warns(mcd.Notice, match=f"{empty} of 300 rows have no target"):
         posterior = quick_fit(table(x), table(y), hidden=(), drop_rate=0.0, steps=600)

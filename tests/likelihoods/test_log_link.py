@@ -63,9 +63,9 @@ def test_a_predicted_scale_cannot_carry_the_mean_beyond_the_targets():
 
 
 @pytest.mark.parametrize("name", ["log-normal", "heteroscedastic-log-normal"])
-def test_wide_noise_keeps_the_mean_of_targets_that_have_a_ceiling(name, quick_fit):
+def test_wide_noise_keeps_the_mean_of_targets_that_have_a_ceiling(name, quick_fit, rng):
     """Their logarithms have a long tail downwards only, which a log-normal would mirror."""
-    x = RNG.uniform(0, 1, (400, 1))
-    y = np.exp(x[:, 0] - RNG.exponential(3.5, 400))
+    x = rng.uniform(0, 1, (400, 1))
+    y = np.exp(x[:, 0] - rng.exponential(3.5, 400))
     posterior = quick_fit(x, y, likelihood=name, guide="dropout", **TRAINING)
     assert posterior.predict(x).mean.mean() == pytest.approx(y.mean(), rel=0.6)

@@ -102,7 +102,7 @@ def test_tokens_get_answers_in_the_fits_precision(quick_fit):
         def forward(self, x):
             return self.read(self.embed(x))[0][:, -1]
 
-    tokens = RNG.integers(5, size=(40, 2))
+    tokens = np.random.default_rng(1).integers(5, size=(40, 2))
     for dtype in (torch.float32, torch.float64):
         posterior = quick_fit(tokens, X[:, 0], net=Reader().to(dtype), curvature=True, steps=2)
         found = posterior.sample_functions(2)(posterior.encode(tokens[:3]))
