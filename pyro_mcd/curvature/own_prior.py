@@ -36,8 +36,8 @@ EFFECT_PROBES = 5
 # Where P is negative, it may take the precision down to this share of what it is without that.
 LEAST_SHARE = 0.25
 SINGULAR = 1e-12
-# A scale is astray if its logarithm has this standard deviation beyond the guide's, or if one
-# standard deviation changes the log volume that is left to the other sites by this much.
+# A bounded site is astray if its log or logit has this standard deviation beyond the guide's, or if
+# one of a scale's changes the log volume that is left to the other sites by this much.
 WIDEST_LOG, MOST_VOLUME = 2.5, 2.0
 FOR_HIERARCHIES = 'For a hierarchy, leave guide out, or take "mean-field+curvature".'
 SPREAD_DRAWS = 200
@@ -102,15 +102,20 @@ def _with_scales_in_bounds(
     variances = (curvature.scale.square() * kept).double()
     tamed = log_scale_variances(variances, spreads.square())
     tamed = tamed.where(is_scale & (spreads > 0), variances)
-    is_astray = is_scale & ~(tamed.sqrt() < spreads + WIDEST_LOG)
+    # The mode of a share can lie at an end of its range too, where its logit has no curvature.
+    transforms = (sites.model.sites[name].transform for name in sites.uses)
+    pairs = zip(transforms, sites.weights, strict=True)
+    is_bounded = flattened([torch.full_like(w, t is not None) for t, w in pairs]) > 0
+    is_astray = is_bounded & ~(tamed.sqrt() < spreads + WIDEST_LOG)
     if is_bent and not (spreads.any() or is_astray.any()) and sites.size <= WHOLE:
         move = flattened(sites.tangents((tamed.sqrt() * is_scale)[None]))
         if move.any() and volume_change(sites, joint, move) > MOST_VOLUME:
             is_astray = move > 0
     if names := sites.names_where(is_astray):
         raise ValueError(
-            f"the fit has left the scales {names} far from the bulk of their posterior, so no "
-            f"Gaussian around them is near it. {FOR_HIERARCHIES}"
+            f"the fit has left the sites {names} far from the bulk of their posterior, so no "
+            f"Gaussian around them is near it. The mode of a hierarchy, or of a rate with no "
+            'events, lies at an edge. Leave guide out, or take "mean-field+curvature".'
         )
     return replace(curvature, scale=curvature.scale * (tamed / variances).sqrt().to(kept))
 

@@ -21,11 +21,11 @@ def trials(x, y=None):
         pyro.sample("y", dist.Binomial(x, share), obs=y)
 
 
-@pytest.mark.parametrize("share", [0.3, 2e-7])
-def test_millions_of_trials_have_their_true_log_probability(share):
+@pytest.mark.parametrize("share", [0.3, 2e-7, 3e-8])
+def test_millions_of_trials_have_their_true_log_probability(share, rng):
     count = np.full(8, 20_000_000.0)
-    y = RNG.binomial(20_000_000, share, 8)
-    shares = RNG.beta(y.sum(), count.sum() - y.sum(), 20)
+    y = rng.binomial(20_000_000, share, 8)
+    shares = rng.beta(y.sum() + 1, count.sum() - y.sum(), 20)
     exact = special.logsumexp(stats.binom.logpmf(y, count, shares[:, None]), 0) - np.log(20)
     posterior = mcd.as_posterior(trials, {"share": shares}, count, y)
     assert posterior.predict(count, 20).log_prob(y) == pytest.approx(exact, abs=1e-3)

@@ -27,6 +27,8 @@ MOST_NUMBERS, MOST_STEPS, MOST_HALVINGS = 512, 60, 30
 FLAT = 1e-7
 # A step of up to this many standard deviations is taken without checking that it gains.
 TRUSTED = 0.5
+# Steps are halved from then on if one takes back this share of the last.
+SWING = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class _Elbo:
     """The expected log joint as a function of the means of `sites`, over fixed draws.
 
     Each of the `offsets` from those means is followed by its negative, which cancels most of the
-    noise. `draws` has the values of the other sites.
+    noise. `draws` has the values of the other sites. Unless it `is_skewed`, a few of the draws
+    serve for the Hessian.
     """
 
     joint: LogJoint
@@ -42,6 +45,7 @@ class _Elbo:
     draws: list[dict[str, Tensor]]
     offsets: Tensor
     is_point: bool
+    is_skewed: bool = False
 
     @classmethod
     def of(cls, member: Member, names: list[str], data: Dataset, seed: int) -> "_Elbo":
@@ -75,14 +79,14 @@ class _Elbo:
         """Each draw's Newton step, the posterior's standard deviations, and the precisions."""
         count, is_small = len(self.draws), len(means) <= MOST_NUMBERS
         gradients = means.new_zeros(count, len(means), dtype=torch.float64)
-        precision = gradients.new_zeros(())
+        precision, curved = gradients.new_zeros(()), count if self.is_skewed else HESSIAN_DRAWS
         for batch in self.joint.batches():
             for draw in range(count):
-                vectors = torch.eye(len(means)) if is_small and draw < HESSIAN_DRAWS else None
+                vectors = torch.eye(len(means)) if is_small and draw < curved else None
                 _, gradient, hessian = derivatives(partial(self._term, draw, batch), means, vectors)
                 gradients[draw] += gradient
                 if vectors is not None:
-                    precision = precision - hessian / min(count, HESSIAN_DRAWS)
+                    precision = precision - hessian / min(count, curved)
         if not is_small:  # The guide's own spread stands in for the Hessian.
             variances = self.offsets.double().square().mean(0)
             return gradients * variances, variances.sqrt(), 1 / variances
@@ -95,8 +99,12 @@ class _Elbo:
     def distances(self, means: Tensor) -> Tensor:
         """How far each number surely is from its optimum."""
         steps, deviations, _ = self.newton(means)
-        error = 0.0 if self.is_point else steps.unflatten(0, (-1, 2)).mean(1).std(0) / PAIRS**0.5
-        return ((steps.mean(0).abs() - STANDARD_ERRORS * error) / deviations).nan_to_num(0)
+        sure = steps.mean(0).abs() - STANDARD_ERRORS * self.error(steps)
+        return (sure / deviations).nan_to_num(0)
+
+    def error(self, steps: Tensor) -> Tensor | float:
+        """The standard error of their mean, which is zero if the log joint is quadratic."""
+        return 0.0 if self.is_point else steps.unflatten(0, (-1, 2)).mean(1).std(0) / PAIRS**0.5
 
 
 def settle(member: Member, data: Dataset, seed: int, may_move: bool) -> None:
@@ -142,6 +150,10 @@ def _moved_to_optimum(elbo: _Elbo, means: Tensor, free: list[tuple[Tensor, Tenso
     scales = flattened(
         [torch.zeros_like(loc) if logs is None else logs.detach().exp() for loc, logs in free]
     )
+    # So few draws must have exactly the guide's spread, or a skewed posterior's mean would be off.
+    spreads = elbo.offsets.square().mean(0).sqrt()
+    elbo = replace(elbo, offsets=elbo.offsets * (scales / spreads).where(scales * spreads > 0, 1))
+    pace, previous = 1.0, torch.zeros_like(means, dtype=torch.float64)
     for _ in range(MOST_STEPS):
         steps, deviations, precisions = elbo.newton(means)
         step, wanted = steps.mean(0), precisions.rsqrt().to(scales)
@@ -150,13 +162,19 @@ def _moved_to_optimum(elbo: _Elbo, means: Tensor, free: list[tuple[Tensor, Tenso
             break
         if not step.isfinite().all():
             return False
+        # In a skewed posterior the means and the σs move each other's optimum, and can swing.
+        move = (step / deviations).nan_to_num(0)
+        pace /= 2 if move @ previous < -SWING * (previous @ previous) else 1
+        previous, step, ratios = move, pace * step, ratios**pace
         tried = (means + (step / 2**halvings).to(means) for halvings in range(MOST_HALVINGS))
         if elbo.is_point or (step.abs() > TRUSTED * deviations).any():
             before = elbo.value(means)
             means = next((each for each in tried if elbo.value(each) >= before), means)
         else:
             means = next(tried)
-        scales, elbo = scales * ratios, replace(elbo, offsets=elbo.offsets * ratios)
+        is_skewed = elbo.is_skewed or bool((elbo.error(steps) > CLOSED * deviations).any())
+        elbo = replace(elbo, offsets=elbo.offsets * ratios, is_skewed=is_skewed)
+        scales = scales * ratios
     else:
         return False
     with torch.no_grad():

@@ -14,7 +14,7 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.guides.sites import Message, is_computed
 from pyro_mcd.models.batch import Batch, count_examples, describe, parts, take
 from pyro_mcd.models.hand_written.model import CallSignature, HandWritten, Sites
-from pyro_mcd.models.hand_written.precision import LARGEST_COUNT, loses_differences
+from pyro_mcd.models.hand_written.precision import has_large_counts, loses_differences
 from pyro_mcd.models.hand_written.terms import Term, check_support, is_data, is_evidence
 from pyro_mcd.models.layers import shake
 from pyro_mcd.models.layout import is_observed
@@ -51,7 +51,8 @@ def tried_out(
         name = _observing(sites, y.to(model.dtype))
         model.signature = replace(model.signature, observed=name)
         model.observe(sites[name])
-        if model.kind == "count" and (y > LARGEST_COUNT).any() and not signature.promotes:
+        is_large = model.kind == "count" and has_large_counts(Term.of(sites[name]).distribution, y)
+        if is_large and not signature.promotes:
             return tried_out(function, x, y, replace(signature, promotes=True), trained=trained)
         return model
     raise errors[0]

@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_map_only
 GAP_SHARE, SAMPLED_ROWS = 0.01, 1000
 # In float32, the log probability of a larger count is wrong by more than 0.01.
 LARGEST_COUNT = 10_000
+# In float32, torch raises any probability to 1e-7, which more trials than this could notice.
+MOST_TRIALS = 100_000
 
 
 def loses_differences(values: Tensor) -> bool:
@@ -25,6 +27,12 @@ def loses_differences(values: Tensor) -> bool:
     usual = gaps.where(gaps > 0, torch.nan).nanmedian(0).values
     rounding = torch.finfo(torch.float32).eps * some.abs().nanmedian(0).values
     return bool((rounding > GAP_SHARE * usual).any())
+
+
+def has_large_counts(distribution: Any, y: Tensor) -> bool:
+    """In the targets `y`, or in the trials that they came from."""
+    trials = torch.as_tensor(getattr(distribution.support, "upper_bound", 0)).double()
+    return bool((y > LARGEST_COUNT).any()) or float(trials.mean()) * y.numel() > MOST_TRIALS
 
 
 @contextmanager
