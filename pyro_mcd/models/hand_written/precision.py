@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 GAP_SHARE, SAMPLED_ROWS = 0.01, 1000
 # In float32, the log probability of a larger count is wrong by more than 0.01.
 LARGEST_COUNT = 10_000
-# In float32, torch raises any probability to 1e-7, which more trials than this could notice.
-MOST_TRIALS = 100_000
+# In float32, torch raises any probability to 1e-7. Over this many trials, that costs 0.1 nats.
+MOST_TRIALS = 1_000_000
 
 
 def loses_differences(values: Tensor) -> bool:
