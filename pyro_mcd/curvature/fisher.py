@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, NegativeBinomial, Normal, Poisson, StudentT
 
-from pyro_mcd.likelihoods.densities import LeanLogNormal, NormalMixture
+from pyro_mcd.likelihoods.densities import (
+    REAL_FAMILIES,
+    LeanLogNormal,
+    NormalMixture,
+    on_additive_scale,
+)
 
 SCORE_SAMPLES = 2000
 # A real target is missed if it lies this many standard deviations from its mean.
@@ -15,7 +20,6 @@ MISSED = 4.0
 
 Root = Callable[[Tensor], Tensor]
 Observe = Callable[[Tensor], Any]
-_REAL_FAMILIES = Normal, StudentT, LeanLogNormal, NormalMixture
 
 
 class Fisher:
@@ -44,7 +48,7 @@ class Fisher:
         self._output = output.detach().double().requires_grad_()
         known = torch.ones(len(output), 1) if weight is None else weight.reshape(len(output), -1)
         known, observation = known.to(self._output).sqrt(), likelihood(self._output)
-        if targets is not None and isinstance(observation, _REAL_FAMILIES):
+        if targets is not None and isinstance(observation, REAL_FAMILIES):
             errors = _deviations(observation, targets.reshape(len(output), -1).to(known))
             known = known / errors.where(errors > MISSED, 1)
         if closed_form := _closed_form(observation):
@@ -82,8 +86,7 @@ class Fisher:
 @torch.no_grad()
 def _deviations(observation: Any, y: Tensor) -> Tensor:
     """How many standard deviations each target lies from its mean."""
-    if isinstance(observation, LeanLogNormal):
-        observation, y = observation.in_logs(), y.log()
+    observation, y = on_additive_scale(observation, y)
     return (y - observation.mean).abs() / observation.variance.sqrt()
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution, Normal, StudentT, constraints
 from torch.distributions.utils import broadcast_all
 
 # exp of this is finite in float32, and its fourth power in float64.
@@ -135,6 +135,17 @@ class NormalMixture(dist.TorchDistribution):
 
     def cdf(self, value: Tensor) -> Tensor:
         return self.average(torch.special.ndtr(self._z(value)))
+
+
+# The distributions of a real target that have a location and a scale.
+REAL_FAMILIES = Normal, StudentT, LeanLogNormal, NormalMixture
+
+
+def on_additive_scale(observation: Any, y: Tensor) -> tuple[Any, Tensor]:
+    """Both in logarithms if the noise is log-normal, and otherwise as they are."""
+    if isinstance(observation, LeanLogNormal):
+        return observation.in_logs(), y.log()
+    return observation, y
 
 
 class LeanCategorical(dist.Categorical):

@@ -40,10 +40,10 @@ from pyro_mcd.models.roles import Layers
 from pyro_mcd.posterior.conformal import Conformal
 from pyro_mcd.posterior.plain_network import plain_network
 from pyro_mcd.posterior.pyro_program import WholePosterior
-from pyro_mcd.predictive.draws import NonFiniteOutputError
 from pyro_mcd.predictive.functions import Functions
 from pyro_mcd.predictive.latest import LatestDraws
 from pyro_mcd.predictive.member import site_values
+from pyro_mcd.predictive.member_draws import NonFiniteOutputError
 from pyro_mcd.predictive.passes import Passes
 from pyro_mcd.predictive.prediction import Prediction
 from pyro_mcd.settings.settings import Settings

@@ -303,8 +303,6 @@ class Shifted(Mixture):
     If only a part of them is, that part leads from the `plain` likelihoods to the `ends`.
     """
 
-    FAMILIES = Normal, StudentT, LeanLogNormal, NormalMixture
-
     def __init__(
         self,
         parts: Iterable[Any],

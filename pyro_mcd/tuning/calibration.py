@@ -15,8 +15,9 @@ from pyro_mcd.data.dataset import Examples
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.models.batch import take
 from pyro_mcd.models.log_likelihood import LogLikelihood
-from pyro_mcd.predictive.draws import Block, Draws, NonFiniteOutputError
+from pyro_mcd.predictive.draws import Block, Draws
 from pyro_mcd.predictive.member import Member
+from pyro_mcd.predictive.member_draws import NonFiniteOutputError
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning import numbers
 from pyro_mcd.tuning.links import nat_of, with_links

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pyro_mcd.curvature.covariance import Curvature
 from pyro_mcd.curvature.precision import solve_precision
 from pyro_mcd.data.dataset import Examples
-from pyro_mcd.likelihoods.densities import LeanLogNormal
+from pyro_mcd.likelihoods.densities import on_additive_scale
 from pyro_mcd.predictive.member import Member
 from pyro_mcd.settings.settings import Settings
 from pyro_mcd.tuning.spectra import prior_precision, spectrum_of
@@ -47,8 +47,7 @@ def _widen_noise(member: Member, rows: Examples, settings: Settings) -> None:
         freedom = 1 + (counts.double() - fitted.effective_parameters / y.shape[1]).clamp_min(0)
         with jacobian.differentiating():
             noise = likelihood(jacobian.outputs(jacobian.prepared(rows.x)).double())
-        in_logs = isinstance(noise, LeanLogNormal)
-        noise, observed = (noise.in_logs(), y.log()) if in_logs else (noise, y)
+        noise, observed = on_additive_scale(noise, y)
         squares = (noise.mean - observed.to(noise.mean)).square().nansum(0)
         squares = squares + likelihood.target_unit() ** 2
         likelihood.scale_noise((squares / freedom / noise.variance.mean(0)).sqrt())

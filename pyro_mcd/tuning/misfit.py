@@ -10,8 +10,9 @@ from pyro_mcd._utils.notices import notify
 from pyro_mcd.data.outliers import ordinary_span
 from pyro_mcd.data.problem import Problem
 from pyro_mcd.models.batch import take
-from pyro_mcd.predictive.draws import Draws, NonFiniteOutputError
+from pyro_mcd.predictive.draws import Draws
 from pyro_mcd.predictive.member import Member
+from pyro_mcd.predictive.member_draws import NonFiniteOutputError
 from pyro_mcd.predictive.mixture import Mixture
 from pyro_mcd.settings.settings import Settings
 

@@ -157,6 +157,20 @@ def test_the_chains_put_no_peaks_on_a_targets_few_values(line):
     assert np.quantile(terms, 0.9) < stats.norm(0, 0.15).logpdf(0)  # Half the noise of rounding.
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*far from the others")
+@pytest.mark.parametrize("has_outlier", [False, True])
+def test_the_chains_of_a_rating_take_heavy_tails_only_for_an_outlier(line, has_outlier):
+    x, signal = line(300)
+    y = np.clip(np.round(signal), -3, 3)
+    y[0] = 1e6 if has_outlier else y[0]
+    posterior = mcd.fit(x, y, hidden=(8,), **SHORT)
+    noise = posterior.members[-1].model.likelihood
+    assert kinds(posterior)[-1]
+    assert noise.tolerates_outliers == has_outlier
+    assert np.abs(posterior.predict(x[1:]).mean - y[1:]).mean() < 0.6
+
+
 @pytest.mark.parametrize("own", [{"guide": "dropout"}, {"net": nn.Linear(3, 1)}, {"model": print}])
 def test_what_it_could_not_keep_is_refused(line, own):
     with pytest.raises(ValueError, match=f"cannot keep your {next(iter(own))}"):
