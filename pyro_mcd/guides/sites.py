@@ -15,12 +15,13 @@ from pyro.poutine.block_messenger import BlockMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
-from torch.distributions import Transform, biject_to, constraints, identity_transform
+from torch.distributions import Transform, biject_to, constraints
 
 from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.family.drawing import innermost, unwrap
 from pyro_mcd.guides.roles import ROLES, FlowRecorder, SiteRole
+from pyro_mcd.guides.starts import random_initial, typical_value
 from pyro_mcd.guides.uses import Rows, layer_rows
 
 Message = dict[str, Any]
@@ -194,12 +195,7 @@ class _TypicalValues(Messenger):
         if self.initialiser and (value := given_value(self.initialiser, message)) is not None:
             self.given.add(message["name"])
         else:
-            transform = _transform(prior.support) or identity_transform
-            try:
-                median = transform.inv(prior.sample((15,))).median(0).values
-            except NotImplementedError:  # An improper prior.
-                median = torch.zeros(transform.inverse_shape(prior.shape()))
-            value = transform(median)
+            value = typical_value(prior, _transform(prior.support))
         message["value"] = value.detach().requires_grad_()
         plated = any(frame.vectorized for frame in message["cond_indep_stack"])
         self.recorder.watch(message["name"], message["value"], plated)
@@ -248,7 +244,7 @@ def _describe(
     else:
         if value.dim() > 1:
             rows = as_layer or Rows((-1,))
-        initial = value if is_given else _random_initial(prior, value, rows.dims)
+        initial = value if is_given else random_initial(prior, value, rows.dims)
     event_dims = prior.event_dim + initial.dim() - value.dim()
     for plate in plates:
         initial = periodic_repeat(initial, plate.size, plate.dim - event_dims)
@@ -271,18 +267,6 @@ def _plates(message: Message, nodes: Mapping[str, Message]) -> tuple[Plate, ...]
             picks = frame.size < size and nodes[frame.name]["fn"].subsample_size is None
             plates.append(Plate(frame.name, frame.dim, size, frame.size, picks))
     return tuple(plates)
-
-
-def _random_initial(prior: Any, median: Tensor, row_dims: tuple[int, ...]) -> Tensor:
-    """The prior's centre, spread like a fresh torch layer but no wider than the prior."""
-    rows = median.numel() / math.prod(median.shape[dim] for dim in row_dims)
-    bound = rows**-0.5 if row_dims else 0.1
-    try:
-        centre = torch.where(prior.mean.isfinite(), prior.mean, median)
-        spread = prior.variance.sqrt().nan_to_num(bound).clamp_max(bound)
-    except NotImplementedError:
-        centre, spread = median, median.new_full((), bound)
-    return (centre + spread * (2 * torch.rand_like(median) - 1)).detach()
 
 
 def _transform(support: Any) -> Transform | None:

@@ -164,7 +164,8 @@ def _moved_to_optimum(elbo: _Elbo, means: Tensor, free: list[tuple[Tensor, Tenso
             return False
         # In a skewed posterior the means and the σs move each other's optimum, and can swing.
         move = (step / deviations).nan_to_num(0)
-        pace /= 2 if move @ previous < -SWING * (previous @ previous) else 1
+        if elbo.is_skewed and move @ previous < -SWING * (previous @ previous):
+            pace /= 2
         previous, step, ratios = move, pace * step, ratios**pace
         tried = (means + (step / 2**halvings).to(means) for halvings in range(MOST_HALVINGS))
         if elbo.is_point or (step.abs() > TRUSTED * deviations).any():
