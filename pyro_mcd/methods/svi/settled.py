@@ -4,8 +4,11 @@ Adam moves each number about as far at every step, so it crawls where columns ar
 correlated. Newton's step is the same in any units, so it both measures and closes what is left.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,7 +76,7 @@ class _Elbo:
     def value(self, means: Tensor) -> float:
         draws = range(len(self.draws))
         terms = (self._term(d, batch, means) for batch in self.joint.batches() for d in draws)
-        return sum(float(term.detach()) for term in terms)
+        return sum(float(term.detach()) for term in terms) / len(draws)
 
     def newton(self, means: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each draw's Newton step, the posterior's standard deviations, and the precisions."""
@@ -122,8 +125,11 @@ def settle(member: Member, data: Dataset, seed: int, may_move: bool) -> None:
         if name in families and (pair := families[name].gaussian_parameters())
     ]
     can_move = may_move and len(free) == len(names) and len(means) <= MOST_NUMBERS
-    if can_move and distances.max() > CLOSED and _moved_to_optimum(elbo, means, free):
-        return
+    if can_move and distances.max() > CLOSED:
+        if _moved_to_optimum(elbo, means, free):
+            return
+        elbo = _Elbo.of(member, names, data, seed)
+        distances = elbo.distances(flattened(elbo.sites.weights))
     if unsettled := elbo.sites.names_where(distances > REPORTED):
         notify(
             f"Training ended before the sites {unsettled} had settled, so their posterior is "
@@ -145,23 +151,44 @@ def _latent_sites(model: HandWritten, member: Member) -> list[str]:
 
 
 def _moved_to_optimum(elbo: _Elbo, means: Tensor, free: list[tuple[Tensor, Tensor | None]]) -> bool:
-    """At the optimum of a Gaussian factor, σ⁻² is the expected precision."""
+    """If it does not get there, the guide is left at the best point on the way."""
     # Zero marks a σ that the guide does not learn.
     scales = flattened(
         [torch.zeros_like(loc) if logs is None else logs.detach().exp() for loc, logs in free]
     )
+    path = list(islice(_newton_path(elbo, means, scales), MOST_STEPS))
+    end = path[-1] if path[-1].is_optimum else max(path, key=lambda point: point.elbo)
+    with torch.no_grad():
+        split = elbo.sites.split
+        for (loc, logs), mean, scale in zip(free, split(end.means), split(end.scales), strict=True):
+            loc.copy_(mean)
+            if logs is not None:
+                logs.copy_(scale.log())
+    return end.is_optimum
+
+
+class _Point(NamedTuple):
+    means: Tensor
+    scales: Tensor
+    elbo: float
+    is_optimum: bool
+
+
+def _newton_path(elbo: _Elbo, means: Tensor, scales: Tensor) -> Iterator[_Point]:
+    """At the optimum of a Gaussian factor, σ⁻² is the expected precision."""
     # So few draws must have exactly the guide's spread, or a skewed posterior's mean would be off.
     spreads = elbo.offsets.square().mean(0).sqrt()
     elbo = replace(elbo, offsets=elbo.offsets * (scales / spreads).where(scales * spreads > 0, 1))
     pace, previous = 1.0, torch.zeros_like(means, dtype=torch.float64)
-    for _ in range(MOST_STEPS):
-        steps, deviations, precisions = elbo.newton(means)
+    while True:
+        before, (steps, deviations, precisions) = elbo.value(means), elbo.newton(means)
         step, wanted = steps.mean(0), precisions.rsqrt().to(scales)
         ratios = (wanted / scales).nan_to_num(1, posinf=1).clamp(0.25, 4)
-        if ((step.abs() <= CONVERGED * deviations) & (ratios.log().abs() < CONVERGED)).all():
-            break
-        if not step.isfinite().all():
-            return False
+        is_near = (step.abs() <= CONVERGED * deviations) & (ratios.log().abs() < CONVERGED)
+        entropy = float(scales[scales > 0].log().sum())
+        yield _Point(means, scales, before + entropy, bool(is_near.all()))
+        if is_near.all() or not step.isfinite().all():
+            return
         # In a skewed posterior the means and the σs move each other's optimum, and can swing.
         move = (step / deviations).nan_to_num(0)
         if elbo.is_skewed and move @ previous < -SWING * (previous @ previous):
@@ -169,19 +196,9 @@ def _moved_to_optimum(elbo: _Elbo, means: Tensor, free: list[tuple[Tensor, Tenso
         previous, step, ratios = move, pace * step, ratios**pace
         tried = (means + (step / 2**halvings).to(means) for halvings in range(MOST_HALVINGS))
         if elbo.is_point or (step.abs() > TRUSTED * deviations).any():
-            before = elbo.value(means)
             means = next((each for each in tried if elbo.value(each) >= before), means)
         else:
             means = next(tried)
         is_skewed = elbo.is_skewed or bool((elbo.error(steps) > CLOSED * deviations).any())
         elbo = replace(elbo, offsets=elbo.offsets * ratios, is_skewed=is_skewed)
         scales = scales * ratios
-    else:
-        return False
-    with torch.no_grad():
-        split = elbo.sites.split
-        for (loc, logs), mean, scale in zip(free, split(means), split(scales), strict=True):
-            loc.copy_(mean)
-            if logs is not None:
-                logs.copy_(scale.log())
-    return True
