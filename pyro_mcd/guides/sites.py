@@ -21,7 +21,7 @@ from pyro_mcd._utils.checks import check_choice
 from pyro_mcd._utils.notices import notify
 from pyro_mcd.family.drawing import innermost, unwrap
 from pyro_mcd.guides.roles import ROLES, FlowRecorder, SiteRole
-from pyro_mcd.guides.starts import random_initial, typical_value
+from pyro_mcd.guides.starts import random_initial, typical_value, vague_multipliers
 from pyro_mcd.guides.uses import Rows, layer_rows
 
 Message = dict[str, Any]
@@ -123,6 +123,11 @@ def find_sites(
         latents = [message for message in samples if not message["is_observed"]]
         if len(latents) == len(samples) and not _is_blocked(model):
             latents = _without_responses(latents)
+        else:
+            observed = [message["name"] for message in samples if message["is_observed"]]
+            for name in vague_multipliers(partial(model, *args, **kwargs), latents, observed):
+                if name not in typical.given:
+                    nodes[name]["value"] = torch.ones_like(nodes[name]["value"])
     attributes = _sampled_attributes(model)
     plated = {m["name"]: m["fn"].event_dim for m in latents if _plates(m, nodes)}
     bound = [m["name"] for m in latents if innermost(m["fn"].support) is not constraints.real]

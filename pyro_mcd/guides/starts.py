@@ -1,9 +1,11 @@
 """Where a latent site starts, if the user does not say."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from pyro import poutine
 from torch import Tensor
 from torch.distributions import Transform, identity_transform
 
@@ -36,6 +38,45 @@ def typical_value(prior: Any, transform: Transform | None) -> Tensor:
     chosen = next((free for free in tamer if log_density(free) > least), median)
     # The sites that depend on a real one must start near where it starts.
     return random_initial(prior, chosen, ()) if transform is None else onto(chosen)
+
+
+def vague_multipliers(
+    run: Callable[[], Any], latents: Sequence[Mapping[str, Any]], observed: Sequence[str]
+) -> list[str]:
+    """The large scales that should start at 1, since the data see only their product with effects.
+
+    From the middle of Uniform(0, 100), training shrinks the effects in place of the scale, and then
+    has a long, narrow ridge to follow. On such a ridge, s ∂L/∂s equals Σ e ∂L/∂e.
+    """
+    large = [site["name"] for site in latents if _is_large_and_vague(site["fn"], site["value"])]
+    if not (large and observed):
+        return []
+    values = {site["name"]: site["value"] for site in latents}
+    values |= {name: torch.ones_like(values[name], requires_grad=True) for name in large}
+    nodes = poutine.trace(poutine.condition(run, values)).get_trace().nodes
+    terms = [nodes[name]["fn"].log_prob(nodes[name]["value"]).sum() for name in observed]
+    total = sum(terms, torch.zeros(()))
+    if not total.requires_grad:
+        return []
+    leaves = {name: value for name, value in values.items() if value.requires_grad}
+    gradients = torch.autograd.grad(total, [*leaves.values()], materialize_grads=True)
+    pulls = {
+        name: float((leaves[name].detach() * gradient).sum())
+        for name, gradient in zip(leaves, gradients, strict=True)
+    }
+    others = [pull for name, pull in pulls.items() if pull and name not in large]
+    return [n for n in large if any(math.isclose(pulls[n], pull, rel_tol=1e-3) for pull in others)]
+
+
+@torch.no_grad()
+def _is_large_and_vague(prior: Any, value: Tensor) -> bool:
+    """Whether it has no negative values, and is at least as dense at 1 as at this large one."""
+    one = torch.ones_like(value)
+    if prior.support.is_discrete or not (value > EXTREME).all() or prior.support.check(-one).any():
+        return False
+    return bool(
+        prior.support.check(one).all() and (prior.log_prob(one) >= prior.log_prob(value)).all()
+    )
 
 
 def random_initial(prior: Any, median: Tensor, row_dims: tuple[int, ...]) -> Tensor:

@@ -49,3 +49,53 @@ def test_a_precision_with_a_vague_prior_has_its_conjugate_posterior(guide, rng):
     prediction = mcd.fit(x, x + errors, model=model, guide=guide).predict(x[:1], 500)
     exact = stats.t(50, x[0], np.sqrt(np.mean(errors**2)))
     assert np.ravel(prediction.interval(0.9)) == pytest.approx(exact.interval(0.9), abs=0.01)
+
+
+GROUPS = torch.arange(200) % 10
+
+
+def counts(log_rate):
+    """A model with effects, an intercept and a site between 0 and 1,000, whose priors are vague."""
+
+    def model(x, y=None):
+        intercept = pyro.sample("intercept", dist.Normal(0.0, 1000.0))
+        bounded = pyro.sample("bounded", dist.Uniform(0.0, 1000.0))
+        with pyro.plate("groups", 10):
+            effects = pyro.sample("effects", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Poisson((intercept + log_rate(bounded, effects, x)).exp()), obs=y)
+
+    return model
+
+
+def non_centred(scale, effects, x):
+    return scale * effects[x.long()]
+
+
+def change_point(time, effects, x):
+    return effects[x.long()] + (x - time / 100).sigmoid()
+
+
+@pytest.mark.parametrize(
+    ("log_rate", "low", "high"), [(non_centred, 0.99, 1.01), (change_point, 200, 800)]
+)
+def test_a_vague_site_starts_at_one_only_if_it_multiplies_effects(log_rate, low, high):
+    guide = mcd.AutoMeanField(counts(log_rate)).setup(GROUPS, torch.ones(200))
+    assert low < guide.median()["bounded"] < high
+
+
+def test_effects_start_where_their_vague_centre_does():
+    def model():
+        pyro.sample("effect", dist.Normal(pyro.sample("centre", dist.Normal(0.0, 1000.0)), 1.0))
+        pyro.sample("y", dist.Normal(0.0, 1.0), obs=torch.zeros(()))
+
+    assert abs(mcd.AutoMeanField(model).setup().median()["effect"]) < 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_non_centred_scale_is_found_under_a_vague_prior(seed, rng):
+    effects = 0.5 * rng.normal(size=10)
+    y = rng.poisson(np.exp(2 + effects[GROUPS]))
+    posterior = mcd.fit(GROUPS, y, model=counts(non_centred), guide="mean-field", seed=seed)
+    assert float(posterior.guide.median()["bounded"]) == pytest.approx(effects.std(), rel=0.5)
