@@ -114,8 +114,8 @@ def _with_scales_in_bounds(
     if names := sites.names_where(is_astray):
         raise ValueError(
             f"the fit has left the sites {names} far from the bulk of their posterior, so no "
-            f"Gaussian around them is near it. The mode of a hierarchy, or of a rate with no "
-            'events, lies at an edge. Leave guide out, or take "mean-field+curvature".'
+            f"Gaussian around them is near it. {FOR_HIERARCHIES} "
+            "Do the same for a rate with no events."
         )
     return replace(curvature, scale=curvature.scale * (tamed / variances).sqrt().to(kept))
 

@@ -71,12 +71,12 @@ def vague_multipliers(
 @torch.no_grad()
 def _is_large_and_vague(prior: Any, value: Tensor) -> bool:
     """Whether it has no negative values, and is at least as dense at 1 as at this large one."""
-    one = torch.ones_like(value)
-    if prior.support.is_discrete or not (value > EXTREME).all() or prior.support.check(-one).any():
+    if prior.support.is_discrete or not (value > EXTREME).all():
         return False
-    return bool(
-        prior.support.check(one).all() and (prior.log_prob(one) >= prior.log_prob(value)).all()
-    )
+    one = torch.ones_like(value)
+    if prior.support.check(-one).any() or not prior.support.check(one).all():
+        return False
+    return bool((prior.log_prob(one) >= prior.log_prob(value)).all())
 
 
 def random_initial(prior: Any, median: Tensor, row_dims: tuple[int, ...]) -> Tensor:

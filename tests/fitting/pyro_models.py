@@ -1,4 +1,4 @@
-"""Rows in six groups, and the Pyro models that several tests fit to them."""
+"""Rows in six groups, and the Pyro models that several tests fit."""
 
 import numpy as np
 import pyro
@@ -33,3 +33,9 @@ def linear(observation=lambda mean: dist.Normal(mean, 0.5), scale=1.0, **plate):
             pyro.sample("y", observation(x[rows] @ beta), obs=None if y is None else y[rows])
 
     return model
+
+
+def one_share(x, y=None):
+    share = pyro.sample("share", dist.Beta(1.0, 1.0))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("y", dist.Binomial(x, share), obs=y)

@@ -82,5 +82,5 @@ def test_every_spread_is_near_the_exact_one(rows, centred, guide):
 @pytest.mark.filterwarnings("ignore:Training ended before")
 @pytest.mark.parametrize(("rows", "centred"), [(SCHOOLS, False), (SCHOOLS, True), (CLEAR, False)])
 def test_a_mode_that_is_far_from_the_posterior_is_refused(rows, centred):
-    with pytest.raises(ValueError, match=r"\['tau'\].*[Ll]eave guide out"):
+    with pytest.raises(ValueError, match=r"\['tau'\].*For a hierarchy, leave guide out"):
         draws_of(*rows, centred, "laplace")

@@ -6,6 +6,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import Predictive
+from pyro_models import one_share
 from scipy import special, stats
 
 import pyro_mcd as mcd
@@ -15,26 +16,20 @@ SECONDS = RNG.uniform(0, 100, (60, 1))
 RISE = SECONDS[:, 0] / 10 + 0.1 * RNG.normal(size=60)
 
 
-def trials(x, y=None):
-    share = pyro.sample("share", dist.Beta(1.0, 1.0))
-    with pyro.plate("rows", len(x)):
-        pyro.sample("y", dist.Binomial(x, share), obs=y)
-
-
 @pytest.mark.parametrize("share", [0.3, 2e-7, 3e-8])
 def test_millions_of_trials_have_their_true_log_probability(share, rng):
     count = np.full(8, 20_000_000.0)
     y = rng.binomial(20_000_000, share, 8)
     shares = rng.beta(y.sum() + 1, count.sum() - y.sum(), 20)
     exact = special.logsumexp(stats.binom.logpmf(y, count, shares[:, None]), 0) - np.log(20)
-    posterior = mcd.as_posterior(trials, {"share": shares}, count, y)
+    posterior = mcd.as_posterior(one_share, {"share": shares}, count, y)
     assert posterior.predict(count, 20).log_prob(y) == pytest.approx(exact, abs=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:Training ended before")
 def test_an_interval_of_millions_of_trials_is_exact():
     count = np.full(2, 20_000_000.0)
-    posterior = mcd.fit(count, [6_000_000, 6_001_000], model=trials, guide="laplace", steps=5)
+    posterior = mcd.fit(count, [6_000_000, 6_001_000], model=one_share, guide="laplace", steps=5)
     prediction = posterior.predict(count, 4)
     shares = prediction.mean_draws() / count
     upper = prediction.interval(0.9)[1]

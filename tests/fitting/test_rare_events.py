@@ -4,6 +4,7 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
+from pyro_models import one_share
 from scipy import stats
 
 import pyro_mcd as mcd
@@ -14,12 +15,6 @@ SLOW = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def _short_training(monkeypatch):
     monkeypatch.setattr("pyro_mcd.tuning.plan.MODEL_STEPS", 100)
-
-
-def one_share(x, y=None):
-    share = pyro.sample("share", dist.Beta(1.0, 1.0))
-    with pyro.plate("rows", len(x)):
-        pyro.sample("y", dist.Binomial(x, share), obs=y)
 
 
 @pytest.mark.parametrize(
